@@ -1,0 +1,50 @@
+"""Quant Core's developer commands. Each one first installs whatever it needs; see docs/demo.md."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from devtools import REPOSITORY, DevError, say
+from devtools.environment import prepare
+from devtools.lint import lint
+
+# These commands hand all their arguments, --help included, to another program.
+FORWARDED = {"test": ("-m", "pytest"), "bench": (str(REPOSITORY / "benchmarks" / "run.py"),)}
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        epilog="COMFYUI_ROOT selects another ComfyUI. QUANT_CORE_HOME moves the environment and the cached files.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("test", help="run the tests; further arguments go to pytest")
+    commands.add_parser("lint", help="run ruff and mypy")
+    commands.add_parser("bench", help="run the benchmarks; further arguments go to benchmarks/run.py")
+    commands.add_parser("setup", help="only install, and print where everything is")
+    return parser
+
+
+def dispatch(arguments: Sequence[str]) -> int:
+    if arguments and arguments[0] in FORWARDED:
+        return prepare().run(*FORWARDED[arguments[0]], *arguments[1:])
+    options = build_parser().parse_args(arguments)
+    environment = prepare()
+    if options.command == "lint":
+        return lint(environment)
+    say(f"Python:  {environment.python}\nComfyUI: {environment.host}")
+    return 0
+
+
+def main(arguments: Sequence[str]) -> int:
+    try:
+        return dispatch(arguments)
+    except (DevError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
