@@ -1,10 +1,13 @@
 """Quant Core's developer commands. Each one first installs whatever it needs; see docs/demo.md."""
 
 import argparse
+import signal
 import sys
 from collections.abc import Sequence
 
 from devtools import REPOSITORY, DevError, say
+from devtools.demo import demo
+from devtools.demo_options import add_demo_options, check_demo_options
 from devtools.environment import prepare
 from devtools.lint import lint
 
@@ -18,6 +21,7 @@ def build_parser() -> argparse.ArgumentParser:
         epilog="COMFYUI_ROOT selects another ComfyUI. QUANT_CORE_HOME moves the environment and the cached files.",
     )
     commands = parser.add_subparsers(dest="command", required=True)
+    add_demo_options(commands.add_parser("demo", help="compare float, int8 and 4-bit pictures in a real ComfyUI"))
     commands.add_parser("test", help="run the tests; further arguments go to pytest")
     commands.add_parser("lint", help="run ruff and mypy")
     commands.add_parser("bench", help="run the benchmarks; further arguments go to benchmarks/run.py")
@@ -29,6 +33,9 @@ def dispatch(arguments: Sequence[str]) -> int:
     if arguments and arguments[0] in FORWARDED:
         return prepare().run(*FORWARDED[arguments[0]], *arguments[1:])
     options = build_parser().parse_args(arguments)
+    if options.command == "demo":
+        check_demo_options(options)
+        return demo(prepare(), options)
     environment = prepare()
     if options.command == "lint":
         return lint(environment)
@@ -47,4 +54,8 @@ def main(arguments: Sequence[str]) -> int:
 
 
 if __name__ == "__main__":
+    # By default these signals skip all clean-up, which would leave the server running.
+    for name in ("SIGTERM", "SIGHUP", "SIGBREAK"):
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
+            signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))
     sys.exit(main(sys.argv[1:]))

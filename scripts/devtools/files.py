@@ -32,6 +32,30 @@ def _junction(link: Path, target: Path) -> bool:
     return False
 
 
+def link_file(link: Path, target: Path) -> None:
+    """Make `link` lead to the file `target`, by the cheapest means that this system allows."""
+    for make in (link.symlink_to, link.hardlink_to):
+        with contextlib.suppress(OSError):
+            make(target)
+            return
+    say(f"Copying {target}, since this system cannot link to it")
+    shutil.copyfile(target, link)
+
+
+def remove(path: Path) -> None:
+    """Remove a link to a folder, or a real folder, if there is one. What any link leads to stays."""
+    if path.is_symlink():
+        path.unlink()
+        return
+    try:
+        # Also removes a junction, at which rmtree would stop.
+        path.rmdir()
+    except FileNotFoundError:
+        pass
+    except OSError:
+        shutil.rmtree(path)
+
+
 @contextlib.contextmanager
 def exclusive(path: Path) -> Iterator[None]:
     """Hold a lock on `path`. The system drops it with the process, so a killed run leaves none behind."""

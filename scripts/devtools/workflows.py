@@ -1,0 +1,92 @@
+"""The demo's workflows, in the format of ComfyUI's HTTP API."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from .server import Workflow
+
+SEED = 1
+# Every workflow here has a node with the id "model", whose first output is the MODEL under test.
+MODEL = ["model", 0]
+
+
+@dataclass(frozen=True)
+class Scene:
+    """What to sample. Files are named as the server's loaders list them."""
+
+    model: str
+    is_demo_model: bool
+    clips: tuple[str, ...]
+    clip_type: str | None
+    vae: str | None
+    prompt: str
+    size: int
+    steps: int
+    cfg: float
+
+
+def _node(class_type: str, **inputs: Any) -> dict[str, Any]:
+    return {"class_type": class_type, "inputs": inputs}
+
+
+def load_float(name: str) -> Workflow:
+    return {"model": _node("UNETLoader", unet_name=name, weight_dtype="default")}
+
+
+def quantize(name: str, method: str) -> Workflow:
+    selection = {"target_modules": "", "exclude_modules": "", "protect_sensitive": True, "compute_device": "auto"}
+    return {
+        "source": load_float(name)["model"],
+        "model": _node("QuantCoreQuantizeModel", model=["source", 0], **selection, method=method),
+    }
+
+
+def load_prequantized(name: str) -> Workflow:
+    return {"model": _node("QuantCoreLoadPrequantized", model_name=name)}
+
+
+def save(prefix: str) -> Workflow:
+    return {"save": _node("QuantCoreSaveQuantized", model=MODEL, filename_prefix=prefix)}
+
+
+def sample(scene: Scene, prefix: str, run: int | None = None) -> Workflow:
+    """Sample and save pictures. With `run`, a number not used before, the node "stop" reports KSampler's time."""
+    conditioning = {"positive": ["positive", 0], "negative": ["negative", 0]}
+    count = ["positive", 1] if scene.is_demo_model else 1
+    settings = {"seed": SEED, "steps": scene.steps, "cfg": scene.cfg, "sampler_name": "euler", "scheduler": "simple"}
+    nodes = {
+        **_prompt(scene),
+        "negative": _node("ConditioningZeroOut", conditioning=["positive", 0]),
+        "latent": _node("EmptyLatentImage", width=scene.size, height=scene.size, batch_size=count),
+    }
+    empty, sampled = ["latent", 0], ["sampler", 0]
+    if run is not None:
+        nodes["start"] = _node("QuantCoreDemoStartClock", model=MODEL, **conditioning, latent_image=empty, run=run)
+        nodes["stop"] = _node("QuantCoreDemoStopClock", model=MODEL, samples=sampled)
+        empty, sampled = ["start", 0], ["stop", 0]
+    return {
+        **nodes,
+        "sampler": _node("KSampler", model=MODEL, **conditioning, latent_image=empty, **settings, denoise=1.0),
+        **_decode(scene, sampled),
+        "pictures": _node("SaveImage", images=["decode", 0], filename_prefix=prefix),
+    }
+
+
+def _prompt(scene: Scene) -> Workflow:
+    if not scene.clips:
+        return {"positive": _node("QuantCoreDemoPrompt", model=MODEL, subjects=scene.prompt)}
+    if len(scene.clips) == 1:
+        loader = _node("CLIPLoader", clip_name=scene.clips[0], type=scene.clip_type)
+    else:
+        loader = _node("DualCLIPLoader", clip_name1=scene.clips[0], clip_name2=scene.clips[1], type=scene.clip_type)
+    return {"clip": loader, "positive": _node("CLIPTextEncode", clip=["clip", 0], text=scene.prompt)}
+
+
+def _decode(scene: Scene, samples: list[Any]) -> Workflow:
+    if scene.vae is None:
+        decoder = "demo" if scene.is_demo_model else "preview"
+        return {"decode": _node("QuantCoreDemoDecode", model=MODEL, samples=samples, decoder=decoder)}
+    return {
+        "vae": _node("VAELoader", vae_name=scene.vae),
+        "decode": _node("VAEDecode", samples=samples, vae=["vae", 0]),
+    }
