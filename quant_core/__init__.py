@@ -1,0 +1,28 @@
+"""Quantize the Linear layers of any `nn.Module`, save them and load them again. Never imports ComfyUI."""
+
+from .backends import BackendConfig, QuantBackend
+from .config import MixedQuantizeConfig, QuantizeConfig, estimate_size
+from .errors import QuantError
+from .layers import QuantLinear
+from .registry import (
+    QUANT_BACKENDS,
+    QUANT_METHODS,
+    describe_quant_method,
+    register_quant_backend,
+    register_quant_method,
+)
+
+__all__ = [
+    "QUANT_BACKENDS",
+    "QUANT_METHODS",
+    "BackendConfig",
+    "MixedQuantizeConfig",
+    "QuantBackend",
+    "QuantError",
+    "QuantLinear",
+    "QuantizeConfig",
+    "describe_quant_method",
+    "estimate_size",
+    "register_quant_backend",
+    "register_quant_method",
+]

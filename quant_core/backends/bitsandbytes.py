@@ -1,0 +1,68 @@
+"""The methods of bitsandbytes."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from ..layouts.bitsandbytes import BNB_4BIT, BNB_INT8
+from ..libraries import require
+from ..packed import Packed, shape_of
+from ..registry import register_quant_backend
+from .base import option
+from .packed import Method, PackedBackend, method
+
+BACKEND = "bitsandbytes"
+
+
+@register_quant_backend(BACKEND)
+class BitsAndBytesBackend(PackedBackend):
+    library = "bitsandbytes"
+
+
+@method("bitsandbytes_nf4", BACKEND, "4.1 bits: NF4 weights, float activations")
+@dataclass(frozen=True)
+class Nf4(Method):
+    quant_type: ClassVar[str] = "nf4"
+
+    blocksize: int = option(64, "Weights that share a scale.", (32, 64, 128, 256, 512, 1024, 2048, 4096))
+    compress_statistics: bool = option(True, "Store the scales in 8 bits, which saves about 0.4 bits a weight.")
+
+    def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
+        codes, state = require("bitsandbytes.functional").quantize_4bit(
+            weight, blocksize=self.blocksize, compress_statistics=self.compress_statistics, quant_type=self.quant_type
+        )
+        # The tables are cloned because the library shares them between layers.
+        parts = {"absmax": state.absmax, "quant_map": state.code.clone()}
+        settings = {"quant_type": self.quant_type, "blocksize": self.blocksize}
+        if state.nested:
+            nested = state.state2
+            parts |= {"nested_absmax": nested.absmax, "nested_quant_map": nested.code.clone(), "offset": state.offset}
+            settings["nested_blocksize"] = nested.blocksize
+        return Packed(BNB_4BIT, shape_of(weight), dtype, codes, parts, settings)
+
+    def weight_bytes(self, rows: int, columns: int) -> int:
+        blocks = math.ceil(rows * columns / self.blocksize)
+        scales = blocks + 4 * (math.ceil(blocks / 256) + 256 + 1) if self.compress_statistics else 4 * blocks
+        return math.ceil(rows * columns / 2) + 4 * 16 + scales
+
+
+@method("bitsandbytes_fp4", BACKEND, "4.1 bits: FP4 weights, float activations")
+@dataclass(frozen=True)
+class Fp4(Nf4):
+    quant_type = "fp4"
+
+
+@method("bitsandbytes_int8", BACKEND, "8 bits: LLM.int8, with outlying activations kept in float")
+@dataclass(frozen=True)
+class LlmInt8(Method):
+    threshold: float = option(6.0, "Input columns with a value this large are multiplied in float. 0 turns that off.")
+
+    def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
+        codes, absmax, _ = require("bitsandbytes.functional").int8_vectorwise_quant(weight.clamp(-65504, 65504).half())
+        return Packed(BNB_INT8, shape_of(weight), dtype, codes, {"absmax": absmax}, {"threshold": self.threshold})
+
+    def weight_bytes(self, rows: int, columns: int) -> int:
+        return rows * columns + 4 * rows

@@ -1,0 +1,116 @@
+"""comfy-kitchen's methods, whose files open in ComfyUI without this pack."""
+
+from dataclasses import dataclass
+
+import comfy_kitchen as ck
+import torch
+from comfy_kitchen.tensor import TensorCoreConvRotW4A4Layout, TensorWiseINT8Layout
+from torch import Tensor
+
+from ..errors import QuantError
+from ..layouts.codes import swizzled_bytes
+from ..layouts.float8 import FP8
+from ..layouts.integer import INT8, ROTATED_INT4
+from ..layouts.microscaled import MXFP8, NVFP4
+from ..layouts.rotation import fitting_group
+from ..packed import Packed, shape_of
+from ..registry import register_quant_backend
+from .base import option
+from .packed import Method, PackedBackend, method
+
+BACKEND = "comfy_kitchen"
+_GROUP_HELP = "Columns that are rotated together. A layer that it does not divide gets the next smaller size."
+
+
+@register_quant_backend(BACKEND)
+class ComfyKitchenBackend(PackedBackend):
+    pass
+
+
+def _scale(weight: Tensor, largest_code: float) -> Tensor:
+    """Bounded below, because a scale of 0 turns an all-zero weight into NaN."""
+    return (weight.abs().amax().float() / largest_code).clamp(min=1e-30)
+
+
+@method("comfy_kitchen_int8_w8a8", BACKEND, "8 bits: rotated int8 weights and activations; fast on most cards")
+@dataclass(frozen=True)
+class Int8(Method):
+    per_channel: bool = option(True, "A scale for each row, instead of one for the layer.")
+    convrot: bool = option(True, "Rotate weights and activations to spread their outliers. Needs per_channel.")
+    convrot_groupsize: int = option(256, _GROUP_HELP, (16, 64, 256, 1024))
+
+    def __post_init__(self) -> None:
+        if self.convrot and not self.per_channel:
+            raise QuantError(f"{self.name}: convrot needs per_channel. Turn per_channel on, or convrot off.")
+
+    def multiples(self) -> tuple[int, int]:
+        return (1, 16 if self.convrot else 1)
+
+    def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
+        group = fitting_group(weight.shape[1], self.convrot_groupsize) if self.convrot else 0
+        codes, params = TensorWiseINT8Layout.quantize(
+            weight.float(), per_channel=self.per_channel, convrot=bool(group), convrot_groupsize=group or 256
+        )
+        return Packed(INT8, shape_of(weight), dtype, codes, {"scale": params.scale}, {"group": group})
+
+    def weight_bytes(self, rows: int, columns: int) -> int:
+        return rows * columns + 4 * (rows if self.per_channel else 1)
+
+
+@method("comfy_kitchen_fp8_w8a8", BACKEND, "8 bits: fp8 with one scale; fast from the RTX 40 series")
+@dataclass(frozen=True)
+class Fp8(Method):
+    def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
+        scale = _scale(weight, 448)
+        codes = ck.quantize_per_tensor_fp8(weight.float(), scale, torch.float8_e4m3fn)
+        return Packed(FP8, shape_of(weight), dtype, codes.view(torch.uint8), {"scale": scale}, {"kind": "e4m3"})
+
+    def weight_bytes(self, rows: int, columns: int) -> int:
+        return rows * columns + 4
+
+
+@method("comfy_kitchen_mxfp8", BACKEND, "8.25 bits: fp8 with a scale per 32; fast from the RTX 50 series")
+@dataclass(frozen=True)
+class Mxfp8(Method):
+    sides = (32, 32)
+
+    def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
+        codes, blocks = ck.quantize_mxfp8(weight)
+        return Packed(
+            MXFP8, shape_of(weight), dtype, codes.view(torch.uint8), {"block_scale": blocks.view(torch.uint8)}
+        )
+
+    def weight_bytes(self, rows: int, columns: int) -> int:
+        return rows * columns + swizzled_bytes(rows, columns // 32)
+
+
+@method("comfy_kitchen_nvfp4", BACKEND, "4.5 bits: NVFP4 as ComfyUI rounds it; fast from the RTX 50 series")
+@dataclass(frozen=True)
+class Nvfp4(Method):
+    sides = (16, 16)
+    narrows = True
+
+    def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
+        scale = _scale(weight, 448 * 6)
+        codes, blocks = ck.quantize_nvfp4(weight, scale)
+        return Packed(NVFP4, shape_of(weight), dtype, codes, {"scale": scale, "block_scale": blocks.view(torch.uint8)})
+
+    def weight_bytes(self, rows: int, columns: int) -> int:
+        return rows * columns // 2 + swizzled_bytes(rows, columns // 16) + 4
+
+
+@method("comfy_kitchen_int4_w4a4", BACKEND, "4 bits: rotated int4 weights and activations; the roughest method")
+@dataclass(frozen=True)
+class Int4(Method):
+    sides = (1, 64)
+    narrows = True
+
+    convrot_groupsize: int = option(256, _GROUP_HELP, (16, 64, 256))
+
+    def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
+        group = fitting_group(weight.shape[1], self.convrot_groupsize)
+        codes, params = TensorCoreConvRotW4A4Layout.quantize(weight.float(), convrot_groupsize=group)
+        return Packed(ROTATED_INT4, shape_of(weight), dtype, codes, {"scale": params.scale}, {"group": group})
+
+    def weight_bytes(self, rows: int, columns: int) -> int:
+        return rows * columns // 2 + 4 * rows

@@ -1,0 +1,54 @@
+"""The four-over-six methods."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..layouts.codes import pack_nibbles, swizzle
+from ..layouts.microscaled import MXFP4, NVFP4
+from ..packed import Packed, shape_of
+from ..registry import register_quant_backend
+from ..solvers.four_over_six import MX_SCALE_RULES, SCALE_RULES, solve_mxfp4, solve_nvfp4
+from .base import option
+from .comfy_kitchen import Nvfp4
+from .packed import Method, PackedBackend, method
+
+BACKEND = "fouroversix"
+
+
+@register_quant_backend(BACKEND)
+class FourOverSixBackend(PackedBackend):
+    pass
+
+
+@method("fouroversix_nvfp4", BACKEND, "4.5 bits: NVFP4 with less error; fast from the RTX 50 series")
+@dataclass(frozen=True)
+class FourOverSixNvfp4(Nvfp4):
+    scale_rule: str = option(
+        "mse", "How a block chooses to land its largest value on 4 or on 6: by an error, or always one.", SCALE_RULES
+    )
+
+    def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
+        codes, blocks, scale = solve_nvfp4(weight, self.scale_rule)
+        parts = {"scale": scale, "block_scale": swizzle(blocks)}
+        return Packed(NVFP4, shape_of(weight), dtype, pack_nibbles(codes, high_first=True), parts)
+
+
+@method("fouroversix_mxfp4", BACKEND, "4.25 bits: MXFP4 weights, float activations")
+@dataclass(frozen=True)
+class FourOverSixMxfp4(Method):
+    sides = (1, 32)
+
+    scale_rule: str = option(
+        "static_6",
+        "The most that a block's largest value may be. Powers of two cannot adapt per block.",
+        MX_SCALE_RULES,
+    )
+
+    def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
+        codes, blocks = solve_mxfp4(weight, self.scale_rule)
+        return Packed(MXFP4, shape_of(weight), dtype, pack_nibbles(codes, high_first=False), {"block_scale": blocks})
+
+    def weight_bytes(self, rows: int, columns: int) -> int:
+        return rows * columns // 2 + rows * columns // 32

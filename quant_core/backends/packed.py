@@ -1,0 +1,150 @@
+"""The backend that all built-in methods share. A method only has to turn a matrix into a `Packed`."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Mapping
+from typing import ClassVar, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from .. import state
+from ..devices import CPU, Device, on_device_or_cpu, usable
+from ..errors import UnavailableError
+from ..layers import QuantLinear, has_bias
+from ..libraries import require
+from ..packed import Packed
+from ..registry import register_quant_method
+from ..tensor import as_parameter, to_float, wrap
+from .base import BackendConfig, QuantBackend
+
+M = TypeVar("M", bound="type[Method]")
+T = TypeVar("T")
+COMPUTE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+logger = logging.getLogger("quant_core")
+
+
+@dataclasses.dataclass(frozen=True)
+class Method(BackendConfig):
+    """A layout and a solver. The dataclass fields are its options."""
+
+    name: ClassVar[str]
+    sides: ClassVar[tuple[int, int]] = (1, 1)
+    """The outputs and the inputs must be multiples of these."""
+    substitute: ClassVar[str] = "comfy_kitchen_int8_w8a8"
+    """The nearest method that runs everywhere."""
+    narrows: ClassVar[bool] = False
+    """Stored for ComfyUI's own loader, under `weight` but at half the width."""
+
+    def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
+        """Pack a matrix without changing it. `dtype` is the one that the result presents."""
+        raise NotImplementedError
+
+    def weight_bytes(self, rows: int, columns: int) -> int:
+        raise NotImplementedError
+
+    def multiples(self) -> tuple[int, int]:
+        return self.sides
+
+    def lacks(self, device: torch.device) -> str | None:
+        """What the device would need, if the method's library refuses it."""
+        return None
+
+    def pack(self, weight: Tensor, dtype: torch.dtype) -> Packed:
+        with torch.no_grad():
+            packed = self.solve(weight.contiguous(), dtype)
+        return dataclasses.replace(packed, method=self.name, options=dataclasses.asdict(self))
+
+
+def method(name: str, backend: str, label: str) -> Callable[[M], M]:
+    def register(cls: M) -> M:
+        cls.name = name
+        register_quant_method(name, backend, cls.from_kwargs, label)
+        return cls
+
+    return register
+
+
+class PackedBackend(QuantBackend):
+    config: Method
+    library: ClassVar[str] = ""
+
+    def capabilities(self) -> dict[str, bool]:
+        return super().capabilities() | {"is_serializable": True, "is_differentiable": True, "is_compileable": True}
+
+    def validate_environment(self) -> None:
+        if self.library:
+            require(self.library)
+        devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())] or [CPU]
+        if all(self.config.lacks(device) for device in devices):
+            self.validate_device(devices[0])
+
+    def validate_device(self, device: torch.device) -> None:
+        if lacking := self.config.lacks(device):
+            raise UnavailableError(
+                f"{self.config.name} cannot run on {device}: it needs {lacking}. "
+                f"The nearest method that runs here is {self.config.substitute}."
+            )
+
+    def unfit(self, shape: tuple[int, int]) -> str | None:
+        for side, multiple, word in zip(shape, self.config.multiples(), ("outputs", "inputs"), strict=True):
+            if side == 0 or side % multiple:
+                return f"{self.config.name} needs a multiple of {multiple} {word}, not {side}"
+        return None
+
+    def weight_bytes(self, shape: tuple[int, int], dtype: torch.dtype) -> int:
+        return self.config.weight_bytes(*shape)
+
+    def create_quantized_linear(
+        self, linear: nn.Linear, compute_device: Device = None, model_device: Device = None
+    ) -> QuantLinear:
+        weight = linear.weight.detach()
+        target = usable(model_device) or weight.device
+        dtype = weight.dtype if weight.dtype.itemsize > 1 else torch.bfloat16
+        working = dtype if dtype in COMPUTE_DTYPES else torch.float32
+
+        def pack(device: torch.device) -> Packed:
+            packed = self.config.pack(weight.to(device).to(working), working)
+            return dataclasses.replace(packed, dtype=dtype).to(target)
+
+        packed = _streamed(pack, usable(compute_device) or weight.device)
+        return QuantLinear(wrap(packed), None if linear.bias is None else linear.bias.to(target), self.name)
+
+    def create_quantized_linear_shell(self, linear: nn.Linear, compute_dtype: torch.dtype) -> QuantLinear:
+        weight = torch.empty(linear.out_features, linear.in_features, dtype=compute_dtype, device="meta")
+        return QuantLinear(weight, weight.new_empty(len(weight)) if has_bias(linear) else None, self.name)
+
+    def dequantize_to_linear(
+        self, module: nn.Linear, compute_dtype: torch.dtype, compute_device: Device = None, model_device: Device = None
+    ) -> nn.Linear:
+        weight = module.loaded_weight() if isinstance(module, QuantLinear) else module.weight
+        target = usable(model_device) or weight.device
+        plain = nn.Linear(module.in_features, module.out_features, bias=False, device="meta")
+        plain.weight = as_parameter(
+            _streamed(
+                lambda device: to_float(weight, compute_dtype, device).to(target),
+                usable(compute_device) or weight.device,
+            )
+        )
+        if module.bias is not None:
+            plain.bias = as_parameter(module.bias, target, compute_dtype)
+        return plain
+
+    def quantized_linear_classes(self) -> tuple[type, ...]:
+        return (QuantLinear,)
+
+    def is_quantized_linear(self, module: nn.Module) -> bool:
+        return isinstance(module, QuantLinear) and module.backend_name == self.name
+
+    def flatten_state_dict(self, state_dict: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
+        return state.flatten(state_dict)
+
+    def unflatten_state_dict(self, state_dict: Mapping[str, Tensor], metadata: Mapping[str, str]) -> dict[str, Tensor]:
+        return state.unflatten(state_dict, metadata)
+
+
+def _streamed(work: Callable[[torch.device], T], device: torch.device) -> T:
+    result, note = on_device_or_cpu(work, device)
+    if note:
+        logger.warning("Quant Core: a layer was %s.", note)
+    return result

@@ -1,0 +1,213 @@
+"""The methods of torchao.
+
+They build its tensors directly: `quantize_` would also change the process's compiler and matmul settings.
+"""
+
+import json
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from ..devices import lacks_capability
+from ..kernels.torchao import lacks_mslk
+from ..layouts.codes import pack_nibbles, swizzled_bytes
+from ..layouts.integer import GROUPED_INT4
+from ..layouts.torchao import from_parts
+from ..libraries import require
+from ..packed import Packed, shape_of
+from ..registry import register_quant_backend
+from .base import option
+from .packed import Method, PackedBackend, method
+
+BACKEND = "torchao"
+_SERIAL = "torchao.prototype.safetensors.safetensors_utils"
+_GROUP_SIZES = (32, 64, 128, 256)
+
+
+@register_quant_backend(BACKEND)
+class TorchaoBackend(PackedBackend):
+    library = _SERIAL
+
+
+@dataclass(frozen=True)
+class TensorMethod(Method):
+    def tensor(self, weight: Tensor, ao: Any) -> Tensor:
+        """torchao's tensor for the weight. `ao` is the module that holds every class that torchao can save."""
+        raise NotImplementedError
+
+    def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
+        ao = require(_SERIAL)
+        # float16 is widened: its scales underflow, and the MX and NVFP4 classes refuse it.
+        tensor = self.tensor(weight.float() if weight.dtype == torch.float16 else weight, ao)
+        description = json.loads(json.dumps(tensor, cls=ao.TensorSubclassAttributeJSONEncoder))
+        for name in {"dtype", "orig_dtype"} & description["_data"].keys():
+            description["_data"][name]["_data"] = str(dtype).removeprefix("torch.")
+        parts = {name: getattr(tensor, name) for name in description["_tensor_data_names"]}
+        return from_parts(description, parts, shape_of(weight), dtype)
+
+
+def _per_row() -> Any:
+    return require("torchao.quantization").PerRow()
+
+
+@method("torchao_int8_w8a16", BACKEND, "8 bits: int8 weights, float activations")
+@dataclass(frozen=True)
+class Int8WeightOnly(TensorMethod):
+    def tensor(self, weight: Tensor, ao: Any) -> Tensor:
+        return ao.Int8Tensor.from_hp(weight, _per_row())
+
+    def weight_bytes(self, rows: int, columns: int) -> int:
+        return rows * columns + 5 * rows
+
+
+@method("torchao_int8_w8a8", BACKEND, "8 bits: int8 weights and activations, without rotation")
+@dataclass(frozen=True)
+class Int8Dynamic(Int8WeightOnly):
+    def tensor(self, weight: Tensor, ao: Any) -> Tensor:
+        return ao.Int8Tensor.from_hp(weight, _per_row(), act_quant_kwargs=ao.QuantizeTensorToInt8Kwargs(_per_row()))
+
+
+def _float8(weight: Tensor, ao: Any, **kwargs: Any) -> Tensor:
+    # Without a lower bound an all-zero row becomes NaN.
+    return ao.Float8Tensor.from_hp(weight, torch.float8_e4m3fn, _per_row(), hp_value_lb=1e-12, **kwargs)
+
+
+@method("torchao_fp8_w8a16", BACKEND, "8 bits: fp8 weights with a scale per row, float activations")
+@dataclass(frozen=True)
+class Fp8WeightOnly(TensorMethod):
+    def tensor(self, weight: Tensor, ao: Any) -> Tensor:
+        return _float8(weight, ao)
+
+    def weight_bytes(self, rows: int, columns: int) -> int:
+        return rows * columns + 4 * rows
+
+
+@method("torchao_fp8_w8a8", BACKEND, "8 bits: fp8 weights and activations per row; needs the RTX 40 series")
+@dataclass(frozen=True)
+class Fp8Dynamic(Fp8WeightOnly):
+    sides = (16, 16)
+    substitute = "torchao_fp8_w8a16"
+
+    def lacks(self, device: torch.device) -> str | None:
+        return lacks_capability(device, (8, 9))
+
+    def tensor(self, weight: Tensor, ao: Any) -> Tensor:
+        activations = ao.QuantizeTensorToFloat8Kwargs(torch.float8_e4m3fn, _per_row(), hp_value_lb=1e-12)
+        product = require("torchao.float8.inference").Float8MMConfig(use_fast_accum=True)
+        return _float8(weight, ao, mm_config=product, act_quant_kwargs=activations)
+
+
+@method("torchao_int4_w4a16", BACKEND, "4.25 bits: int4 weights in groups, float activations")
+@dataclass(frozen=True)
+class Int4WeightOnly(TensorMethod):
+    group_size: int = option(128, "Weights that share a scale.", _GROUP_SIZES)
+
+    def multiples(self) -> tuple[int, int]:
+        return (1, self.group_size)
+
+    def tensor(self, weight: Tensor, ao: Any) -> Tensor:
+        # Int4Tensor.from_hp needs mslk. These primitives compute the same affine codes on any device.
+        primitives = require("torchao.quantization.quant_primitives")
+        block, weight = [1, self.group_size], weight.float()
+        scale, zero = primitives._choose_qparams_affine_tinygemm(
+            weight, ao.MappingType.ASYMMETRIC, block, torch.int32, 0, 15, 1e-12, torch.bfloat16, torch.bfloat16
+        )
+        codes = primitives._quantize_affine_tinygemm(weight, block, scale.float(), zero.float(), torch.int32, 0, 15)
+        packed = pack_nibbles((codes - 8).to(torch.int8), high_first=False).view(torch.int8)
+        scale, zero = (part.view(len(weight), -1).t().contiguous() for part in (scale, zero))
+        return ao.Int4Tensor(packed, scale, zero, block, list(weight.shape))
+
+    def weight_bytes(self, rows: int, columns: int) -> int:
+        return rows * columns // 2 + 4 * rows * columns // self.group_size
+
+
+@method("torchao_int4_w4a8", BACKEND, "4.25 bits: int4 weights, fp8 activations; needs mslk and an H100 or later")
+@dataclass(frozen=True)
+class Int4Fp8(Int4WeightOnly):
+    substitute = "torchao_8da4w"
+
+    def lacks(self, device: torch.device) -> str | None:
+        return lacks_mslk(device)
+
+    def tensor(self, weight: Tensor, ao: Any) -> Tensor:
+        return ao.Int4Tensor.from_hp(weight.bfloat16(), [1, self.group_size], torch.float8_e4m3fn)
+
+
+@method("torchao_mxfp8_w8a8", BACKEND, "8.25 bits: MXFP8 weights and activations; emulated before the RTX 50 series")
+@dataclass(frozen=True)
+class Mxfp8(TensorMethod):
+    sides = (1, 32)
+    element: ClassVar[str] = "float8_e4m3fn"
+    bits: ClassVar[int] = 8
+
+    def tensor(self, weight: Tensor, ao: Any) -> Tensor:
+        element = getattr(torch, self.element)
+        shared = {
+            "block_size": 32,
+            "scaling_mode": ao.ScaleCalculationMode.RCEIL,
+            "kernel_preference": ao.KernelPreference.AUTO,
+            "is_swizzled_scales": True,
+        }
+        activations = ao.QuantizeTensorToMXKwargs(elem_dtype=element, **shared)
+        return ao.MXTensor.to_mx(weight, element, act_quant_kwargs=activations, **shared)
+
+    def weight_bytes(self, rows: int, columns: int) -> int:
+        return rows * columns * self.bits // 8 + swizzled_bytes(rows, columns // 32)
+
+
+@method("torchao_mxfp4_w4a4", BACKEND, "4.25 bits: MXFP4 weights and activations; emulated before the RTX 50 series")
+@dataclass(frozen=True)
+class Mxfp4(Mxfp8):
+    element = "float4_e2m1fn_x2"
+    bits = 4
+
+
+@method("torchao_nvfp4_w4a16", BACKEND, "4.5 bits: NVFP4 weights, float activations")
+@dataclass(frozen=True)
+class Nvfp4WeightOnly(TensorMethod):
+    sides = (16, 16)
+
+    def activations(self, ao: Any) -> Any:
+        return None
+
+    def tensor(self, weight: Tensor, ao: Any) -> Tensor:
+        scale = (weight.abs().amax().float() / (448 * 6)).clamp(min=1e-30)
+        return ao.NVFP4Tensor.to_nvfp4(
+            weight, per_tensor_scale=scale, is_swizzled_scales=True, act_quant_kwargs=self.activations(ao)
+        )
+
+    def weight_bytes(self, rows: int, columns: int) -> int:
+        return rows * columns // 2 + swizzled_bytes(rows, columns // 16) + 4
+
+
+@method("torchao_nvfp4_w4a4", BACKEND, "4.5 bits: NVFP4 weights and activations; needs the RTX 50 series")
+@dataclass(frozen=True)
+class Nvfp4Dynamic(Nvfp4WeightOnly):
+    substitute = "torchao_nvfp4_w4a16"
+
+    def lacks(self, device: torch.device) -> str | None:
+        return lacks_capability(device, (10, 0))
+
+    def activations(self, ao: Any) -> Any:
+        return ao.QuantizeTensorToNVFP4Kwargs(
+            use_dynamic_per_tensor_scale=True, use_triton_kernel=False, is_swizzled_scales=True
+        )
+
+
+@method("torchao_8da4w", BACKEND, "4.25 bits: int4 weights in groups, int8 activations, as ExecuTorch runs them")
+@dataclass(frozen=True)
+class Int8DynamicInt4(Method):
+    group_size: int = option(128, "Weights that share a scale.", _GROUP_SIZES)
+
+    def multiples(self) -> tuple[int, int]:
+        return (1, self.group_size)
+
+    def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
+        utils = require("torchao.quantization.utils")
+        codes, scales, _ = utils.group_quantize_tensor_symmetric(weight.float(), 4, self.group_size, torch.float32)
+        return Packed(GROUPED_INT4, shape_of(weight), dtype, pack_nibbles(codes, high_first=False), {"scale": scales})
+
+    def weight_bytes(self, rows: int, columns: int) -> int:
+        return rows * columns // 2 + 4 * rows * columns // self.group_size

@@ -1,0 +1,58 @@
+"""What a device can do, and work that moves to the CPU when the device cannot."""
+
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from .errors import QuantError, first_line
+
+T = TypeVar("T")
+Device = torch.device | str | None
+CPU = torch.device("cpu")
+
+
+@functools.cache
+def nvidia_capability(device: torch.device) -> tuple[int, int]:
+    """The compute capability, or (0, 0) for anything but an NVIDIA card."""
+    if device.type != "cuda" or torch.version.hip is not None or not torch.cuda.is_available():
+        return (0, 0)
+    return torch.cuda.get_device_capability(device)
+
+
+def lacks_capability(device: torch.device, needed: tuple[int, int]) -> str | None:
+    if nvidia_capability(device) >= needed:
+        return None
+    return f"an NVIDIA GPU of compute capability {needed[0]}.{needed[1]} or later"
+
+
+def usable(device: Device) -> torch.device | None:
+    """Parse a device that the user named, and refuse one that this machine lacks."""
+    if device is None:
+        return None
+    try:
+        return torch.empty(0, device=device).device
+    except Exception as error:
+        raise QuantError(f"The device '{device}' cannot be used ({first_line(error)}). Use 'cpu'.") from error
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error).lower()
+
+
+def on_device_or_cpu(work: Callable[[torch.device], T], device: torch.device) -> tuple[T, str]:
+    """Run `work` on the device, else on the CPU. Returns its result and, after a fall back, a note."""
+    try:
+        return work(device), ""
+    except (RuntimeError, TypeError) as error:  # Apple's GPU raises TypeError for fp8.
+        if is_out_of_memory(error):
+            cause = "ran out of memory"
+        elif device.type != "cpu":
+            cause = f"failed with {first_line(error)}"
+        else:
+            raise
+    # Outside the handler, because the traceback holds the tensors that filled the device.
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    return work(CPU), f"done on the CPU: {device} {cause}"

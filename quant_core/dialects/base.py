@@ -1,0 +1,98 @@
+"""The table of dialects, and the checkpoint that they read from."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import QuantError
+from ..packed import Packed
+
+
+@dataclass
+class Stored:
+    """One layer as a file holds it. Tensor names are given without the layer's prefix."""
+
+    tensors: dict[str, Tensor]
+    metadata: dict[str, str] = field(default_factory=dict)
+    """Header entries, named in the same way."""
+
+
+@dataclass
+class Checkpoint:
+    """The tensors that no dialect has claimed yet."""
+
+    tensors: dict[str, Tensor]
+    metadata: Mapping[str, str]
+
+    def layers_with(self, name: str) -> list[str]:
+        """The prefix, with its final dot, of each layer that has a tensor of this name."""
+        return [key.removesuffix(name) for key in self.tensors if key == name or key.endswith("." + name)]
+
+    def take(self, key: str, count: int | None = None) -> Tensor:
+        """Claim a tensor, which must have `count` elements if that is given."""
+        if key not in self.tensors:
+            raise ValueError(f"{key} is missing")
+        if count is not None and self.tensors[key].numel() != count:
+            raise ValueError(f"{key} has {self.tensors[key].numel()} values where {count} are needed")
+        return self.tensors.pop(key)
+
+    def take_bytes(self, key: str, shape: tuple[int, ...] | None = None) -> Tensor:
+        """Claim a tensor of one-byte values, as uint8."""
+        tensor = self.take(key, None if shape is None else math.prod(shape))
+        if tensor.element_size() != 1:
+            raise ValueError(f"{key} is {tensor.dtype} where one byte a value is needed")
+        return tensor.view(torch.uint8).reshape(shape or tensor.shape)
+
+    def take_json(self, key: str) -> dict[str, Any]:
+        value = json.loads(bytes(self.take_bytes(key).flatten().tolist()))
+        if not isinstance(value, dict):
+            raise ValueError(f"{key} is not a JSON object")
+        return value
+
+
+@dataclass(frozen=True)
+class Dialect:
+    name: str
+    layouts: tuple[str, ...]
+    find: Callable[[Checkpoint], Iterator[str] | list[str]]
+    """The prefixes of the layers that are stored in this dialect."""
+    read: Callable[[Checkpoint, str], Packed]
+    """Claims the layer's tensors. Raises ValueError, KeyError or TypeError if they do not add up."""
+    write: Callable[[Packed], Stored]
+
+
+DIALECTS: dict[str, Dialect] = {}
+UNSTATED_DTYPE = torch.bfloat16
+"""The dtype that a weight presents when its file names none."""
+
+
+def register_dialect(dialect: Dialect) -> Dialect:
+    DIALECTS[dialect.name] = dialect
+    return dialect
+
+
+def dialect_for(layout: str) -> Dialect:
+    """The dialect that a layout is saved in: the first one registered that can hold it."""
+    for dialect in DIALECTS.values():
+        if layout in dialect.layouts:
+            return dialect
+    raise QuantError(f"No dialect can store the layout {layout}. Quantize with a built-in method to save the model.")
+
+
+def json_tensor(value: Mapping[str, Any], width: int = 0) -> Tensor:
+    return torch.tensor(list(json.dumps(value).ljust(width).encode()), dtype=torch.uint8, device="cpu")
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def float_dtype(name: str) -> torch.dtype:
+    if name not in ("float64", "float32", "bfloat16", "float16"):
+        raise ValueError(f"{name!r} is not a dtype to compute in")
+    return getattr(torch, name)

@@ -1,0 +1,126 @@
+"""ComfyUI's dialect: `weight`, its scales, and a JSON marker `comfy_quant`."""
+
+import json
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..layouts.codes import round_up
+from ..layouts.float8 import DTYPES, FP8
+from ..layouts.integer import INT8, ROTATED_INT4
+from ..layouts.microscaled import MXFP8, NVFP4
+from ..layouts.rotation import GROUPS
+from ..packed import Packed, shape_of
+from .base import UNSTATED_DTYPE, Checkpoint, Dialect, Stored, json_tensor, register_dialect
+
+HEADER = "_quantization_metadata"
+_FP8_FORMATS = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
+_FORMATS = {NVFP4: "nvfp4", MXFP8: "mxfp8", INT8: "int8_tensorwise", ROTATED_INT4: "convrot_w4a4"}
+
+
+def _find(checkpoint: Checkpoint) -> list[str]:
+    """Also rewrites the header form and the older scaled fp8 as markers."""
+    tensors = checkpoint.tensors
+    if HEADER in checkpoint.metadata:
+        for layer, marker in json.loads(checkpoint.metadata[HEADER])["layers"].items():
+            # The header's names may lack the prefix that the keys have.
+            for prefix in checkpoint.layers_with(f"{layer}.weight"):
+                tensors.setdefault(f"{prefix}{layer}.comfy_quant", json_tensor(marker))
+    for root in checkpoint.layers_with("scaled_fp8"):
+        marker = {
+            "format": "float8_e4m3fn",
+            "full_precision_matrix_mult": tensors.pop(root + "scaled_fp8").numel() == 2,
+        }
+        for prefix in checkpoint.layers_with("scale_weight"):
+            if prefix.startswith(root):
+                tensors[prefix + "comfy_quant"] = json_tensor(marker)
+                tensors[prefix + "weight_scale"] = tensors.pop(prefix + "scale_weight")
+                if prefix + "scale_input" in tensors:
+                    tensors[prefix + "input_scale"] = tensors.pop(prefix + "scale_input")
+    return checkpoint.layers_with("comfy_quant")
+
+
+def _row_scales(checkpoint: Checkpoint, key: str, rows: int) -> Tensor:
+    scale = checkpoint.take(key).float()
+    return scale.reshape(()) if scale.numel() == 1 and rows > 1 else scale.reshape(rows, 1)
+
+
+def _block_scales(checkpoint: Checkpoint, key: str, rows: int, blocks: int) -> Tensor:
+    return checkpoint.take_bytes(key, (round_up(rows, 128), round_up(blocks, 4)))
+
+
+def _group(marker: dict[str, Any], width: int) -> int:
+    group = marker.get("convrot_groupsize", 256)
+    if group not in GROUPS or width % group:
+        raise ValueError(f"a rotation group of {group!r} does not fit {width} inputs")
+    return int(group)
+
+
+def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
+    marker = checkpoint.take_json(prefix + "comfy_quant")
+    marker = {**(marker.get("params") or {}), **marker}
+    stored = checkpoint.tensors.get(prefix + "weight")
+    codes = checkpoint.take_bytes(prefix + "weight")
+    (rows, columns), name, scale_key = shape_of(codes), marker["format"], prefix + "weight_scale"
+    settings: dict[str, Any] = {}
+    if name in _FP8_FORMATS:
+        kinds = [kind for kind, dtype in DTYPES.items() if stored is not None and stored.dtype == dtype]
+        layout, settings = FP8, {"kind": kinds[0] if kinds else _FP8_FORMATS[name]}
+        parts = {"scale": _row_scales(checkpoint, scale_key, rows)}
+    elif name == "nvfp4":
+        layout, columns = NVFP4, columns * 2
+        parts = {
+            "scale": checkpoint.take(prefix + "weight_scale_2", 1).float().reshape(()),
+            "block_scale": _block_scales(checkpoint, scale_key, rows, columns // 16),
+        }
+        if prefix + "pre_quant_scale" in checkpoint.tensors:
+            parts["pre_scale"] = checkpoint.take(prefix + "pre_quant_scale").flatten()
+    elif name == "mxfp8":
+        layout, parts = MXFP8, {"block_scale": _block_scales(checkpoint, scale_key, rows, columns // 32)}
+    elif name == "int8_tensorwise":
+        layout, codes, parts = INT8, codes.view(torch.int8), {"scale": _row_scales(checkpoint, scale_key, rows)}
+        settings = {"group": _group(marker, columns) if marker.get("convrot") else 0}
+    elif name == "convrot_w4a4":
+        layout, codes, columns = ROTATED_INT4, codes.view(torch.int8), columns * 2
+        parts = {"scale": checkpoint.take(scale_key, rows).float().flatten()}
+        settings = {"group": _group(marker, columns)}
+        if marker.get("linear_dtype", "int4") != "int4":
+            settings["linear_dtype"] = marker["linear_dtype"]
+    else:
+        raise ValueError(f"its format {name!r} is not one that this release reads")
+    if prefix + "input_scale" in checkpoint.tensors:
+        parts["input_scale"] = checkpoint.take(prefix + "input_scale", 1).float().reshape(())
+    if marker.get("full_precision_matrix_mult"):
+        settings["full_precision"] = True
+    return Packed(layout, (rows, columns), UNSTATED_DTYPE, codes, parts, settings)
+
+
+def _write(weight: Packed) -> Stored:
+    parts, settings = weight.parts, weight.settings
+    marker: dict[str, Any] = {"format": _FORMATS.get(weight.layout)}
+    tensors = {"weight": weight.codes}
+    if weight.layout == NVFP4:
+        tensors |= {"weight_scale": parts["block_scale"].view(torch.float8_e4m3fn), "weight_scale_2": parts["scale"]}
+    elif weight.layout == MXFP8:
+        # The scales stay bytes: the reader that DynamicVRAM uses does not know the E8M0 dtype.
+        tensors = {"weight": weight.codes.view(torch.float8_e4m3fn), "weight_scale": parts["block_scale"]}
+    else:
+        tensors["weight_scale"] = parts["scale"]
+    if weight.layout == FP8:
+        marker["format"] = next(name for name, kind in _FP8_FORMATS.items() if kind == settings["kind"])
+        tensors["weight"] = weight.codes.view(DTYPES[settings["kind"]])
+    if settings.get("group"):
+        marker |= {"convrot": True} if weight.layout == INT8 else {}
+        marker["convrot_groupsize"] = settings["group"]
+    if "linear_dtype" in settings:
+        marker["linear_dtype"] = settings["linear_dtype"]
+    if settings.get("full_precision"):
+        marker["full_precision_matrix_mult"] = True
+    for part, name in (("input_scale", "input_scale"), ("pre_scale", "pre_quant_scale")):
+        if part in parts:
+            tensors[name] = parts[part]
+    return Stored(tensors | {"comfy_quant": json_tensor(marker)})
+
+
+COMFYUI = register_dialect(Dialect("comfyui", (INT8, ROTATED_INT4, FP8, MXFP8, NVFP4), _find, _read, _write))

@@ -1,0 +1,28 @@
+"""The errors that the library raises, and helpers that word them."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class QuantError(ValueError):
+    """A file, rule or device cannot be used. The message gives the cause and the remedy."""
+
+
+class UnavailableError(QuantError):
+    """A method needs a library or a device that this machine lacks."""
+
+
+def some(names: Iterable[str], limit: int = 4) -> str:
+    """Join the first few names, and count the others."""
+    listed = list(names)
+    rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
+    return ", ".join(listed[:limit]) + rest
+
+
+def nearest(name: str, candidates: Iterable[str], limit: int = 4) -> list[str]:
+    return difflib.get_close_matches(name, list(candidates), n=limit, cutoff=0)
+
+
+def first_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:200]}" if lines else type(error).__name__

@@ -1,0 +1,17 @@
+"""Kernels: how `x @ W.T` is computed on a device. A layout's kernels are tried in the order they were registered."""
+
+from . import bitsandbytes, comfy_kitchen, integer, torchao
+from .choice import Kernel, describe_kernel, multiply, register_kernel
+from .product import linear
+
+__all__ = [
+    "Kernel",
+    "bitsandbytes",
+    "comfy_kitchen",
+    "describe_kernel",
+    "integer",
+    "linear",
+    "multiply",
+    "register_kernel",
+    "torchao",
+]

@@ -1,0 +1,96 @@
+"""Choose a kernel, and fall back to the next when it fails."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..devices import is_out_of_memory
+from ..errors import first_line
+from ..layouts import decode
+from ..packed import Packed
+
+logger = logging.getLogger("quant_core")
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    run: Callable[[Tensor, Packed, Tensor | None], Tensor]
+    """Takes a 2-D input with at least one row, the weight, and a bias in the input's dtype."""
+    applies: Callable[[Packed, torch.device], bool] = lambda weight, device: True
+    """False where the kernel is not meant for this weight or device, which needs no report."""
+    lacks: Callable[[torch.device], str | None] = lambda device: None
+    """What the device would need, if it cannot run the kernel."""
+    rounds_input: bool = False
+
+
+DECODE = Kernel("decode, then multiply", lambda x, w, bias: torch.nn.functional.linear(x, decode(w, x.dtype), bias))
+
+KERNELS: dict[str, list[Kernel]] = {}
+SET_ASIDE: dict[tuple[object, ...], str] = {}
+"""Kernels that have failed, with the error. Each is set aside only for that device, dtype and shape."""
+
+
+def register_kernel(layout: str, kernel: Kernel) -> None:
+    KERNELS.setdefault(layout, []).append(kernel)
+
+
+def _key(kernel: Kernel, weight: Packed, device: torch.device, dtype: torch.dtype) -> tuple[object, ...]:
+    return (kernel.name, weight.layout, weight.method, weight.shape, device, dtype)
+
+
+def _candidates(
+    weight: Packed, device: torch.device, dtype: torch.dtype, weight_only: bool
+) -> Iterator[tuple[Kernel, str | None]]:
+    """Each kernel that is meant for the weight, with the reason why it cannot run, if any."""
+    for kernel in (*KERNELS.get(weight.layout, ()), DECODE):
+        if kernel.applies(weight, device) and not (weight_only and kernel.rounds_input):
+            lacking = kernel.lacks(device)
+            yield kernel, f"needs {lacking}" if lacking else SET_ASIDE.get(_key(kernel, weight, device, dtype))
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    logger.warning("Quant Core: %s", message)
+
+
+def multiply(x: Tensor, weight: Packed, bias: Tensor | None, weight_only: bool = False) -> Tensor:
+    """`x @ W.T + bias` in the dtype of `x`. With `weight_only`, no kernel may round `x`."""
+    rows, columns = weight.shape
+    if x.shape[-1] != columns:
+        raise RuntimeError(f"The input has {x.shape[-1]} features, but the quantized layer takes {columns}.")
+    if x.numel() == 0:
+        return x.new_empty((*x.shape[:-1], rows))
+    flat = x.reshape(-1, columns).contiguous()
+    bias = None if bias is None else bias.to(x.dtype)
+    passed: list[tuple[Kernel, str]] = []
+    failed: dict[tuple[object, ...], str] = {}
+    for kernel, reason in _candidates(weight, x.device, x.dtype, weight_only):
+        if reason is None:
+            try:
+                output = kernel.run(flat, weight, bias)
+                break
+            except Exception as error:
+                if kernel is DECODE or is_out_of_memory(error):
+                    raise
+                reason = failed[_key(kernel, weight, x.device, x.dtype)] = f"failed with {first_line(error)}"
+        passed.append((kernel, reason))
+    # Only now: had every kernel failed, the fault would have been the input's.
+    SET_ASIDE.update(failed)
+    for other, reason in passed:
+        warn_once(f"on {x.device}, '{other.name}' {reason}. Falling back to the slower '{kernel.name}'.")
+    return output.to(x.dtype).reshape(*x.shape[:-1], rows)
+
+
+def describe_kernel(weight: Packed, device: torch.device, dtype: torch.dtype, weight_only: bool = False) -> str:
+    """The kernel that would run, and why any faster one would not."""
+    passed = []
+    for kernel, reason in _candidates(weight, device, dtype, weight_only):
+        if reason is None:
+            break
+        passed.append(f"{kernel.name} {reason}")
+    return f"{kernel.name} (fallback: {'; '.join(passed)})" if passed else kernel.name

@@ -1,0 +1,107 @@
+"""comfy-kitchen's kernels for the ComfyUI layouts, called as ComfyUI calls them."""
+
+import functools
+
+import comfy_kitchen as ck
+import torch
+from comfy_kitchen.scaled_mm_v2 import scaled_mm_v2
+from torch import Tensor
+
+from ..devices import lacks_capability
+from ..layouts.float8 import DTYPES, FP8
+from ..layouts.integer import INT8, ROTATED_INT4
+from ..layouts.microscaled import MXFP8, NVFP4
+from ..packed import Packed
+from .choice import Kernel, register_kernel
+
+
+def _widened(x: Tensor) -> Tensor:
+    """The compiled kernels sum in float32, but the reference ones overflow in float16."""
+    return x.float() if x.dtype == torch.float16 and not ck.registry.is_available("cuda") else x
+
+
+def int8_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+    x, group = _widened(x), weight.settings["group"]
+    bias = None if bias is None else bias.to(x.dtype)
+    return ck.int8_linear(x, weight.codes, weight.parts["scale"], bias, x.dtype, bool(group), group or 256)
+
+
+def int4_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+    x, settings = _widened(x), weight.settings
+    bias = None if bias is None else bias.to(x.dtype)
+    return ck.convrot_w4a4_linear(
+        x, weight.codes, weight.parts["scale"], bias, settings["group"], 64, settings.get("linear_dtype", "int4")
+    )
+
+
+def fp8_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+    dtype = DTYPES[weight.settings["kind"]]
+    scale = weight.parts.get("input_scale", x.new_ones((), dtype=torch.float32))
+    codes = ck.quantize_per_tensor_fp8(x, scale, dtype)
+    return scaled_mm_v2(
+        codes, weight.codes.view(dtype).t(), scale_a=scale, scale_b=weight.parts["scale"], bias=bias, out_dtype=x.dtype
+    )
+
+
+def _smoothed(x: Tensor, weight: Packed) -> Tensor:
+    return x * weight.parts["pre_scale"].to(x.dtype) if "pre_scale" in weight.parts else x
+
+
+def nvfp4_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+    x, parts = _smoothed(x, weight), weight.parts
+    scale = parts["input_scale"] if "input_scale" in parts else (x.abs().amax() / (448 * 6)).float().clamp(min=1e-30)
+    codes, blocks = ck.quantize_nvfp4(x, scale, pad_16x=bool(x.shape[0] % 16 or x.shape[1] % 16))
+    weight_blocks = parts["block_scale"].view(torch.float8_e4m3fn)
+    output = ck.scaled_mm_nvfp4(codes, weight.codes, scale, parts["scale"], blocks, weight_blocks, bias, x.dtype)
+    return output[: len(x), : weight.shape[0]]
+
+
+def mxfp8_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+    codes, blocks = ck.quantize_mxfp8(x, pad_32x=bool(x.shape[0] % 32 or x.shape[1] % 32))
+    weight_blocks = weight.parts["block_scale"].view(torch.float8_e8m0fnu)
+    output = ck.scaled_mm_mxfp8(codes, weight.codes.view(torch.float8_e4m3fn), blocks, weight_blocks, bias, x.dtype)
+    return output[: len(x), : weight.shape[0]]
+
+
+def _decoded_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+    parts = weight.parts
+    if weight.layout == FP8:
+        codes = weight.codes.view(DTYPES[weight.settings["kind"]])
+        values = ck.dequantize_per_tensor_fp8(codes, parts["scale"], x.dtype)
+    elif weight.layout == NVFP4:
+        blocks = parts["block_scale"].view(torch.float8_e4m3fn)
+        values = ck.dequantize_nvfp4(weight.codes, parts["scale"], blocks, x.dtype)
+    else:
+        blocks = parts["block_scale"].view(torch.float8_e8m0fnu)
+        values = ck.dequantize_mxfp8(weight.codes.view(torch.float8_e4m3fn), blocks, x.dtype)
+    return torch.nn.functional.linear(_smoothed(x, weight), values[: weight.shape[0], : weight.shape[1]], bias)
+
+
+def _one_scale(weight: Packed, device: torch.device) -> bool:
+    """comfy-kitchen's fp8 kernels take one scale, and silently go wrong with a scale per row."""
+    return weight.layout != FP8 or weight.parts["scale"].numel() == 1
+
+
+def _may_round_input(weight: Packed, device: torch.device) -> bool:
+    return _one_scale(weight, device) and not weight.settings.get("full_precision")
+
+
+for _layout, _product in ((INT8, int8_product), (ROTATED_INT4, int4_product)):
+    register_kernel(
+        _layout,
+        Kernel(
+            "comfy-kitchen integer product",
+            _product,
+            applies=lambda weight, device: device.type != "cpu",
+            rounds_input=True,
+        ),
+    )
+
+for _layout, _product, _capability in (
+    (FP8, fp8_product, (8, 9)),
+    (NVFP4, nvfp4_product, (10, 0)),
+    (MXFP8, mxfp8_product, (10, 0)),
+):
+    _lacks = functools.partial(lacks_capability, needed=_capability)
+    register_kernel(_layout, Kernel(f"comfy-kitchen {_layout} product", _product, _may_round_input, _lacks, True))
+    register_kernel(_layout, Kernel("comfy-kitchen decode, then multiply", _decoded_product, _one_scale))

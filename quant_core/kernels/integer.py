@@ -1,0 +1,107 @@
+"""Integer products in torch: tuned for the CPU, and the stand-in wherever comfy-kitchen's kernels fail.
+
+Each step rounds as comfy-kitchen's reference path does, so a file gives the same picture with and without this pack.
+"""
+
+import functools
+import timeit
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..layouts.codes import unpack_int4
+from ..layouts.integer import INT8, ROTATED_INT4
+from ..layouts.rotation import rotate
+from ..packed import Packed
+from .choice import Kernel, register_kernel
+
+Product = Callable[[Tensor, Tensor], Tensor]
+_CACHED_VALUES = 1 << 17
+
+
+def integer_product(x: Tensor, codes: Tensor) -> Tensor:
+    return torch._int_mm(x, codes.t())
+
+
+def float_product(x: Tensor, codes: Tensor) -> Tensor:
+    """The same sums in float32, which holds integers exactly up to 2^24. Widens a slab of the weight at a time."""
+    x = x.float()
+    output = x.new_empty(len(x), len(codes))
+    rows = max(1, (_CACHED_VALUES * 2 if len(x) <= 16 and x.is_cpu else 1 << 22) // codes.shape[1])
+    slab = x.new_empty(min(rows, len(codes)), codes.shape[1])
+    for part, target in zip(codes.split(rows), output.split(rows, dim=1), strict=True):
+        torch.mm(x, slab[: len(part)].copy_(part).t(), out=target)
+    return output
+
+
+@functools.cache
+def _cpu_lacks() -> str | None:
+    """Without VNNI, torch's integer product is either a plain loop or saturates at 16 bits."""
+    extremes = torch.full((64, 512), 127, dtype=torch.int8, device="cpu")
+    try:
+        exact = bool((integer_product(extremes, extremes) == 127 * 127 * 512).all())
+    except Exception:
+        return None  # The real call fails the same way, and is reported with its error.
+
+    def seconds(product: Product) -> float:
+        return min(timeit.repeat(lambda: product(extremes, extremes), number=1, repeat=5))
+
+    # Both products give the same numbers, so the timing can only affect speed.
+    vnni = getattr(torch.cpu, "_is_vnni_supported", lambda: False)()
+    fast = vnni or seconds(integer_product) < seconds(float_product)
+    return None if exact and fast else "a CPU with integer matrix instructions (VNNI)"
+
+
+def _slab_rows(matrix: Tensor) -> int:
+    """Elementwise passes over a slab of this many rows stay in the CPU's cache."""
+    return max(1, _CACHED_VALUES * 2 // matrix.shape[1]) if matrix.is_cpu else len(matrix)
+
+
+def _round_rows(x: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    codes = torch.empty(x.shape, dtype=torch.int8, device=x.device)
+    scales = []
+    for rows, target in zip(x.split(_slab_rows(x)), codes.split(_slab_rows(x)), strict=True):
+        work = rows.abs()
+        largest = work.amax(-1, keepdim=True)
+        scale = (largest.float() / 127).clamp_(min=1e-30) if bits == 8 else largest.clamp(min=1e-10) / 7
+        low, high = (-128, 127) if bits == 8 else (-7, 7)
+        target.copy_(torch.div(rows, scale.to(x.dtype), out=work).round_().clamp_(low, high))
+        scales.append(scale.float())
+    return codes, torch.cat(scales)
+
+
+def _run(product: Product, bits: int, x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+    dtype = x.dtype
+    if dtype == torch.float16:  # The rotation can take large values past its range.
+        x = x.float()
+    codes, row_scales = _round_rows(rotate(x, weight.settings["group"]), bits)
+    sums = product(codes, weight.codes if bits == 8 else unpack_int4(weight.codes))
+    column_scales = weight.parts["scale"].reshape(1, -1)
+    # The result overwrites the sums where their sizes agree: fresh pages cost as much as the arithmetic.
+    output = sums.view(dtype) if dtype == torch.float32 else torch.empty_like(sums, dtype=dtype)
+    step = _slab_rows(sums)
+    for rows, scales, target in zip(sums.split(step), row_scales.split(step), output.split(step), strict=True):
+        if bits == 8:
+            torch.mul(rows.float(), scales * column_scales, out=target)
+        else:
+            torch.mul(rows.to(x.dtype) * scales.to(x.dtype), column_scales.to(x.dtype), out=target)
+        if bias is not None:
+            target += bias
+    return output
+
+
+for _layout, _bits in ((INT8, 8), (ROTATED_INT4, 4)):
+    register_kernel(
+        _layout,
+        Kernel(
+            "integer product",
+            functools.partial(_run, integer_product, _bits),
+            applies=lambda weight, device: device.type == "cpu",
+            lacks=lambda device: _cpu_lacks(),
+            rounds_input=True,
+        ),
+    )
+    register_kernel(
+        _layout, Kernel("float product of the codes", functools.partial(_run, float_product, _bits), rounds_input=True)
+    )

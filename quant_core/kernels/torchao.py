@@ -1,0 +1,85 @@
+"""The kernels of torchao."""
+
+import importlib.util
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..devices import lacks_capability, nvidia_capability
+from ..layouts import decode
+from ..layouts.integer import GROUPED_INT4
+from ..layouts.torchao import TORCHAO, to_parts
+from ..libraries import require
+from ..packed import Packed
+from .choice import Kernel, register_kernel
+
+
+def lacks_mslk(device: torch.device) -> str | None:
+    if importlib.util.find_spec("mslk") is None or lacks_capability(device, (9, 0)):
+        return "the mslk package and an NVIDIA GPU of compute capability 9.0 or later"
+    return None
+
+
+def _emulated(value: Any) -> Any:
+    """The description with torchao's emulation in place of its Blackwell kernels."""
+    if not isinstance(value, dict):
+        return value
+    if value.get("_type") == "KernelPreference":
+        return {**value, "_data": "EMULATED"}
+    return {key: _emulated(item) for key, item in value.items()}
+
+
+def _rebuild(weight: Packed, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """torchao's own tensor over the same storage. It has to be made for the dtype of the input."""
+    kind, data = weight.settings["_type"], dict(weight.settings["_data"])
+    if kind == "MXTensor" and nvidia_capability(device) < (10, 0):
+        data = _emulated(data)
+    data.update({name: dtype for name in ("dtype", "orig_dtype") if name in data})
+    serial = require("torchao.prototype.safetensors.safetensors_utils")
+    return serial.object_from_dict({"_type": kind, "_data": data | to_parts(weight)})
+
+
+def _product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+    kind = weight.settings["_type"]
+    fused = _rounds_input(weight) and kind != "Int8Tensor" and x.is_cuda
+    if kind == "Int4Tensor" or fused:  # These GPU kernels exist for bfloat16 alone.
+        x = x.bfloat16()
+    elif x.dtype == torch.float16 and (kind == "Int8Tensor" or _rounds_input(weight)):
+        x = x.float()  # Sums are taken before they are scaled, and would overflow.
+    bias = None if bias is None else bias.to(x.dtype)
+    return torch.nn.functional.linear(x, _rebuild(weight, x.dtype, x.device), bias)
+
+
+def _rounds_input(weight: Packed) -> bool:
+    data = weight.settings["_data"]
+    activations = (data.get("activation_dtype") or {}).get("_data", "bfloat16")
+    return bool(data.get("act_quant_kwargs") or data.get("activation_quantization")) or activations != "bfloat16"
+
+
+def _register(name: str, kinds: tuple[str, ...], rounds_input: bool, lacks: Any = lambda device: None) -> None:
+    def applies(weight: Packed, device: torch.device) -> bool:
+        return weight.settings["_type"] in kinds and _rounds_input(weight) == rounds_input
+
+    register_kernel(TORCHAO, Kernel(name, _product, applies, lacks, rounds_input))
+
+
+_INTEGER = ("Int8Tensor", "IntxUnpackedToInt8Tensor")
+_register("torchao weight-only product", (*_INTEGER, "Float8Tensor", "MXTensor", "NVFP4Tensor"), False)
+_register("torchao integer product", _INTEGER, True)
+_register("torchao fp8 product", ("Float8Tensor",), True, lambda device: lacks_capability(device, (8, 9)))
+_register("torchao nvfp4 product", ("NVFP4Tensor",), True, lambda device: lacks_capability(device, (10, 0)))
+_register("torchao MX product", ("MXTensor",), True, lambda device: lacks_capability(device, (10, 0)))
+_register("torchao MX emulation", ("MXTensor",), True)
+_register("torchao int4 product", ("Int4Tensor",), False, lacks_mslk)
+_register("torchao int4 by fp8 product", ("Int4Tensor",), True, lacks_mslk)
+
+
+def _dynamic_int8(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+    """torchao's 8da4w: the input is rounded to int8 per token, and the product is taken in float."""
+    utils = require("torchao.quantization.utils")
+    rounded = utils.per_token_dynamic_quant(x.float(), eps=torch.finfo(torch.float32).eps).to(x.dtype)
+    return torch.nn.functional.linear(rounded, decode(weight, x.dtype), bias)
+
+
+register_kernel(GROUPED_INT4, Kernel("torchao 8da4w emulation", _dynamic_int8, rounds_input=True))

@@ -1,0 +1,124 @@
+"""Modules that hold a packed weight."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from comfy_kitchen.tensor import QuantizedTensor
+from torch import Tensor, nn
+
+from .errors import QuantError
+from .kernels import linear
+from .layouts import LAYOUTS, decode_rows
+from .layouts.codes import round_up
+from .tensor import as_parameter, is_packed, sized, unwrap, wrap
+
+M = TypeVar("M", bound="PackedModule")
+
+
+def fitted(weight: QuantizedTensor, shape: tuple[int, int], key: str) -> QuantizedTensor:
+    """The weight with the layer's shape. Some files store only a padded one."""
+    if tuple(weight.shape) == shape:
+        return weight
+    if is_packed(weight):
+        packed = unwrap(weight)
+        if packed.shape == tuple(round_up(side, LAYOUTS[packed.layout].padding) for side in shape):
+            return wrap(replace(packed, shape=shape))
+    raise QuantError(
+        f"{key} has the shape {tuple(weight.shape)} in the checkpoint but {shape} in the model. "
+        "Check that the checkpoint belongs to this model."
+    )
+
+
+class PackedModule(nn.Module):
+    """Moves, saves and loads a `QuantizedTensor` weight without touching its bytes."""
+
+    weight: Any
+
+    def _apply(self: M, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> M:
+        for name, value in self._parameters.items():
+            if isinstance(value, QuantizedTensor):
+                target = fn(torch.empty(0, dtype=value.dtype, device=value.device))
+                if (target.device, target.dtype) != (value.device, value.dtype):
+                    self._parameters[name] = as_parameter(value, target.device, target.dtype)
+            elif value is not None and (moved := fn(value)) is not value:
+                self._parameters[name] = as_parameter(moved)
+        return self
+
+    def __deepcopy__(self: M, memo: dict[int, Any]) -> M:
+        if isinstance(self.weight, QuantizedTensor):  # torch cannot deep-copy one by itself.
+            memo[id(self.weight)] = as_parameter(self.weight.clone())
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__dict__.update(copy.deepcopy(self.__dict__, memo))
+        return twin
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        for name, value in self._parameters.items():
+            if value is not None:
+                destination[prefix + name] = sized(value) if isinstance(value, QuantizedTensor) else value.detach()
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
+        _, missing, unexpected, _ = rest
+        known = {prefix + name: name for name, value in self._parameters.items() if value is not None}
+        unexpected.extend(key for key in state if key.startswith(prefix) and key not in known)
+        for key, name in known.items():
+            if key not in state:
+                missing.append(key)
+                continue
+            current, value = getattr(self, name), state[key]
+            if name == "weight":
+                if not isinstance(value, QuantizedTensor):
+                    raise QuantError(
+                        f"{key} is not a packed weight, but its layer is quantized. Pass the tensors through "
+                        "unflatten_state_dict, and select the same layers as when they were saved."
+                    )
+                value = fitted(value, tuple(current.shape), key)
+            elif value.shape != current.shape:
+                raise QuantError(f"{key} has the shape {tuple(value.shape)}, but the model's is {current.shape}.")
+            in_place = not metadata.get("assign_to_params_buffers") and not current.is_meta
+            dtype = current.dtype if in_place or name == "weight" else None
+            self._parameters[name] = as_parameter(value, current.device if in_place else None, dtype)
+
+    def loaded_weight(self) -> Any:
+        if not isinstance(self.weight, QuantizedTensor):
+            raise QuantError("This quantized layer is an empty shell. Call load_state_dict(..., assign=True) first.")
+        return self.weight
+
+
+class QuantLinear(PackedModule, nn.Linear):
+    """A frozen Linear. With a meta tensor as its weight it is a shell that `load_state_dict` fills."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, backend_name: str = "") -> None:
+        nn.Module.__init__(self)
+        self.out_features, self.in_features = weight.shape
+        self.backend_name = backend_name
+        self.weight = as_parameter(weight)
+        self.register_parameter("bias", None if bias is None else as_parameter(bias))
+
+    def reset_parameters(self) -> None:
+        """The weight is frozen."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.loaded_weight(), self.bias)
+
+
+def look_up(weight: QuantizedTensor, indices: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rows of a packed table. They are gathered where the table lies, and only they travel."""
+    rows = decode_rows(unwrap(weight), indices.flatten().to(weight.device), dtype)
+    return rows.to(indices.device).view(*indices.shape, weight.shape[1])
+
+
+def has_bias(layer: nn.Module) -> bool:
+    """ComfyUI's lazily built Linear has a bias of None until it is loaded."""
+    return getattr(layer, "bias", None) is not None or bool(getattr(layer, "comfy_need_lazy_init_bias", False))
+
+
+def replace_module(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
+    """Put `new` in every place that holds `old`, so that a shared layer stays shared."""
+    new.train(old.training)
+    for parent in list(model.modules()):
+        for name, child in parent._modules.items():
+            if child is old:
+                parent._modules[name] = new

@@ -1,0 +1,39 @@
+"""The layouts of bitsandbytes."""
+
+import torch
+from torch import Tensor
+
+from ..packed import Packed
+from .base import Layout, register_layout
+from .codes import nibbles_to_float
+
+
+def _scale_runs(values: Tensor, scales: Tensor, run: int) -> Tensor:
+    """Scale a flat tensor in runs, the last of which may be short."""
+    count = len(values)
+    if count % run:
+        values = torch.nn.functional.pad(values, (0, -count % run))
+    return values.view(-1, run).mul_(scales.unsqueeze(1)).flatten()[:count]
+
+
+def _four_bit(weight: Packed) -> Tensor:
+    """Indices into `quant_map`, high half first, over the flattened matrix; `absmax` per block.
+
+    With double quantization `absmax` holds indices into `nested_quant_map`, scaled and shifted in turn.
+    """
+    parts, (rows, columns) = weight.parts, weight.shape
+    scales = parts["absmax"]
+    if "nested_absmax" in parts:
+        scales = parts["nested_quant_map"].index_select(0, scales.int())
+        scales = _scale_runs(scales, parts["nested_absmax"], weight.settings["nested_blocksize"]) + parts["offset"]
+    values = nibbles_to_float(weight.codes.flatten(), parts["quant_map"], high_first=True)[: rows * columns]
+    return _scale_runs(values, scales, weight.settings["blocksize"]).view(rows, columns)
+
+
+def _llm_int8(weight: Packed) -> Tensor:
+    """Codes int8 [O, I]; `absmax` [O]."""
+    return weight.codes.float().mul_(weight.parts["absmax"].unsqueeze(1)).mul_(1 / 127)
+
+
+BNB_4BIT = register_layout(Layout("bitsandbytes_4bit", _four_bit))
+BNB_INT8 = register_layout(Layout("bitsandbytes_int8", _llm_int8, by_row=True))

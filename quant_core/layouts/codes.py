@@ -1,0 +1,84 @@
+"""Number formats and bit orders that several layouts share."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def _fp8_value(byte: int, mantissa_bits: int) -> float:
+    exponent, mantissa = divmod(byte & 127, 1 << mantissa_bits)
+    bias = (1 << (6 - mantissa_bits)) - 1
+    fraction = mantissa / (1 << mantissa_bits)
+    value = math.ldexp(1 + fraction, exponent - bias) if exponent else math.ldexp(fraction, 1 - bias)
+    if byte & 127 == 127 or (mantissa_bits == 2 and exponent == 31):
+        value = math.nan if mantissa else math.inf
+    return -value if byte & 128 else value
+
+
+@functools.cache
+def _byte_values(kind: str) -> tuple[float, ...]:
+    if kind == "e8m0":
+        return (*(math.ldexp(1, byte - 127) for byte in range(255)), math.nan)
+    return tuple(_fp8_value(byte, {"e4m3": 3, "e5m2": 2}[kind]) for byte in range(256))
+
+
+def fp8_to_float(data: Tensor, kind: str) -> Tensor:
+    """Decode uint8 bytes of kind e4m3, e5m2 or e8m0 by table, since not every device can cast fp8."""
+    table = torch.tensor(_byte_values(kind), dtype=torch.float32, device=data.device)
+    return table.index_select(0, data.flatten().int()).view(data.shape)
+
+
+def nibbles_to_float(data: Tensor, values: Tensor, high_first: bool) -> Tensor:
+    """Look both halves of each byte up in 16 float32 values. Doubles the last dimension."""
+    high, low = values.repeat_interleave(16), values.repeat(16)
+    pairs = torch.stack((high, low) if high_first else (low, high), dim=1)
+    # One 64-bit gather per byte is faster than two 32-bit ones.
+    gathered = pairs.view(torch.int64).flatten().index_select(0, data.view(torch.uint8).flatten().int())
+    return gathered.view(torch.float32).view(*data.shape[:-1], data.shape[-1] * 2)
+
+
+def e2m1_to_float(data: Tensor, high_first: bool) -> Tensor:
+    magnitudes = torch.tensor(E2M1_VALUES, dtype=torch.float32, device=data.device)
+    return nibbles_to_float(data, torch.cat((magnitudes, -magnitudes)), high_first)
+
+
+def pack_nibbles(codes: Tensor, high_first: bool) -> Tensor:
+    """Pack the low four bits of int8 or uint8 values, two to a byte."""
+    codes = codes.view(torch.uint8) & 15
+    even, odd = codes[..., 0::2], codes[..., 1::2]
+    return even << 4 | odd if high_first else odd << 4 | even
+
+
+def unpack_int4(data: Tensor) -> Tensor:
+    """Two's complement halves, low first, as int8."""
+    data = data.view(torch.int8)
+    return torch.stack((data << 4 >> 4, data >> 4), dim=-1).flatten(-2)
+
+
+def scale_groups(values: Tensor, scales: Tensor) -> Tensor:
+    """Multiply, in place, each run of columns by its column of `scales`."""
+    return values.unflatten(1, (scales.shape[1], -1)).mul_(scales.unsqueeze(-1)).flatten(1)
+
+
+def swizzle(scales: Tensor) -> Tensor:
+    """Pad block scales to tiles of 128 x 4 and order them as tensor cores read them."""
+    rows, columns = round_up(scales.shape[0], 128), round_up(scales.shape[1], 4)
+    padded = torch.nn.functional.pad(scales, (0, columns - scales.shape[1], 0, rows - scales.shape[0]))
+    return padded.reshape(rows // 128, 4, 32, columns // 4, 4).permute(0, 3, 2, 1, 4).reshape(rows, columns)
+
+
+def unswizzle(scales: Tensor, rows: int, columns: int) -> Tensor:
+    tiles = scales.reshape(round_up(rows, 128) // 128, round_up(columns, 4) // 4, 32, 4, 4)
+    return tiles.permute(0, 3, 2, 1, 4).reshape(round_up(rows, 128), -1)[:rows, :columns]
+
+
+def swizzled_bytes(rows: int, columns: int) -> int:
+    return round_up(rows, 128) * round_up(columns, 4)

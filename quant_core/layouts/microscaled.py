@@ -1,0 +1,38 @@
+"""Small floats with a scale for every 16 or 32 of them."""
+
+from torch import Tensor
+
+from ..packed import Packed
+from .base import Layout, register_layout
+from .codes import e2m1_to_float, fp8_to_float, scale_groups, unswizzle
+
+
+def _nvfp4(weight: Packed) -> Tensor:
+    """E2M1 codes, high half first; `block_scale` e4m3 per 16, swizzled; `scale` scalar.
+
+    An optional `pre_scale` [I] multiplies the layer's input, and so counts as part of the matrix.
+    """
+    values = e2m1_to_float(weight.codes, high_first=True)
+    blocks = unswizzle(weight.parts["block_scale"], values.shape[0], values.shape[1] // 16)
+    values = scale_groups(values, fp8_to_float(blocks, "e4m3").mul_(weight.parts["scale"]))
+    if "pre_scale" in weight.parts:
+        return values[:, : weight.shape[1]] * weight.parts["pre_scale"].float()
+    return values
+
+
+def _mxfp8(weight: Packed) -> Tensor:
+    """e4m3 codes; `block_scale` E8M0 per 32, swizzled."""
+    values = fp8_to_float(weight.codes, "e4m3")
+    blocks = unswizzle(weight.parts["block_scale"], values.shape[0], values.shape[1] // 32)
+    return scale_groups(values, fp8_to_float(blocks, "e8m0"))
+
+
+def _mxfp4(weight: Packed) -> Tensor:
+    """E2M1 codes, low half first; `block_scale` E8M0 [O, I/32], in plain order."""
+    values = e2m1_to_float(weight.codes, high_first=False)
+    return scale_groups(values, fp8_to_float(weight.parts["block_scale"], "e8m0"))
+
+
+NVFP4 = register_layout(Layout("nvfp4", _nvfp4, padding=16))
+MXFP8 = register_layout(Layout("mxfp8", _mxfp8, padding=32))
+MXFP4 = register_layout(Layout("mxfp4", _mxfp4, by_row=True))

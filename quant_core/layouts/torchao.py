@@ -1,0 +1,90 @@
+"""torchao's tensor classes.
+
+The settings are the JSON that torchao writes for the tensor (`_type`, `_data`), and under `fp8` the dtype of each
+part that is held as bytes.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..packed import Packed
+from .base import Layout, register_layout
+from .codes import e2m1_to_float, fp8_to_float, scale_groups, unpack_int4, unswizzle
+
+_FP8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2, "e8m0": torch.float8_e8m0fnu}
+
+
+def from_parts(
+    description: Mapping[str, Any], parts: Mapping[str, Tensor], shape: tuple[int, int], dtype: torch.dtype
+) -> Packed:
+    fp8 = {name: kind for name, part in parts.items() for kind, stored in _FP8.items() if part.dtype == stored}
+    held = {name: parts[name].view(torch.uint8) if name in fp8 else parts[name] for name in sorted(parts)}
+    settings = {"_type": description["_type"], "_data": description["_data"], "fp8": dict(sorted(fp8.items()))}
+    return Packed(TORCHAO, shape, dtype, held.pop("qdata"), held, settings)
+
+
+def to_parts(weight: Packed) -> dict[str, Tensor]:
+    """The parts under torchao's names and in its dtypes."""
+    fp8 = weight.settings["fp8"]
+    parts = {"qdata": weight.codes, **weight.parts}
+    return {name: part.view(_FP8[fp8[name]]) if name in fp8 else part for name, part in parts.items()}
+
+
+def _spread(part: Tensor, shape: tuple[int, int]) -> Tensor:
+    """One value per block, as a tensor that broadcasts over the matrix."""
+    part = part.float().reshape(1, 1) if part.numel() == 1 else part.float().reshape(part.shape[0], -1)
+    for dim in (0, 1):
+        if part.shape[dim] not in (1, shape[dim]):
+            part = part.repeat_interleave(shape[dim] // part.shape[dim], dim)
+    return part
+
+
+def _integer(weight: Packed) -> Tensor:
+    values = weight.codes.float()
+    if "zero_point" in weight.parts:
+        values -= _spread(weight.parts["zero_point"], weight.shape)
+    return values.mul_(_spread(weight.parts["scale"], weight.shape))
+
+
+def _float8(weight: Packed) -> Tensor:
+    values = fp8_to_float(weight.codes, weight.settings["fp8"]["qdata"])
+    return values.mul_(_spread(weight.parts["scale"], weight.shape))
+
+
+def _microscaled(weight: Packed) -> Tensor:
+    fp8, data, (rows, columns) = weight.settings["fp8"], weight.settings["_data"], weight.shape
+    values = fp8_to_float(weight.codes, fp8["qdata"]) if "qdata" in fp8 else e2m1_to_float(weight.codes, False)
+    blocks = weight.parts["scale"]
+    if data["is_swizzled_scales"]:
+        blocks = unswizzle(blocks, rows, columns // data["block_size"])
+    scales = fp8_to_float(blocks.reshape(rows, -1), fp8["scale"])
+    if "per_tensor_scale" in weight.parts:
+        scales *= weight.parts["per_tensor_scale"]
+    return scale_groups(values, scales)
+
+
+def _int4(weight: Packed) -> Tensor:
+    """Two's complement halves, low first. `scale` and `zero_point` are [groups, O], and the latter is added."""
+    scale, zero = (weight.parts[name].t().float().unsqueeze(-1) for name in ("scale", "zero_point"))
+    return unpack_int4(weight.codes).float().unflatten(1, (scale.shape[1], -1)).mul_(scale).add_(zero).flatten(1)
+
+
+DECODERS: dict[str, Callable[[Packed], Tensor]] = {
+    "Int8Tensor": _integer,
+    "IntxUnpackedToInt8Tensor": _integer,
+    "Float8Tensor": _float8,
+    "MXTensor": _microscaled,
+    "NVFP4Tensor": _microscaled,
+    "Int4Tensor": _int4,
+}
+
+
+def _decode(weight: Packed) -> Tensor:
+    values = DECODERS[weight.settings["_type"]](weight)
+    return values.mul_(weight.parts["act_pre_scale"]) if "act_pre_scale" in weight.parts else values
+
+
+TORCHAO = register_layout(Layout("torchao", _decode))

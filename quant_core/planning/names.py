@@ -1,0 +1,89 @@
+"""Layer names as people type them."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from ..errors import QuantError, nearest
+
+_QUOTES = "\"'`\u2018\u2019\u201c\u201d"
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b"))
+
+
+@dataclass(frozen=True)
+class Pattern:
+    text: str
+    regex: re.Pattern[str]
+
+    def matches(self, name: str) -> bool:
+        return self.regex.fullmatch(name) is not None
+
+
+def _regular(line: str) -> Pattern:
+    try:
+        return Pattern(line, re.compile(line.removeprefix("re:").strip()))
+    except re.error as error:
+        raise QuantError(f"'{line}' is not a valid regular expression: {error}. Correct it, or use *.") from error
+
+
+def _dotted(text: str, parents: bool) -> Pattern:
+    body = ".*".join(map(re.escape, re.split(r"\*+", text)))
+    return Pattern(text, re.compile(rf"(.*\.)?{body}" + (r"(\..*)?" if parents else "")))
+
+
+@dataclass(frozen=True)
+class Names:
+    """A list of patterns. One matches a layer's whole dotted name or a dotted tail of it, never a mere substring."""
+
+    patterns: tuple[Pattern, ...] = ()
+
+    @classmethod
+    def exact(cls, names: Iterable[str]) -> "Names":
+        """The library's form, in which a parent does not select the layers below it."""
+        return cls(tuple(_regular(name) if name.startswith("re:") else _dotted(name, False) for name in names))
+
+    @classmethod
+    def parse(cls, text: str) -> "Names":
+        """The nodes' form: names between commas or line ends, which may be parents, and `re:` lines."""
+        patterns = []
+        for line in text.translate(_INVISIBLE).splitlines():
+            line = line.strip()
+            if line.strip(_QUOTES).startswith("re:"):
+                patterns.append(_regular(line.strip(_QUOTES)))
+                continue
+            for item in re.split("[,\uff0c]", line):
+                name = re.sub(rf"[\s\[\]{_QUOTES}]", "", item).strip(".")
+                name = re.sub(r"^(model\.)?diffusion_model\.", "", name).removesuffix(".weight")
+                if name.startswith("re:"):
+                    raise QuantError(f"'{item.strip()}' follows a comma. Put a regular expression on its own line.")
+                if name:
+                    patterns.append(_dotted(name, parents=True))
+        return cls(tuple(patterns))
+
+    def __bool__(self) -> bool:
+        return bool(self.patterns)
+
+    def __str__(self) -> str:
+        return ", ".join(pattern.text for pattern in self.patterns)
+
+    def matches(self, name: str) -> bool:
+        return any(pattern.matches(name) for pattern in self.patterns)
+
+    def unmatched(self, names: Sequence[str]) -> list[str]:
+        """A sentence, with the nearest names, for each pattern that matches none of `names`."""
+        return [
+            f"'{pattern.text}' matches no layer. The nearest names are: {', '.join(_suggest(pattern.text, names))}."
+            for pattern in self.patterns
+            if not any(map(pattern.matches, names))
+        ]
+
+
+def _suggest(text: str, names: Sequence[str]) -> list[str]:
+    """Compare like with like: runs of as many components as were typed. Each is shown as a whole name."""
+    length = text.count(".") + 1
+    examples: dict[str, str] = {}
+    for name in names:
+        parts = name.split(".")
+        for start in range(max(1, len(parts) - length + 1)):
+            examples.setdefault(".".join(parts[start : start + length]), name)
+    return list(dict.fromkeys(examples[run] for run in nearest(text, examples)))

@@ -1,0 +1,132 @@
+"""State dicts with packed weights, to and from the flat tensors and text that a safetensors file holds."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from comfy_kitchen.tensor import QuantizedTensor
+from torch import Tensor
+
+from .dialects import DIALECTS, Checkpoint, Dialect, comfyui, dialect_for, torchao
+from .dialects.base import dtype_name, float_dtype
+from .errors import QuantError, first_line, some
+from .layers import fitted
+from .layouts import LAYOUTS
+from .layouts.bitsandbytes import BNB_INT8
+from .packed import Packed
+from .tensor import is_packed, unwrap, wrap
+
+HEADER = "quant_core"
+FORMAT_VERSION = 1
+_DAMAGE = (ValueError, KeyError, TypeError, AttributeError, IndexError, RuntimeError, ZeroDivisionError)
+_REMEDY = "The file is damaged or in a format that this release does not know: fetch it again, or update Quant Core."
+
+
+def store(key: str, value: Tensor) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors and header entries for one item of a state dict."""
+    if not isinstance(value, QuantizedTensor):
+        return {key: value}, {}
+    if not is_packed(value):
+        raise QuantError(f"{key} has the layout {value._layout_cls}, which cannot be saved. Use a built-in method.")
+    packed, prefix = unwrap(value), key.removesuffix("weight")
+    stored = dialect_for(packed.layout).write(packed)
+    tensors = {prefix + name: tensor for name, tensor in stored.tensors.items()}
+    return tensors, {prefix + name: text for name, text in stored.metadata.items()}
+
+
+def header_entry(state_dict: Mapping[str, Tensor], **extra: Any) -> dict[str, str]:
+    """The `quant_core` entry: each packed layer's method, options and true shape."""
+    weights = {key.rpartition(".")[0]: unwrap(value) for key, value in state_dict.items() if is_packed(value)}
+    layers = {
+        name: {"method": w.method, "options": w.options, "shape": w.shape, "dtype": dtype_name(w.dtype)}
+        for name, w in weights.items()
+    }
+    return {HEADER: json.dumps({"format_version": FORMAT_VERSION, "layers": layers, **extra})}
+
+
+def flatten(state_dict: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
+    tensors: dict[str, Tensor] = {}
+    metadata = {"format": "pt"}
+    storages = set()
+    for key, value in state_dict.items():
+        stored, entries = store(key, value)
+        metadata |= entries
+        for name, tensor in stored.items():
+            tensor = tensor.detach().contiguous()
+            if type(tensor) is Tensor:  # Another backend's subclass is left for that backend.
+                storage = tensor.untyped_storage().data_ptr()
+                tensor = tensor.clone() if storage in storages else tensor  # safetensors refuses tied tensors.
+                storages.add(storage)
+            tensors[name] = tensor
+    return tensors, metadata | torchao.index_entries(tensors) | header_entry(state_dict)
+
+
+def without_quantization(metadata: Mapping[str, str]) -> dict[str, str]:
+    """A file's metadata less the entries that describe how its layers were stored."""
+    own = {HEADER, comfyui.HEADER} | torchao.own_entries(metadata)
+    return {key: value for key, value in metadata.items() if key not in own}
+
+
+def read_header(metadata: Mapping[str, str]) -> dict[str, Any]:
+    if HEADER not in metadata:
+        return {"layers": {}}
+    try:
+        header = json.loads(metadata[HEADER])
+        newer = header["format_version"] > FORMAT_VERSION
+        header["layers"] = {} if newer else dict(header["layers"])
+    except _DAMAGE as error:
+        raise QuantError(f"The header entry {HEADER} cannot be read ({first_line(error)}). {_REMEDY}") from error
+    if newer:
+        raise QuantError(
+            f"The file has format version {header['format_version']}, and this release reads up to {FORMAT_VERSION}. "
+            "Update Quant Core."
+        )
+    return header
+
+
+def _check(packed: Packed) -> None:
+    """Decode on the meta device, which finds parts that do not fit together without reading any data."""
+    decoded = LAYOUTS[packed.layout].decode(packed.to(torch.device("meta")))
+    if decoded.ndim != 2 or any(have < need for have, need in zip(decoded.shape, packed.shape, strict=True)):
+        raise ValueError(f"its tensors decode to {tuple(decoded.shape)}, not {packed.shape}")
+
+
+def _read_layer(dialect: Dialect, checkpoint: Checkpoint, prefix: str, record: Any) -> QuantizedTensor:
+    packed = dialect.read(checkpoint, prefix)
+    _check(packed)
+    if record is None:
+        return wrap(packed)
+    options = dict(record["options"])
+    packed = replace(packed, method=str(record["method"]), options=options, dtype=float_dtype(record["dtype"]))
+    if packed.layout == BNB_INT8 and "threshold" in options:  # Its dialect has no place for this.
+        packed = replace(packed, settings={"threshold": float(options["threshold"])})
+    rows, columns = record["shape"]
+    return fitted(wrap(packed), (rows, columns), prefix + "weight")
+
+
+def unflatten(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None) -> dict[str, Tensor]:
+    """Recognise each layer's dialect, and give its weight as one packed tensor. Other tensors pass through."""
+    metadata = dict(metadata or {})
+    header = read_header(metadata)
+    checkpoint = Checkpoint(dict(tensors), metadata)
+    if "guard" in header:
+        metadata.pop(comfyui.HEADER, None)
+        for key in header["guard"]:
+            checkpoint.tensors.pop(key, None)
+    weights = {}
+    for dialect in DIALECTS.values():
+        subject = "The header"
+        try:
+            for prefix in list(dialect.find(checkpoint)):
+                subject = f"The layer {prefix.rstrip('.')}"
+                record = header["layers"].pop(prefix.rstrip("."), None)
+                weights[prefix + "weight"] = _read_layer(dialect, checkpoint, prefix, record)
+        except _DAMAGE as error:
+            raise QuantError(f"{subject} cannot be read as {dialect.name}: {first_line(error)}. {_REMEDY}") from error
+    # A part of a state dict may be passed with the whole file's header.
+    present = {key.rpartition(".")[0] for key in checkpoint.tensors if not key.endswith(".bias")}
+    if lost := [name for name in header["layers"] if name in present]:
+        raise QuantError(f"The header lists {some(lost)} as quantized, but tensors are missing. {_REMEDY}")
+    return checkpoint.tensors | weights

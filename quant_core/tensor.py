@@ -1,0 +1,145 @@
+"""Present a `Packed` weight as comfy-kitchen's `QuantizedTensor`, the class that ComfyUI knows how to stream.
+
+The layout has a name of its own because ComfyUI skips a layer's `forward`, and so its LoRA, for its own int8 layout.
+"""
+
+import functools
+import json
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from comfy_kitchen.tensor import BaseLayoutParams, QuantizedLayout, QuantizedTensor, register_layout_class
+from torch import Tensor
+
+from .errors import QuantError
+from .layouts import decode
+from .packed import Packed
+
+LAYOUT_NAME = "QuantCoreLayout"
+_SLOTS = ("scale", "part_1", "part_2", "part_3", "part_4", "part_5")
+
+
+@dataclass(frozen=True)
+class Params(BaseLayoutParams):
+    """ComfyUI moves only dataclass fields that are tensors, so each part takes a slot; `spec` holds the rest."""
+
+    spec: str = ""
+    part_1: Tensor | None = None
+    part_2: Tensor | None = None
+    part_3: Tensor | None = None
+    part_4: Tensor | None = None
+    part_5: Tensor | None = None
+
+    def _tensor_fields(self) -> list[str]:
+        return [slot for slot in _SLOTS if getattr(self, slot) is not None]
+
+    def parts(self) -> list[Tensor]:
+        return [getattr(self, slot) for slot in self._tensor_fields()]
+
+
+class QuantCoreLayout(QuantizedLayout):
+    Params = Params
+
+    @classmethod
+    def quantize(cls, tensor: Tensor, **kwargs: Any) -> tuple[Tensor, Params]:
+        raise QuantError("A node tried to round a quantized weight again. Move that node before Quantize Model.")
+
+    @classmethod
+    def dequantize(cls, qdata: Tensor, params: Params) -> Tensor:
+        return decode(assemble(qdata, params.parts(), params.spec, params.orig_dtype), params.orig_dtype)
+
+    @classmethod
+    def get_plain_tensors(cls, qtensor: QuantizedTensor) -> tuple[Tensor, ...]:
+        return (qtensor._qdata, *qtensor._params.parts())
+
+    @classmethod
+    def state_dict_tensors(cls, qdata: Tensor, params: Params) -> dict[str, Tensor]:
+        parts = assemble(qdata, params.parts(), params.spec, params.orig_dtype).parts
+        return {"": qdata} | {f"_{name}": part for name, part in parts.items()}
+
+
+register_layout_class(LAYOUT_NAME, QuantCoreLayout)
+
+
+class SizedTensor(QuantizedTensor):
+    """What `state_dict()` holds. ComfyUI sizes a model by `nbytes`, which in the base class omits the scales.
+
+    The parameter itself cannot be of this class: ComfyUI pins `nbytes` bytes from the address of the codes.
+    """
+
+    @property
+    def nbytes(self) -> int:
+        return true_bytes(self)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return type(self), (self._qdata, self._layout_cls, self._params)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "SizedTensor":
+        return sized(self.clone())
+
+
+_parse = functools.lru_cache(maxsize=1024)(json.loads)
+
+
+def assemble(codes: Tensor, parts: list[Tensor], spec: str, dtype: torch.dtype) -> Packed:
+    layout, shape, names, settings, method, options = _parse(spec)
+    return Packed(layout, tuple(shape), dtype, codes, dict(zip(names, parts, strict=True)), settings, method, options)
+
+
+def wrap(packed: Packed) -> QuantizedTensor:
+    packed = packed.map(Tensor.contiguous)
+    if len(packed.parts) > len(_SLOTS):
+        raise QuantError(f"A weight may have {len(_SLOTS)} parts beside its codes, not {list(packed.parts)}.")
+    spec = json.dumps([packed.layout, packed.shape, list(packed.parts), packed.settings, packed.method, packed.options])
+    fields: dict[str, Any] = {"spec": spec, "orig_dtype": packed.dtype, "orig_shape": packed.shape}
+    fields.update(zip(_SLOTS, packed.parts.values(), strict=False))
+    return QuantizedTensor(packed.codes, LAYOUT_NAME, Params(**fields))
+
+
+def is_packed(value: object) -> bool:
+    """True for a weight that `unwrap` takes."""
+    return isinstance(value, QuantizedTensor) and value._layout_cls == LAYOUT_NAME
+
+
+def unwrap(weight: QuantizedTensor) -> Packed:
+    params = weight._params
+    return assemble(weight._qdata, params.parts(), params.spec, params.orig_dtype)
+
+
+def true_bytes(tensor: Tensor) -> int:
+    """The memory that a tensor takes, with the scales of any tensor subclass."""
+    if isinstance(tensor, QuantizedTensor):
+        params = tensor._params
+        return tensor._qdata.nbytes + sum(getattr(params, name).nbytes for name in params._tensor_fields())
+    if hasattr(tensor, "__tensor_flatten__"):
+        return sum(true_bytes(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
+    return tensor.nbytes
+
+
+def sized(weight: QuantizedTensor) -> SizedTensor:
+    return SizedTensor(weight._qdata, weight._layout_cls, weight._params)
+
+
+def as_parameter(weight: Tensor, device: torch.device | None = None, dtype: torch.dtype | None = None) -> Any:
+    """A new frozen Parameter, over the same storage unless the device changes. Packed bytes ignore `dtype`."""
+    if not isinstance(weight, QuantizedTensor):
+        return torch.nn.Parameter(weight.detach().to(device=device, dtype=dtype), requires_grad=False)
+    params = replace(weight._params, orig_dtype=dtype or weight.dtype)
+    device = device or weight.device
+    parameter = QuantizedTensor(weight._qdata.to(device), weight._layout_cls, params.to_device(device))
+    # nn.Parameter() would detach: that copies the scales, and fails on a tensor made in inference mode.
+    parameter._is_param = True
+    return parameter
+
+
+def to_float(weight: Tensor, dtype: torch.dtype, device: torch.device | None = None) -> Tensor:
+    """The values of a float or quantized weight, as a tensor that the caller may change in place."""
+    if isinstance(weight, QuantizedTensor):
+        return as_parameter(weight, device, dtype).dequantize()
+    return weight.detach().to(device=device).to(dtype=dtype, copy=True)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """False for any library's tensor subclass, whose values may not be what they seem."""
+    return type(tensor) in (Tensor, torch.nn.Parameter)

@@ -1,0 +1,26 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path[:0] = [str(ROOT), str(ROOT / "tests" / "support")]
+if "COMFYUI_ROOT" in os.environ:
+    # First, so that `nodes` is ComfyUI's module and not the pack's folder.
+    sys.path.insert(0, os.environ["COMFYUI_ROOT"])
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    from quant_core.kernels import choice
+
+    torch.manual_seed(0)
+    choice.SET_ASIDE.clear()
+    choice.warn_once.cache_clear()

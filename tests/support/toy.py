@@ -1,0 +1,49 @@
+"""A small model and the lists of methods that the tests run over."""
+
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import quant_core
+
+DATA = Path(__file__).resolve().parent.parent / "data"
+NEED_A_GPU = ["torchao_fp8_w8a8", "torchao_int4_w4a8", "torchao_nvfp4_w4a4"]
+METHODS = [name for name in quant_core.QUANT_METHODS if name not in NEED_A_GPU]
+STOCK_METHODS = [name for name in METHODS if name.startswith("comfy_kitchen") or name == "fouroversix_nvfp4"]
+WEIGHT_ONLY = [name for name in METHODS if name.endswith(("a16", "nf4", "_fp4")) or name.startswith("fouroversix")]
+ONE_OF_EACH = ["comfy_kitchen_int8_w8a8", "fouroversix_nvfp4", "bitsandbytes_nf4", "torchao_int8_w8a16"]
+
+
+def is_four_bit(method):
+    return "4" in method
+
+
+def error(got, wanted):
+    got, wanted = got.detach().float().cpu(), wanted.detach().float().cpu()
+    return ((got - wanted).norm() / wanted.norm()).item()
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(256)
+        self.up = nn.Linear(256, 384)
+        self.down = nn.Linear(384, 256, bias=False)
+
+    def forward(self, x):
+        return self.down(torch.tanh(self.up(self.norm(x))))
+
+
+class Toy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.Sequential(Block(), Block())
+
+    def forward(self, x):
+        return self.blocks(x)
+
+
+def quantized_layer(method, layer, **options):
+    config = quant_core.QuantizeConfig(method, backend_config_kwargs=options)
+    return config.quantize_model(nn.Sequential(layer))[0]
