@@ -16,6 +16,7 @@ from PIL import Image, ImageDraw, ImageFont
 NARROWEST_COLUMN = 384
 GAP = 14
 LINE_HEIGHT = 23
+DIFFERENCE_GAIN = 16
 
 
 def read_pictures(paths: Sequence[str]) -> np.ndarray:
@@ -39,18 +40,32 @@ def as_grid(pictures: np.ndarray) -> Image.Image:
     return grid.resize((grid.width * zoom, grid.height * zoom), Image.Resampling.NEAREST)
 
 
-def lay_out(columns: Sequence[tuple[Sequence[str], Image.Image]]) -> Image.Image:
-    """Each column is a title and further lines of text, above a picture."""
-    width, height = columns[0][1].size
-    top = 2 * GAP + LINE_HEIGHT * max(len(lines) for lines, _ in columns)
-    sheet = Image.new("RGB", (GAP + len(columns) * (width + GAP), top + height + GAP), "white")
-    draw = ImageDraw.Draw(sheet)
-    for column, (lines, picture) in enumerate(columns):
-        left = GAP + column * (width + GAP)
-        for row, line in enumerate(lines):
-            colour, size = ("#444444", 17) if row else ("black", 22)
-            draw.text((left, GAP + (row + 1) * LINE_HEIGHT), line, colour, ImageFont.load_default(size), "ls")
-        sheet.paste(picture, (left, top))
+def difference(reference: np.ndarray, pictures: np.ndarray) -> np.ndarray:
+    return (np.abs(reference.astype(np.int32) - pictures) * DIFFERENCE_GAIN).clip(max=255).astype(np.uint8)
+
+
+def panel(title: str, notes: Sequence[str], pictures: np.ndarray) -> Image.Image:
+    """Lines of text above a grid of pictures, with a margin to the right and below."""
+    grid = as_grid(pictures)
+    top = LINE_HEIGHT * (1 + len(notes)) + GAP
+    image = Image.new("RGB", (grid.width + GAP, top + grid.height + GAP), "white")
+    draw = ImageDraw.Draw(image)
+    for row, line in enumerate([title, *notes]):
+        colour, size = ("#444444", 17) if row else ("black", 20)
+        draw.text((0, (row + 1) * LINE_HEIGHT), line, colour, ImageFont.load_default(size), "ls")
+    image.paste(grid, (0, top))
+    return image
+
+
+def lay_out(columns: Sequence[Sequence[Image.Image]]) -> Image.Image:
+    width = columns[0][0].width
+    height = max(sum(image.height for image in column) for column in columns)
+    sheet = Image.new("RGB", (GAP + len(columns) * width, GAP + height), "white")
+    for index, column in enumerate(columns):
+        top = GAP
+        for image in column:
+            sheet.paste(image, (GAP + index * width, top))
+            top += image.height
     return sheet
 
 
@@ -63,7 +78,11 @@ def main() -> None:
         score = psnr(reference, pictures) if index else None
         equal = np.array_equal(pictures, read_pictures(column["reloaded"])) if column["reloaded"] else None
         verdict = "reference" if score is None else f"PSNR {score:.1f} dB"
-        columns.append(([column["title"], *column["notes"], verdict], as_grid(pictures)))
+        panels = [panel(column["title"], [*column["notes"], verdict], pictures)]
+        if index:
+            title = f"difference from {requested[0]['title']}, x {DIFFERENCE_GAIN}"
+            panels.append(panel(title, [], difference(reference, pictures)))
+        columns.append(panels)
         scores.append({"psnr": score, "reload_equal": equal})
     lay_out(columns).save(Path(sys.argv[1]), optimize=True)
     json.dump(scores, sys.stdout)

@@ -84,7 +84,8 @@ def _measure(server: Server, scene: Scene, label: str, method: str | None, outpu
     say(f"{label}: sampling" if method is None else f"{label}: quantizing with {method}, sampling, saving, reloading")
     model = workflows.load_float(scene.model) if method is None else workflows.quantize(scene.model, method)
     prefix = f"{SUBFOLDER}/{label}"
-    _write(output / f"{label}.json", json.dumps(model | workflows.sample(scene, prefix), indent=2))
+    # The user's own runs of this workflow save outside SUBFOLDER, which the next demo empties.
+    _write(output / f"{label}.json", json.dumps(model | workflows.sample(scene, label), indent=2))
 
     # One step loads and quantizes the model and warms the kernels, outside the timed runs.
     first = server.run(model | workflows.sample(dataclasses.replace(scene, steps=1), f"{SUBFOLDER}/warm-up"))
@@ -96,7 +97,12 @@ def _measure(server: Server, scene: Scene, label: str, method: str | None, outpu
     file = server.base / "models" / "diffusion_models" / scene.model
 
     if method is not None:
-        _write(output / f"{label}.txt", "\n".join(first["model"]["text"]))
+        report = "\n".join(first["model"]["text"])
+        _write(output / f"{label}.txt", report)
+        # The kernel explains the time: a fallback can be slower than float.
+        for line in report.splitlines():
+            if line.startswith("Kernel"):
+                say(f"  {line}")
         saved = server.run(model | workflows.save(f"diffusion_models/{prefix}"))
         file = server.path_of(saved["save"]["files"][0])
         loader = workflows.load_prequantized(str(file.relative_to(server.base / "output" / "diffusion_models")))
