@@ -3,6 +3,7 @@
 import errno
 import itertools
 import json
+import math
 import os
 import shutil
 import uuid
@@ -39,6 +40,8 @@ _DTYPES = {
     torch.bool: "BOOL",
 }
 _PIECE = 64 << 20
+ALIGNMENT = 64
+"""torch allocates on such boundaries. A CPU rounds a product differently when a mapped weight lies off them."""
 
 
 def _unreadable(path: Path, error: Exception) -> QuantError:
@@ -75,12 +78,12 @@ def _lay_out(state_dict: Mapping[str, Tensor], metadata: Mapping[str, str]) -> t
         forms.update({name: (tensor.dtype, list(tensor.shape), tensor.nbytes) for name, tensor in tensors.items()})
         entries |= described
     table, size = {}, 0
-    # The format allows no gaps, so the widest dtypes go first to keep every tensor aligned.
-    for name, (dtype, shape, nbytes) in sorted(forms.items(), key=lambda item: -item[1][0].itemsize):
+    # The format allows no gaps, so the tensors whose sizes keep the next one aligned go first.
+    for name, (dtype, shape, nbytes) in sorted(forms.items(), key=lambda item: -math.gcd(item[1][2], ALIGNMENT)):
         table[name] = {"dtype": _DTYPES[dtype], "shape": shape, "data_offsets": [size, size + nbytes]}
         size += nbytes
     text = json.dumps({"__metadata__": entries | torchao.index_entries(forms), **table}).encode()
-    text += b" " * (-len(text) % 8)
+    text += b" " * (-(8 + len(text)) % ALIGNMENT)
     return len(text).to_bytes(8, "little") + text, table, 8 + len(text) + size
 
 

@@ -90,6 +90,8 @@ class PackedModule(nn.Module):
 class QuantLinear(PackedModule, nn.Linear):
     """A frozen Linear. With a meta tensor as its weight it is a shell that `load_state_dict` fills."""
 
+    backend_name = ""
+
     def __init__(self, weight: Tensor, bias: Tensor | None, backend_name: str = "") -> None:
         nn.Module.__init__(self)
         self.out_features, self.in_features = weight.shape

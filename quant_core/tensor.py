@@ -72,6 +72,10 @@ class SizedTensor(QuantizedTensor):
     def nbytes(self) -> int:
         return true_bytes(self)
 
+    def detach(self) -> "SizedTensor":
+        """nn.Parameter() insists that this keeps the class. ComfyUI's Control-LoRA makes Parameters of these."""
+        return sized(self)
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return type(self), (self._qdata, self._layout_cls, self._params)
 

@@ -1,0 +1,37 @@
+"""Dequantize Once."""
+
+from typing import Any
+
+import torch
+from comfy_api.latest import io
+
+from quant_core.errors import QuantError
+
+from . import inputs
+from .host.quantize import dequantize
+
+DTYPES = {"auto": None, "bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+
+
+class DequantizeOnce(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="QuantCoreDequantizeOnce",
+            display_name="Dequantize Once",
+            category=inputs.CATEGORY,
+            description="Turns a quantized model back into a float one of full size. The rounding error stays.",
+            inputs=[
+                io.Model.Input("model", tooltip="It is not changed. Its LoRAs are passed on."),
+                io.Combo.Input(
+                    "dtype", list(DTYPES), default="auto", tooltip="auto is the dtype that the model computes in."
+                ),
+            ],
+            outputs=[io.Model.Output(tooltip="A float model, for nodes that need one, or to quantize again.")],
+        )
+
+    @classmethod
+    def execute(cls, model: Any, dtype: str = "auto") -> io.NodeOutput:
+        if dtype not in DTYPES:
+            raise QuantError(f"Unknown dtype {dtype!r}. Choose one of: {', '.join(DTYPES)}.")
+        return io.NodeOutput(dequantize(model, DTYPES[dtype]))

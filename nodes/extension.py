@@ -1,0 +1,26 @@
+"""The list of nodes."""
+
+from comfy_api.latest import ComfyExtension, io
+
+from .dequantize_once import DequantizeOnce
+from .load_prequantized import LoadPrequantized
+from .load_prequantized_text_encoder import LoadPrequantizedTextEncoder
+from .mixed_quant_rules import MixedQuantRules
+from .quantize_model import QuantizeModel
+from .quantize_text_encoder import QuantizeTextEncoder
+from .save_quantized import SaveQuantized
+from .save_quantized_text_encoder import SaveQuantizedTextEncoder
+
+
+class QuantCoreExtension(ComfyExtension):
+    async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        return [
+            QuantizeModel,
+            MixedQuantRules,
+            DequantizeOnce,
+            SaveQuantized,
+            LoadPrequantized,
+            QuantizeTextEncoder,
+            SaveQuantizedTextEncoder,
+            LoadPrequantizedTextEncoder,
+        ]

@@ -1,0 +1,123 @@
+"""ComfyUI's weight patches, applied to a packed layer without ever being rounded."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import comfy.lora
+import torch
+from comfy.weight_adapter import LoRAAdapter
+from torch import Tensor
+
+from quant_core.errors import QuantError
+from quant_core.tensor import to_float
+
+Patch = tuple[float, Any, float, tuple[int, int, int] | None, Any]
+"""Strength, value, the factor on the weight so far, the slice as (dimension, start, length), and a function."""
+
+
+def merged(key: str, weight: Tensor, patches: Sequence[Patch], device: torch.device | None = None) -> Tensor:
+    """The float32 weight with the patches merged in by ComfyUI's own code."""
+    values = to_float(weight, torch.float32, device)
+    return comfy.lora.calculate_weight(patches, values, key, original_weights={key: [(weight, None)]})
+
+
+def merged_shape(key: str, weight: Tensor, patches: Sequence[Patch]) -> tuple[int, ...]:
+    return tuple(comfy.lora.calculate_shape(patches, weight, key))
+
+
+def merged_dtype(tensor: Tensor, dtype: torch.dtype) -> torch.dtype:
+    """fp8 would round a LoRA away, so a patched fp8 tensor is widened."""
+    return dtype if tensor.dtype.itemsize == 1 else tensor.dtype
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """All the patches of one layer."""
+
+    key: str
+    dense: list[Patch]
+    """Patches that need the decoded weight. They come first."""
+    up: Tensor | None
+    down: Tensor | None
+    """The remaining LoRAs, joined into one pair that runs beside the packed product."""
+
+    @property
+    def nbytes(self) -> int:
+        return 0 if self.up is None or self.down is None else self.up.nbytes + self.down.nbytes
+
+    def to(self, device: torch.device) -> "Adapter":
+        if self.up is None or self.down is None:
+            return self
+        return Adapter(self.key, self.dense, self.up.to(device), self.down.to(device))
+
+    @torch.compiler.disable
+    def patched(self, weight: Tensor) -> Tensor:
+        return merged(self.key, weight, self.dense)
+
+    def add_branch(self, output: Tensor, x: Tensor) -> Tensor:
+        if self.up is None or self.down is None:
+            return output
+        hidden = x.reshape(-1, x.shape[-1]) @ self.down.to(x.device, x.dtype).t()
+        flat, up = output.reshape(-1, output.shape[-1]), self.up.to(x.device, x.dtype).t()
+        return (flat.addmm(hidden, up) if x.requires_grad else flat.addmm_(hidden, up)).view(output.shape)
+
+
+def _patched_shape(patch: Patch, shape: tuple[int, ...]) -> tuple[int, ...]:
+    offset = patch[3]
+    return shape if offset is None else tuple(offset[2] if d == offset[0] else side for d, side in enumerate(shape))
+
+
+def _plain_lora(patch: Patch) -> tuple[Tensor, Tensor] | None:
+    """The two matrices, if the patch only adds their product."""
+    _, value, on_weight, _, function = patch
+    if type(value) is not LoRAAdapter or on_weight != 1 or function is not None:
+        return None
+    up, down, _, middle, dora_scale, _ = value.weights
+    return (up.flatten(1), down.flatten(1)) if middle is None and dora_scale is None else None
+
+
+def _has_effect(key: str, patch: Patch, shape: tuple[int, ...]) -> bool:
+    strength, value, on_weight = patch[:3]
+    if strength == 0 and on_weight == 1 and not (isinstance(value, tuple) and isinstance(value[0], str)):
+        return False
+    if pair := _plain_lora(patch):
+        (rows, rank), (other_rank, columns), wanted = pair[0].shape, pair[1].shape, _patched_shape(patch, shape)
+        if rank != other_rank or rows * columns != wanted[0] * wanted[1]:
+            # As on a float model: the layer is left unpatched, and the log says so.
+            logging.error("ERROR lora %s shape %s is invalid for a LoRA of %s", key, list(wanted), [rows, columns])
+            return False
+    return True
+
+
+def _factors(patch: Patch, shape: tuple[int, ...]) -> tuple[Tensor, Tensor] | None:
+    """The LoRA as a scaled pair that covers the whole weight, or None if it is not such a LoRA."""
+    pair = _plain_lora(patch)
+    if pair is None or (len(pair[0]), pair[1].shape[1]) != _patched_shape(patch, shape):
+        return None
+    alpha, offset = patch[1].weights[2], patch[3]
+    up, down = pair[0].float() * (patch[0] * (1 if alpha is None else alpha / len(pair[1]))), pair[1]
+    if offset is not None:
+        margins = (offset[1], shape[offset[0]] - offset[1] - offset[2])
+        if offset[0] == 0:
+            up = torch.nn.functional.pad(up, (0, 0, *margins))
+        else:
+            down = torch.nn.functional.pad(down.float(), margins)
+    return up, down
+
+
+def build_adapter(key: str, weight: Tensor, patches: Sequence[Patch], dtype: torch.dtype) -> Adapter | None:
+    shape = tuple(weight.shape)
+    if merged_shape(key, weight, patches) != shape:
+        raise QuantError(f"A LoRA changes the shape of {key}, which is quantized. Load that LoRA before quantizing.")
+    dense = [patch for patch in patches if _has_effect(key, patch, shape)]
+    pairs = []
+    # Only the LoRAs at the end: a DoRA or a merge further on depends on everything before it.
+    while dense and (pair := _factors(dense[-1], shape)):
+        pairs.append(pair)
+        dense.pop()
+    if not pairs:
+        return Adapter(key, dense, None, None) if dense else None
+    up = torch.cat([up.to("cpu", dtype) for up, _ in pairs], dim=1)
+    return Adapter(key, dense, up, torch.cat([down.to("cpu", dtype) for _, down in pairs]))

@@ -1,0 +1,59 @@
+"""The report on a patcher."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from comfy_kitchen.tensor import QuantizedTensor
+from torch import nn
+
+from quant_core.kernels import describe_kernel
+from quant_core.report import Report, Row
+from quant_core.tensor import is_packed, true_bytes, unwrap
+
+from .detection import opens_in_stock, root_of, source_metadata
+from .layers import PackedLinear, is_linear
+from .patcher import compute_dtype
+
+_TOKEN_TABLES = ("token_embedding", "shared", "embed_tokens", "embed_tokens_per_layer", "word_embeddings")
+
+
+def candidates(root: nn.Module, with_tables: bool) -> dict[str, Any]:
+    """The layers that a report lists. Other tables, such as those of positions, are read without a look-up."""
+
+    def is_table(name: str, module: nn.Module) -> bool:
+        return with_tables and isinstance(module, nn.Embedding) and name.rpartition(".")[2] in _TOKEN_TABLES
+
+    return {name: module for name, module in root.named_modules() if is_linear(module) or is_table(name, module)}
+
+
+def method_of(weight: Any) -> str:
+    """Empty for a float weight."""
+    if is_packed(weight):
+        return unwrap(weight).method or unwrap(weight).layout
+    return weight._layout_cls if isinstance(weight, QuantizedTensor) else ""
+
+
+def describe(patcher: Any, outcomes: Mapping[str, dict[str, Any]]) -> Report:
+    """`outcomes` gives further fields of a layer's row."""
+    root, _ = root_of(patcher.model)
+    rows, kernels, dtype = [], {}, compute_dtype(patcher)
+    for name, layer in candidates(root, patcher.is_clip).items():
+        weight = getattr(layer, "weight", None)
+        shape, size = ((0, 0), 0) if weight is None else (tuple(weight.shape), true_bytes(weight))
+        fields: dict[str, Any] = {"shape": shape, "method": method_of(weight), **outcomes.get(name, {})}
+        rows.append(Row(name, size=size, **fields))
+        if isinstance(layer, PackedLinear) and is_packed(weight):
+            kernel = describe_kernel(unwrap(weight), patcher.load_device, dtype, layer.weight_only)
+            kernels[f"Kernel for {rows[-1].method} on {patcher.load_device}: {kernel}"] = None
+    tensors = patcher.model.state_dict()
+    report = Report(rows, patcher.model_size(), sum(t.numel() for t in tensors.values()), facts=list(kernels))
+    if not patcher.is_clip:
+        stock = opens_in_stock(root.state_dict(), source_metadata(patcher))
+        report.facts.append(opens_with(stock, "Load Diffusion Model", "Load Prequantized"))
+    return report
+
+
+def opens_with(stock: bool, stock_node: str, own_node: str) -> str:
+    if stock:
+        return f"The saved file opens with {own_node}, and without this pack in {stock_node}."
+    return f"The saved file opens only with {own_node}."

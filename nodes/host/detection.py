@@ -1,0 +1,102 @@
+"""How ComfyUI's own loader would take a file, and the source's metadata, which it may need."""
+
+import contextlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import comfy.model_detection
+import torch
+from comfy_kitchen.tensor import QuantizedTensor
+from torch import Tensor, nn
+
+from quant_core import files, state
+from quant_core.dialects.comfyui import COMFYUI
+from quant_core.errors import QuantError
+from quant_core.layouts.float8 import FP8
+from quant_core.tensor import is_packed, unwrap
+
+
+def root_of(model: nn.Module) -> tuple[nn.Module, str]:
+    """The module that a file holds, and its prefix among the patcher's keys."""
+    inner = getattr(model, "diffusion_model", None)
+    return (inner, "diffusion_model.") if isinstance(inner, nn.Module) else (model, "")
+
+
+def source_paths(patcher: Any) -> list[Path]:
+    """The files that a stock loader made the patcher from."""
+    arguments = patcher.cached_patcher_init[1] if patcher.cached_patcher_init else ()
+    first = arguments[0] if arguments else None
+    return [Path(path) for path in (first if isinstance(first, list) else [first]) if isinstance(path, str | Path)]
+
+
+def source_metadata(patcher: Any) -> dict[str, str]:
+    if hasattr(patcher.model, "quant_core_metadata"):
+        return patcher.model.quant_core_metadata
+    paths = source_paths(patcher)
+    if len(paths) == 1:
+        with contextlib.suppress(QuantError):  # A .ckpt has none.
+            return state.without_quantization(files.read_header(paths[0])[1])
+    return {}
+
+
+def _detect(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> object:
+    try:
+        return comfy.model_detection.detect_unet_config(tensors, "", metadata=dict(metadata))
+    except Exception:  # Whatever it trips over, the stock loader would too.
+        return None
+
+
+class _Watched(dict[str, Tensor]):
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__(tensors)
+        self.read: set[str] = set()
+
+    def __getitem__(self, key: str) -> Tensor:
+        self.read.add(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self.read.add(key)
+        return super().get(key, default)
+
+
+def widths_read(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> set[str]:
+    """The weights whose width decides which model ComfyUI builds, found by halving each one that it looks at."""
+    watched = _Watched(tensors)
+    config = _detect(watched, metadata)
+    found = set()
+    for key in watched.read:
+        if key in tensors and tensors[key].ndim == 2:
+            rows, columns = tensors[key].shape
+            if _detect({**tensors, key: torch.empty(rows, columns // 2, device="meta")}, metadata) != config:
+                found.add(key)
+    return found
+
+
+def stored_forms(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The keys and shapes that the file will have."""
+    forms = {}
+    for key, value in tensors.items():
+        if isinstance(value, QuantizedTensor):
+            forms.update({name: part.to("meta") for name, part in state.store(key, value)[0].items()})
+        else:
+            forms[key] = value
+    return forms
+
+
+def is_recognised(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bool:
+    """Whether the stock loader builds the same model from the saved file as from the true shapes."""
+    return _detect(stored_forms(tensors), metadata) == _detect(tensors, metadata)
+
+
+def has_stock_layouts(tensors: Mapping[str, Tensor]) -> bool:
+    quantized = [value for value in tensors.values() if isinstance(value, QuantizedTensor)]
+    return all(map(is_packed, quantized)) and all(
+        weight.layout in COMFYUI.layouts and (weight.layout != FP8 or weight.parts["scale"].numel() == 1)
+        for weight in map(unwrap, quantized)
+    )
+
+
+def opens_in_stock(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bool:
+    return has_stock_layouts(tensors) and is_recognised(tensors, metadata)

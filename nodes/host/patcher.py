@@ -1,0 +1,222 @@
+"""A patcher for trees with packed layers, mixed into whichever patcher class the input has."""
+
+import functools
+import types
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import comfy.model_management
+import torch
+from comfy.model_patcher import ModelPatcher
+from comfy.patcher_extension import CallbacksMP
+from torch import Tensor, nn
+
+from quant_core.errors import QuantError
+
+from .adapters import Patch, build_adapter, merged
+from .layers import HostLayer, PackedLinear, is_linear
+from .tree import Source, Tree
+
+_CALLBACK_KEY = "quant_core"
+
+
+def compute_dtype(patcher: Any) -> torch.dtype:
+    """The dtype of the activations."""
+    cast = patcher.object_patches.get("manual_cast_dtype", getattr(patcher.model, "manual_cast_dtype", None))
+    if "manual_cast_dtype" not in patcher.object_patches:
+        cast = patcher.object_patches_backup.get("manual_cast_dtype", cast)
+    dtype = cast if isinstance(cast, torch.dtype) else patcher.model_dtype()
+    return dtype if dtype in (torch.float16, torch.bfloat16) else torch.float32
+
+
+def packed_layers(model: nn.Module) -> dict[str, HostLayer]:
+    """By the key of their weight."""
+    return {f"{name}.weight": layer for name, layer in model.named_modules() if isinstance(layer, HostLayer)}
+
+
+class PackedPatcher(ModelPatcher):
+    """Keeps patches on packed weights away from ComfyUI, which would round them, and binds them to the layers."""
+
+    _all_patches: dict[str, list[Patch]] | None = None
+    patches: dict[str, list[Patch]]
+
+    @contextmanager
+    def _packed_keys_hidden(self) -> Iterator[None]:
+        if self._all_patches is not None:
+            yield
+            return
+        packed, self._all_patches = packed_layers(self.model), self.patches
+        self.patches = {key: patches for key, patches in self.patches.items() if key not in packed}
+        try:
+            yield
+        finally:
+            self.patches, self._all_patches = self._all_patches, None
+
+    def _patches_of(self, key: str) -> list[Patch]:
+        return (self._all_patches or self.patches).get(key, [])
+
+    def _bind(self, device: torch.device | None) -> None:
+        layers = packed_layers(self.model)
+        dtype = compute_dtype(self)
+        if getattr(self.model, "quant_core_bound", None) != (self.patches_uuid, dtype):
+            self._unbind()
+            for key, layer in layers.items():
+                layer.adapter = build_adapter(key, layer.weight, self._patches_of(key), dtype)
+            self.model.quant_core_bound = (self.patches_uuid, dtype)
+        # ComfyUI does not count the adapters, so they take room on the device only if there is some to spare.
+        device = device or self.offload_device
+        adapters = [layer.adapter for layer in layers.values() if layer.adapter is not None]
+        needed = sum(a.nbytes for a in adapters if a.up is not None and a.up.device != device)
+        if needed and self.get_free_memory(device) < needed + comfy.model_management.minimum_inference_memory():
+            device = self.offload_device
+        for layer in layers.values():
+            layer.adapter = None if layer.adapter is None else layer.adapter.to(device)
+
+    def _unbind(self) -> None:
+        for layer in packed_layers(self.model).values():
+            layer.adapter = None
+        self.model.quant_core_bound = None
+
+    def load(self, device_to: torch.device | None = None, *args: Any, **kwargs: Any) -> Any:
+        with self._packed_keys_hidden():
+            result = super().load(device_to, *args, **kwargs)
+        try:
+            self._bind(device_to)
+        except BaseException:
+            self.unpatch_model(self.offload_device)  # Or the next run would find it loaded, without the patches.
+            raise
+        return result
+
+    def partially_unload(self, *args: Any, **kwargs: Any) -> Any:
+        with self._packed_keys_hidden():
+            return super().partially_unload(*args, **kwargs)
+
+    def unpatch_model(self, device_to: torch.device | None = None, unpatch_weights: bool = True) -> Any:
+        if unpatch_weights:
+            self._unbind()
+        return super().unpatch_model(device_to, unpatch_weights)
+
+    def patch_weight_to_device(
+        self,
+        key: str,
+        device_to: torch.device | None = None,
+        inplace_update: bool = False,
+        return_weight: bool = False,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Tensor | None:
+        layer = self.model.get_submodule(key.removesuffix(".weight")) if key.endswith(".weight") else None
+        if not isinstance(layer, HostLayer):
+            return super().patch_weight_to_device(key, device_to, inplace_update, return_weight, *args, **kwargs)
+        return merged(key, layer.weight, self._patches_of(key), device_to) if return_weight else None
+
+    def get_combined_hook_patches(self, hooks: Any) -> dict[str, list[Patch]]:
+        packed = packed_layers(self.model)
+        return {key: value for key, value in super().get_combined_hook_patches(hooks).items() if key not in packed}
+
+    def patch_hooks(self, hooks: Any) -> None:
+        super().patch_hooks(hooks)
+        hooked = super().get_combined_hook_patches(hooks)
+        for key, layer in packed_layers(self.model).items():
+            layer.hook_adapter = None
+            if key in hooked:
+                adapter = build_adapter(key, layer.weight, self._patches_of(key) + hooked[key], compute_dtype(self))
+                layer.hook_adapter = adapter
+
+    def unpatch_hooks(self, *args: Any, **kwargs: Any) -> None:
+        super().unpatch_hooks(*args, **kwargs)
+        if not self.is_dynamic():  # There ComfyUI leaves `current_hooks` as it is.
+            for layer in packed_layers(self.model).values():
+                layer.hook_adapter = None
+
+    def model_state_dict_for_saving(self, model: nn.Module | None = None, prefix: str = "") -> dict[str, Tensor]:
+        from .saving import state_for_stock_save  # That module builds on this one.
+
+        return state_for_stock_save(self, prefix)
+
+
+@functools.cache
+def _mixed(base: type) -> type:
+    if issubclass(base, PackedPatcher):
+        return base
+    return PackedPatcher if base is ModelPatcher else type(f"Packed{base.__name__}", (PackedPatcher, base), {})
+
+
+def _unmixed(cls: type) -> type:
+    if cls is PackedPatcher:
+        return ModelPatcher
+    return cls.__bases__[1] if cls.__bases__[0] is PackedPatcher else cls
+
+
+def _restore_class(original: Any, clone: Any) -> None:
+    """A clone for the compile node or for hooks is made as a plain ModelPatcher."""
+    clone.__class__ = _mixed(type(clone))
+
+
+def _fresh_patcher(
+    source: Source, cls: type, load_device: torch.device, offload_device: torch.device, disable_dynamic: bool = False
+) -> Any:
+    """ComfyUI calls this where it would otherwise load the float file again."""
+    tree = Tree(source)
+    tree.settle(offload_device, share=False)
+    fresh = (ModelPatcher if disable_dynamic else cls)(tree.model, load_device, offload_device)
+    if packed_layers(tree.model):
+        fresh.__class__ = _mixed(type(fresh))
+    return fresh
+
+
+def _captured(value: Any) -> list[Any]:
+    """What a patch object holds on to, one level deep."""
+    if isinstance(value, nn.Module):
+        return list(value.modules())
+    if isinstance(value, types.MethodType):
+        return [value.__self__, *_captured(value.__func__), *_captured(value.__self__)]
+    if isinstance(value, functools.partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    cells = [cell.cell_contents for cell in getattr(value, "__closure__", None) or () if cell != types.CellType()]
+    return cells + list(getattr(value, "__dict__", {}).values())
+
+
+def open_tree(patcher: Any) -> Tree:
+    """A copy of the patcher's tree. Refuses a patcher whose patches would go on calling the original."""
+    tree = Tree(Source.of(patcher))
+    obstacle = ""
+    if "torch_compile_kwargs" in patcher.model_options:
+        obstacle = "is compiled"
+    elif patcher.get_additional_models_with_key("multigpu"):
+        obstacle = "is spread over several GPUs"
+    elif any(patcher.injections.values()):
+        obstacle = "has a bypass LoRA or another injected patch"
+    originals = {id(module) for module in patcher.model.modules() if any(map(is_linear, module.modules()))}
+    for name, value in patcher.object_patches.items():
+        held = _captured(tree.rebound(value))
+        if any(id(getattr(item, "__self__", item)) in originals for item in held):
+            obstacle = obstacle or f"has a patch on {name} that is tied to its layers"
+    if obstacle:
+        raise QuantError(f"The input {obstacle}. Move the node that does this so that it comes after this one.")
+    return tree
+
+
+def derive(patcher: Any, tree: Tree, patches: dict[str, list[Patch]]) -> Any:
+    """A patcher like the given one over the tree. It keeps nothing of the old tree alive."""
+    # A text encoder's hooks stay applied after it has run.
+    tree.settle(patcher.offload_device, share=not patcher.is_clip, align=patcher.load_device.type == "cpu")
+    vars(tree.model).pop("quant_core_bound", None)
+    new = patcher.clone(model_override=(tree.model, ({}, {}, {}, set())))
+    new.size, new.parent = 0, None
+    new.hook_backup, new.cached_hook_patches, new.current_hooks = {}, {}, None
+    new.clone_base_uuid, new.patches_uuid = uuid.uuid4(), uuid.uuid4()
+    new.patches = {key: list(value) for key, value in patches.items()}
+    new.object_patches = tree.rebound(new.object_patches)
+    base = new.__class__ = _unmixed(type(new))
+    new.cached_patcher_init = (_fresh_patcher, (Source.of(new), base, new.load_device, new.offload_device))
+    new.remove_callbacks_with_key(CallbacksMP.ON_CLONE, _CALLBACK_KEY)
+    if layers := packed_layers(tree.model):
+        new.__class__ = _mixed(base)
+        new.add_callback_with_key(CallbacksMP.ON_CLONE, _CALLBACK_KEY, _restore_class)
+        for layer in layers.values():
+            if isinstance(layer, PackedLinear):
+                layer.weight_only = new.is_clip
+    return new

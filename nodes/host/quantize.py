@@ -1,0 +1,197 @@
+"""Quantize and dequantize a patcher, one layer at a time, into a new one."""
+
+import functools
+import logging
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import comfy.model_management
+import comfy.ops
+import torch
+from comfy_kitchen.tensor import QuantizedTensor
+from torch import Tensor, nn
+
+from quant_core.adoption import adopt
+from quant_core.backends import PackedBackend, QuantBackend
+from quant_core.backends.packed import COMPUTE_DTYPES
+from quant_core.devices import CPU, on_device_or_cpu
+from quant_core.errors import QuantError
+from quant_core.layouts.float8 import FP8
+from quant_core.measure import check_finite, relative_error
+from quant_core.planning import GENERIC, TEXT_ENCODER, Layer, Preset, Rule, make_plan, preset_for
+from quant_core.report import Report
+from quant_core.tensor import as_parameter, is_packed, to_float, unwrap, wrap
+
+from .adapters import Patch, merged, merged_dtype, merged_shape
+from .describe import candidates, describe
+from .detection import root_of, source_metadata, widths_read
+from .layers import PackedLinear, float_layer, has_stock_forward, packed_layer
+from .patcher import compute_dtype, derive, open_tree
+from .progress import progress
+from .text_encoders import encoders_of
+from .tree import Tree
+
+_WORKING_BYTES_PER_WEIGHT = 24
+"""The float32 weight, its decoded twin, and the solvers' temporaries."""
+
+
+def _preset(patcher: Any) -> Preset:
+    if patcher.is_clip:
+        return TEXT_ENCODER
+    return preset_for([cls.__name__ for cls in type(getattr(patcher.model, "model_config", None)).__mro__])
+
+
+def _inspect(name: str, key: str, module: Any, patches: Sequence[Patch], width_is_read: bool) -> Layer:
+    weight, is_table = getattr(module, "weight", None), isinstance(module, nn.Embedding)
+    if weight is None or weight.is_meta:
+        return Layer(name, (0, 0), obstacle="the checkpoint has no weight for it")
+    quantized = isinstance(weight, QuantizedTensor)
+    if weight.ndim != 2 or not weight.is_floating_point() or not (is_table or _is_stock(module, quantized)):
+        raise QuantError(
+            f"{name} is a layer of another pack's loader, which Quant Core cannot read. "
+            "Load the model with a stock loader, or with Load Prequantized."
+        )
+    obstacle = ""
+    if not (isinstance(module, comfy.ops.CastWeightBiasOp) if is_table else has_stock_forward(module)):
+        obstacle = "the model gives it a forward of its own"
+    rows, columns = merged_shape(key, weight, patches)
+    is_fp8 = unwrap(weight).layout == FP8 if is_packed(weight) else weight.dtype.itemsize == 1
+    return Layer(name, (rows, columns), is_table, is_fp8, quantized, obstacle, width_is_read)
+
+
+def _is_stock(module: Any, quantized: bool) -> bool:
+    """Other packs keep their scales in further tensors of the layer."""
+    others = module.state_dict().keys() - {"weight", "bias"}
+    return quantized or not others or module.weight.dtype.itemsize > 1
+
+
+def _make_room(device: torch.device, shapes: Iterable[Sequence[int]]) -> None:
+    if device.type != "cpu":
+        largest = max(map(math.prod, shapes), default=0)
+        comfy.model_management.free_memory(largest * _WORKING_BYTES_PER_WEIGHT, device)
+
+
+def _pack(backend: QuantBackend, values: Tensor, dtype: torch.dtype) -> Tensor:
+    if isinstance(backend, PackedBackend):
+        return wrap(backend.config.pack(values, dtype))
+    layer = nn.Linear(values.shape[1], values.shape[0], bias=False, device="meta")
+    layer.weight = as_parameter(values.to(dtype, copy=True))
+    return adopt(backend.create_quantized_linear(layer, None, None).weight)
+
+
+def _quantize_weight(
+    key: str,
+    weight: Tensor,
+    patches: Sequence[Patch],
+    backend: QuantBackend,
+    dtype: torch.dtype,
+    target: torch.device,
+    device: torch.device,
+) -> tuple[Tensor, float]:
+    if patches or isinstance(weight, QuantizedTensor) or weight.dtype not in COMPUTE_DTYPES:
+        values = merged(key, weight, patches, device)
+    else:
+        values = weight.detach().to(device)
+    check_finite(key.removeprefix("diffusion_model.").removesuffix(".weight"), values)
+    packed = _pack(backend, values, weight.dtype if weight.dtype in COMPUTE_DTYPES else dtype)
+    return as_parameter(packed, target), relative_error(values, to_float(packed, torch.float32))
+
+
+def _merge_into_float(tree: Tree, key: str, patches: Sequence[Patch], dtype: torch.dtype, device: torch.device) -> bool:
+    """False if the tensor is quantized, and so has to keep its patches."""
+    path, _, name = key.rpartition(".")
+    module: Any = tree.model.get_submodule(path)
+    tensor = getattr(module, name)
+    if isinstance(tensor, QuantizedTensor):
+        return False
+    dtype = merged_dtype(tensor, dtype)
+    values, _ = on_device_or_cpu(lambda on: merged(key, tensor, patches, on).to(tensor.device, dtype), device)
+    setattr(module, name, as_parameter(values) if name in module._parameters else values)
+    if values.dtype != tensor.dtype or getattr(module, f"{name}_comfy_model_dtype", dtype).itemsize == 1:
+        setattr(module, f"{name}_comfy_model_dtype", dtype)
+    if name == "weight" and hasattr(module, "in_features"):
+        module.out_features, module.in_features = values.shape
+    return True
+
+
+def quantize(patcher: Any, main: Rule, rules: Sequence[Rule], protect: bool, on_cpu: bool) -> tuple[Any, Report]:
+    tree = open_tree(patcher)
+    root, prefix = root_of(tree.model)
+    modules = candidates(root, with_tables=patcher.is_clip)
+    if patcher.is_clip:  # Only what lies in an encoder has a place in a saved file.
+        inside = tuple(f"{name}.transformer.".lstrip(".") for name in encoders_of(root))
+        modules = {name: module for name, module in modules.items() if name.startswith(inside)}
+    if not modules:
+        raise QuantError("The model has no Linear layers, so there is nothing that Quant Core can quantize.")
+    metadata = tree.model.quant_core_metadata = source_metadata(patcher)
+    read = set() if patcher.is_clip else widths_read(root.state_dict(), metadata)
+    patches = dict(patcher.patches)
+    keys = {name: f"{prefix}{name}.weight" for name in modules}
+    layers = [
+        _inspect(name, key, modules[name], patches.get(key, ()), f"{name}.weight" in read) for name, key in keys.items()
+    ]
+    preset = _preset(patcher)
+    plan = make_plan(layers, main, rules, preset if protect else None, patcher.load_device)
+
+    work = [decision for decision in plan.decisions if decision.backend]
+    device, dtype = CPU if on_cpu else patcher.load_device, compute_dtype(patcher)
+    _make_room(device, (decision.layer.shape for decision in work))
+    outcomes: dict[str, dict[str, Any]] = {d.layer.name: {"note": d.reason} for d in plan.decisions}
+    float_keys = sorted(patches.keys() - {keys[decision.layer.name] for decision in work})
+    with progress(len(work) + len(float_keys)) as advance:
+        for key in float_keys:
+            if _merge_into_float(tree, key, patches[key], dtype, device):
+                del patches[key]
+            advance()
+        for decision in work:
+            name, module = decision.layer.name, modules[decision.layer.name]
+            assert decision.backend is not None
+            arguments = (keys[name], module.weight, patches.pop(keys[name], ()), decision.backend, dtype)
+            job = functools.partial(_quantize_weight, *arguments, patcher.offload_device)
+            (weight, error), note = on_device_or_cpu(job, device)
+            tree.replace(module, packed_layer(module, weight))
+            outcomes[name] = {"method": decision.method, "error": error, "note": note}
+            advance()
+
+    result = derive(patcher, tree, patches)
+    report = describe(result, outcomes)
+    report.size_before = patcher.size or comfy.model_management.module_size(patcher.model)
+    report.facts.insert(0, _preset_line(preset, protect))
+    if merged_count := len(patcher.patches) - len(patches):
+        report.facts.append(f"Patches on {merged_count} tensors were merged in float before rounding.")
+    report.warnings += plan.warnings
+    for method in sorted({decision.method for decision in work} & set(preset.harmed_by)):
+        report.warnings.append(f"{method} is reported to ruin models of this family. Try fouroversix_nvfp4.")
+    return result, report
+
+
+def _preset_line(preset: Preset, protect: bool) -> str:
+    if not protect:
+        return "Preset: none, as protect_sensitive is off"
+    if preset is GENERIC:
+        return "Preset: the generic rule, as this architecture has no preset of its own"
+    return f"Preset: {preset.name}"
+
+
+def _decode(weight: Tensor, dtype: torch.dtype, target: torch.device, device: torch.device) -> Tensor:
+    return to_float(weight, dtype, device).to(target)
+
+
+def dequantize(patcher: Any, dtype: torch.dtype | None) -> Any:
+    """Patches pass on unchanged. A dtype of None means the one that the model computes in."""
+    if not any(isinstance(weight, QuantizedTensor) for weight in patcher.model.parameters()):
+        return patcher.clone()
+    tree = open_tree(patcher)
+    tree.model.quant_core_metadata = source_metadata(patcher)
+    layers = [module for module in tree.model.modules() if isinstance(module, PackedLinear)]
+    _make_room(patcher.load_device, (layer.weight.shape for layer in layers))
+    with progress(len(layers)) as advance:
+        for layer in layers:
+            job = functools.partial(_decode, layer.weight, dtype or compute_dtype(patcher), patcher.offload_device)
+            weight, note = on_device_or_cpu(job, patcher.load_device)
+            if note:
+                logging.warning("Quant Core: a layer was %s.", note)
+            tree.replace(layer, float_layer(layer, weight))
+            advance()
+    return derive(patcher, tree, patcher.patches)

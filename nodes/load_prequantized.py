@@ -1,0 +1,34 @@
+"""Load Prequantized."""
+
+from comfy_api.latest import io
+
+from . import inputs
+from .host.loading import file_names, load_model
+
+
+class LoadPrequantized(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="QuantCoreLoadPrequantized",
+            display_name="Load Prequantized",
+            category=inputs.CATEGORY,
+            description="Loads a quantized diffusion model and keeps it packed. The file says how.",
+            inputs=[
+                io.Combo.Input(
+                    "model_name",
+                    file_names("diffusion_models"),
+                    tooltip="A file in models/diffusion_models or output/diffusion_models.",
+                )
+            ],
+            outputs=[
+                io.Model.Output(tooltip="LoRAs that are added to it apply at full strength."),
+                inputs.report_output(),
+            ],
+            has_intermediate_output=True,
+        )
+
+    @classmethod
+    def execute(cls, model_name: str) -> io.NodeOutput:
+        patcher, report = load_model(model_name)
+        return io.NodeOutput(patcher, str(report), ui={"text": [str(report)]})

@@ -1,0 +1,48 @@
+"""Load Prequantized Text Encoder."""
+
+from comfy_api.latest import io
+
+from . import inputs
+from .host.loading import file_names, load_text_encoders
+from .host.text_encoders import clip_types
+
+NONE = "none"
+
+
+class LoadPrequantizedTextEncoder(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        names = file_names("text_encoders")
+        more = "A further encoder, quantized or float, for a model that uses several."
+        return io.Schema(
+            node_id="QuantCoreLoadPrequantizedTextEncoder",
+            display_name="Load Prequantized Text Encoder",
+            category=inputs.CATEGORY,
+            description="Loads up to four text encoders, and keeps the quantized ones packed.",
+            inputs=[
+                io.Combo.Input("clip_name", names, tooltip="A file in models/text_encoders or output/clip."),
+                io.Combo.Input("type", clip_types(), tooltip="The model that the text is for, as in Load CLIP."),
+                *(
+                    io.Combo.Input(f"clip_name{number}", [NONE, *names], default=NONE, optional=True, tooltip=more)
+                    for number in (2, 3, 4)
+                ),
+            ],
+            outputs=[
+                io.Clip.Output(tooltip="LoRAs that are added to it apply at full strength."),
+                inputs.report_output(),
+            ],
+            has_intermediate_output=True,
+        )
+
+    @classmethod
+    def execute(
+        cls,
+        clip_name: str,
+        type: str = "stable_diffusion",
+        clip_name2: str = NONE,
+        clip_name3: str = NONE,
+        clip_name4: str = NONE,
+    ) -> io.NodeOutput:
+        names = [clip_name, *(name for name in (clip_name2, clip_name3, clip_name4) if name and name != NONE)]
+        clip, report = load_text_encoders(names, type)
+        return io.NodeOutput(clip, str(report), ui={"text": [str(report)]})

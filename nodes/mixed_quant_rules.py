@@ -1,0 +1,34 @@
+"""Mixed Quant Rules."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from . import inputs
+
+
+class MixedQuantRules(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="QuantCoreMixedQuantRules",
+            display_name="Mixed Quant Rules",
+            category=inputs.CATEGORY,
+            description="Gives some layers a method of their own. Chain one node a rule; rules must not overlap.",
+            inputs=[
+                *inputs.name_inputs(),
+                inputs.method_input(with_keep=True),
+                inputs.rules_input("The rules so far."),
+            ],
+            outputs=[inputs.Rules.Output("rules", tooltip="For Quantize Model, or for the next rule.")],
+        )
+
+    @classmethod
+    def execute(
+        cls,
+        target_modules: str = "",
+        exclude_modules: str = "",
+        method: dict[str, Any] | None = None,
+        rules: Any = None,
+    ) -> io.NodeOutput:
+        return io.NodeOutput((*(rules or ()), inputs.parse_rule(method, target_modules, exclude_modules, True)))

@@ -1,0 +1,43 @@
+"""Quantize Model."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from . import inputs
+from .host.quantize import quantize
+
+
+class QuantizeModel(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="QuantCoreQuantizeModel",
+            display_name="Quantize Model",
+            category=inputs.CATEGORY,
+            description="Makes a smaller copy of a diffusion model, and reports what that cost in each layer.",
+            inputs=[
+                io.Model.Input("model", tooltip="It is not changed. LoRAs that it has are merged in before rounding."),
+                *inputs.quantize_inputs(),
+            ],
+            outputs=[
+                io.Model.Output(tooltip="LoRAs that are added to it apply at full strength."),
+                inputs.report_output(),
+            ],
+            has_intermediate_output=True,
+        )
+
+    @classmethod
+    def execute(
+        cls,
+        model: Any,
+        target_modules: str = "",
+        exclude_modules: str = "",
+        protect_sensitive: bool = True,
+        compute_device: str = "auto",
+        method: dict[str, Any] | None = None,
+        rules: Any = None,
+    ) -> io.NodeOutput:
+        rule = inputs.parse_rule(method, target_modules, exclude_modules)
+        patcher, report = quantize(model, rule, rules or (), protect_sensitive, inputs.on_cpu(compute_device))
+        return io.NodeOutput(patcher, str(report), ui={"text": [str(report)]})

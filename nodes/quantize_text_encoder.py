@@ -1,0 +1,44 @@
+"""Quantize Text Encoder."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from . import inputs
+from .host.quantize import quantize
+from .host.text_encoders import with_patcher
+
+
+class QuantizeTextEncoder(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="QuantCoreQuantizeTextEncoder",
+            display_name="Quantize Text Encoder",
+            category=inputs.CATEGORY,
+            description="Makes a smaller copy of one or more text encoders, token tables included.",
+            inputs=[
+                io.Clip.Input("clip", tooltip="It is not changed. LoRAs that it has are merged in before rounding."),
+                *inputs.quantize_inputs(),
+            ],
+            outputs=[
+                io.Clip.Output(tooltip="LoRAs that are added to it apply at full strength."),
+                inputs.report_output(),
+            ],
+            has_intermediate_output=True,
+        )
+
+    @classmethod
+    def execute(
+        cls,
+        clip: Any,
+        target_modules: str = "",
+        exclude_modules: str = "",
+        protect_sensitive: bool = True,
+        compute_device: str = "auto",
+        method: dict[str, Any] | None = None,
+        rules: Any = None,
+    ) -> io.NodeOutput:
+        rule = inputs.parse_rule(method, target_modules, exclude_modules)
+        patcher, report = quantize(clip.patcher, rule, rules or (), protect_sensitive, inputs.on_cpu(compute_device))
+        return io.NodeOutput(with_patcher(clip, patcher), str(report), ui={"text": [str(report)]})

@@ -1,0 +1,32 @@
+"""Save Quantized Model."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from . import inputs
+from .host.saving import save_model
+
+DEFAULT_PREFIX = "diffusion_models/quantized"
+
+
+class SaveQuantized(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="QuantCoreSaveQuantized",
+            display_name="Save Quantized Model",
+            category=inputs.CATEGORY,
+            description="Saves a quantized model as one safetensors file in the output folder.",
+            inputs=[
+                io.Model.Input(
+                    "model", tooltip="LoRAs that it has are merged in. That is more accurate before quantizing."
+                ),
+                inputs.prefix_input(DEFAULT_PREFIX),
+            ],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def execute(cls, model: Any, filename_prefix: str = DEFAULT_PREFIX) -> io.NodeOutput:
+        return io.NodeOutput(ui=save_model(model, filename_prefix).ui())

@@ -1,0 +1,32 @@
+"""Save Quantized Text Encoder."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from . import inputs
+from .host.saving import save_text_encoders
+
+DEFAULT_PREFIX = "clip/quantized"
+
+
+class SaveQuantizedTextEncoder(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="QuantCoreSaveQuantizedTextEncoder",
+            display_name="Save Quantized Text Encoder",
+            category=inputs.CATEGORY,
+            description="Saves each quantized text encoder as one safetensors file in the output folder.",
+            inputs=[
+                io.Clip.Input(
+                    "clip", tooltip="LoRAs that it has are merged in. That is more accurate before quantizing."
+                ),
+                inputs.prefix_input(DEFAULT_PREFIX),
+            ],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def execute(cls, clip: Any, filename_prefix: str = DEFAULT_PREFIX) -> io.NodeOutput:
+        return io.NodeOutput(ui=save_text_encoders(clip, filename_prefix).ui())

@@ -1,0 +1,69 @@
+"""Take over weights that were made elsewhere, and pack new values like an existing weight."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from comfy_kitchen.tensor import QuantizedTensor
+from torch import Tensor
+
+from .backends import PackedBackend
+from .dialects import Checkpoint
+from .dialects.base import json_tensor
+from .dialects.comfyui import COMFYUI
+from .packed import Packed, shape_of
+from .registry import QUANT_METHODS, build_backend
+from .tensor import wrap
+
+_KITCHEN_FORMATS = {
+    "TensorCoreFP8Layout": "float8_e4m3fn",
+    "TensorCoreMXFP8Layout": "mxfp8",
+    "TensorCoreNVFP4Layout": "nvfp4",
+    "TensorWiseINT8Layout": "int8_tensorwise",
+    "TensorCoreConvRotW4A4Layout": "convrot_w4a4",
+}
+_NEAREST_METHODS = {
+    "int8": "comfy_kitchen_int8_w8a8",
+    "rotated_int4": "comfy_kitchen_int4_w4a4",
+    "fp8": "comfy_kitchen_fp8_w8a8",
+    "mxfp8": "comfy_kitchen_mxfp8",
+    "nvfp4": "fouroversix_nvfp4",
+    "mxfp4": "fouroversix_mxfp4",
+    "grouped_int4": "torchao_8da4w",
+    "bitsandbytes_4bit": "bitsandbytes_nf4",
+    "bitsandbytes_int8": "bitsandbytes_int8",
+    "NVFP4Tensor": "torchao_nvfp4_w4a16",
+    "Int4Tensor": "torchao_int4_w4a16",
+    "Float8Tensor": "torchao_fp8_w8a16",
+}
+
+
+def adopt(
+    weight: QuantizedTensor, extras: Mapping[str, Tensor] | None = None, full_precision: bool = False
+) -> QuantizedTensor:
+    """A weight in one of comfy-kitchen's layouts as one of ours, over the same bytes. Any other is returned as is.
+
+    `extras` are the layer's other tensors in ComfyUI's dialect, such as `input_scale`.
+    """
+    names = [cls.__name__ for cls in weight.layout_cls.__mro__ if cls.__name__ in _KITCHEN_FORMATS]
+    if not names or weight.ndim != 2:
+        return weight
+    marker: dict[str, Any] = {"format": _KITCHEN_FORMATS[names[0]], "full_precision_matrix_mult": full_precision}
+    for name in ("convrot", "convrot_groupsize", "linear_dtype"):
+        if hasattr(weight.params, name):
+            marker[name] = getattr(weight.params, name)
+    tensors = {**(extras or {}), **weight.state_dict("weight"), "comfy_quant": json_tensor(marker)}
+    if tensors.get("weight_scale") is None:  # ComfyUI loads fp8 that has no scale.
+        return weight
+    return wrap(replace(COMFYUI.read(Checkpoint(tensors, {}), ""), shape=shape_of(weight), dtype=weight.dtype))
+
+
+def repack(old: Packed, values: Tensor) -> Tensor:
+    """Pack new values by the method that made `old`, or else by the nearest one. Float if none fits the shape."""
+    if old.method in QUANT_METHODS:
+        backend = build_backend(old.method, old.options)
+    else:
+        backend = build_backend(_NEAREST_METHODS.get(old.settings.get("_type", old.layout), "torchao_int8_w8a16"), {})
+    if not isinstance(backend, PackedBackend) or backend.unfit(old.shape):
+        return values.to(old.dtype)
+    return wrap(backend.config.pack(values, old.dtype))

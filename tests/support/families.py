@@ -1,0 +1,151 @@
+"""Small models of real architectures, built from ComfyUI's own classes."""
+
+import json
+from dataclasses import dataclass, field
+
+import host  # noqa: F401  (puts ComfyUI on the path)
+
+# isort: split
+import comfy.model_detection
+import torch
+from safetensors.torch import save_file
+
+
+@dataclass
+class Family:
+    preset: str
+    shapes: dict
+    """Just the tensors from which ComfyUI detects the configuration."""
+    latent: tuple = (1, 16, 8, 8)
+    context: int = 256
+    pooled: int = 768
+    metadata: dict = field(default_factory=dict)
+    config: dict | None = None
+    targets: str = ""
+    """Models that ComfyUI detects only at full width are quantized in part, to save time."""
+
+
+def flux_shapes(width=256, depth=1, patch=64):
+    blocks = {f"double_blocks.{i}.img_attn.norm.key_norm.weight": (128,) for i in range(depth)}
+    blocks |= {f"single_blocks.{i}.linear1.weight": (1, 1) for i in range(depth)}
+    return blocks | {"img_in.weight": (width, patch), "txt_in.weight": (width, 256)}
+
+
+def flux(width=256, depth=1):
+    vectors = {"vector_in.in_layer.weight": (width, 768), "guidance_in.in_layer.weight": (width, 256)}
+    return Family("Flux.1", flux_shapes(width, depth) | vectors)
+
+
+SDXL = {
+    "use_checkpoint": False,
+    "image_size": 32,
+    "out_channels": 4,
+    "use_spatial_transformer": True,
+    "legacy": False,
+    "num_classes": "sequential",
+    "adm_in_channels": 2816,
+    "in_channels": 4,
+    "model_channels": 320,
+    "num_res_blocks": [2, 2, 2],
+    "transformer_depth": [0, 0, 1, 1, 2, 2],
+    "transformer_depth_output": [0, 0, 0, 1, 1, 1, 2, 2, 2],
+    "transformer_depth_middle": -2,
+    "channel_mult": [1, 2, 4],
+    "use_linear_in_transformer": True,
+    "context_dim": 2048,
+    "use_temporal_attention": False,
+    "use_temporal_resblock": False,
+}
+LTX_CONFIG = {"transformer": {"num_attention_heads": 8, "attention_head_dim": 32, "caption_channels": 256}}
+
+FAMILIES = {
+    "flux": flux(),
+    "flux2": Family(
+        "Flux.2", flux_shapes(patch=128) | {"double_stream_modulation_img.lin.weight": (1, 1)}, latent=(1, 128, 4, 4)
+    ),
+    "wan": Family(
+        "Wan 2.x",
+        {
+            "head.modulation": (1, 2, 256),
+            "head.head.weight": (64, 256),
+            "blocks.0.ffn.0.weight": (512, 256),
+            "patch_embedding.weight": (256, 16, 1, 2, 2),
+        },
+        latent=(1, 16, 2, 8, 8),
+        context=4096,
+    ),
+    "sd3": Family(
+        "SD3.5",
+        {
+            "joint_blocks.0.context_block.attn.qkv.weight": (768, 256),
+            "joint_blocks.0.context_block.attn.ln_q.weight": (64,),
+            "x_embedder.proj.weight": (256, 16, 2, 2),
+            "final_layer.linear.weight": (64, 256),
+            "y_embedder.mlp.0.weight": (256, 768),
+            "context_embedder.weight": (256, 256),
+            "pos_embed": (1, 256, 256),
+        },
+    ),
+    "ltx": Family(
+        "LTX",
+        {
+            "adaln_single.emb.timestep_embedder.linear_1.bias": (256,),
+            "transformer_blocks.0.attn2.to_k.weight": (256, 256),
+        },
+        latent=(1, 128, 2, 4, 4),
+        metadata={"config": json.dumps(LTX_CONFIG)},
+    ),
+    "qwen_image": Family(
+        "Qwen-Image",
+        {"txt_norm.weight": (3584,), "img_in.weight": (3072, 64), "transformer_blocks.0.attn.to_q.weight": (1, 1)},
+        latent=(1, 16, 1, 8, 8),
+        context=3584,
+        targets="attn, img_in",
+    ),
+    "z_image": Family(
+        "Z-Image and Lumina 2",
+        {
+            "cap_embedder.1.weight": (3840, 256),
+            "noise_refiner.0.attention.k_norm.weight": (128,),
+            "layers.0.ffn_norm1.weight": (3840,),
+            "cap_pad_token": (1, 3840),
+        },
+        latent=(1, 16, 4, 4),
+        targets="layers.0.attention, cap_embedder",
+    ),
+    "sdxl": Family(
+        "SDXL", {}, latent=(1, 4, 8, 8), context=2048, pooled=1280, config=SDXL, targets="input_blocks.4, time_embed"
+    ),
+}
+
+
+def build_on_meta(family):
+    if family.config:
+        config = comfy.model_detection.model_config_from_unet_config(dict(family.config))
+    else:
+        skeleton = {key: torch.empty(shape, device="meta") for key, shape in family.shapes.items()}
+        config = comfy.model_detection.model_config_from_unet(skeleton, "", metadata=family.metadata)
+    config.set_inference_dtype(torch.bfloat16, None)
+    return config.get_model({}, device="meta").diffusion_model
+
+
+def random_weights(module, dtype=torch.bfloat16):
+    """Sized so that activations stay near 1. Large tensors repeat a pool of numbers, which is far faster."""
+    generator = torch.Generator().manual_seed(0)
+    pool = torch.randn(1_000_003, generator=generator)
+    tensors = {}
+    for key, like in module.state_dict().items():
+        start = int(torch.randint(len(pool), (), generator=generator))
+        values = pool.roll(start) if like.numel() > len(pool) - start else pool[start : start + like.numel()]
+        if like.ndim > 1:
+            values = values / like[0].numel() ** 0.5
+        else:
+            values = values * 0.05 + (0 if key.endswith("bias") else 1)
+        values = values.to(dtype).repeat(-(-like.numel() // max(1, len(values))))
+        tensors[key] = values[: like.numel()].reshape(like.shape).clone()
+    return tensors
+
+
+def write(family, path, dtype=torch.bfloat16, **metadata):
+    save_file(random_weights(build_on_meta(family), dtype), path, {**family.metadata, **metadata} or None)
+    return path.name
