@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 
@@ -21,10 +22,12 @@ _KITCHEN_FORMATS = {
     "TensorCoreNVFP4Layout": "nvfp4",
     "TensorWiseINT8Layout": "int8_tensorwise",
     "TensorCoreConvRotW4A4Layout": "convrot_w4a4",
+    "AsymW4A8Int8Layout": "asym_w4a8_int8",
 }
 _NEAREST_METHODS = {
     "int8": "comfy_kitchen_int8_w8a8",
     "rotated_int4": "comfy_kitchen_int4_w4a4",
+    "narrow_int8": "comfy_kitchen_int8_w8a8",
     "fp8": "comfy_kitchen_fp8_w8a8",
     "mxfp8": "comfy_kitchen_mxfp8",
     "nvfp4": "fouroversix_nvfp4",
@@ -49,13 +52,17 @@ def adopt(
     if not names or weight.ndim != 2:
         return weight
     marker: dict[str, Any] = {"format": _KITCHEN_FORMATS[names[0]], "full_precision_matrix_mult": full_precision}
-    for name in ("convrot", "convrot_groupsize", "linear_dtype"):
+    for name in ("convrot", "convrot_groupsize", "group_size", "linear_dtype"):
         if hasattr(weight.params, name):
             marker[name] = getattr(weight.params, name)
-    tensors = {**(extras or {}), **weight.state_dict("weight"), "comfy_quant": json_tensor(marker)}
-    if tensors.get("weight_scale") is None:  # ComfyUI loads fp8 that has no scale.
+    try:
+        tensors = {**(extras or {}), **weight.state_dict("weight"), "comfy_quant": json_tensor(marker)}
+        if "weight_scale" in tensors and tensors["weight_scale"] is None:  # ComfyUI loads fp8 that has no scale.
+            tensors["weight_scale"] = torch.ones((), device=weight.device)
+        packed = COMFYUI.read(Checkpoint(tensors, {}), "")
+    except ValueError:  # A variant that a newer comfy-kitchen has added.
         return weight
-    return wrap(replace(COMFYUI.read(Checkpoint(tensors, {}), ""), shape=shape_of(weight), dtype=weight.dtype))
+    return wrap(replace(packed, shape=shape_of(weight), dtype=weight.dtype))
 
 
 def repack(old: Packed, values: Tensor) -> Tensor:

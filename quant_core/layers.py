@@ -18,14 +18,14 @@ from .tensor import as_parameter, is_packed, sized, unwrap, wrap
 M = TypeVar("M", bound="PackedModule")
 
 
-def fitted(weight: QuantizedTensor, shape: tuple[int, int], key: str) -> QuantizedTensor:
+def fitted(weight: QuantizedTensor, shape: tuple[int, ...], key: str) -> QuantizedTensor:
     """The weight with the layer's shape. Some files store only a padded one."""
     if tuple(weight.shape) == shape:
         return weight
     if is_packed(weight):
         packed = unwrap(weight)
         if packed.shape == tuple(round_up(side, LAYOUTS[packed.layout].padding) for side in shape):
-            return wrap(replace(packed, shape=shape))
+            return wrap(replace(packed, shape=(shape[0], shape[1])))
     raise QuantError(
         f"{key} has the shape {tuple(weight.shape)} in the checkpoint but {shape} in the model. "
         "Check that the checkpoint belongs to this model."

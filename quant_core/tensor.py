@@ -21,7 +21,7 @@ _SLOTS = ("scale", "part_1", "part_2", "part_3", "part_4", "part_5")
 
 
 @dataclass(frozen=True)
-class Params(BaseLayoutParams):
+class SlotParams(BaseLayoutParams):
     """ComfyUI moves only dataclass fields that are tensors, so each part takes a slot; `spec` holds the rest."""
 
     spec: str = ""
@@ -39,14 +39,14 @@ class Params(BaseLayoutParams):
 
 
 class QuantCoreLayout(QuantizedLayout):
-    Params = Params
+    Params = SlotParams
 
     @classmethod
-    def quantize(cls, tensor: Tensor, **kwargs: Any) -> tuple[Tensor, Params]:
+    def quantize(cls, tensor: Tensor, **kwargs: Any) -> tuple[Tensor, SlotParams]:
         raise QuantError("A node tried to round a quantized weight again. Move that node before Quantize Model.")
 
     @classmethod
-    def dequantize(cls, qdata: Tensor, params: Params) -> Tensor:
+    def dequantize(cls, qdata: Tensor, params: SlotParams) -> Tensor:
         return decode(assemble(qdata, params.parts(), params.spec, params.orig_dtype), params.orig_dtype)
 
     @classmethod
@@ -54,7 +54,7 @@ class QuantCoreLayout(QuantizedLayout):
         return (qtensor._qdata, *qtensor._params.parts())
 
     @classmethod
-    def state_dict_tensors(cls, qdata: Tensor, params: Params) -> dict[str, Tensor]:
+    def state_dict_tensors(cls, qdata: Tensor, params: SlotParams) -> dict[str, Tensor]:
         parts = assemble(qdata, params.parts(), params.spec, params.orig_dtype).parts
         return {"": qdata} | {f"_{name}": part for name, part in parts.items()}
 
@@ -98,7 +98,7 @@ def wrap(packed: Packed) -> QuantizedTensor:
     spec = json.dumps([packed.layout, packed.shape, list(packed.parts), packed.settings, packed.method, packed.options])
     fields: dict[str, Any] = {"spec": spec, "orig_dtype": packed.dtype, "orig_shape": packed.shape}
     fields.update(zip(_SLOTS, packed.parts.values(), strict=False))
-    return QuantizedTensor(packed.codes, LAYOUT_NAME, Params(**fields))
+    return QuantizedTensor(packed.codes, LAYOUT_NAME, SlotParams(**fields))
 
 
 def is_packed(value: object) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from devtools import REPOSITORY, DevError, say
 from devtools.demo import demo
 from devtools.demo_options import add_demo_options, check_demo_options
+from devtools.drift import drift
 from devtools.environment import prepare
 from devtools.lint import lint
 
@@ -23,6 +24,7 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     add_demo_options(commands.add_parser("demo", help="compare float, int8 and 4-bit pictures in a real ComfyUI"))
     commands.add_parser("test", help="run the tests; further arguments go to pytest")
+    commands.add_parser("drift", help="run the library's tests against the newest comfy-kitchen")
     commands.add_parser("lint", help="run ruff and mypy")
     commands.add_parser("bench", help="run the benchmarks; further arguments go to benchmarks/run.py")
     commands.add_parser("setup", help="only install, and print where everything is")
@@ -37,6 +39,8 @@ def dispatch(arguments: Sequence[str]) -> int:
         check_demo_options(options)
         return demo(prepare(), options)
     environment = prepare()
+    if options.command == "drift":
+        return drift(environment)
     if options.command == "lint":
         return lint(environment)
     say(f"Python:  {environment.python}\nComfyUI: {environment.host}")

@@ -1,6 +1,7 @@
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -24,3 +25,12 @@ def fresh_state():
     torch.manual_seed(0)
     choice.SET_ASIDE.clear()
     choice.warn_once.cache_clear()
+
+
+@pytest.fixture
+def registry():
+    """Forget the methods and backends that a test registers."""
+    from quant_core import QUANT_BACKENDS, QUANT_METHODS
+
+    with mock.patch.dict(QUANT_METHODS), mock.patch.dict(QUANT_BACKENDS):
+        yield

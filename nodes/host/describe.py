@@ -36,7 +36,8 @@ def method_of(weight: Any) -> str:
 def describe(patcher: Any, outcomes: Mapping[str, dict[str, Any]]) -> Report:
     """`outcomes` gives further fields of a layer's row."""
     root, _ = root_of(patcher.model)
-    rows, kernels, dtype = [], {}, compute_dtype(patcher)
+    rows, dtype = [], compute_dtype(patcher)
+    kernels: dict[str, None] = {}
     for name, layer in candidates(root, patcher.is_clip).items():
         weight = getattr(layer, "weight", None)
         shape, size = ((0, 0), 0) if weight is None else (tuple(weight.shape), true_bytes(weight))

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import comfy.model_detection
+import comfy.quant_ops
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
 from quant_core import files, state
-from quant_core.dialects.comfyui import COMFYUI
+from quant_core.dialects.comfyui import format_of
 from quant_core.errors import QuantError
 from quant_core.layouts.float8 import FP8
 from quant_core.tensor import is_packed, unwrap
@@ -93,7 +94,8 @@ def is_recognised(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) ->
 def has_stock_layouts(tensors: Mapping[str, Tensor]) -> bool:
     quantized = [value for value in tensors.values() if isinstance(value, QuantizedTensor)]
     return all(map(is_packed, quantized)) and all(
-        weight.layout in COMFYUI.layouts and (weight.layout != FP8 or weight.parts["scale"].numel() == 1)
+        format_of(weight) in comfy.quant_ops.QUANT_ALGOS
+        and (weight.layout != FP8 or weight.parts["scale"].numel() == 1)
         for weight in map(unwrap, quantized)
     )
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import comfy.ops
 import torch
@@ -25,6 +25,7 @@ class HostLayer(PackedModule):
 
     comfy_cast_weights = True
     weight_function: list[Any]
+    bias_function: list[Any]
     adapter: Adapter | None = None
     hook_adapter: Adapter | None = None
     """Takes the place of `adapter`, whose patches it includes, while a hook is active."""
@@ -88,7 +89,7 @@ def packed_layer(layer: Any, weight: Tensor) -> nn.Module:
     if not isinstance(layer, nn.Embedding):
         return PackedLinear(weight, layer.bias).train(layer.training)
     if not isinstance(layer, PackedTable):
-        layer.__class__ = _table_class(type(layer))
+        layer.__class__ = _table_class(cast(type, type(layer)))
     layer.weight = as_parameter(weight)
     layer.__dict__.pop("comfy_cast_weights", None)
     return layer

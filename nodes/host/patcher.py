@@ -152,7 +152,7 @@ def _unmixed(cls: type) -> type:
 
 def _restore_class(original: Any, clone: Any) -> None:
     """A clone for the compile node or for hooks is made as a plain ModelPatcher."""
-    clone.__class__ = _mixed(type(clone))
+    clone.__class__ = _mixed(clone.__class__)
 
 
 def _fresh_patcher(
@@ -163,7 +163,7 @@ def _fresh_patcher(
     tree.settle(offload_device, share=False)
     fresh = (ModelPatcher if disable_dynamic else cls)(tree.model, load_device, offload_device)
     if packed_layers(tree.model):
-        fresh.__class__ = _mixed(type(fresh))
+        fresh.__class__ = _mixed(fresh.__class__)
     return fresh
 
 

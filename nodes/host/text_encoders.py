@@ -23,7 +23,7 @@ def with_patcher(clip: Any, patcher: Any) -> Any:
 
 def tokenizer_state(clip: Any, encoder: str) -> dict[str, Tensor]:
     """Some encoders carry their tokenizer in their file."""
-    tokenizer = getattr(clip.tokenizer, encoder, None)
+    tokenizer: Any = getattr(clip.tokenizer, encoder, None)
     if not hasattr(tokenizer, "state_dict"):
         tokenizer = clip.tokenizer
     return {key: value for key, value in tokenizer.state_dict().items() if isinstance(value, Tensor)}

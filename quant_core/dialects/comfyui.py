@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..layouts.codes import round_up
 from ..layouts.float8 import DTYPES, FP8
-from ..layouts.integer import INT8, ROTATED_INT4
+from ..layouts.integer import INT8, NARROW_INT8, ROTATED_INT4
 from ..layouts.microscaled import MXFP8, NVFP4
 from ..layouts.rotation import GROUPS
 from ..packed import Packed, shape_of
@@ -16,6 +16,7 @@ from .base import UNSTATED_DTYPE, Checkpoint, Dialect, Stored, json_tensor, regi
 
 HEADER = "_quantization_metadata"
 _FP8_FORMATS = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
+_NARROW_FORMATS = {4: "asym_w4a8_int8", 6: "w6a8_int8"}
 _FORMATS = {NVFP4: "nvfp4", MXFP8: "mxfp8", INT8: "int8_tensorwise", ROTATED_INT4: "convrot_w4a4"}
 
 
@@ -57,6 +58,22 @@ def _group(marker: dict[str, Any], width: int) -> int:
     return int(group)
 
 
+def _read_narrow(checkpoint: Checkpoint, prefix: str, codes: Tensor, marker: dict[str, Any]) -> Packed:
+    scales = checkpoint.take(prefix + "weight_s_rel")
+    rows, columns = len(codes), scales.shape[1] * marker.get("group_size", 16)
+    bits = codes.shape[1] * 8 / columns
+    if bits not in _NARROW_FORMATS or prefix + "weight_correction" in checkpoint.tensors:
+        raise ValueError("of these formats, this release reads only 4 and 6 bits without zero points")
+    parts = {
+        "scale": checkpoint.take(prefix + "weight_s_channel", rows).float().flatten(),
+        "group_scale": scales.view(torch.uint8) if scales.element_size() == 1 else scales.float(),
+    }
+    if prefix + "weight_codebook" in checkpoint.tensors:
+        parts["codebook"] = checkpoint.take(prefix + "weight_codebook", 16).float()
+    settings = {"bits": int(bits), "group": _group(marker, columns)}
+    return Packed(NARROW_INT8, (rows, columns), UNSTATED_DTYPE, codes.view(torch.int8), parts, settings)
+
+
 def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
     marker = checkpoint.take_json(prefix + "comfy_quant")
     marker = {**(marker.get("params") or {}), **marker}
@@ -64,6 +81,8 @@ def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
     codes = checkpoint.take_bytes(prefix + "weight")
     (rows, columns), name, scale_key = shape_of(codes), marker["format"], prefix + "weight_scale"
     settings: dict[str, Any] = {}
+    if name in _NARROW_FORMATS.values():
+        return _read_narrow(checkpoint, prefix, codes, marker)
     if name in _FP8_FORMATS:
         kinds = [kind for kind, dtype in DTYPES.items() if stored is not None and stored.dtype == dtype]
         layout, settings = FP8, {"kind": kinds[0] if kinds else _FP8_FORMATS[name]}
@@ -96,31 +115,48 @@ def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
     return Packed(layout, (rows, columns), UNSTATED_DTYPE, codes, parts, settings)
 
 
+def format_of(weight: Packed) -> str:
+    """ComfyUI's name for the layout; empty if it has none."""
+    if weight.layout == FP8:
+        return next(name for name, kind in _FP8_FORMATS.items() if kind == weight.settings["kind"])
+    return _NARROW_FORMATS[weight.settings["bits"]] if weight.layout == NARROW_INT8 else _FORMATS.get(weight.layout, "")
+
+
 def _write(weight: Packed) -> Stored:
     parts, settings = weight.parts, weight.settings
-    marker: dict[str, Any] = {"format": _FORMATS.get(weight.layout)}
+    marker: dict[str, Any] = {"format": format_of(weight)}
     tensors = {"weight": weight.codes}
     if weight.layout == NVFP4:
         tensors |= {"weight_scale": parts["block_scale"].view(torch.float8_e4m3fn), "weight_scale_2": parts["scale"]}
     elif weight.layout == MXFP8:
         # The scales stay bytes: the reader that DynamicVRAM uses does not know the E8M0 dtype.
         tensors = {"weight": weight.codes.view(torch.float8_e4m3fn), "weight_scale": parts["block_scale"]}
+    elif weight.layout == NARROW_INT8:
+        scales = parts["group_scale"]
+        tensors["weight_s_rel"] = scales.view(torch.float8_e4m3fn) if scales.dtype == torch.uint8 else scales
+        tensors["weight_s_channel"] = parts["scale"]
+        marker["group_size"] = weight.shape[1] // scales.shape[1]
     else:
         tensors["weight_scale"] = parts["scale"]
     if weight.layout == FP8:
-        marker["format"] = next(name for name, kind in _FP8_FORMATS.items() if kind == settings["kind"])
         tensors["weight"] = weight.codes.view(DTYPES[settings["kind"]])
     if settings.get("group"):
-        marker |= {"convrot": True} if weight.layout == INT8 else {}
+        marker |= {"convrot": True} if weight.layout != ROTATED_INT4 else {}
         marker["convrot_groupsize"] = settings["group"]
     if "linear_dtype" in settings:
         marker["linear_dtype"] = settings["linear_dtype"]
     if settings.get("full_precision"):
         marker["full_precision_matrix_mult"] = True
-    for part, name in (("input_scale", "input_scale"), ("pre_scale", "pre_quant_scale")):
+    for part, name in (
+        ("input_scale", "input_scale"),
+        ("pre_scale", "pre_quant_scale"),
+        ("codebook", "weight_codebook"),
+    ):
         if part in parts:
             tensors[name] = parts[part]
     return Stored(tensors | {"comfy_quant": json_tensor(marker)})
 
 
-COMFYUI = register_dialect(Dialect("comfyui", (INT8, ROTATED_INT4, FP8, MXFP8, NVFP4), _find, _read, _write))
+COMFYUI = register_dialect(
+    Dialect("comfyui", (INT8, NARROW_INT8, ROTATED_INT4, FP8, MXFP8, NVFP4), _find, _read, _write)
+)

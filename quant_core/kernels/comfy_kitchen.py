@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..devices import lacks_capability
 from ..layouts.float8 import DTYPES, FP8
-from ..layouts.integer import INT8, ROTATED_INT4
+from ..layouts.integer import INT8, NARROW_INT8, ROTATED_INT4, as_int8
 from ..layouts.microscaled import MXFP8, NVFP4
 from ..packed import Packed
 from .choice import Kernel, register_kernel
@@ -31,6 +31,24 @@ def int4_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
     bias = None if bias is None else bias.to(x.dtype)
     return ck.convrot_w4a4_linear(
         x, weight.codes, weight.parts["scale"], bias, settings["group"], 64, settings.get("linear_dtype", "int4")
+    )
+
+
+def narrow_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+    if not hasattr(ck, "w4a8_int8_linear"):  # An older comfy-kitchen can still multiply the expanded weight.
+        return int8_product(x, as_int8(weight), bias)
+    x, parts = _widened(x), weight.parts
+    scales = parts["group_scale"]
+    return ck.w4a8_int8_linear(
+        x,
+        weight.codes,
+        scales.view(torch.float8_e4m3fn) if scales.dtype == torch.uint8 else scales,
+        parts["scale"],
+        codebook=parts.get("codebook"),
+        bias=None if bias is None else bias.to(x.dtype),
+        group_size=weight.shape[1] // scales.shape[1],
+        convrot_groupsize=weight.settings["group"],
+        out_dtype=x.dtype,
     )
 
 
@@ -86,7 +104,7 @@ def _may_round_input(weight: Packed, device: torch.device) -> bool:
     return _one_scale(weight, device) and not weight.settings.get("full_precision")
 
 
-for _layout, _product in ((INT8, int8_product), (ROTATED_INT4, int4_product)):
+for _layout, _product in ((INT8, int8_product), (NARROW_INT8, narrow_product), (ROTATED_INT4, int4_product)):
     register_kernel(
         _layout,
         Kernel(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..layouts.codes import unpack_int4
-from ..layouts.integer import INT8, ROTATED_INT4
+from ..layouts.integer import INT8, NARROW_INT8, ROTATED_INT4, as_int8
 from ..layouts.rotation import rotate
 from ..packed import Packed
 from .choice import Kernel, register_kernel
@@ -73,6 +73,7 @@ def _round_rows(x: Tensor, bits: int) -> tuple[Tensor, Tensor]:
 
 def _run(product: Product, bits: int, x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
     dtype = x.dtype
+    weight = as_int8(weight) if weight.layout == NARROW_INT8 else weight
     if dtype == torch.float16:  # The rotation can take large values past its range.
         x = x.float()
     codes, row_scales = _round_rows(rotate(x, weight.settings["group"]), bits)
@@ -91,7 +92,7 @@ def _run(product: Product, bits: int, x: Tensor, weight: Packed, bias: Tensor | 
     return output
 
 
-for _layout, _bits in ((INT8, 8), (ROTATED_INT4, 4)):
+for _layout, _bits in ((INT8, 8), (NARROW_INT8, 8), (ROTATED_INT4, 4)):
     register_kernel(
         _layout,
         Kernel(

@@ -16,7 +16,9 @@ from torchao.quantization.quantize_.common import KernelPreference
 from toy import NEED_A_GPU, error, quantized_layer
 
 from quant_core import QUANT_METHODS, QuantError, QuantizeConfig
-from quant_core.tensor import unwrap
+from quant_core.adoption import adopt
+from quant_core.layers import QuantLinear
+from quant_core.tensor import is_packed, unwrap, wrap
 
 
 def flat(method, packed):
@@ -28,6 +30,8 @@ def flat(method, packed):
     [
         ("comfy_kitchen_int8_w8a8", "TensorWiseINT8Layout", {"per_channel": True, "convrot": True}),
         ("comfy_kitchen_int4_w4a4", "TensorCoreConvRotW4A4Layout", {}),
+        ("comfy_kitchen_int4_w4a8", "AsymW4A8Int8Layout", {}),
+        ("comfy_kitchen_int6_w6a8", "AsymW4A8Int8Layout", {"bits": 6}),
         ("comfy_kitchen_fp8_w8a8", "TensorCoreFP8Layout", {"scale": "recalculate"}),
         ("comfy_kitchen_mxfp8", "TensorCoreMXFP8Layout", {}),
         ("comfy_kitchen_nvfp4", "TensorCoreNVFP4Layout", {}),
@@ -35,10 +39,16 @@ def flat(method, packed):
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_comfy_kitchen(method, layout, options, dtype):
+    if method not in QUANT_METHODS:
+        pytest.skip("needs a newer comfy-kitchen")
     layer, x = nn.Linear(512, 96), torch.randn(2, 40, 512).to(dtype)
     theirs = kitchen.QuantizedTensor.from_float(layer.weight.detach(), layout, **options)
     packed = quantized_layer(method, layer)
     assert torch.equal(packed.weight.dequantize(), theirs.dequantize())
+    tensors, _ = flat(method, packed)
+    for key, wanted in theirs.state_dict("0.weight").items():
+        assert torch.equal(tensors[key].flatten().view(torch.uint8), wanted.flatten().view(torch.uint8))
+    assert torch.equal(adopt(theirs).dequantize(), theirs.dequantize()) and is_packed(adopt(theirs))
     with torch.inference_mode():
         assert torch.equal(packed(x), nn.functional.linear(x, theirs.to(dtype), layer.bias.to(dtype)))
 
@@ -140,9 +150,6 @@ def test_torchao_int4_is_its_affine_rounding_in_its_own_class():
 
 @pytest.mark.parametrize("method", ["torchao_fp8_w8a8", "torchao_nvfp4_w4a4"])
 def test_a_layer_for_another_card_is_decoded_here(method, caplog):
-    from quant_core.layers import QuantLinear
-    from quant_core.tensor import wrap
-
     weight, x = torch.randn(96, 256), torch.randn(5, 256)
     layer = QuantLinear(wrap(QUANT_METHODS[method].config_factory({}).pack(weight, torch.float32)), None)
     assert unwrap(layer.weight).settings["_data"]["act_quant_kwargs"]

@@ -94,9 +94,14 @@ def sample(model, seed=3, latent=(1, 16, 8, 8), positive=None, steps=2):
 
 
 def resident(share):
-    """Context in which sampling keeps about this share of the weights loaded, as on a small card."""
+    """Context in which sampling keeps about this share of the weights loaded, as on a small card.
+
+    With None, it takes the models as they are loaded now.
+    """
 
     def load(models, *args, **kwargs):
+        if share is None:
+            return
         management.unload_all_models()
         for patcher in models:
             patcher.detach()

@@ -1,0 +1,105 @@
+import comfy_kitchen as ck
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from toy import error, quantized_layer
+
+from quant_core import QUANT_METHODS
+from quant_core.kernels import comfy_kitchen as kitchen
+from quant_core.kernels import describe_kernel, integer
+from quant_core.layouts import codes
+from quant_core.tensor import unwrap
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def as_with_vnni(monkeypatch):
+    """Choose the integer product whatever its speed. Without VNNI it is torch's plain loop."""
+    monkeypatch.setattr(integer, "_cpu_lacks", lambda: None)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("tokens", [1, 300])
+@pytest.mark.parametrize("product", [integer.integer_product, integer.float_product])
+def test_both_int8_products_equal_comfy_kitchens_over_several_slabs(product, tokens, dtype):
+    layer, x = quantized_layer("comfy_kitchen_int8_w8a8", nn.Linear(1024, 1100)), torch.randn(tokens, 1024).to(dtype)
+    weight, bias = unwrap(layer.weight), layer.bias.to(dtype)
+    expected = ck.int8_linear(x, weight.codes, weight.parts["scale"], bias, dtype, convrot=True)
+    assert torch.equal(integer._run(product, 8, x, weight, bias), expected)
+
+
+@pytest.mark.parametrize("method", ["comfy_kitchen_int8_w8a8", "comfy_kitchen_int4_w4a4"])
+def test_a_failing_integer_product_is_replaced_and_reported(method, as_with_vnni, monkeypatch, caplog):
+    layer, x, calls = quantized_layer(method, nn.Linear(256, 96)), torch.randn(20, 256), []
+    expected = layer(x)
+    assert describe_kernel(unwrap(layer.weight), CPU, x.dtype) == "integer product" and not caplog.text
+
+    def unsupported(*args):
+        calls.append(1)
+        raise NotImplementedError("aten::_int_mm is not implemented for this device")
+
+    monkeypatch.setattr(torch, "_int_mm", unsupported)
+    assert torch.equal(layer(x), expected) and torch.equal(layer(x), expected)
+    assert len(calls) == 1 and caplog.text.count("Falling back to the slower 'float product of the codes'") == 1
+    assert "integer product failed with NotImplementedError" in describe_kernel(unwrap(layer.weight), CPU, x.dtype)
+
+
+def test_a_saturating_integer_product_is_never_chosen(monkeypatch):
+    monkeypatch.setattr(torch, "_int_mm", lambda a, b: (a.int() @ b.int()).clamp(max=32767))
+    assert "VNNI" in integer._cpu_lacks.__wrapped__()
+
+
+class WithoutFp8(TorchDispatchMode):
+    """Like Apple's GPU, which has no fp8 dtype at all."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        dtypes = [getattr(value, "dtype", value) for value in (*args, *(kwargs or {}).values())]
+        if any("float8" in str(dtype) for dtype in dtypes if isinstance(dtype, torch.dtype)):
+            raise TypeError("Trying to convert Float8_e4m3fn to a backend that does not support it")
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(
+    "method",
+    ["comfy_kitchen_fp8_w8a8", "comfy_kitchen_mxfp8", "fouroversix_nvfp4", "torchao_fp8_w8a16", "torchao_nvfp4_w4a16"],
+)
+def test_a_device_without_fp8_decodes_by_table(method, caplog):
+    layer, x = quantized_layer(method, nn.Linear(256, 96)), torch.randn(4, 256)
+    expected = layer(x)
+    with WithoutFp8():
+        assert error(layer(x), expected) < 1e-5
+    assert "failed with TypeError" in caplog.text and "'decode, then multiply'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("e4m3", torch.float8_e4m3fn), ("e5m2", torch.float8_e5m2), ("e8m0", torch.float8_e8m0fnu)]
+)
+def test_the_fp8_tables_equal_torchs_cast(kind, dtype):
+    data = torch.arange(256, dtype=torch.uint8)
+    torch.testing.assert_close(codes.fp8_to_float(data, kind), data.view(dtype).float(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_wrong_input_sets_no_kernel_aside(caplog):
+    with pytest.raises(RuntimeError, match="has 100 features"):
+        quantized_layer("bitsandbytes_nf4", nn.Linear(256, 96))(torch.randn(2, 100))
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("method", "product", "tolerance"),
+    [
+        ("comfy_kitchen_int8_w8a8", kitchen.int8_product, 0.02),
+        ("comfy_kitchen_int4_w4a4", kitchen.int4_product, 0.2),
+        ("comfy_kitchen_int4_w4a8", kitchen.narrow_product, 0.02),
+        ("comfy_kitchen_int6_w6a8", kitchen.narrow_product, 0.02),
+        ("comfy_kitchen_fp8_w8a8", kitchen.fp8_product, 0.05),
+    ],
+)
+def test_the_gpu_calls_are_right_on_comfy_kitchens_reference_backend(method, product, tolerance):
+    if method not in QUANT_METHODS:
+        pytest.skip("needs a newer comfy-kitchen")
+    layer, x = quantized_layer(method, nn.Linear(256, 96)), torch.randn(21, 256)
+    expected = nn.functional.linear(x, layer.weight.dequantize(), layer.bias)
+    assert error(product(x, unwrap(layer.weight), layer.bias), expected) < tolerance
