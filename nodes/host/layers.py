@@ -26,6 +26,7 @@ class HostLayer(PackedModule):
     comfy_cast_weights = True
     weight_function: list[Any]
     bias_function: list[Any]
+    resident = False
     adapter: Adapter | None = None
     hook_adapter: Adapter | None = None
     """Takes the place of `adapter`, whose patches it includes, while a hook is active."""

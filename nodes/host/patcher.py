@@ -49,9 +49,15 @@ class PackedPatcher(ModelPatcher):
             return
         packed, self._all_patches = packed_layers(self.model), self.patches
         self.patches = {key: patches for key, patches in self.patches.items() if key not in packed}
+        # To loading and unloading this flag means "on the device". To nodes such as Extract LoRA it means
+        # "the weight holds its patches", which a packed one never does. So only the former may see it.
+        for layer in packed.values():
+            vars(layer)["comfy_patched_weights"] = layer.resident
         try:
             yield
         finally:
+            for layer in packed.values():
+                layer.resident = vars(layer).pop("comfy_patched_weights", False)
             self.patches, self._all_patches = self._all_patches, None
 
     def _patches_of(self, key: str) -> list[Patch]:
@@ -96,6 +102,8 @@ class PackedPatcher(ModelPatcher):
     def unpatch_model(self, device_to: torch.device | None = None, unpatch_weights: bool = True) -> Any:
         if unpatch_weights:
             self._unbind()
+            for layer in packed_layers(self.model).values():
+                layer.resident = False
         return super().unpatch_model(device_to, unpatch_weights)
 
     def patch_weight_to_device(
@@ -107,10 +115,13 @@ class PackedPatcher(ModelPatcher):
         *args: Any,
         **kwargs: Any,
     ) -> Tensor | None:
-        layer = self.model.get_submodule(key.removesuffix(".weight")) if key.endswith(".weight") else None
-        if not isinstance(layer, HostLayer):
-            return super().patch_weight_to_device(key, device_to, inplace_update, return_weight, *args, **kwargs)
-        return merged(key, layer.weight, self._patches_of(key), device_to) if return_weight else None
+        path, _, name = key.rpartition(".")
+        layer = self.model.get_submodule(path)
+        if isinstance(layer, HostLayer) and name == "weight":
+            return merged(key, layer.weight, self._patches_of(key), device_to) if return_weight else None
+        if isinstance(layer, HostLayer) and return_weight and key in self.backup:
+            return getattr(layer, name)  # The bias, which does hold its patches.
+        return super().patch_weight_to_device(key, device_to, inplace_update, return_weight, *args, **kwargs)
 
     def get_combined_hook_patches(self, hooks: Any) -> dict[str, list[Patch]]:
         packed = packed_layers(self.model)
@@ -203,7 +214,6 @@ def derive(patcher: Any, tree: Tree, patches: dict[str, list[Patch]]) -> Any:
     """A patcher like the given one over the tree. It keeps nothing of the old tree alive."""
     # A text encoder's hooks stay applied after it has run.
     tree.settle(patcher.offload_device, share=not patcher.is_clip, align=patcher.load_device.type == "cpu")
-    vars(tree.model).pop("quant_core_bound", None)
     new = patcher.clone(model_override=(tree.model, ({}, {}, {}, set())))
     new.size, new.parent = 0, None
     new.hook_backup, new.cached_hook_patches, new.current_hooks = {}, {}, None

@@ -5,14 +5,74 @@ import host
 import pytest
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 from toy import error
 
 from quant_core.planning import PRESETS, Names, preset_for
 
 SMALL = ["flux", "flux2", "wan", "sd3", "ltx"]
-FLUX = families.flux().shapes
-BY_SHAPES = {family.preset: [family] for name, family in families.FAMILIES.items()}
+LTX = families.FAMILIES["ltx"].shapes
+VIDEO = {
+    "txt_in.individual_token_refiner.blocks.0.norm1.weight": (3072,),
+    "txt_in.input_embedder.weight": (3072, 4096),
+    "img_in.proj.weight": (3072, 16, 1, 2, 2),
+    "final_layer.linear.weight": (64, 3072),
+    "vector_in.in_layer.weight": (3072, 768),
+    "guidance_in.in_layer.weight": (3072, 256),
+    "double_blocks.0.x": (1,),
+}
+MINIMAX = {
+    "video_patch_proj.weight": (1024, 96),
+    "audio_patch_proj.weight": (1024, 32),
+    "final_layer.video_out.weight": (96, 1024),
+    "final_layer.audio_out.weight": (32, 1024),
+    "blocks.0.attn.q_norm.weight": (128,),
+    "blocks.0.attn.qkv_proj.weight": (3072, 1024),
+    "blocks.0.mlp.fc1.weight": (4096, 1024),
+    "token_refiner.blocks.0.x": (1,),
+    "condition_proj.weight": (1024, 512),
+    "time_embedder.proj_in.weight": (1024, 256),
+    "time_embedder.proj_out.weight": (512, 1024),
+    "rope.inv_freq": (16,),
+}
+KREA = {
+    "txtfusion.projector.weight": (1, 12),
+    "txtfusion.layerwise_blocks.0.prenorm.scale": (2560,),
+    "first.weight": (1024, 64),
+    "blocks.0.attn.wq.weight": (1024, 1024),
+    "blocks.0.attn.wk.weight": (256, 1024),
+}
+ANIMA = {
+    "blocks.0.mlp.layer1.weight": (1,),
+    "llm_adapter.blocks.0.cross_attn.q_proj.weight": (1,),
+    "x_embedder.proj.1.weight": (2048, 68),
+}
+FULL = {family.preset: family for family in families.FAMILIES.values()} | {
+    preset: families.Family(preset, shapes)
+    for preset, shapes in {
+        "Wan 2.x": families.FAMILIES["wan"].shapes
+        | {"img_emb.proj.0.bias": (1280,), "patch_embedding.weight": (256, 36, 1, 2, 2)},
+        "LTX": LTX
+        | {"audio_adaln_single.linear.weight": (1, 1), "transformer_blocks.0.attn2.to_k.weight": (4096, 4096)},
+        "Flux.2": families.FAMILIES["flux2"].shapes | {"guidance_in.in_layer.weight": (256, 256)},
+        "Chroma": families.flux_shapes() | {"distilled_guidance_layer.norms.0.weight": (5120,)},
+        "HunyuanVideo": VIDEO,
+        "HiDream": {"caption_projection.0.linear.weight": (1, 1)},
+        "Krea 2": KREA,
+        "MiniMax H3": MINIMAX,
+        "Anima": ANIMA,
+    }.items()
+}
+
+
+@pytest.mark.parametrize("preset", PRESETS, ids=lambda preset: preset.name)
+def test_a_presets_names_exist_in_comfyuis_model_class(preset):
+    assert all(hasattr(comfy.supported_models, name) for name in preset.configs)
+    model = families.model_on_meta(FULL[preset.name])
+    assert preset_for([cls.__name__ for cls in type(model.model_config).__mro__]) is preset
+    modules = dict(model.diffusion_model.named_modules())
+    assert not Names.parse(preset.keep).unmatched(list(modules))
+    shapes = {name: m.weight.shape for name, m in modules.items() if isinstance(m, torch.nn.Linear)}
+    assert any(preset.protects(name, shape) is None for name, shape in shapes.items())
 
 
 def detected(path):
@@ -26,9 +86,11 @@ def test_quantize_sample_save_and_reload(folder, name):
     family, path = families.FAMILIES[name], folder / "diffusion_models" / "float.safetensors"
     source = host.load_stock(families.write(family, path))
 
+    extra = {"attention_mask": torch.ones(1, 8, dtype=torch.long)} if name == "ltx" else {}
+
     def sample(model):
         return host.sample(
-            model, latent=family.latent, positive=host.conditioning(family.context, family.pooled), steps=1
+            model, latent=family.latent, positive=host.conditioning(family.context, family.pooled, **extra), steps=1
         )
 
     expected = sample(source)

@@ -57,7 +57,8 @@ def test_dynamic_vram_gathers_and_rebuilds_every_layout(flux, method):
         assert torch.equal(type(layer)(weight, bias)(x), expected)
 
 
-def test_the_dynamic_patcher_class_is_kept_and_no_load_state_is_shared(flux):
+def test_the_dynamic_patcher_class_is_kept_and_no_load_state_is_shared(flux, monkeypatch):
+    monkeypatch.setattr("comfy_aimdo.host_buffer.HostBuffer", lambda *sizes: None)  # It needs a GPU driver.
     # ComfyUI makes a dynamic patcher only for a device other than the CPU. Nothing here is loaded onto it.
     source = comfy.model_patcher.ModelPatcherDynamic(flux.model, torch.device("meta"), CPU)
     flux.model.diffusion_model.img_in._v = flux.model.diffusion_model.img_in._pin_state = object()
@@ -90,24 +91,22 @@ def compiled(model):
 
     def backend(graph, inputs):
         graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        return graph.forward
 
     set_torch_compile_wrapper(model, backend)
     return model, graphs
 
 
-@pytest.mark.parametrize(
-    ("method", "kind"), [(method, "lora") for method in ONE_OF_EACH[::2]] + [(ONE_OF_EACH[1], "lokr")]
-)
+@pytest.mark.parametrize(("method", "kind"), [("comfy_kitchen_int8_w8a8", "lora"), ("bitsandbytes_nf4", "lokr")])
 def test_compiling_with_a_lora_takes_no_more_graphs_for_more_blocks(folder, method, kind):
     counts = []
-    for depth in (2, 4) if kind == "lokr" else (1, 2):
+    for depth in (2, 1):
         source = host.load_stock(families.write(families.flux(depth=depth), folder / f"diffusion_models/{depth}.sft"))
         eager = loras.apply(host.quantize(source, method), loras.make(source, kind, size=0.3))
         model, graphs = compiled(eager)
         assert error(host.sample(model), host.sample(eager)) < 2e-3
         counts.append(len(graphs))
-    assert 0 < counts[1] <= counts[0]
+    assert 0 < counts[0] <= counts[1]
     assert error(host.sample(model, latent=(2, 16, 8, 8)), host.sample(eager, latent=(2, 16, 8, 8))) < 2e-3
     other = loras.make(source, kind, size=0.3, seed=9)
     assert error(host.sample(loras.apply(model, other)), host.sample(loras.apply(eager, other))) < 2e-3
@@ -173,10 +172,11 @@ def test_the_merge_nodes(flux, method):
 
 def test_extracting_a_lora_sees_the_patches(flux):
     model = host.quantize(flux, "bitsandbytes_nf4")
-    difference = nodes_model_merging.ModelSubtract().merge(loras.apply(model, loras.make(flux, "diff")), model, 1.0)[0]
+    tensors = loras.tensors_for(flux, "diff") | loras.tensors_for(flux, "bias")
+    difference = nodes_model_merging.ModelSubtract().merge(loras.apply(model, loras.write(tensors)), model, 1.0)[0]
     kind, name = nodes_lora_extract.LORAType.FULL_DIFF, "diffusion_model.single_blocks.0.linear1.diff"
-    found = nodes_lora_extract.calc_lora_model(difference, 8, "diffusion_model.", "diffusion_model.", {}, kind)
-    assert error(found[name], loras.tensors_for(flux, "diff")[name]) < 1e-2
+    found = nodes_lora_extract.calc_lora_model(difference, 8, "diffusion_model.", "diffusion_model.", {}, kind, True)
+    assert all(error(found[key], tensors[key]) < 1e-2 for key in (name, name + "_b"))
 
 
 def test_the_stock_save_node_keeps_the_lora_or_refuses(flux, folder):

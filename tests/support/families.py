@@ -119,14 +119,14 @@ FAMILIES = {
 }
 
 
-def build_on_meta(family):
+def model_on_meta(family):
     if family.config:
         config = comfy.model_detection.model_config_from_unet_config(dict(family.config))
     else:
         skeleton = {key: torch.empty(shape, device="meta") for key, shape in family.shapes.items()}
         config = comfy.model_detection.model_config_from_unet(skeleton, "", metadata=family.metadata)
     config.set_inference_dtype(torch.bfloat16, None)
-    return config.get_model({}, device="meta").diffusion_model
+    return config.get_model({}, device="meta")
 
 
 def random_weights(module, dtype=torch.bfloat16):
@@ -147,5 +147,7 @@ def random_weights(module, dtype=torch.bfloat16):
 
 
 def write(family, path, dtype=torch.bfloat16, **metadata):
-    save_file(random_weights(build_on_meta(family), dtype), path, {**family.metadata, **metadata} or None)
+    save_file(
+        random_weights(model_on_meta(family).diffusion_model, dtype), path, {**family.metadata, **metadata} or None
+    )
     return path.name

@@ -77,10 +77,10 @@ def load_stock(name, weight_dtype="default"):
         return stock.UNETLoader().load_unet(name, weight_dtype)[0]
 
 
-def conditioning(width=256, pooled=768):
+def conditioning(width=256, pooled=768, **extra):
     generator = torch.Generator().manual_seed(1)
     context, vector = torch.randn(1, 8, width, generator=generator), torch.randn(1, pooled, generator=generator)
-    return [[context, {"pooled_output": vector}]]
+    return [[context, {"pooled_output": vector, **extra}]]
 
 
 def sample(model, seed=3, latent=(1, 16, 8, 8), positive=None, steps=2):
