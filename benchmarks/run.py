@@ -25,7 +25,7 @@ def main() -> None:
         device, dtype, name = torch.device("cuda", 0), torch.bfloat16, torch.cuda.get_device_name(0)
     else:
         device, dtype = torch.device("cpu"), torch.float32
-        name = f"{platform.machine()} CPU with {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+        name = f"{platform.machine()} with {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
     print(f"{name}; torch {torch.__version__}; medians of {options.rounds} alternating runs")
     torch.manual_seed(0)
     if options.only in (None, "int8"):

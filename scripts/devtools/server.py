@@ -8,7 +8,7 @@ import subprocess
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -106,7 +106,9 @@ def _free_port() -> int:
 
 
 @contextlib.contextmanager
-def running_server(environment: Environment, base: Path, log: Path, *, cpu: bool) -> Iterator[Server]:
+def running_server(
+    environment: Environment, base: Path, log: Path, *, cpu: bool, flags: Sequence[str] = ()
+) -> Iterator[Server]:
     """Run ComfyUI with this checkout as a node pack, and with all that it writes under `base`."""
     (base / "custom_nodes").mkdir(parents=True, exist_ok=True)
     for name, folder in PACKS.items():
@@ -118,7 +120,7 @@ def running_server(environment: Environment, base: Path, log: Path, *, cpu: bool
     # The database is the one file that --base-directory leaves in the host's folder.
     command += ["--database-url", "sqlite:///:memory:"]
     # The default cache drops results when memory is short, which would put a reload into a timed run.
-    command += ["--cache-classic", *(["--cpu"] if cpu else [])]
+    command += ["--cache-classic", *(["--cpu"] if cpu else []), *flags]
     with log.open("wb") as output:
         process = subprocess.Popen(
             command, cwd=base, env=environment.variables(), stdin=subprocess.DEVNULL, stdout=output, stderr=output

@@ -14,7 +14,7 @@ if "COMFYUI_ROOT" not in os.environ:
     raise RuntimeError("These tests need ComfyUI. Run `python scripts/dev.py test`, or set COMFYUI_ROOT.")
 sys.path.insert(0, os.environ["COMFYUI_ROOT"])
 # Bit-for-bit comparisons need the CPU. The GPU tests start ComfyUI in processes of their own.
-importlib.import_module("comfy.cli_args").args.cpu = "QUANT_CORE_TEST_GPU" not in os.environ
+importlib.import_module("comfy.cli_args").args.cpu = True
 stock = importlib.import_module("nodes")
 folder_paths = importlib.import_module("folder_paths")
 management = importlib.import_module("comfy.model_management")
