@@ -1,9 +1,11 @@
 """Quantize the Linear layers of any `nn.Module`, save them and load them again. Never imports ComfyUI."""
 
 from .backends import BackendConfig, QuantBackend
+from .checkpoint import iter_dequantized
 from .config import MixedQuantizeConfig, QuantizeConfig, estimate_size
 from .errors import QuantError
 from .layers import QuantLinear
+from .loading import load_prequantized
 from .registry import (
     QUANT_BACKENDS,
     QUANT_METHODS,
@@ -23,6 +25,8 @@ __all__ = [
     "QuantizeConfig",
     "describe_quant_method",
     "estimate_size",
+    "iter_dequantized",
+    "load_prequantized",
     "register_quant_backend",
     "register_quant_method",
 ]

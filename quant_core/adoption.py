@@ -8,7 +8,7 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 
-from .backends import PackedBackend
+from .backends import PackedBackend, QuantBackend
 from .dialects import Checkpoint
 from .dialects.base import json_tensor
 from .dialects.comfyui import COMFYUI
@@ -35,9 +35,7 @@ _NEAREST_METHODS = {
     "grouped_int4": "torchao_8da4w",
     "bitsandbytes_4bit": "bitsandbytes_nf4",
     "bitsandbytes_int8": "bitsandbytes_int8",
-    "NVFP4Tensor": "torchao_nvfp4_w4a16",
-    "Int4Tensor": "torchao_int4_w4a16",
-    "Float8Tensor": "torchao_fp8_w8a16",
+    "block_fp8": "compressed_tensors_fp8",
 }
 
 
@@ -65,12 +63,26 @@ def adopt(
     return wrap(replace(packed, shape=shape_of(weight), dtype=weight.dtype))
 
 
+def _nearest_method(old: Packed) -> QuantBackend:
+    """For a weight that another program made. A weight-only layer stays one."""
+    bits = 8 * old.nbytes / (old.shape[0] * old.shape[1])
+    name = _NEAREST_METHODS.get(old.layout)
+    if name is None or (old.settings.get("full_precision") and "int" in old.layout):
+        fine = {"group_size": 32, "symmetric": False}
+        return (
+            build_backend("compressed_tensors_int4", fine)
+            if bits < 5.2
+            else build_backend("compressed_tensors_int8", {"group_size": -1})
+        )
+    return build_backend(name, {})
+
+
 def repack(old: Packed, values: Tensor) -> Tensor:
     """Pack new values by the method that made `old`, or else by the nearest one. Float if none fits the shape."""
-    if old.method in QUANT_METHODS:
-        backend = build_backend(old.method, old.options)
-    else:
-        backend = build_backend(_NEAREST_METHODS.get(old.settings.get("_type", old.layout), "torchao_int8_w8a16"), {})
+    backend = build_backend(old.method, old.options) if old.method in QUANT_METHODS else _nearest_method(old)
     if not isinstance(backend, PackedBackend) or backend.unfit(old.shape):
         return values.to(old.dtype)
-    return wrap(backend.config.pack(values, old.dtype))
+    new = backend.config.pack(values, old.dtype)
+    if old.settings.get("full_precision") and new.layout == old.layout:
+        new = replace(new, settings={**new.settings, "full_precision": True})
+    return wrap(new)

@@ -18,7 +18,7 @@ from .tensor import as_parameter, is_packed, sized, unwrap, wrap
 M = TypeVar("M", bound="PackedModule")
 
 
-def fitted(weight: QuantizedTensor, shape: tuple[int, ...], key: str) -> QuantizedTensor:
+def fitted(weight: Tensor, shape: tuple[int, ...], key: str) -> Tensor:
     """The weight with the layer's shape. Some files store only a padded one."""
     if tuple(weight.shape) == shape:
         return weight
@@ -110,6 +110,15 @@ def look_up(weight: QuantizedTensor, indices: Tensor, dtype: torch.dtype) -> Ten
     """Rows of a packed table. They are gathered where the table lies, and only they travel."""
     rows = decode_rows(unwrap(weight), indices.flatten().to(weight.device), dtype)
     return rows.to(indices.device).view(*indices.shape, weight.shape[1])
+
+
+class QuantEmbedding(PackedModule, nn.Embedding):
+    def __init__(self, weight: Tensor, padding_idx: int | None = None) -> None:
+        nn.Embedding.__init__(self, weight.shape[0], weight.shape[1], padding_idx, device="meta")
+        self.weight = as_parameter(weight)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return look_up(self.loaded_weight(), input, self.weight.dtype)
 
 
 def has_bias(layer: nn.Module) -> bool:

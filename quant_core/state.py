@@ -1,6 +1,7 @@
 """State dicts with packed weights, to and from the flat tensors and text that a safetensors file holds."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,7 +10,8 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 
-from .dialects import DIALECTS, Checkpoint, Dialect, comfyui, dialect_for, torchao
+from .cancel import check_cancel
+from .dialects import DIALECTS, Checkpoint, Dialect, comfyui, compressed_config, dialect_for, torchao
 from .dialects.base import dtype_name, float_dtype
 from .errors import QuantError, first_line, some
 from .layers import fitted
@@ -20,20 +22,27 @@ from .tensor import is_packed, unwrap, wrap
 
 HEADER = "quant_core"
 FORMAT_VERSION = 1
-_DAMAGE = (ValueError, KeyError, TypeError, AttributeError, IndexError, RuntimeError, ZeroDivisionError)
+_DAMAGE = (ValueError, KeyError, TypeError, AttributeError, IndexError, RuntimeError, ArithmeticError, re.error)
 _REMEDY = "The file is damaged or in a format that this release does not know: fetch it again, or update Quant Core."
 
 
-def store(key: str, value: Tensor) -> tuple[dict[str, Tensor], dict[str, str]]:
+def store(key: str, value: Tensor, dialect: Dialect | None = None) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The tensors and header entries for one item of a state dict."""
     if not isinstance(value, QuantizedTensor):
         return {key: value}, {}
     if not is_packed(value):
         raise QuantError(f"{key} has the layout {value._layout_cls}, which cannot be saved. Use a built-in method.")
     packed, prefix = unwrap(value), key.removesuffix("weight")
-    stored = dialect_for(packed.layout).write(packed)
+    stored = (dialect or dialect_for(packed.layout)).write(packed)
     tensors = {prefix + name: tensor for name, tensor in stored.tensors.items()}
     return tensors, {prefix + name: text for name, text in stored.metadata.items()}
+
+
+def finished(keys: list[str], entries: dict[str, str]) -> dict[str, str]:
+    """The header entries of a file with these keys, given those of its layers."""
+    for dialect in DIALECTS.values():
+        entries = dialect.finish(keys, entries)
+    return entries
 
 
 def header_entry(state_dict: Mapping[str, Tensor], **extra: Any) -> dict[str, str]:
@@ -60,12 +69,12 @@ def flatten(state_dict: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[s
                 tensor = tensor.clone() if storage in storages else tensor  # safetensors refuses tied tensors.
                 storages.add(storage)
             tensors[name] = tensor
-    return tensors, metadata | torchao.index_entries(tensors) | header_entry(state_dict)
+    return tensors, finished(list(tensors), metadata) | header_entry(state_dict)
 
 
 def without_quantization(metadata: Mapping[str, str]) -> dict[str, str]:
     """A file's metadata less the entries that describe how its layers were stored."""
-    own = {HEADER, comfyui.HEADER} | torchao.own_entries(metadata)
+    own = {HEADER, comfyui.HEADER, compressed_config.HEADER} | torchao.own_entries(metadata)
     return {key: value for key, value in metadata.items() if key not in own}
 
 
@@ -76,6 +85,8 @@ def read_header(metadata: Mapping[str, str]) -> dict[str, Any]:
         header = json.loads(metadata[HEADER])
         newer = header["format_version"] > FORMAT_VERSION
         header["layers"] = {} if newer else dict(header["layers"])
+        if "guard" in header and not newer:
+            header["guard"] = list(map(str, header["guard"]))
     except _DAMAGE as error:
         raise QuantError(f"The header entry {HEADER} cannot be read ({first_line(error)}). {_REMEDY}") from error
     if newer:
@@ -87,10 +98,14 @@ def read_header(metadata: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _check(packed: Packed) -> None:
-    """Decode on the meta device, which finds parts that do not fit together without reading any data."""
-    decoded = LAYOUTS[packed.layout].decode(packed.to(torch.device("meta")))
-    if decoded.ndim != 2 or any(have < need for have, need in zip(decoded.shape, packed.shape, strict=True)):
+    """Decoding on the meta device finds parts that do not fit together without reading the codes."""
+    layout = LAYOUTS[packed.layout]
+    decoded = layout.decode(packed.to(torch.device("meta")))
+    if decoded.ndim != 2 or not all(0 < need <= have for have, need in zip(decoded.shape, packed.shape, strict=True)):
         raise ValueError(f"its tensors decode to {tuple(decoded.shape)}, not {packed.shape}")
+    scales = [part for part in (*packed.parts.values(), *layout.byte_scales(packed)) if part.is_floating_point()]
+    if not all(scale.is_meta or scale.float().isfinite().all() for scale in scales):
+        raise ValueError("one of its scales is not finite")
 
 
 def _read_layer(dialect: Dialect, checkpoint: Checkpoint, prefix: str, record: Any) -> QuantizedTensor:
@@ -106,27 +121,46 @@ def _read_layer(dialect: Dialect, checkpoint: Checkpoint, prefix: str, record: A
     return fitted(wrap(packed), (rows, columns), prefix + "weight")
 
 
-def unflatten(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None) -> dict[str, Tensor]:
-    """Recognise each layer's dialect, and give its weight as one packed tensor. Other tensors pass through."""
-    metadata = dict(metadata or {})
-    header = read_header(metadata)
-    checkpoint = Checkpoint(dict(tensors), metadata)
+def read_layers(
+    tensors: Mapping[str, Tensor], metadata: Mapping[str, str], config: Mapping[str, Any], only_listed: bool = False
+) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Recognise each layer's dialect, and give its weight as one packed tensor. Other tensors pass through.
+
+    Also gives each packed weight's dialect. With `only_listed`, layers that the header does not list are left.
+    """
+    metadata, header = dict(metadata), read_header(metadata)
+    records, listed = header["layers"], tuple(f"{name}." for name in header["layers"])
+    checkpoint, dialects = Checkpoint(dict(tensors), metadata, config), {}
     if "guard" in header:
         metadata.pop(comfyui.HEADER, None)
         for key in header["guard"]:
-            checkpoint.tensors.pop(key, None)
-    weights = {}
-    for dialect in DIALECTS.values():
-        subject = "The header"
-        try:
+            if key in tensors and not tensors[key].numel():
+                del checkpoint.tensors[key]
+    subject = "The header"
+    try:
+        if compressed_config.HEADER in metadata:
+            checkpoint.config = dict(json.loads(metadata[compressed_config.HEADER]))
+        for dialect in DIALECTS.values():
+            subject = "The header"
             for prefix in list(dialect.find(checkpoint)):
-                subject = f"The layer {prefix.rstrip('.')}"
-                record = header["layers"].pop(prefix.rstrip("."), None)
-                weights[prefix + "weight"] = _read_layer(dialect, checkpoint, prefix, record)
-        except _DAMAGE as error:
-            raise QuantError(f"{subject} cannot be read as {dialect.name}: {first_line(error)}. {_REMEDY}") from error
+                if only_listed and not prefix.startswith(listed):
+                    continue
+                check_cancel()
+                subject, key = f"The {dialect.name} layer {prefix.rstrip('.')}", prefix + "weight"
+                weight = _read_layer(dialect, checkpoint, prefix, records.pop(prefix.rstrip("."), None))
+                if key in checkpoint.tensors:
+                    raise ValueError("it has a second weight")
+                checkpoint.tensors[key], dialects[key] = weight, dialect.name
+    except _DAMAGE as error:
+        cause = error if type(error) is ValueError else first_line(error)
+        raise QuantError(f"{subject} cannot be read: {cause}. {_REMEDY}") from error
     # A part of a state dict may be passed with the whole file's header.
     present = {key.rpartition(".")[0] for key in checkpoint.tensors if not key.endswith(".bias")}
-    if lost := [name for name in header["layers"] if name in present]:
+    if lost := [name for name in records if name in present]:
         raise QuantError(f"The header lists {some(lost)} as quantized, but tensors are missing. {_REMEDY}")
-    return checkpoint.tensors | weights
+    return checkpoint.tensors, {key: name for key, name in dialects.items() if key in checkpoint.tensors}
+
+
+def unflatten(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None) -> dict[str, Tensor]:
+    """The inverse of `flatten`. Another backend may have tensors with the same names, so the header decides."""
+    return read_layers(tensors, metadata or {}, {}, only_listed=HEADER in (metadata or {}))[0]

@@ -8,6 +8,9 @@ from .packed import Method, PackedBackend
 # The order of registration is the order of the nodes' list, which starts with the methods that ComfyUI can open.
 from . import bitsandbytes, torchao
 
+# isort: split
+from . import compressed_tensors
+
 __all__ = [
     "BackendConfig",
     "Method",
@@ -15,6 +18,7 @@ __all__ = [
     "QuantBackend",
     "bitsandbytes",
     "comfy_kitchen",
+    "compressed_tensors",
     "fouroversix",
     "torchao",
 ]

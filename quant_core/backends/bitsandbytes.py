@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from ..layouts.bitsandbytes import BNB_4BIT, BNB_INT8
+from ..layouts.bitsandbytes import BLOCK_SIZES, BNB_4BIT, BNB_INT8
 from ..libraries import require
 from ..packed import Packed, shape_of
 from ..registry import register_quant_backend
@@ -27,7 +27,7 @@ class BitsAndBytesBackend(PackedBackend):
 class Nf4(Method):
     quant_type: ClassVar[str] = "nf4"
 
-    blocksize: int = option(64, "Weights that share a scale.", (32, 64, 128, 256, 512, 1024, 2048, 4096))
+    blocksize: int = option(64, "Weights that share a scale.", BLOCK_SIZES)
     compress_statistics: bool = option(True, "Store the scales in 8 bits, which saves about 0.4 bits a weight.")
 
     def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:

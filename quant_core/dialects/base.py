@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import QuantError
+from ..limits import MARKER_BYTES
 from ..packed import Packed
 
 
@@ -24,10 +25,12 @@ class Stored:
 
 @dataclass
 class Checkpoint:
-    """The tensors that no dialect has claimed yet."""
+    """The tensors that no dialect has claimed yet, and the weights that have been read."""
 
     tensors: dict[str, Tensor]
     metadata: Mapping[str, str]
+    config: Mapping[str, Any] = field(default_factory=dict)
+    """The checkpoint's `quantization_config`."""
 
     def layers_with(self, name: str) -> list[str]:
         """The prefix, with its final dot, of each layer that has a tensor of this name."""
@@ -49,7 +52,10 @@ class Checkpoint:
         return tensor.view(torch.uint8).reshape(shape or tensor.shape)
 
     def take_json(self, key: str) -> dict[str, Any]:
-        value = json.loads(bytes(self.take_bytes(key).flatten().tolist()))
+        data = self.take_bytes(key)
+        if data.numel() > MARKER_BYTES:
+            raise ValueError(f"{key} is past the limit of {MARKER_BYTES} bytes for a marker")
+        value = json.loads(bytes(data.flatten().tolist()))
         if not isinstance(value, dict):
             raise ValueError(f"{key} is not a JSON object")
         return value
@@ -64,9 +70,22 @@ class Dialect:
     read: Callable[[Checkpoint, str], Packed]
     """Claims the layer's tensors. Raises ValueError, KeyError or TypeError if they do not add up."""
     write: Callable[[Packed], Stored]
+    finish: Callable[[list[str], dict[str, str]], dict[str, str]] = lambda keys, entries: entries
+    """Completes the header entries of a whole file, given all its keys."""
 
 
 DIALECTS: dict[str, Dialect] = {}
+KEY_PREFIXES = (
+    "",
+    "model.diffusion_model.",
+    "diffusion_model.",
+    "model.model.",
+    "model.",
+    "net.",
+    "transformer.",
+    "unet.",
+)
+"""What tools put in front of a model's keys."""
 UNSTATED_DTYPE = torch.bfloat16
 """The dtype that a weight presents when its file names none."""
 

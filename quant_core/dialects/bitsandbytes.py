@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from ..layouts.bitsandbytes import BNB_4BIT, BNB_INT8
+from ..layouts.bitsandbytes import BLOCK_SIZES, BNB_4BIT, BNB_INT8
+from ..limits import check_shape
 from ..packed import Packed, shape_of
 from .base import UNSTATED_DTYPE, Checkpoint, Dialect, Stored, dtype_name, float_dtype, json_tensor, register_dialect
 
@@ -36,6 +37,9 @@ def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
     state = checkpoint.take_json(prefix + _STATE + kind)
     rows, columns = map(int, state["shape"])
     settings: dict[str, Any] = {"quant_type": kind, "blocksize": int(state["blocksize"])}
+    check_shape("it", (rows, columns))
+    if settings["blocksize"] not in BLOCK_SIZES or state.get("nested_blocksize", 256) not in BLOCK_SIZES:
+        raise ValueError("its block size is not one that bitsandbytes has")
     blocks = math.ceil(rows * columns / settings["blocksize"])
     # Whatever dtype the codes are stored as, they are bytes.
     codes = checkpoint.take(prefix + "weight").flatten().view(torch.uint8).reshape(math.ceil(rows * columns / 2), 1)
@@ -43,7 +47,11 @@ def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
         "absmax": checkpoint.take(prefix + "weight.absmax", blocks).flatten(),
         "quant_map": checkpoint.take(prefix + "weight.quant_map", 16).float(),
     }
-    if "nested_offset" in state:
+    if (parts["absmax"].dtype == torch.uint8) != ("nested_offset" in state):
+        raise ValueError("its absmax and its quant_state disagree about double quantization")
+    if "nested_offset" not in state:
+        parts["absmax"] = parts["absmax"].float()
+    else:
         settings["nested_blocksize"] = int(state["nested_blocksize"])
         nested_blocks = math.ceil(blocks / settings["nested_blocksize"])
         parts["nested_absmax"] = checkpoint.take(prefix + "weight.nested_absmax", nested_blocks).float()

@@ -12,33 +12,40 @@ from ..layouts.integer import INT8, NARROW_INT8, ROTATED_INT4
 from ..layouts.microscaled import MXFP8, NVFP4
 from ..layouts.rotation import GROUPS
 from ..packed import Packed, shape_of
-from .base import UNSTATED_DTYPE, Checkpoint, Dialect, Stored, json_tensor, register_dialect
+from .base import KEY_PREFIXES, UNSTATED_DTYPE, Checkpoint, Dialect, Stored, json_tensor, register_dialect
 
 HEADER = "_quantization_metadata"
 _FP8_FORMATS = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
+_STORAGE = dict.fromkeys((*_FP8_FORMATS, "mxfp8"), tuple(DTYPES.values()))
 _NARROW_FORMATS = {4: "asym_w4a8_int8", 6: "w6a8_int8"}
 _FORMATS = {NVFP4: "nvfp4", MXFP8: "mxfp8", INT8: "int8_tensorwise", ROTATED_INT4: "convrot_w4a4"}
+
+
+def _without_prefix(name: str) -> list[str]:
+    return [name.removeprefix(prefix) for prefix in KEY_PREFIXES if name.startswith(prefix)]
 
 
 def _find(checkpoint: Checkpoint) -> list[str]:
     """Also rewrites the header form and the older scaled fp8 as markers."""
     tensors = checkpoint.tensors
     if HEADER in checkpoint.metadata:
-        for layer, marker in json.loads(checkpoint.metadata[HEADER])["layers"].items():
-            # The header's names may lack the prefix that the keys have.
-            for prefix in checkpoint.layers_with(f"{layer}.weight"):
-                tensors.setdefault(f"{prefix}{layer}.comfy_quant", json_tensor(marker))
-    for root in checkpoint.layers_with("scaled_fp8"):
-        marker = {
-            "format": "float8_e4m3fn",
-            "full_precision_matrix_mult": tensors.pop(root + "scaled_fp8").numel() == 2,
-        }
-        for prefix in checkpoint.layers_with("scale_weight"):
-            if prefix.startswith(root):
-                tensors[prefix + "comfy_quant"] = json_tensor(marker)
-                tensors[prefix + "weight_scale"] = tensors.pop(prefix + "scale_weight")
-                if prefix + "scale_input" in tensors:
-                    tensors[prefix + "input_scale"] = tensors.pop(prefix + "scale_input")
+        markers = dict(json.loads(checkpoint.metadata[HEADER])["layers"])
+        by_tail = {tail: marker for name, marker in markers.items() for tail in _without_prefix(name)}
+        for prefix in checkpoint.layers_with("weight"):
+            # The header's names may lack a prefix that the keys have, or the reverse. A stale one may name floats.
+            tails = _without_prefix(prefix.rstrip("."))
+            marker = markers.get(tails[0]) or next((by_tail[tail] for tail in tails if tail in by_tail), None)
+            if marker is not None and tensors[prefix + "weight"].element_size() == 1:
+                tensors.setdefault(prefix + "comfy_quant", json_tensor(marker))
+    flags = {root: tensors.pop(root + "scaled_fp8").numel() == 2 for root in checkpoint.layers_with("scaled_fp8")}
+    for prefix in checkpoint.layers_with("scale_weight"):
+        full_precision = next((flag for root, flag in flags.items() if prefix.startswith(root)), True)
+        tensors[prefix + "comfy_quant"] = json_tensor(
+            {"format": "float8_e4m3fn", "full_precision_matrix_mult": full_precision}
+        )
+        tensors[prefix + "weight_scale"] = tensors.pop(prefix + "scale_weight")
+        if prefix + "scale_input" in tensors:
+            tensors[prefix + "input_scale"] = tensors.pop(prefix + "scale_input")
     return checkpoint.layers_with("comfy_quant")
 
 
@@ -81,6 +88,8 @@ def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
     codes = checkpoint.take_bytes(prefix + "weight")
     (rows, columns), name, scale_key = shape_of(codes), marker["format"], prefix + "weight_scale"
     settings: dict[str, Any] = {}
+    if stored is not None and stored.dtype not in (torch.uint8, *_STORAGE.get(name, (torch.int8,))):
+        raise ValueError(f"a weight of {stored.dtype} does not fit the format {name!r}")
     if name in _NARROW_FORMATS.values():
         return _read_narrow(checkpoint, prefix, codes, marker)
     if name in _FP8_FORMATS:

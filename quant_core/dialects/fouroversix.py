@@ -1,26 +1,59 @@
-"""The fouroversix library's dialect, for MXFP4. Its NVFP4 is saved in ComfyUI's dialect instead."""
+"""The fouroversix library's dialect. Its NVFP4 is read into ComfyUI's layout, and saved in ComfyUI's dialect."""
+
+import math
 
 import torch
+from torch import Tensor
 
-from ..layouts.codes import round_up, swizzle, unswizzle
+from ..layouts.codes import e2m1_to_float, fp8_to_float, round_up, swizzle, unswizzle
 from ..layouts.microscaled import MXFP4
+from ..layouts.moves import nvfp4
+from ..limits import check_shape
 from ..packed import Packed
 from .base import UNSTATED_DTYPE, Checkpoint, Dialect, Stored, register_dialect
 
 _VALUES, _SCALES, _AMAX, _SIZES = (
     f"quantized_weight_{name}" for name in ("values", "scale_factors", "amax", "metadata")
 )
+_DIVISORS = {"static_6": 2688, "static_4": 1792, "mse": 1536, "mae": 1536, "abs_max": 1536}
+
+
+def _divisor(checkpoint: Checkpoint, prefix: str, codes: Tensor, blocks: Tensor) -> float:
+    """What the largest weight was scaled to. No tensor records it, but it is the largest code times its scale."""
+    if not blocks.is_meta:
+        scales = fp8_to_float(blocks, "e4m3")
+        # A scale of 256 goes with a 6, and 384 or 448 may go with a 4, so only such blocks can hold it.
+        top = scales >= 256
+        values = e2m1_to_float(codes.unflatten(1, (-1, 8))[top], high_first=False).abs() * scales[top].unsqueeze(1)
+        if values.numel() and values.max().item() in _DIVISORS.values():
+            return values.max().item()
+    config = checkpoint.config
+    config = {**config, **(config.get("module_config_overrides") or {}).get(prefix.rstrip("."), {})}
+    rule = config.get("weight_scale_rule") or config.get("scale_rule")
+    if rule not in _DIVISORS and not blocks.is_meta and codes.bitwise_and(0x77).any():
+        raise ValueError("neither a config.json nor its values tell its scale rule")
+    return _DIVISORS.get(str(rule), 1536)
 
 
 def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
     rows, columns, padded_rows, padded_columns, packed, swizzled = checkpoint.take(prefix + _SIZES, 6).tolist()
-    scales = checkpoint.take_bytes(prefix + _SCALES)
-    if scales.numel() * 32 != padded_rows * padded_columns or not (packed and swizzled):
-        raise ValueError("of this library's layouts, this release reads only packed and swizzled MXFP4")
-    checkpoint.take(prefix + _AMAX)  # MXFP4 has no global scale.
-    blocks = round_up(columns, 32) // 32
-    codes = checkpoint.take_bytes(prefix + _VALUES, (padded_rows, padded_columns // 2))[:rows, : blocks * 16]
-    return Packed(MXFP4, (rows, columns), UNSTATED_DTYPE, codes, {"block_scale": unswizzle(scales, rows, blocks)})
+    check_shape("it", (padded_rows, padded_columns))
+    if not (packed and 0 < rows <= padded_rows and 0 < columns <= padded_columns):
+        raise ValueError("its values are not packed, or its sizes are damaged")
+    codes = checkpoint.take_bytes(prefix + _VALUES, (padded_rows, padded_columns // 2))
+    scales, largest = checkpoint.take_bytes(prefix + _SCALES), checkpoint.take(prefix + _AMAX, 1)
+    group = padded_rows * padded_columns / max(1, scales.numel())
+    if group not in (16, 32):
+        raise ValueError(f"its {scales.numel()} scales fit neither NVFP4 nor MXFP4")
+    count, stored = math.ceil(columns / group), int(padded_columns // group)
+    blocks = (unswizzle(scales, padded_rows, stored) if swizzled else scales.view(padded_rows, stored))[:rows, :count]
+    codes = codes[:rows, : count * int(group) // 2]
+    weight = Packed(MXFP4, (rows, columns), UNSTATED_DTYPE, codes, {"block_scale": blocks})
+    if group == 32:
+        return weight
+    return nvfp4(
+        weight, codes, blocks, largest.float() / _divisor(checkpoint, prefix, codes, blocks), weight_only=False
+    )
 
 
 def _write(weight: Packed) -> Stored:

@@ -1,7 +1,7 @@
 """torchao's flattened tensors: each part under `_weight_<part>`, and a JSON description in the header."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import torch
 
@@ -14,9 +14,16 @@ _CODES = "_weight_qdata"
 
 
 def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
-    if prefix + "weight" not in checkpoint.metadata:
+    # The keys may have gained or lost a prefix since the header was written.
+    key = prefix + "weight"
+    names = (
+        [key]
+        if key in checkpoint.metadata
+        else [name for name in checkpoint.metadata if f".{name}".endswith(f".{key}") or key.endswith(f".{name}")]
+    )
+    if len(names) != 1:
         raise ValueError("the header does not describe it, so the file's metadata has been lost")
-    description = json.loads(checkpoint.metadata[prefix + "weight"])
+    description = json.loads(checkpoint.metadata[names[0]])
     kind, data = description["_type"], description["_data"]
     if kind not in DECODERS:
         raise ValueError(f"torchao's {kind} is not a class that this release reads")
@@ -34,15 +41,14 @@ def _write(weight: Packed) -> Stored:
     return Stored({f"_weight_{name}": part for name, part in parts.items()}, {"weight": json.dumps(description)})
 
 
-def index_entries(keys: Iterable[str]) -> dict[str, str]:
-    """The header entries with which torchao's reader finds every tensor; none if no layer is torchao's."""
-    keys = list(keys)
+def _with_index(keys: list[str], entries: dict[str, str]) -> dict[str, str]:
+    """Add the entries with which torchao's reader finds every tensor, if any layer is torchao's."""
     weights = [key.removesuffix(_CODES) + "weight" for key in keys if key.endswith(_CODES)]
     if not weights:
-        return {}
+        return entries
     # Its reader fails on a name without a dot, and hands back whatever is not listed.
     plain = [key for key in keys if "._weight_" not in key and "." in key]
-    return dict.fromkeys(plain, json.dumps({"_type": "Tensor"})) | {INDEX: json.dumps(weights + plain)}
+    return entries | dict.fromkeys(plain, json.dumps({"_type": "Tensor"})) | {INDEX: json.dumps(weights + plain)}
 
 
 def own_entries(metadata: Mapping[str, str]) -> set[str]:
@@ -52,4 +58,6 @@ def own_entries(metadata: Mapping[str, str]) -> set[str]:
     return {INDEX} | {key for key, value in metadata.items() if value.startswith('{"_type"')}
 
 
-register_dialect(Dialect("torchao", (TORCHAO,), lambda checkpoint: checkpoint.layers_with(_CODES), _read, _write))
+register_dialect(
+    Dialect("torchao", (TORCHAO,), lambda checkpoint: checkpoint.layers_with(_CODES), _read, _write, _with_index)
+)

@@ -1,6 +1,6 @@
 """Kernels: how `x @ W.T` is computed on a device. A layout's kernels are tried in the order they were registered."""
 
-from . import bitsandbytes, comfy_kitchen, integer, torchao
+from . import bitsandbytes, comfy_kitchen, integer, stacked, torchao
 from .choice import Kernel, describe_kernel, multiply, register_kernel
 from .product import linear
 
@@ -13,5 +13,6 @@ __all__ = [
     "linear",
     "multiply",
     "register_kernel",
+    "stacked",
     "torchao",
 ]

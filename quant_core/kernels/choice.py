@@ -47,6 +47,7 @@ def _candidates(
     weight: Packed, device: torch.device, dtype: torch.dtype, weight_only: bool
 ) -> Iterator[tuple[Kernel, str | None]]:
     """Each kernel that is meant for the weight, with the reason why it cannot run, if any."""
+    weight_only = weight_only or bool(weight.settings.get("full_precision"))
     for kernel in (*KERNELS.get(weight.layout, ()), DECODE):
         if kernel.applies(weight, device) and not (weight_only and kernel.rounds_input):
             lacking = kernel.lacks(device)

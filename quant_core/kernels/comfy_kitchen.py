@@ -100,10 +100,6 @@ def _one_scale(weight: Packed, device: torch.device) -> bool:
     return weight.layout != FP8 or weight.parts["scale"].numel() == 1
 
 
-def _may_round_input(weight: Packed, device: torch.device) -> bool:
-    return _one_scale(weight, device) and not weight.settings.get("full_precision")
-
-
 for _layout, _product in ((INT8, int8_product), (NARROW_INT8, narrow_product), (ROTATED_INT4, int4_product)):
     register_kernel(
         _layout,
@@ -121,5 +117,5 @@ for _layout, _product, _capability in (
     (MXFP8, mxfp8_product, (10, 0)),
 ):
     _lacks = functools.partial(lacks_capability, needed=_capability)
-    register_kernel(_layout, Kernel(f"comfy-kitchen {_layout} product", _product, _may_round_input, _lacks, True))
+    register_kernel(_layout, Kernel(f"comfy-kitchen {_layout} product", _product, _one_scale, _lacks, True))
     register_kernel(_layout, Kernel("comfy-kitchen decode, then multiply", _decoded_product, _one_scale))

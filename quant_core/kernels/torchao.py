@@ -9,7 +9,7 @@ from torch import Tensor
 from ..devices import lacks_capability, nvidia_capability
 from ..layouts import decode
 from ..layouts.integer import GROUPED_INT4
-from ..layouts.torchao import TORCHAO, to_parts
+from ..layouts.torchao import TORCHAO, rounds_input, to_parts
 from ..libraries import require
 from ..packed import Packed
 from .choice import Kernel, register_kernel
@@ -42,26 +42,20 @@ def _rebuild(weight: Packed, dtype: torch.dtype, device: torch.device) -> Tensor
 
 def _product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
     kind = weight.settings["_type"]
-    fused = _rounds_input(weight) and kind != "Int8Tensor" and x.is_cuda
+    fused = rounds_input(weight) and kind != "Int8Tensor" and x.is_cuda
     if kind == "Int4Tensor" or fused:  # These GPU kernels exist for bfloat16 alone.
         x = x.bfloat16()
-    elif x.dtype == torch.float16 and (kind == "Int8Tensor" or _rounds_input(weight)):
+    elif x.dtype == torch.float16 and (kind == "Int8Tensor" or rounds_input(weight)):
         x = x.float()  # Sums are taken before they are scaled, and would overflow.
     bias = None if bias is None else bias.to(x.dtype)
     return torch.nn.functional.linear(x, _rebuild(weight, x.dtype, x.device), bias)
 
 
-def _rounds_input(weight: Packed) -> bool:
-    data = weight.settings["_data"]
-    activations = (data.get("activation_dtype") or {}).get("_data", "bfloat16")
-    return bool(data.get("act_quant_kwargs") or data.get("activation_quantization")) or activations != "bfloat16"
-
-
-def _register(name: str, kinds: tuple[str, ...], rounds_input: bool, lacks: Any = lambda device: None) -> None:
+def _register(name: str, kinds: tuple[str, ...], rounds: bool, lacks: Any = lambda device: None) -> None:
     def applies(weight: Packed, device: torch.device) -> bool:
-        return weight.settings["_type"] in kinds and _rounds_input(weight) == rounds_input
+        return weight.settings["_type"] in kinds and rounds_input(weight) == rounds
 
-    register_kernel(TORCHAO, Kernel(name, _product, applies, lacks, rounds_input))
+    register_kernel(TORCHAO, Kernel(name, _product, applies, lacks, rounds))
 
 
 _INTEGER = ("Int8Tensor", "IntxUnpackedToInt8Tensor")

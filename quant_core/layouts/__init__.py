@@ -1,17 +1,21 @@
 """Layouts: how packed bytes stand for a matrix. Importing a module registers its layouts."""
 
-from . import bitsandbytes, float8, integer, microscaled, torchao
-from .base import LAYOUTS, Layout, decode, decode_rows, register_layout
+from . import affine, bitsandbytes, float8, gguf, integer, microscaled, stacked, torchao
+from .base import LAYOUTS, Layout, decode, decode_rows, label, register_layout
 
 __all__ = [
     "LAYOUTS",
     "Layout",
+    "affine",
     "bitsandbytes",
     "decode",
     "decode_rows",
     "float8",
+    "gguf",
     "integer",
+    "label",
     "microscaled",
     "register_layout",
+    "stacked",
     "torchao",
 ]

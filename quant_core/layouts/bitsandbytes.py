@@ -7,6 +7,8 @@ from ..packed import Packed
 from .base import Layout, register_layout
 from .codes import nibbles_to_float
 
+BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
+
 
 def _scale_runs(values: Tensor, scales: Tensor, run: int) -> Tensor:
     """Scale a flat tensor in runs, the last of which may be short."""
@@ -35,5 +37,5 @@ def _llm_int8(weight: Packed) -> Tensor:
     return weight.codes.float().mul_(weight.parts["absmax"].unsqueeze(1)).mul_(1 / 127)
 
 
-BNB_4BIT = register_layout(Layout("bitsandbytes_4bit", _four_bit))
-BNB_INT8 = register_layout(Layout("bitsandbytes_int8", _llm_int8, by_row=True))
+BNB_4BIT = register_layout(Layout("bitsandbytes_4bit", _four_bit, label="bitsandbytes {quant_type}"))
+BNB_INT8 = register_layout(Layout("bitsandbytes_int8", _llm_int8, by_row=True, label="LLM.int8"))

@@ -47,7 +47,14 @@ def as_int8(weight: Packed) -> Packed:
     return replace(weight, layout=INT8, codes=codes, parts={"scale": parts["scale"].reshape(-1, 1)})
 
 
+def _group_scales(weight: Packed) -> list[Tensor]:
+    scales = weight.parts["group_scale"]
+    return [fp8_to_float(scales, "e4m3")] if scales.dtype == torch.uint8 else []
+
+
 INT8 = register_layout(Layout("int8", _int8, by_row=True))
 ROTATED_INT4 = register_layout(Layout("rotated_int4", _rotated_int4, by_row=True))
 GROUPED_INT4 = register_layout(Layout("grouped_int4", _grouped_int4, by_row=True))
-NARROW_INT8 = register_layout(Layout("narrow_int8", lambda weight: _int8(as_int8(weight))))
+NARROW_INT8 = register_layout(
+    Layout("narrow_int8", lambda weight: _int8(as_int8(weight)), byte_scales=_group_scales, label="W{bits}A8")
+)

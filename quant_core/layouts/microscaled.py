@@ -1,5 +1,7 @@
 """Small floats with a scale for every 16 or 32 of them."""
 
+from functools import partial
+
 from torch import Tensor
 
 from ..packed import Packed
@@ -33,6 +35,10 @@ def _mxfp4(weight: Packed) -> Tensor:
     return scale_groups(values, fp8_to_float(weight.parts["block_scale"], "e8m0"))
 
 
-NVFP4 = register_layout(Layout("nvfp4", _nvfp4, padding=16))
-MXFP8 = register_layout(Layout("mxfp8", _mxfp8, padding=32))
-MXFP4 = register_layout(Layout("mxfp4", _mxfp4, by_row=True))
+def _scales(kind: str, weight: Packed) -> list[Tensor]:
+    return [fp8_to_float(weight.parts["block_scale"], kind)]
+
+
+NVFP4 = register_layout(Layout("nvfp4", _nvfp4, padding=16, byte_scales=partial(_scales, "e4m3")))
+MXFP8 = register_layout(Layout("mxfp8", _mxfp8, padding=32, byte_scales=partial(_scales, "e8m0")))
+MXFP4 = register_layout(Layout("mxfp4", _mxfp4, by_row=True, byte_scales=partial(_scales, "e8m0")))

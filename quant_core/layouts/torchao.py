@@ -33,6 +33,12 @@ def to_parts(weight: Packed) -> dict[str, Tensor]:
     return {name: part.view(_FP8[fp8[name]]) if name in fp8 else part for name, part in parts.items()}
 
 
+def rounds_input(weight: Packed) -> bool:
+    data = weight.settings["_data"]
+    activations = (data.get("activation_dtype") or {}).get("_data", "bfloat16")
+    return bool(data.get("act_quant_kwargs") or data.get("activation_quantization")) or activations != "bfloat16"
+
+
 def _spread(part: Tensor, shape: tuple[int, int]) -> Tensor:
     """One value per block, as a tensor that broadcasts over the matrix."""
     part = part.float().reshape(1, 1) if part.numel() == 1 else part.float().reshape(part.shape[0], -1)
@@ -87,4 +93,8 @@ def _decode(weight: Packed) -> Tensor:
     return values.mul_(weight.parts["act_pre_scale"]) if "act_pre_scale" in weight.parts else values
 
 
-TORCHAO = register_layout(Layout("torchao", _decode))
+def _scales(weight: Packed) -> list[Tensor]:
+    return [fp8_to_float(weight.parts[name], kind) for name, kind in weight.settings["fp8"].items() if name != "qdata"]
+
+
+TORCHAO = register_layout(Layout("torchao", _decode, byte_scales=_scales, label="torchao {_type}"))

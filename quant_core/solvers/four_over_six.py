@@ -29,7 +29,7 @@ def _row_chunks(weight: Tensor) -> Iterator[Tensor]:
         yield chunk.float()
 
 
-def _nearest_e2m1(magnitudes: Tensor) -> Tensor:
+def nearest_e2m1(magnitudes: Tensor) -> Tensor:
     """Round in place, ties to even."""
     magnitudes.clamp_(max=6)
     # Adding 2^22 times a value's power of two pushes all but one mantissa bit out of a float32.
@@ -39,10 +39,10 @@ def _nearest_e2m1(magnitudes: Tensor) -> Tensor:
 
 
 def _rounded(magnitudes: Tensor, scales: Tensor) -> Tensor:
-    return _nearest_e2m1(magnitudes / torch.where(scales > 0, scales, 1))
+    return nearest_e2m1(magnitudes / torch.where(scales > 0, scales, 1))
 
 
-def _codes(values: Tensor, blocks: Tensor) -> Tensor:
+def e2m1_codes(values: Tensor, blocks: Tensor) -> Tensor:
     """The E2M1 code of each rounded magnitude, with the sign of the original."""
     index = torch.minimum(values * 2, values + 2).clamp_(max=7).to(torch.uint8)
     return index.bitwise_or_(blocks.signbit().view(torch.uint8) << 3).flatten(1)
@@ -73,7 +73,7 @@ def solve_nvfp4(weight: Tensor, rule: str) -> tuple[Tensor, Tensor, Tensor]:
             better = error_4 < error_6
             scales = torch.where(better, scales_4, scales)
             values.lerp_(values_4, better.float())
-        codes.append(_codes(values, blocks))
+        codes.append(e2m1_codes(values, blocks))
         block_scales.append(scales.squeeze(-1).to(torch.float8_e4m3fn).view(torch.uint8))
     return torch.cat(codes), torch.cat(block_scales), global_scale
 
@@ -90,6 +90,6 @@ def solve_mxfp4(weight: Tensor, rule: str) -> tuple[Tensor, Tensor]:
         magnitudes = blocks.abs()
         wanted = magnitudes.amax(-1, keepdim=True) / _STATIC[rule]
         exponents = (wanted.view(torch.int32) + 0x7FFFFF) >> 23  # Up to a power of two, so that nothing clips.
-        codes.append(_codes(_rounded(magnitudes, (exponents << 23).view(torch.float32)), blocks))
+        codes.append(e2m1_codes(_rounded(magnitudes, (exponents << 23).view(torch.float32)), blocks))
         block_scales.append(exponents.squeeze(-1).to(torch.uint8))
     return torch.cat(codes), torch.cat(block_scales)

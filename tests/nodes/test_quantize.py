@@ -137,14 +137,14 @@ def test_progress_is_shown_and_cancel_acts_inside_a_layer(flux, monkeypatch):
     assert steps[-1] == (13, 13)
 
     solver, rounded = quant_core.solvers.four_over_six, []
-    nearest = solver._nearest_e2m1
+    nearest = solver.nearest_e2m1
 
     def press_cancel(values):
         rounded.append(values.numel())
         host.management.interrupt_current_processing()
         return nearest(values)
 
-    monkeypatch.setattr(solver, "_nearest_e2m1", press_cancel)
+    monkeypatch.setattr(solver, "nearest_e2m1", press_cancel)
     with pytest.raises(host.management.InterruptProcessingException):
         host.quantize(flux, "fouroversix_nvfp4", options={"scale_rule": "static_6"}, target_modules="linear1")
     assert sum(rounded) < flux.model.diffusion_model.single_blocks[0].linear1.weight.numel()

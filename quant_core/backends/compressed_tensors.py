@@ -1,0 +1,113 @@
+"""The methods of compressed-tensors. Scales follow that library's minima and maxima; it is not needed at run time."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from ..layouts.affine import AFFINE, BLOCK_FP8
+from ..layouts.codes import round_up
+from ..packed import Packed, shape_of
+from ..registry import register_quant_backend
+from ..solvers.given_scales import round_blocks
+from .base import option
+from .packed import Method, PackedBackend, method
+
+BACKEND = "compressed_tensors"
+
+
+@register_quant_backend(BACKEND)
+class CompressedTensorsBackend(PackedBackend):
+    def weight_bytes(self, shape: tuple[int, int], dtype: torch.dtype) -> int:
+        assert isinstance(self.config, BlockMethod)
+        scale_size = dtype.itemsize if dtype.itemsize in (2, 4) else 2 if dtype.itemsize == 1 else 4
+        return self.config.weight_bytes(*shape) + scale_size * self.config.blocks(*shape)
+
+
+@dataclass(frozen=True)
+class BlockMethod(Method):
+    """Scales have the model's dtype, so `weight_bytes` leaves them to the backend."""
+
+    def block(self, rows: int, columns: int) -> list[int]:
+        raise NotImplementedError
+
+    def blocks(self, rows: int, columns: int) -> int:
+        height, width = self.block(rows, columns)
+        return math.ceil(rows / height) * math.ceil(columns / width)
+
+    def extremes(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """Each block's minimum and maximum, taking in zero."""
+        height, width = self.block(*weight.shape)
+        padded = torch.nn.functional.pad(weight, (0, -weight.shape[1] % width, 0, -weight.shape[0] % height))
+        blocks = padded.unflatten(1, (-1, width)).unflatten(0, (-1, height))
+        return blocks.amin((1, 3)).clamp_(max=0), blocks.amax((1, 3)).clamp_(min=0)
+
+    def rounded(self, weight: Tensor, layout: str, parts: dict[str, Tensor], **settings: Any) -> Packed:
+        settings["block"] = self.block(*weight.shape)
+        packed = Packed(layout, shape_of(weight), parts["scale"].dtype, weight, parts, settings)
+        # In float32: dividing in bfloat16, as the library does, misses the nearest int8 code.
+        return replace(packed, codes=round_blocks(weight.float(), packed))
+
+
+def _scale(span: Tensor, steps: float, dtype: torch.dtype) -> Tensor:
+    scale = (span.float() / steps).to(dtype)
+    return torch.where(scale == 0, torch.finfo(dtype).tiny, scale)
+
+
+@method("compressed_tensors_int4", BACKEND, "4.1 bits: int4 weights in groups, float activations")
+@dataclass(frozen=True)
+class Int4(BlockMethod):
+    bits: ClassVar[int] = 4
+
+    group_size: int = option(128, "Weights that share a scale. -1 is a whole row.", (16, 32, 64, 128, 256, -1))
+    symmetric: bool = option(True, "Off adds a zero point to each group, which is more accurate.")
+
+    def multiples(self) -> tuple[int, int]:
+        return (1, max(1, self.group_size))
+
+    def block(self, rows: int, columns: int) -> list[int]:
+        return [1, columns if self.group_size < 0 else self.group_size]
+
+    def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
+        (low, high), half = self.extremes(weight), 1 << self.bits - 1
+        if self.symmetric:
+            parts = {"scale": _scale(torch.maximum(-low, high), half - 0.5, dtype)}
+        else:
+            scale = _scale(high.float() - low, 2 * half - 1, dtype)
+            parts = {
+                "scale": scale,
+                "zero": (-half - low.float() / scale).clamp_(-half, half - 1).round_().to(torch.int8),
+            }
+        return self.rounded(weight, AFFINE, parts, bits=self.bits)
+
+    def weight_bytes(self, rows: int, columns: int) -> int:
+        return rows * round_up(columns * self.bits, 32) // 8 + (0 if self.symmetric else self.blocks(rows, columns))
+
+
+@method("compressed_tensors_int8", BACKEND, "8.1 bits: int8 weights in groups, float activations")
+@dataclass(frozen=True)
+class Int8(Int4):
+    bits = 8
+
+
+@method("compressed_tensors_fp8", BACKEND, "8 bits: fp8 weights, float activations")
+@dataclass(frozen=True)
+class Fp8(BlockMethod):
+    strategy: str = option(
+        "channel",
+        "One scale for the layer, for each row, or for each block of 128 x 128.",
+        ("tensor", "channel", "block"),
+    )
+
+    def block(self, rows: int, columns: int) -> list[int]:
+        sides = {"tensor": (rows, columns), "channel": (1, columns), "block": (128, 128)}[self.strategy]
+        return [min(sides[0], rows), min(sides[1], columns)]
+
+    def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
+        low, high = self.extremes(weight)
+        return self.rounded(weight, BLOCK_FP8, {"scale": _scale(torch.maximum(-low, high), 448, dtype)}, kind="e4m3")
+
+    def weight_bytes(self, rows: int, columns: int) -> int:
+        return rows * columns

@@ -1,0 +1,133 @@
+"""The command `quant-core`."""
+
+import argparse
+import itertools
+import math
+import sys
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+from . import convert
+from .checkpoint import Opened, open_checkpoint, packed_if_fp8
+from .errors import QuantError
+from .layouts import label
+from .registry import QUANT_METHODS, describe_quant_method
+from .report import format_size
+from .tensor import is_packed, true_bytes, unwrap
+
+
+def _printable(text: str) -> str:
+    """Names come from files, and must not steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def _progress(total: int) -> Callable[[], None]:
+    done = itertools.count(1)
+
+    def advance() -> None:
+        count = next(done)
+        if sys.stderr.isatty():
+            print(f"\r{count} of {total} tensors", end="\n" if count == total else "", file=sys.stderr, flush=True)
+
+    return advance
+
+
+def _methods(options: argparse.Namespace) -> None:
+    for name in QUANT_METHODS:
+        describe_quant_method(name)
+
+
+def _inspect(options: argparse.Namespace) -> None:
+    opened = open_checkpoint(options.file, headers_only=True)
+    tensors = {key: packed_if_fp8(value) for key, value in opened.tensors.items()}
+    rows = []
+    for key, weight in ((key, unwrap(value)) for key, value in tensors.items() if is_packed(value)):
+        kind = f"{opened.dialects.get(key, 'plain')}: {weight.method or label(weight)}"
+        rows.append((key.removesuffix(".weight"), kind, weight.shape, 8 * weight.nbytes / math.prod(weight.shape)))
+    size, count = sum(map(true_bytes, tensors.values())), sum(value.numel() for value in tensors.values())
+    lines = [f"{opened.name}: {count:,} weights in {format_size(size)}, {8 * size / max(1, count):.2f} bits each"]
+    lines += [f"{layers} layers in {kind}" for kind, layers in Counter(row[1] for row in rows).items()]
+    lines += [f"{len(tensors) - len(rows)} tensors are not quantized", ""]
+    width = min(100, max((len(row[0]) for row in rows), default=0))
+    lines += [f"{name:<{width}}  {shape[0]} x {shape[1]}  {kind}, {bits:.2f} bits" for name, kind, shape, bits in rows]
+    print(_printable("\n".join(lines).rstrip()))
+
+
+def _open_for(options: argparse.Namespace, outputs: Sequence[Path]) -> Opened:
+    source: Path = options.input
+    for path in outputs:
+        if path.is_dir():
+            raise QuantError(f"{path} is a folder. Give the name of a file.")
+        inside = source.is_dir() and path.parent.exists() and path.parent.samefile(source)
+        if path.exists() and (inside or (source.exists() and path.samefile(source))):
+            raise QuantError(f"{path} is the input, or part of it. Choose another name.")
+        if path.exists() and not options.force:
+            raise QuantError(f"{path} already exists. Choose another name, or pass --force.")
+    return open_checkpoint(source)
+
+
+def _dequantize(options: argparse.Namespace) -> None:
+    opened = _open_for(options, [options.output])
+    dtype = getattr(torch, options.dtype)
+    convert.dequantize(opened, options.output, dtype, options.force, _progress(len(opened.tensors)))
+    print(f"Wrote {options.output} ({format_size(options.output.stat().st_size)}).")
+
+
+def _convert(options: argparse.Namespace) -> None:
+    path: Path = options.output
+    as_folder = options.dialect == "compressed-tensors" and path.suffix.lower() not in (".safetensors", ".sft")
+    outputs = [path / "model.safetensors", path / "config.json"] if as_folder else [path]
+    opened = _open_for(options, outputs)
+    convert.convert(opened, outputs[0], options.dialect, options.force, _progress(len(opened.tensors)))
+    if as_folder:
+        outputs[1].write_text(convert.config_of(outputs[0]), encoding="utf-8")
+    print(f"Wrote {path} ({format_size(outputs[0].stat().st_size)}), with {len(opened.dialects)} quantized layers.")
+
+
+def _dialect(text: str) -> str:
+    name = text.strip().lower().replace("_", "-")
+    return "comfyui" if name == "comfy" else name
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("quant-core", description="Inspect and convert quantized checkpoints.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands.add_parser("methods", help="list the methods and their options").set_defaults(run=_methods)
+    inspect = commands.add_parser("inspect", help="list a checkpoint's quantized layers, from its headers alone")
+    inspect.add_argument("file", type=Path, help="a file, or a folder of shards")
+    inspect.set_defaults(run=_inspect)
+    dequantize = commands.add_parser("dequantize", help="write a checkpoint with float weights")
+    dequantize.add_argument(
+        "--dtype",
+        choices=("float32", "bfloat16", "float16"),
+        default="float32",
+        help="of the decoded weights; the default, float32, loses nothing",
+    )
+    dequantize.set_defaults(run=_dequantize)
+    converter = commands.add_parser("convert", help="store the same codes in another dialect, or refuse")
+    converter.add_argument("--dialect", type=_dialect, choices=list(convert.TARGETS), required=True)
+    converter.set_defaults(run=_convert)
+    for command in (dequantize, converter):
+        command.add_argument("input", type=Path, help="a file, or a folder of shards")
+        command.add_argument("output", type=Path, help="a .safetensors file")
+        command.add_argument("--force", action="store_true", help="replace the output if it exists")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    if hasattr(sys.stdout, "reconfigure"):  # A Windows pipe cannot encode every name.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        options.run(options)
+    except BrokenPipeError:
+        return 0
+    except (QuantError, OSError) as error:
+        print(_printable(f"error: {error}"), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,99 @@
+"""File to file, one tensor at a time."""
+
+import functools
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from . import files, state
+from .checkpoint import Opened, packed_if_fp8
+from .dialects import Dialect, compressed_config
+from .dialects.comfyui import COMFYUI
+from .dialects.compressed_tensors import COMPRESSED_TENSORS
+from .errors import QuantError, some
+from .layouts import label
+from .layouts.moves import to_comfyui, to_compressed_tensors
+from .packed import Packed
+from .sources import open_source
+from .tensor import is_packed, to_float, unwrap, wrap
+
+Progress = Callable[[], None]
+
+
+def _for_comfyui(weight: Packed) -> Packed | None:
+    if weight.layout not in COMFYUI.layouts:
+        return to_comfyui(weight, any_means=True)
+    return None if weight.layout == "fp8" and weight.parts["scale"].numel() > 1 else weight
+
+
+@dataclass(frozen=True)
+class Target:
+    dialect: Dialect
+    move: Callable[[Packed], Packed | None]
+
+
+TARGETS = {
+    "comfyui": Target(COMFYUI, _for_comfyui),
+    "compressed-tensors": Target(COMPRESSED_TENSORS, to_compressed_tensors),
+}
+
+
+def dequantize(opened: Opened, path: Path, dtype: torch.dtype, overwrite: bool, advance: Progress) -> None:
+    weights = {key: packed_if_fp8(value) for key, value in opened.tensors.items()}
+    forms = {k: torch.empty(w.shape, dtype=dtype, device="meta") if is_packed(w) else w for k, w in weights.items()}
+
+    def final(key: str, form: Tensor) -> Tensor:
+        advance()
+        return to_float(weights[key], dtype) if is_packed(weights[key]) else form
+
+    files.write_file(path, forms, opened.metadata, final, overwrite=overwrite)
+
+
+def _moved(target: Target, weight: Tensor) -> Packed | None:
+    packed = unwrap(weight)
+    moved = target.move(packed)
+    return moved if moved is None or moved is packed else replace(moved, method="", options={})
+
+
+def _on_meta(weight: Packed) -> Packed:
+    return weight.to(torch.device("meta"))
+
+
+def convert(opened: Opened, path: Path, dialect: str, overwrite: bool, advance: Progress) -> None:
+    """Store every quantized layer in the dialect, with the same codes and scales, or refuse."""
+    target, forms = TARGETS[dialect], dict(opened.tensors)
+    refused: dict[str, list[str]] = {}
+    for key in opened.dialects:
+        if (moved := _moved(target, opened.tensors[key])) is None:
+            refused.setdefault(label(unwrap(opened.tensors[key])), []).append(key.removesuffix(".weight"))
+        else:
+            forms[key] = wrap(_on_meta(moved))  # Moved again when its turn comes, so that only one is in memory.
+    if refused:
+        causes = "; ".join(f"{some(names, 2)} ({kind})" for kind, names in refused.items())
+        why = " ComfyUI's int8 always rounds activations, so a weight-only layer cannot move there." * (
+            dialect == "comfyui" and any("int" in kind.lower() for kind in refused)
+        )
+        raise QuantError(
+            f"{opened.name} cannot be converted to {dialect} without loss: it has no layout for {causes}.{why} "
+            "Load the file as it is with Load Prequantized, or dequantize it and quantize again."
+        )
+    if not opened.dialects:
+        raise QuantError(f"{opened.name} has no quantized layer to convert. Quantize it first.")
+
+    def final(key: str, form: Tensor) -> Tensor:
+        advance()
+        moved = _moved(target, opened.tensors[key]) if key in opened.dialects else None
+        return form if moved is None else wrap(moved)
+
+    write = functools.partial(files.write_file, final=final, dialect=target.dialect, overwrite=overwrite)
+    write(path, forms, opened.metadata | state.header_entry(forms))
+
+
+def config_of(path: Path) -> str:
+    """The config.json for a file that was written in the compressed-tensors dialect."""
+    config = open_source(path, headers_only=True).metadata[compressed_config.HEADER]
+    return json.dumps({compressed_config.HEADER: json.loads(config)}, indent=2)

@@ -1,0 +1,249 @@
+"""The dialect of compressed-tensors, which llm-compressor writes and vLLM reads.
+
+The config is used where there is one. Without it, a layer is read only if its tensors leave no doubt.
+"""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..layouts import moves
+from ..layouts.affine import AFFINE, BLOCK_FP8, pack_bits, unpack_bits
+from ..layouts.codes import fp8_to_float, pack_nibbles, round_up, unswizzle
+from ..layouts.float8 import DTYPES
+from ..layouts.microscaled import MXFP4, MXFP8, NVFP4
+from ..limits import check_shape
+from ..packed import Packed, shape_of
+from ..solvers import given_scales
+from .base import UNSTATED_DTYPE, Checkpoint, Dialect, Stored, register_dialect
+from .compressed_config import SCHEME, gather, schemes_for
+
+_NO_CONFIG = "no config.json or marker says what its tensors mean, and they could be read in more than one way"
+_STATIC_INPUT = ("input_scale", "input_zero_point")
+
+
+def _find(checkpoint: Checkpoint) -> list[str]:
+    for prefix in checkpoint.layers_with("weight_scale_inv"):  # DeepSeek's name for the same block scales.
+        checkpoint.tensors[prefix + "weight_scale"] = checkpoint.tensors.pop(prefix + "weight_scale_inv")
+    return list(dict.fromkeys(checkpoint.layers_with("weight_packed") + checkpoint.layers_with("weight_scale")))
+
+
+def _block(arguments: Mapping[str, Any], shape: tuple[int, int], scale: Tensor) -> list[int]:
+    """The rows and columns that share a scale."""
+    (rows, columns), strategy = shape, arguments.get("strategy")
+    if scale.numel() == 1 and strategy not in ("group", "block", "channel"):
+        return [rows, columns]
+    counts = (len(scale), scale.numel() // len(scale))
+    if arguments.get("block_structure"):
+        stated = arguments["block_structure"]
+        block = [int(side) for side in (stated.split("x") if isinstance(stated, str) else stated)]
+    elif (arguments.get("group_size") or -1) > 0:
+        block = [1, int(arguments["group_size"])]
+    elif counts[0] == rows and columns % counts[1] == 0:
+        block = [1, columns // counts[1]]
+    else:  # Blocks at the edges may be partial, so only whole blocks of the usual size are certain.
+        block = [128, 128]
+        if shape != (counts[0] * 128, counts[1] * 128):
+            raise ValueError(f"its scales of shape {tuple(scale.shape)} do not fit, or {_NO_CONFIG}")
+    if min(block) < 1 or counts != (math.ceil(rows / block[0]), math.ceil(columns / block[1])):
+        raise ValueError(f"its scales of shape {tuple(scale.shape)} do not fit blocks of {block}")
+    return [min(block[0], rows), min(block[1], columns)]
+
+
+def _words(data: Tensor) -> Tensor:
+    if data.dtype != torch.int32:
+        raise ValueError(f"its packed values are {data.dtype}, not int32")
+    return data.contiguous().view(torch.uint8)
+
+
+def _read_blocks(checkpoint: Checkpoint, prefix: str, scheme: Mapping[str, Any], data: Tensor, scale: Tensor) -> Packed:
+    arguments, tensors = scheme.get("weights", {}), checkpoint.tensors
+    is_fp8 = data.dtype in DTYPES.values() or (data.is_floating_point() and arguments.get("type") == "float")
+    bits, shape = arguments.get("num_bits", 8), shape_of(data)
+    if data.dtype == torch.int32:
+        rows, columns = checkpoint.take(prefix + "weight_shape", 2).tolist()
+        check_shape("weight_shape", (rows, columns))
+        fitting = [n for n in range(1, 9) if data.shape == (rows, math.ceil(columns * n / 32))]
+        if not (bits in fitting if arguments else len(fitting) == 1):
+            raise ValueError(f"its packed values of shape {tuple(data.shape)} do not fit {(rows, columns)}")
+        bits, shape = bits if arguments else fitting[0], (rows, columns)
+    elif not arguments and not is_fp8 and (data.dtype != torch.int8 or scale.dtype == torch.float32):
+        raise ValueError(_NO_CONFIG)  # ComfyUI's rotated int8 looks the same once its marker is lost.
+    tensors.pop(prefix + "weight_shape", None)
+    if not scale.is_floating_point() or bits not in range(1, 9):
+        raise ValueError(f"scales of {scale.dtype} with {bits} bits are not a format that this release reads")
+    block = _block(arguments, shape, scale)
+    parts = {"scale": scale.reshape(math.ceil(shape[0] / block[0]), -1)}
+    if prefix + "weight_zero_point" in tensors:
+        zero = checkpoint.take(prefix + "weight_zero_point")
+        if zero.dtype == torch.int32 and zero.numel() != scale.numel():  # Packed down the rows.
+            zero = unpack_bits(_words(zero.t()), bits, len(parts["scale"])).t()
+        if not arguments.get("symmetric", False) or (not zero.is_meta and zero.float().any()):
+            parts["zero"] = zero.to(torch.int8).reshape(parts["scale"].shape)
+    elif arguments.get("symmetric") is False:
+        raise ValueError(f"{prefix}weight_zero_point is missing")
+    if prefix + "weight_g_idx" in tensors:
+        order = checkpoint.take(prefix + "weight_g_idx", shape[1]).flatten().int()
+        if order.is_meta or (order != -1).any():  # All -1 stands for the plain order.
+            if not order.is_meta and not 0 <= order.min() <= order.max() < parts["scale"].shape[1]:
+                raise ValueError("its weight_g_idx names groups that it does not have")
+            parts["g_idx"] = order
+    elif arguments.get("actorder") in ("group", "dynamic", True):
+        raise ValueError(f"{prefix}weight_g_idx is missing")
+    parts |= {name: checkpoint.take(prefix + name) for name in _STATIC_INPUT if prefix + name in tensors}
+    settings: dict[str, Any] = {"block": block}
+    if scheme.get("input_activations"):
+        settings["activations"] = scheme["input_activations"]
+    if is_fp8:
+        parts.pop("zero", None)
+        settings["kind"] = next((kind for kind, dtype in DTYPES.items() if dtype == data.dtype), "e4m3")
+    else:
+        settings["bits"] = bits
+    weight = Packed(BLOCK_FP8 if is_fp8 else AFFINE, shape, UNSTATED_DTYPE, data, parts, settings)
+    if data.is_floating_point() and data.element_size() > 1:
+        return replace(weight, dtype=data.dtype, codes=given_scales.round_blocks(data, weight))
+    if is_fp8:
+        return replace(weight, codes=data.view(torch.uint8))
+    if data.dtype == torch.int8 and bits < 8 and not data.is_meta and (data >> bits - 1).add(1).bitwise_and(~1).any():
+        raise ValueError(f"its values do not fit the {bits} bits that the config states")
+    return replace(weight, codes=pack_bits(data, bits) if data.dtype == torch.int8 else _words(data))
+
+
+def _read_microscaled(
+    checkpoint: Checkpoint, prefix: str, scheme: Mapping[str, Any], data: Tensor, scale: Tensor
+) -> Packed:
+    arguments, tensors = scheme.get("weights", {}), checkpoint.tensors
+    rows, columns = len(data), data.shape[1] * (2 if data.dtype == torch.uint8 else 1)
+    like = Packed("", (rows, columns), UNSTATED_DTYPE, data, {})
+    is_nvfp4 = prefix + "weight_global_scale" in tensors
+    if scale.shape != (rows, columns / (16 if is_nvfp4 else 32)):
+        raise ValueError(f"its scales of shape {tuple(scale.shape)} do not fit, or weight_global_scale is missing")
+    if (
+        not arguments
+        and data.dtype != torch.uint8
+        and scale.shape == (round_up(rows, 128), round_up(columns, 128) // 32)
+    ):
+        raise ValueError(_NO_CONFIG)  # ComfyUI's swizzled scales would have this shape too.
+    if prefix + "weight_zero_point" in tensors:
+        del tensors[prefix + "weight_zero_point"]  # These formats have none, but an uncompressed model stores zeros.
+    if scale.element_size() > 1:
+        scale = given_scales.as_bytes(scale, "e4m3" if is_nvfp4 else "e8m0")
+    blocks, weight_only = scale.view(torch.uint8), not scheme.get("input_activations")
+    divisor = checkpoint.take(prefix + "weight_global_scale", 1).float().reshape(()) if is_nvfp4 else 1
+    if data.element_size() > 1:
+        scales = fp8_to_float(blocks, "e4m3" if is_nvfp4 else "e8m0") / divisor
+        rounded = given_scales.round_microscaled(data, scales, arguments["num_bits"])
+        data = rounded if arguments["num_bits"] == 8 else pack_nibbles(rounded, high_first=False)
+    if is_nvfp4:
+        key, static = prefix + "input_global_scale", {}
+        if key in tensors:
+            static, weight_only = (
+                {"input_scale": 1 / checkpoint.take(key, 1).float().reshape(())},
+                weight_only and bool(scheme),
+            )
+        return moves.nvfp4(like, data, blocks, torch.reciprocal(torch.as_tensor(divisor)), weight_only, **static)
+    if data.dtype == torch.uint8:
+        return replace(like, layout=MXFP4, codes=data, parts={"block_scale": blocks})
+    if data.dtype != torch.float8_e4m3fn:
+        raise ValueError(f"MX values of {data.dtype} are not a format that this release reads")
+    return moves.mxfp8(like, data.view(torch.uint8), blocks, weight_only)
+
+
+def _read_as(checkpoint: Checkpoint, prefix: str, scheme: Mapping[str, Any]) -> Packed:
+    arguments = scheme.get("weights", {})
+    data = checkpoint.take(prefix + ("weight_packed" if prefix + "weight_packed" in checkpoint.tensors else "weight"))
+    scale = checkpoint.take(prefix + "weight_scale")
+    if data.ndim != 2 or not data.numel() or not scale.numel():
+        raise ValueError(f"a weight of shape {tuple(data.shape)} is not that of a Linear layer or a table")
+    if data.is_floating_point() and data.element_size() > 1 and not arguments:
+        raise ValueError(f"it has scales beside a float weight, but {_NO_CONFIG}")
+    microscaled = data.dtype == torch.uint8 or scale.dtype in (torch.uint8, torch.float8_e8m0fnu)
+    if arguments.get("type") == "float" and data.element_size() > 1:
+        microscaled |= arguments["num_bits"] == 4 or "uint8" in str(arguments.get("scale_dtype"))
+    return (_read_microscaled if microscaled else _read_blocks)(checkpoint, prefix, scheme, data, scale)
+
+
+def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
+    if prefix + "weight_scale_2" in checkpoint.tensors:
+        raise ValueError("it is NVFP4 from NVIDIA Model Optimizer, or ComfyUI's without its marker, and the two differ")
+    *others, last = schemes_for(checkpoint.config, prefix.rstrip(".")) or [{}]
+    # Groups may target classes, which a file does not record. The one that the tensors fit is the layer's.
+    for scheme in others:
+        before = {key: value for key, value in checkpoint.tensors.items() if key.startswith(prefix)}
+        try:
+            return _read_as(checkpoint, prefix, scheme)
+        except ValueError:
+            checkpoint.tensors.update(before)
+    return _read_as(checkpoint, prefix, last)
+
+
+def _write_blocks(weight: Packed) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    parts, settings, (rows, columns) = weight.parts, weight.settings, weight.shape
+    (height, width), bits, scale = settings["block"], settings.get("bits", 8), parts["scale"]
+    arguments = {
+        "num_bits": bits,
+        "type": "int" if weight.layout == AFFINE else "float",
+        "symmetric": "zero" not in parts,
+    }
+    if (height, width) == (rows, columns) and rows > 1:
+        arguments, scale = arguments | {"strategy": "tensor"}, scale.reshape(1)
+    elif height > 1:
+        arguments |= {"strategy": "block", "block_structure": [height, width]}
+    elif width == columns:
+        arguments["strategy"] = "channel"
+    else:
+        arguments |= {"strategy": "group", "group_size": width}
+    tensors = {"weight_scale": scale} | {name: parts[name] for name in _STATIC_INPUT if name in parts}
+    if "g_idx" in parts:
+        tensors["weight_g_idx"], arguments["actorder"] = parts["g_idx"], "group"
+    if "zero" in parts:
+        tensors["weight_zero_point"] = parts["zero"].reshape(scale.shape)
+    if weight.layout == BLOCK_FP8:
+        name, tensors["weight"] = "float-quantized", weight.codes.view(DTYPES[settings["kind"]])
+    elif bits == 8 and "activations" in settings:
+        name, tensors["weight"] = "int-quantized", unpack_bits(weight.codes, 8, columns)
+    else:
+        name, tensors["weight_packed"] = "pack-quantized", weight.codes.view(torch.int32)
+        tensors["weight_shape"] = torch.tensor(weight.shape, device="cpu")
+        if "zero" in parts and height == 1:
+            tensors["weight_zero_point"] = pack_bits(parts["zero"].t(), bits).view(torch.int32).t()
+    return tensors, {"format": name, "weights": arguments, "input_activations": settings.get("activations")}
+
+
+def _write_microscaled(weight: Packed) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    parts, (rows, columns) = weight.parts, weight.shape
+    group, bits = (16 if weight.layout == NVFP4 else 32), (8 if weight.layout == MXFP8 else 4)
+    blocks = parts["block_scale"] if weight.layout == MXFP4 else unswizzle(parts["block_scale"], rows, columns // group)
+    arguments = {"num_bits": bits, "type": "float", "symmetric": True, "group_size": group}
+    arguments |= {"strategy": "group", "scale_dtype": "torch.uint8"}
+    codes, activations = weight.codes[:rows], None
+    if weight.layout == MXFP4:
+        name, tensors = "mxfp4-pack-quantized", {"weight_packed": codes, "weight_scale": blocks}
+    elif weight.layout == MXFP8:
+        name, tensors = "mxfp8-quantized", {"weight": codes.view(torch.float8_e4m3fn), "weight_scale": blocks}
+        activations = arguments | {"dynamic": True}
+    else:
+        arguments |= {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
+        name, tensors = "nvfp4-pack-quantized", {"weight_packed": moves.swap_halves(codes)}
+        tensors |= {
+            "weight_scale": blocks.view(torch.float8_e4m3fn),
+            "weight_global_scale": 1 / parts["scale"].reshape(1),
+        }
+        if "input_scale" in parts and not weight.settings.get("full_precision"):
+            tensors["input_global_scale"] = 1 / parts["input_scale"].reshape(1)
+            activations = arguments | {"dynamic": "local"}
+    activations = None if weight.settings.get("full_precision") else activations
+    return tensors, {"format": name, "weights": arguments, "input_activations": activations}
+
+
+def _write(weight: Packed) -> Stored:
+    tensors, scheme = (_write_blocks if weight.layout in (AFFINE, BLOCK_FP8) else _write_microscaled)(weight)
+    return Stored(tensors, {SCHEME: json.dumps(scheme)})
+
+
+COMPRESSED_TENSORS = register_dialect(Dialect("compressed-tensors", (AFFINE, BLOCK_FP8), _find, _read, _write, gather))

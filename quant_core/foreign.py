@@ -1,0 +1,63 @@
+"""Name what a file is when it is not something that can be read, so that no tensor is dropped in silence."""
+
+import re
+from collections.abc import Collection, Mapping
+
+import torch
+from torch import Tensor
+
+from .errors import QuantError, some
+
+_FORMATS = (
+    (r"\.(wscales|smooth_factor|proj_down)$", "Nunchaku (SVDQuant)"),
+    (r"\.qweight$", "GPTQ or AWQ"),
+    (r"\.weight\._data", "optimum-quanto"),
+    (r"\.W_q$", "HQQ"),
+    (r"\.(trellis|q_weight)$", "ExLlama"),
+    (r"\.(svd_up|svd_down)$", "SDNQ"),
+)
+_STRAY = re.compile(
+    r"(^|\.)(weight_(scale|packed|zero_point|global_scale|g_idx|shape|s_rel|s_channel|blocks|format)\w*|_weight_\w+|"
+    r"scale_(weight|input)|input_(global_)?scale|SCB|quantized_weight_\w+|weight\.(\w+absmax|absmax|\w*quant_\w+).*)$"
+)
+_KINDS = (
+    (r"lora_(up|down|A|B)|\.lora\.|lokr_w|hada_w", "a LoRA. Load it with Load LoRA"),
+    (
+        r"^(vae\.|first_stage_model\.)?(decoder\.(conv_in|conv1|up|middle)|post_quant_conv)",
+        "a VAE. Load it with Load VAE",
+    ),
+)
+
+
+def refuse_other_formats(keys: Collection[str], config: Mapping[str, object]) -> None:
+    for pattern, name in _FORMATS:
+        if key := next(filter(re.compile(pattern).search, keys), None):
+            if name == "GPTQ or AWQ" and config.get("quant_method") in ("gptq", "awq"):
+                name = str(config["quant_method"]).upper()
+            raise QuantError(
+                f"The layer {key.rpartition('.')[0]} is in the format of {name}, which Quant Core does not read. "
+                "Use that format's own loader, or quantize the float model."
+            )
+
+
+def refuse_strays(tensors: Mapping[str, Tensor]) -> None:
+    """After every dialect has taken its own, no codes and no scales may be left."""
+    codes = (torch.int8, torch.uint8, torch.int32)
+    strays = [
+        key
+        for key, tensor in tensors.items()
+        if _STRAY.search(key) or (key.endswith(".weight") and tensor.ndim > 1 and tensor.dtype in codes)
+    ]
+    if strays:
+        raise QuantError(
+            f"{some(strays)} must be part of a quantized layer, but its scales, codes or marker are missing, or its "
+            "format is one that Quant Core does not read. Fetch the file again, or use the loader it was made for."
+        )
+
+
+def mistaken_kind(keys: Collection[str]) -> str:
+    """A sentence if the keys are those of something that is no model, else nothing."""
+    for pattern, kind in _KINDS:
+        if any(map(re.compile(pattern).search, keys)):
+            return f" It looks like {kind}."
+    return ""

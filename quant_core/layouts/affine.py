@@ -1,0 +1,69 @@
+"""Integers and fp8 with a scale for each block of the matrix, as compressed-tensors has them.
+
+The setting `block` is a block's rows and columns; those at the edges may be partial. `activations` is the file's
+description of how inputs were rounded, if they were. It is kept for saving; these layouts multiply in float.
+"""
+
+import torch
+from torch import Tensor
+
+from ..packed import Packed
+from .base import Layout, register_layout
+from .codes import fp8_to_float, round_up
+
+
+def pack_bits(values: Tensor, bits: int) -> Tensor:
+    """Signed values as a stream of fields along each row, lowest bits first, each offset by half its range.
+
+    Rows are padded to whole 32-bit words. The result is uint8.
+    """
+    columns = values.shape[1]
+    fields = (values.to(torch.int16) + (1 << bits - 1)).to(torch.uint8)
+    fields = torch.nn.functional.pad(fields, (0, -columns % 32))
+    if bits == 4:
+        fields = fields[:, 0::2] | fields[:, 1::2] << 4
+    elif bits != 8:
+        stream = torch.stack([fields >> bit & 1 for bit in range(bits)], dim=-1).reshape(len(fields), -1, 8)
+        fields = sum((stream[..., bit] << bit for bit in range(1, 8)), start=stream[..., 0])
+    return fields[:, : round_up(columns * bits, 32) // 8].contiguous()
+
+
+def unpack_bits(data: Tensor, bits: int, columns: int) -> Tensor:
+    """The inverse of `pack_bits`, as int8."""
+    if bits == 4:
+        data = torch.stack((data & 15, data >> 4), dim=-1).flatten(1)
+    elif bits != 8:
+        stream = torch.stack([data >> bit & 1 for bit in range(8)], dim=-1).flatten(1)
+        stream = stream[:, : columns * bits].reshape(len(data), columns, bits)
+        data = sum((stream[..., bit] << bit for bit in range(1, bits)), start=stream[..., 0])
+    return (data[:, :columns] - (1 << bits - 1)).view(torch.int8)
+
+
+def scale_blocks(values: Tensor, weight: Packed) -> Tensor:
+    """`(values - zero) * scale`, in place. With `g_idx`, column j belongs to block `g_idx[j]`."""
+    (height, width), (rows, columns), parts = weight.settings["block"], values.shape, weight.parts
+    for name, apply in (("zero", Tensor.sub_), ("scale", Tensor.mul_)):
+        if name not in parts:
+            continue
+        part = parts[name].float()
+        if height > 1 and len(part) > 1:
+            part = part.repeat_interleave(height, 0)[:rows]
+        if "g_idx" in parts:
+            apply(values, part.index_select(1, parts["g_idx"]))
+        elif columns % width:
+            apply(values, part.repeat_interleave(width, 1)[:, :columns])
+        else:
+            apply(values.unflatten(1, (-1, width)), part.unsqueeze(-1))
+    return values
+
+
+def _integer(weight: Packed) -> Tensor:
+    return scale_blocks(unpack_bits(weight.codes, weight.settings["bits"], weight.shape[1]).float(), weight)
+
+
+def _fp8(weight: Packed) -> Tensor:
+    return scale_blocks(fp8_to_float(weight.codes, weight.settings["kind"]), weight)
+
+
+AFFINE = register_layout(Layout("grouped_int", _integer, by_row=True, label="int{bits}, blocks of {block}"))
+BLOCK_FP8 = register_layout(Layout("block_fp8", _fp8, by_row=True, label="fp8, blocks of {block}"))

@@ -1,0 +1,27 @@
+"""What a file may declare. Each limit is far above any real model, and is checked before anything is allocated."""
+
+from collections.abc import Sequence
+
+HEADER_BYTES = 100 * 1000 * 1000
+"""A file's header, a shard index or a config.json. It is the limit of safetensors itself."""
+TENSORS = 200_000
+SIDE = 1 << 31
+ELEMENTS = 1 << 36
+DIMENSIONS = 8
+MARKER_BYTES = 1 << 16
+"""A tensor that holds JSON."""
+METADATA_VALUES = 4_000_000
+"""All of a GGUF file's metadata together. The largest tokenizers take about a million."""
+
+
+def check_count(count: int) -> None:
+    if count > TENSORS:
+        raise ValueError(f"it declares {count} tensors, and the limit is {TENSORS}")
+
+
+def check_shape(name: str, shape: Sequence[int]) -> None:
+    elements = 1
+    for side in shape[: DIMENSIONS + 1]:
+        elements *= max(side, 1)
+    if len(shape) > DIMENSIONS or elements > ELEMENTS or any(not 0 <= side <= SIDE for side in shape):
+        raise ValueError(f"{name} declares the shape {tuple(shape[: DIMENSIONS + 1])}, which is past the limits")

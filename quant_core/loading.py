@@ -1,0 +1,82 @@
+"""Fill a module from a checkpoint of any dialect."""
+
+from collections.abc import Collection
+from typing import Any, TypeVar
+
+from comfy_kitchen.tensor import QuantizedTensor
+from torch import Tensor, nn
+
+from .checkpoint import Location, naming, open_checkpoint, packed_if_fp8
+from .devices import CPU
+from .dialects.base import KEY_PREFIXES
+from .errors import QuantError, some
+from .foreign import mistaken_kind
+from .layers import QuantEmbedding, QuantLinear, fitted, replace_module
+from .registry import QUANT_METHODS
+from .tensor import as_parameter, is_packed, to_float, unwrap
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def _fitting(tensors: dict[str, Tensor], wanted: Collection[str]) -> dict[str, Tensor]:
+    prefix = max(KEY_PREFIXES, key=lambda prefix: sum(prefix + key in tensors for key in wanted))
+    return {key.removeprefix(prefix): value for key, value in tensors.items()}
+
+
+def _takes_packed(layer: nn.Module) -> bool:
+    """Other modules, and tables that do more than look up, get the decoded weight."""
+    plain_table = isinstance(layer, nn.Embedding) and type(layer).forward is nn.Embedding.forward and not layer.max_norm
+    return isinstance(layer, nn.Linear | QuantEmbedding) or plain_table
+
+
+def _packed_layer(layer: Any, weight: QuantizedTensor) -> nn.Module:
+    if isinstance(layer, nn.Embedding):
+        return QuantEmbedding(weight, layer.padding_idx)
+    method = QUANT_METHODS.get(unwrap(weight).method)
+    return QuantLinear(weight, layer.bias, method.backend if method else "")
+
+
+def load_prequantized(model: M, path: Location) -> M:
+    """Fill `model`, which may be on the meta device. The file decides which Linear and Embedding layers are packed.
+
+    Each tensor keeps the model's dtype and device. On an error the model is unchanged.
+    """
+    opened, current = open_checkpoint(path, fast=True), model.state_dict(keep_vars=True)
+    tensors = _fitting(opened.tensors, current)
+    with naming(opened.name):
+        filled = {id(current[key]) for key in tensors if key in current}
+        missing = [key for key, value in current.items() if key not in tensors and id(value) not in filled]
+        unexpected = [key for key in tensors if key not in current]
+        if missing or unexpected:
+            faults = [f"{verb} {some(keys)}" for verb, keys in (("lacks", missing), ("also holds", unexpected)) if keys]
+            raise QuantError(f"It {' and '.join(faults)}. Check that it belongs to this model.{mistaken_kind(tensors)}")
+        for key, value in tensors.items():
+            tensors[key] = fitted(
+                packed_if_fp8(value) if key.endswith(".weight") else value, tuple(current[key].shape), key
+            )
+
+    _fill(model, current, tensors)
+    return model
+
+
+def _fill(model: nn.Module, current: dict[str, Tensor], tensors: dict[str, Tensor]) -> None:
+    loaded: dict[int, Tensor] = {}  # By the tensor that it replaces, so that tied weights stay tied.
+    for key, value in tensors.items():
+        like = current[key]
+        # Copied, so that the model does not depend on a mapped file, which could then not be replaced on Windows.
+        loaded[id(like)] = as_parameter(value.clone(), CPU if like.is_meta else like.device, like.dtype)
+    layers = []
+    for key, like in current.items():
+        path, _, name = key.rpartition(".")
+        layer, value = model.get_submodule(path), loaded[id(like)]
+        if is_packed(value) and name == "weight" and path and _takes_packed(layer):
+            layers.append((layer, value))
+            continue
+        if is_packed(value):
+            value = as_parameter(to_float(value, like.dtype))
+        if name in layer._parameters:
+            setattr(layer, name, value.requires_grad_(like.requires_grad))
+        else:
+            setattr(layer, name, value.data)
+    for layer, weight in layers:
+        replace_module(model, layer, _packed_layer(layer, weight))

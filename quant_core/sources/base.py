@@ -1,0 +1,47 @@
+"""What every container gives."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ..limits import HEADER_BYTES
+
+ENDINGS = (".safetensors", ".sft", ".gguf", ".pth")
+
+
+@dataclass
+class Source:
+    tensors: dict[str, Tensor]
+    """Mapped, and not yet read."""
+    metadata: dict[str, str] = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=dict)
+    """The `quantization_config` of a config.json."""
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > HEADER_BYTES:
+        raise ValueError(f"{path.name} is larger than the limit of {HEADER_BYTES} bytes")
+    try:
+        value = json.loads(path.read_bytes())  # From bytes, json recognises UTF-16 and byte-order marks.
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path.name} is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise ValueError(f"{path.name} is not a JSON object")
+    return value
+
+
+def refuse_other_content(path: Path) -> bytes:
+    """The file's first bytes, unless they show what a failed download leaves behind."""
+    with path.open("rb") as file:
+        start = file.read(512)
+    text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if not start:
+        raise ValueError("it is empty")
+    if text.startswith(b"version https://git-lfs"):
+        raise ValueError("it is a Git LFS pointer, not the model that it points to")
+    if text.startswith((b"<!doctype", b"<html", b"<head", b"<?xml", b"<body", b'{"error"')):
+        raise ValueError("it is a web page that was saved in place of the model")
+    return start
