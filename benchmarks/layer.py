@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
@@ -47,7 +48,7 @@ def size_and_error(device: torch.device) -> None:
     rows = []
     for method in QUANT_METHODS:
         try:
-            packed = QuantizeConfig(method).quantize_model(nn.Sequential(layer))[0].float()
+            packed: Any = QuantizeConfig(method).quantize_model(nn.Sequential(layer))[0].float()
         except QuantError:
             rows.append([f"`{method}`", "cannot run here", ""])
             continue

@@ -17,6 +17,8 @@ from quant_core.registry import QUANT_METHODS, Option, QuantMethodSpec, build_ba
 
 CATEGORY = "quantization"
 Rules = io.Custom("QUANT_RULES")
+HIDDEN = [io.Hidden.prompt, io.Hidden.unique_id]
+"""For `as_sent`."""
 COMPUTE_DEVICES = ["auto", "cpu"]
 _NAMES_HELP = (
     "Layer names, between commas or line ends. A name may be the dotted end of a layer's name (mlp.0) or a parent "
@@ -58,7 +60,7 @@ def method_input(with_keep: bool = False) -> Any:
     ]
     tooltip = (
         "How the layers are packed. The default halves their size with little loss; fouroversix_nvfp4 brings them to "
-        "28%. Files of both, and of every comfy_kitchen method, open in ComfyUI without this pack."
+        "28%. Diffusion models made with these, or any comfy_kitchen method, open in ComfyUI without this pack."
     )
     if with_keep:
         choices.append(io.DynamicCombo.Option(KEEP, []))
@@ -110,13 +112,20 @@ def prefix_input(default: str) -> Any:
     )
 
 
-def parse_rule(method: Mapping[str, Any] | str | None, targets: str, excludes: str, with_keep: bool = False) -> Rule:
-    """`method` is the dynamic combo's value. ComfyUI passes none when the choice is not in the list."""
-    options = {"method": method} if method is None or isinstance(method, str) else dict(method)
+def as_sent(node: Any, method: Mapping[str, Any] | str | None) -> dict[str, Any]:
+    """The dynamic combo's value, with whatever ComfyUI dropped from the prompt because it is not in the list."""
+    given = {"method": method} if method is None or isinstance(method, str) else dict(method)
+    hidden = getattr(node, "hidden", None)
+    sent = (getattr(hidden, "prompt", None) or {}).get(getattr(hidden, "unique_id", None), {}).get("inputs", {})
+    dropped = {key.removeprefix("method."): value for key, value in sent.items() if key.partition(".")[0] == "method"}
+    return dropped | {key: value for key, value in given.items() if value is not None}
+
+
+def parse_rule(method: Mapping[str, Any], targets: str, excludes: str, with_keep: bool = False) -> Rule:
+    options = dict(method)
     name, offered = options.pop("method", None), offered_methods() + [KEEP] * with_keep
     if name not in offered:
-        cause = "The chosen method is unknown" if name is None else f"The method {name!r} is unknown to this node"
-        raise QuantError(f"{cause}. Choose one of: {', '.join(offered)}.")
+        raise QuantError(f"The method {name!r} is unknown to this node. Choose one of: {', '.join(offered)}.")
     rule = Rule(str(name), options, Names.parse(targets), Names.parse(excludes))
     rule.backend()
     return rule

@@ -3,7 +3,8 @@
 from comfy_api.latest import io
 
 from . import inputs
-from .host.loading import file_names, load_model
+from .host.loading import load_model
+from .host.model_files import model_names
 
 
 class LoadPrequantized(io.ComfyNode):
@@ -17,8 +18,8 @@ class LoadPrequantized(io.ComfyNode):
             inputs=[
                 io.Combo.Input(
                     "model_name",
-                    file_names("diffusion_models"),
-                    tooltip="A file in models/diffusion_models or output/diffusion_models.",
+                    model_names("diffusion_models"),
+                    tooltip="A file or a folder of shards in diffusion_models, or an all-in-one checkpoint.",
                 )
             ],
             outputs=[

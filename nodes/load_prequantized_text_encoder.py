@@ -3,7 +3,8 @@
 from comfy_api.latest import io
 
 from . import inputs
-from .host.loading import file_names, load_text_encoders
+from .host.loading import load_text_encoders
+from .host.model_files import model_names
 from .host.text_encoders import clip_types
 
 NONE = "none"
@@ -12,7 +13,7 @@ NONE = "none"
 class LoadPrequantizedTextEncoder(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        names = file_names("text_encoders")
+        names = model_names("text_encoders")
         more = "A further encoder, quantized or float, for a model that uses several."
         return io.Schema(
             node_id="QuantCoreLoadPrequantizedTextEncoder",

@@ -20,6 +20,7 @@ class MixedQuantRules(io.ComfyNode):
                 inputs.method_input(with_keep=True),
                 inputs.rules_input("The rules so far."),
             ],
+            hidden=list(inputs.HIDDEN),
             outputs=[inputs.Rules.Output("rules", tooltip="For Quantize Model, or for the next rule.")],
         )
 
@@ -31,4 +32,6 @@ class MixedQuantRules(io.ComfyNode):
         method: dict[str, Any] | None = None,
         rules: Any = None,
     ) -> io.NodeOutput:
-        return io.NodeOutput((*(rules or ()), inputs.parse_rule(method, target_modules, exclude_modules, True)))
+        return io.NodeOutput(
+            (*(rules or ()), inputs.parse_rule(inputs.as_sent(cls, method), target_modules, exclude_modules, True))
+        )

@@ -20,6 +20,7 @@ class QuantizeModel(io.ComfyNode):
                 io.Model.Input("model", tooltip="It is not changed. LoRAs that it has are merged in before rounding."),
                 *inputs.quantize_inputs(),
             ],
+            hidden=list(inputs.HIDDEN),
             outputs=[
                 io.Model.Output(tooltip="LoRAs that are added to it apply at full strength."),
                 inputs.report_output(),
@@ -38,6 +39,6 @@ class QuantizeModel(io.ComfyNode):
         method: dict[str, Any] | None = None,
         rules: Any = None,
     ) -> io.NodeOutput:
-        rule = inputs.parse_rule(method, target_modules, exclude_modules)
+        rule = inputs.parse_rule(inputs.as_sent(cls, method), target_modules, exclude_modules)
         patcher, report = quantize(model, rule, rules or (), protect_sensitive, inputs.on_cpu(compute_device))
         return io.NodeOutput(patcher, str(report), ui={"text": [str(report)]})

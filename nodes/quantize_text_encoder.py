@@ -21,6 +21,7 @@ class QuantizeTextEncoder(io.ComfyNode):
                 io.Clip.Input("clip", tooltip="It is not changed. LoRAs that it has are merged in before rounding."),
                 *inputs.quantize_inputs(),
             ],
+            hidden=list(inputs.HIDDEN),
             outputs=[
                 io.Clip.Output(tooltip="LoRAs that are added to it apply at full strength."),
                 inputs.report_output(),
@@ -39,6 +40,6 @@ class QuantizeTextEncoder(io.ComfyNode):
         method: dict[str, Any] | None = None,
         rules: Any = None,
     ) -> io.NodeOutput:
-        rule = inputs.parse_rule(method, target_modules, exclude_modules)
+        rule = inputs.parse_rule(inputs.as_sent(cls, method), target_modules, exclude_modules)
         patcher, report = quantize(clip.patcher, rule, rules or (), protect_sensitive, inputs.on_cpu(compute_device))
         return io.NodeOutput(with_patcher(clip, patcher), str(report), ui={"text": [str(report)]})

@@ -4,7 +4,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from . import inputs
+from . import inputs, written
 from .host.saving import save_text_encoders
 
 DEFAULT_PREFIX = "clip/quantized"
@@ -29,4 +29,10 @@ class SaveQuantizedTextEncoder(io.ComfyNode):
 
     @classmethod
     def execute(cls, clip: Any, filename_prefix: str = DEFAULT_PREFIX) -> io.NodeOutput:
-        return io.NodeOutput(ui=save_text_encoders(clip, filename_prefix).ui())
+        saved = save_text_encoders(clip, filename_prefix)
+        written.remember(filename_prefix, saved.files)
+        return io.NodeOutput(ui=saved.ui())
+
+    @classmethod
+    def fingerprint_inputs(cls, filename_prefix: str = DEFAULT_PREFIX, **others: Any) -> int:
+        return written.fingerprint(filename_prefix)

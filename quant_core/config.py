@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .backends import PackedBackend, QuantBackend
 from .devices import Device, usable
 from .errors import QuantError, some
-from .layers import QuantLinear, replace_module
+from .layers import QuantLinear, has_stock_forward, replace_module
 from .measure import check_finite
 from .planning import Names
 from .registry import build_backend
@@ -65,6 +65,8 @@ class _Config:
             return "another library has already quantized it"
         if layer.state_dict().keys() - {"weight", "bias"}:
             return "it holds more than a weight and a bias"
+        if not has_stock_forward(layer):
+            return "it has a forward of its own"
         return backend.unfit((layer.out_features, layer.in_features))
 
     def quantize_model(self, model: M, compute_device: Device = None, model_device: Device = None) -> M:

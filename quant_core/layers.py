@@ -1,6 +1,5 @@
 """Modules that hold a packed weight."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -47,12 +46,18 @@ class PackedModule(nn.Module):
                 self._parameters[name] = as_parameter(moved)
         return self
 
-    def __deepcopy__(self: M, memo: dict[int, Any]) -> M:
-        if isinstance(self.weight, QuantizedTensor):  # torch cannot deep-copy one by itself.
-            memo[id(self.weight)] = as_parameter(self.weight.clone())
-        twin = memo[id(self)] = object.__new__(type(self))
-        twin.__dict__.update(copy.deepcopy(self.__dict__, memo))
-        return twin
+    def __getstate__(self) -> dict[str, Any]:
+        """torch can neither pickle nor deep-copy a bare QuantizedTensor."""
+        held = {
+            name: sized(value) if isinstance(value, QuantizedTensor) else value
+            for name, value in self._parameters.items()
+        }
+        return {**vars(self), "_parameters": held}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if isinstance(self.weight, QuantizedTensor):
+            self._parameters["weight"] = as_parameter(self.weight)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         for name, value in self._parameters.items():
@@ -126,9 +131,16 @@ def has_bias(layer: nn.Module) -> bool:
     return getattr(layer, "bias", None) is not None or bool(getattr(layer, "comfy_need_lazy_init_bias", False))
 
 
+def has_stock_forward(layer: nn.Module) -> bool:
+    """Whether a packed layer would do all that this Linear does. Some models make their routers Linear subclasses."""
+    plain = isinstance(layer, PackedModule) or type(layer).forward.__module__ in ("comfy.ops", nn.Linear.__module__)
+    return plain and "forward" not in vars(layer)
+
+
 def replace_module(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
-    """Put `new` in every place that holds `old`, so that a shared layer stays shared."""
+    """Put `new` in every place that holds `old`, so that a shared layer stays shared. It keeps its hooks."""
     new.train(old.training)
+    vars(new).update({name: hooks for name, hooks in vars(old).items() if name.startswith("_forward_")})
     for parent in list(model.modules()):
         for name, child in parent._modules.items():
             if child is old:

@@ -11,7 +11,7 @@ from .devices import CPU
 from .dialects.base import KEY_PREFIXES
 from .errors import QuantError, some
 from .foreign import mistaken_kind
-from .layers import QuantEmbedding, QuantLinear, fitted, replace_module
+from .layers import QuantEmbedding, QuantLinear, fitted, has_stock_forward, replace_module
 from .registry import QUANT_METHODS
 from .tensor import as_parameter, is_packed, to_float, unwrap
 
@@ -26,7 +26,7 @@ def _fitting(tensors: dict[str, Tensor], wanted: Collection[str]) -> dict[str, T
 def _takes_packed(layer: nn.Module) -> bool:
     """Other modules, and tables that do more than look up, get the decoded weight."""
     plain_table = isinstance(layer, nn.Embedding) and type(layer).forward is nn.Embedding.forward and not layer.max_norm
-    return isinstance(layer, nn.Linear | QuantEmbedding) or plain_table
+    return plain_table or (isinstance(layer, nn.Linear | QuantEmbedding) and has_stock_forward(layer))
 
 
 def _packed_layer(layer: Any, weight: QuantizedTensor) -> nn.Module:

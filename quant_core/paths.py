@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,12 +10,16 @@ from .errors import QuantError
 
 _FORBIDDEN = re.compile(r'[<>:"|?*\x00-\x1f]')
 _DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
+_DATES = {"year": "%Y", "month": "%m", "day": "%d", "hour": "%H", "minute": "%M", "second": "%S"}
+"""What ComfyUI's own save nodes replace in a prefix."""
 _LONGEST_NAME = 200
 
 
 def resolve_prefix(folder: Path, prefix: str) -> Path:
     """The path that `prefix` names inside `folder`. Windows' rules apply everywhere, so that workflows travel."""
-    parts = prefix.strip().replace("\\", "/").removesuffix(".safetensors").split("/")
+    now = time.localtime()
+    dated = re.sub(f"%({'|'.join(_DATES)})%", lambda match: time.strftime(_DATES[match[1]], now), prefix)
+    parts = dated.strip().replace("\\", "/").removesuffix(".safetensors").split("/")
     problem = ""
     if not parts[-1].strip("."):
         problem = "has no file name"

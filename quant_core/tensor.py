@@ -72,6 +72,12 @@ class SizedTensor(QuantizedTensor):
     def nbytes(self) -> int:
         return true_bytes(self)
 
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.copy_.default and not isinstance(args[0], QuantizedTensor):
+            return args[0].copy_(args[1].dequantize())  # A float layer is loading this weight.
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
     def detach(self) -> "SizedTensor":
         """nn.Parameter() insists that this keeps the class. ComfyUI's Control-LoRA makes Parameters of these."""
         return sized(self)

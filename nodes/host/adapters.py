@@ -64,6 +64,17 @@ class Adapter:
         return (flat.addmm(hidden, up) if x.requires_grad else flat.addmm_(hidden, up)).view(output.shape)
 
 
+@dataclass(frozen=True)
+class Merger:
+    """A weight function for an output head. To generate text, ComfyUI fetches its weight and skips its `forward`."""
+
+    key: str
+    patches: Sequence[Patch]
+
+    def __call__(self, weight: Tensor) -> Tensor:
+        return merged(self.key, weight, self.patches).to(weight.dtype)
+
+
 def _patched_shape(patch: Patch, shape: tuple[int, ...]) -> tuple[int, ...]:
     offset = patch[3]
     return shape if offset is None else tuple(offset[2] if d == offset[0] else side for d, side in enumerate(shape))
@@ -98,12 +109,15 @@ def _factors(patch: Patch, shape: tuple[int, ...]) -> tuple[Tensor, Tensor] | No
         return None
     alpha, offset = patch[1].weights[2], patch[3]
     up, down = pair[0].float() * (patch[0] * (1 if alpha is None else alpha / len(pair[1]))), pair[1]
+    # The scale moves into `up`, so that the product with `down` cannot overflow float16. A power of two rounds nothing.
+    size = down.float().norm(dim=1).clamp(min=1e-20).mul(8).log2().ceil().exp2()
+    up, down = up * size, down.float() / size.unsqueeze(1)
     if offset is not None:
         margins = (offset[1], shape[offset[0]] - offset[1] - offset[2])
         if offset[0] == 0:
             up = torch.nn.functional.pad(up, (0, 0, *margins))
         else:
-            down = torch.nn.functional.pad(down.float(), margins)
+            down = torch.nn.functional.pad(down, margins)
     return up, down
 
 

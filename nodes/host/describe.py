@@ -7,21 +7,20 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import nn
 
 from quant_core.kernels import describe_kernel
+from quant_core.layouts import label
 from quant_core.report import Report, Row
 from quant_core.tensor import is_packed, true_bytes, unwrap
 
 from .detection import opens_in_stock, root_of, source_metadata
-from .layers import PackedLinear, is_linear
+from .layers import TOKEN_TABLES, PackedLinear, is_linear
 from .patcher import compute_dtype
-
-_TOKEN_TABLES = ("token_embedding", "shared", "embed_tokens", "embed_tokens_per_layer", "word_embeddings")
 
 
 def candidates(root: nn.Module, with_tables: bool) -> dict[str, Any]:
     """The layers that a report lists. Other tables, such as those of positions, are read without a look-up."""
 
     def is_table(name: str, module: nn.Module) -> bool:
-        return with_tables and isinstance(module, nn.Embedding) and name.rpartition(".")[2] in _TOKEN_TABLES
+        return with_tables and isinstance(module, nn.Embedding) and name.rpartition(".")[2] in TOKEN_TABLES
 
     return {name: module for name, module in root.named_modules() if is_linear(module) or is_table(name, module)}
 
@@ -29,7 +28,7 @@ def candidates(root: nn.Module, with_tables: bool) -> dict[str, Any]:
 def method_of(weight: Any) -> str:
     """Empty for a float weight."""
     if is_packed(weight):
-        return unwrap(weight).method or unwrap(weight).layout
+        return unwrap(weight).method or label(unwrap(weight))
     return weight._layout_cls if isinstance(weight, QuantizedTensor) else ""
 
 

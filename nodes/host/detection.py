@@ -11,10 +11,12 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
-from quant_core import files, state
+from quant_core import state
 from quant_core.dialects.comfyui import format_of
 from quant_core.errors import QuantError
 from quant_core.layouts.float8 import FP8
+from quant_core.packed import Packed
+from quant_core.sources import open_source
 from quant_core.tensor import is_packed, unwrap
 
 
@@ -35,13 +37,13 @@ def source_metadata(patcher: Any) -> dict[str, str]:
     if hasattr(patcher.model, "quant_core_metadata"):
         return patcher.model.quant_core_metadata
     paths = source_paths(patcher)
-    if len(paths) == 1:
-        with contextlib.suppress(QuantError):  # A .ckpt has none.
-            return state.without_quantization(files.read_header(paths[0])[1])
+    if len(paths) == 1 and paths[0].suffix.lower() in (".safetensors", ".sft"):
+        with contextlib.suppress(QuantError):  # It may have been deleted since.
+            return state.without_quantization(open_source(paths[0], headers_only=True).metadata)
     return {}
 
 
-def _detect(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> object:
+def detect(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> object:
     try:
         return comfy.model_detection.detect_unet_config(tensors, "", metadata=dict(metadata))
     except Exception:  # Whatever it trips over, the stock loader would too.
@@ -65,12 +67,12 @@ class _Watched(dict[str, Tensor]):
 def widths_read(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> set[str]:
     """The weights whose width decides which model ComfyUI builds, found by halving each one that it looks at."""
     watched = _Watched(tensors)
-    config = _detect(watched, metadata)
+    config = detect(watched, metadata)
     found = set()
     for key in watched.read:
         if key in tensors and tensors[key].ndim == 2:
             rows, columns = tensors[key].shape
-            if _detect({**tensors, key: torch.empty(rows, columns // 2, device="meta")}, metadata) != config:
+            if detect({**tensors, key: torch.empty(rows, columns // 2, device="meta")}, metadata) != config:
                 found.add(key)
     return found
 
@@ -88,16 +90,28 @@ def stored_forms(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def is_recognised(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bool:
     """Whether the stock loader builds the same model from the saved file as from the true shapes."""
-    return _detect(stored_forms(tensors), metadata) == _detect(tensors, metadata)
+    return detect(stored_forms(tensors), metadata) == detect(tensors, metadata)
+
+
+def _stock_runs(weight: Packed) -> bool:
+    """ComfyUI multiplies fp8 with a scale per row wrongly."""
+    if weight.layout == FP8 and weight.parts["scale"].numel() > 1:
+        return False
+    return format_of(weight) in comfy.quant_ops.QUANT_ALGOS
 
 
 def has_stock_layouts(tensors: Mapping[str, Tensor]) -> bool:
     quantized = [value for value in tensors.values() if isinstance(value, QuantizedTensor)]
-    return all(map(is_packed, quantized)) and all(
-        format_of(weight) in comfy.quant_ops.QUANT_ALGOS
-        and (weight.layout != FP8 or weight.parts["scale"].numel() == 1)
-        for weight in map(unwrap, quantized)
-    )
+    return all(is_packed(weight) and _stock_runs(unwrap(weight)) for weight in quantized)
+
+
+def builds(tensors: Mapping[str, Tensor], metadata: Mapping[str, str], model_config: Any) -> bool:
+    """Whether ComfyUI would build the given configuration from these tensors."""
+    detected = detect(tensors, metadata)
+    found = None if detected is None else comfy.model_detection.model_config_from_unet_config(detected, tensors, "")
+    if found is None or type(found) is not type(model_config):
+        return False
+    return all(found.unet_config.get(key) == value for key, value in model_config.unet_config.items() if key != "dtype")
 
 
 def opens_in_stock(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bool:

@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from quant_core.adoption import adopt
 from quant_core.errors import QuantError
 from quant_core.kernels import linear
-from quant_core.layers import PackedModule, QuantLinear, look_up
+from quant_core.layers import PackedModule, QuantLinear, has_stock_forward, look_up
 from quant_core.tensor import as_parameter, is_packed
 
-from .adapters import Adapter
+from .adapters import Adapter, Merger
 
+TOKEN_TABLES = ("token_embedding", "shared", "embed_tokens", "embed_tokens_per_layer", "word_embeddings")
 _EXTRAS = ("input_scale", "pre_quant_scale")
 
 
@@ -68,9 +69,10 @@ class PackedTable(HostLayer):
 
     def forward_comfy_cast_weights(self, input: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
         adapter, dtype = self.hook_adapter or self.adapter, out_dtype or self.weight.dtype
-        if self.weight_function or (adapter is not None and adapter.dense):
+        functions = [function for function in self.weight_function if not isinstance(function, Merger)]
+        if functions or (adapter is not None and adapter.dense):
             table = self.convert_weight(self.weight) if adapter is None else adapter.patched(self.weight)
-            for function in self.weight_function:
+            for function in functions:
                 table = function(table)
             rows = table[input.to(table.device)].to(input.device, dtype)
         else:
@@ -109,11 +111,6 @@ def is_linear(module: nn.Module) -> bool:
     """ComfyUI's mixed precision Linear is not an nn.Linear."""
     is_mixed = isinstance(module, comfy.ops.CastWeightBiasOp) and hasattr(module, "_orig_shape")
     return isinstance(module, nn.Linear) or (is_mixed and len(getattr(module, "_orig_shape", ())) == 2)
-
-
-def has_stock_forward(module: nn.Module) -> bool:
-    own = isinstance(module, HostLayer) or type(module).forward.__module__ in ("comfy.ops", nn.Linear.__module__)
-    return own and "forward" not in vars(module)
 
 
 def adopted_layers(model: nn.Module) -> Iterator[tuple[nn.Module, nn.Module]]:

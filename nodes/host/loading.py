@@ -1,112 +1,57 @@
-"""Build a model around packed weights. No float weight is made for a quantized layer."""
+"""Build a model or text encoders around packed weights. No float weight is made for a quantized layer."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import comfy.model_management
-import comfy.ops
 import comfy.sd
 import comfy.utils
 import folder_paths
 import torch
-from comfy_kitchen.tensor import QuantizedTensor
-from torch import Tensor, nn
+from torch import Tensor
 
-from quant_core import files, state
+from quant_core.checkpoint import Opened, naming
 from quant_core.errors import QuantError, some
-from quant_core.layers import fitted
+from quant_core.foreign import mistaken_kind
 from quant_core.report import Report
-from quant_core.tensor import as_parameter
+from quant_core.tensor import is_packed, sized
 
 from .describe import describe
-from .layers import PackedLinear, packed_layer
+from .key_names import in_comfyui_names
+from .model_files import open_model
+from .operations import Deferred, Ledger, operations
 from .patcher import derive
 from .text_encoders import clip_type, kind_of, with_patcher
 from .tree import Source, Tree
 
-_ENDINGS = (".safetensors", ".sft")
-_MARKERS = ("v_pred", "ztsnr", "edm_", "model_sampling.")
-"""Keys that say how to sample, and belong to no layer."""
+_MARKERS = ("v_pred", "ztsnr", "edm_", "model_sampling.", "pos_embed")
+"""Keys by which ComfyUI configures a model, and which belong to no layer."""
+_OTHER_PARTS = re.compile(
+    r"(vae|first_stage_model|text_encoders?\w*|cond_stage_model|conditioner|audio_vae|vocoder|text_embedding_projection)\."
+)
+_OPTIONAL = re.compile(r"text_projection|lm_head|logit_scale|position_ids|visual|vision|audio|multi_modal|embed_vision")
+"""Parts that published text encoders often leave out."""
+_ENCODER_IN_CHECKPOINT = re.compile(
+    r"((?:text_encoders\.\w+|cond_stage_model|conditioner\.embedders\.\d+)\.transformer\.)"
+)
 
 
-def file_names(folder: str) -> list[str]:
-    return [name for name in folder_paths.get_filename_list(folder) if name.lower().endswith(_ENDINGS)]
+def _for_any_module(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A module that is not one of ours copies its weight, and for that a packed one has to decode itself."""
+    return {key: sized(value) if is_packed(value) else value for key, value in tensors.items()}
 
 
-def _read(folder: str, name: str) -> tuple[dict[str, Tensor], dict[str, str]]:
-    found = folder_paths.get_full_path(folder, name)
-    if found is None:
-        raise QuantError(f"{name} is not in ComfyUI's {folder} folders. Put it there, and refresh the node's list.")
-    dtypes, metadata = files.read_header(Path(found))
-    # ComfyUI's reader lets DynamicVRAM stream straight from the file, but does not know E8M0.
-    own_reader = "F8_E8M0" in dtypes.values()
-    tensors = files.read_file(Path(found))[0] if own_reader else comfy.utils.load_torch_file(found)
-    return state.unflatten(tensors, metadata), state.without_quantization(metadata)
-
-
-@dataclass
-class _Ledger:
-    """torch's own lists of missing and unexpected keys, which ComfyUI only logs."""
-
-    missing: list[str] = field(default_factory=list)
-    unexpected: list[str] = field(default_factory=list)
-
-
-def _operations(ledger: _Ledger) -> type:
-    class Deferred(nn.Module):
-        """Built on the meta device. Takes the checkpoint's tensors as they are, and becomes packed if they are."""
-
-        weight: Any
-
-        def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-            return self if self.weight.is_meta else super()._apply(fn, recurse)
-
-        def _load_from_state_dict(self, tensors: dict[str, Any], prefix: str, *rest: Any) -> None:
-            ledger.missing, ledger.unexpected = rest[2:4]
-            own = {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
-            weight = own.get("weight")
-            packed = isinstance(weight, QuantizedTensor)
-            strange = [prefix + name for name in own if name not in ("weight", "bias")]
-            if strange or (weight is not None and not weight.is_floating_point()):
-                raise QuantError(
-                    f"{some(strange) or prefix + 'weight'} is part of a quantized format that this release does not "
-                    "read, or the file has lost its metadata. Use the loader that the file was made for."
-                )
-            for name, current in self._parameters.items():
-                if current is None:
-                    ledger.unexpected.extend([prefix + name] if name in own else [])
-                elif name not in own:
-                    ledger.missing.append(prefix + name)
-                elif packed and name == "weight":
-                    # fp8 is how ComfyUI stores a model, not a dtype that a packed weight can present.
-                    dtype = current.dtype if current.dtype.itemsize > 1 else None
-                    self.weight = as_parameter(fitted(weight, tuple(current.shape), prefix + name), dtype=dtype)
-                elif own[name].shape != current.shape:
-                    raise QuantError(
-                        f"{prefix}{name} has the shape {tuple(own[name].shape)}, but ComfyUI's model for this file "
-                        f"needs {tuple(current.shape)}. Update ComfyUI, or fetch the file again."
-                    )
-                else:
-                    self._parameters[name] = as_parameter(own[name], dtype=current.dtype)
-            if packed and isinstance(self, nn.Embedding):
-                packed_layer(self, self.weight)
-            elif packed:
-                self.__class__ = PackedLinear
-
-    class Operations(comfy.ops.manual_cast):
-        class Linear(Deferred, comfy.ops.manual_cast.Linear):
-            def __init__(
-                self, in_features: int, out_features: int, bias: bool = True, device: Any = None, dtype: Any = None
-            ) -> None:
-                super().__init__(in_features, out_features, bias, "meta", dtype)
-
-        class Embedding(Deferred, comfy.ops.manual_cast.Embedding):
-            def __init__(self, *args: Any, device: Any = None, **kwargs: Any) -> None:
-                super().__init__(*args, device="meta", **kwargs)
-
-    return Operations
+@contextmanager
+def _shapes_checked() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "size mismatch" not in str(error):
+            raise
+        detail = next(line.strip() for line in str(error).splitlines() if "size mismatch" in line)
+        raise QuantError(f"It does not fit ComfyUI's model: {detail} Update ComfyUI, or fetch it again.") from error
 
 
 def _finish(patcher: Any, metadata: dict[str, str]) -> Any:
@@ -115,56 +60,91 @@ def _finish(patcher: Any, metadata: dict[str, str]) -> Any:
     return derive(patcher, tree, {})
 
 
-def load_model(name: str) -> tuple[Any, Report]:
-    tensors, metadata = _read("diffusion_models", name)
-    ledger = _Ledger()
-    options = {"custom_operations": _operations(ledger)}
-    patcher = comfy.sd.load_diffusion_model_state_dict(tensors, options, metadata=dict(metadata))
+def _parts(keys: Iterable[str]) -> str:
+    return some(dict.fromkeys(key.partition(".")[0] for key in keys))
+
+
+def _build_model(opened: Opened) -> tuple[Any, list[str]]:
+    inside, outside = in_comfyui_names(opened.tensors, opened.metadata)
+    ledger, patcher = Ledger(), None
+    # ComfyUI takes these beginnings for a prefix, unless there is a longer one in front.
+    outer = "model.diffusion_model." if any(key.startswith(("model.", "net.")) for key in inside) else ""
+    markers = {key: opened.tensors[key] for key in outside if key.startswith(_MARKERS)}
+    tensors = {outer + key: value for key, value in _for_any_module(markers | inside).items()}
+    if inside:
+        with _shapes_checked():
+            options = {"custom_operations": operations(ledger)}
+            patcher = comfy.sd.load_diffusion_model_state_dict(tensors, options, metadata=dict(opened.metadata))
     if patcher is None:
-        raise QuantError(
-            f"ComfyUI does not recognise {name} as a diffusion model. Update ComfyUI; or, if it is a text encoder, "
-            "use Load Prequantized Text Encoder."
-        )
+        hint = mistaken_kind(opened.tensors) or " Update ComfyUI, or choose another file."
+        if kind_of(opened.tensors):
+            hint = " It is a text encoder: use Load Prequantized Text Encoder."
+        raise QuantError(f"ComfyUI does not recognise it as a diffusion model.{hint}")
     parameters = dict(patcher.model.diffusion_model.named_parameters())
-    if missing := [key for key in ledger.missing if key in parameters]:
-        raise QuantError(f"{name} lacks {some(missing)}. The file is incomplete: fetch or save it again.")
-    if unexpected := [key for key in ledger.unexpected if not key.startswith(_MARKERS)]:
+    if missing := [key for key in ledger.missing() if key in parameters]:
+        raise QuantError(f"It lacks {some(missing)}. The file is incomplete: fetch or save it again.")
+    # ComfyUI removes from `tensors` all that it uses.
+    strays = [*ledger.unexpected(), *(key for key in tensors if not outer), *outside]
+    if strays := [key for key in strays if not key.startswith(_MARKERS) and not _OTHER_PARTS.match(key)]:
         raise QuantError(
-            f"{name} holds {some(unexpected)}, for which ComfyUI's model has no place. "
+            f"It holds {some(strays)}, for which ComfyUI's model has no place. "
             "Update ComfyUI, or use the loader that the file was made for."
         )
-    patcher = _finish(patcher, metadata)
-    return patcher, describe(patcher, {})
+    return patcher, [key for key in outside if key not in markers]
+
+
+def load_model(name: str) -> tuple[Any, Report]:
+    opened = open_model("diffusion_models", name)
+    with naming(opened.name):
+        patcher, others = _build_model(opened)
+    patcher = _finish(patcher, opened.metadata)
+    report = describe(patcher, {})
+    if others:
+        report.facts.append(f"Not loaded, as they are not part of the diffusion model: {_parts(others)}.")
+    return patcher, report
+
+
+def _encoders_in(opened: Opened) -> list[dict[str, Tensor]]:
+    """One, or those of an all-in-one checkpoint."""
+    found: dict[str, dict[str, Tensor]] = {}
+    for key, value in opened.tensors.items():
+        if match := _ENCODER_IN_CHECKPOINT.match(key):
+            found.setdefault(match[1], {})[key.removeprefix(match[1])] = value
+    shared = {
+        key.removeprefix("text_encoders."): v for key, v in opened.tensors.items() if key.endswith("spiece_model")
+    }
+    return [_for_any_module(tensors | shared) for tensors in found.values() or [opened.tensors]]
 
 
 def load_text_encoders(names: Sequence[str], kind: str) -> tuple[Any, Report]:
-    kind_of_clip = clip_type(kind)
-    contents = [_read("text_encoders", name) for name in names]
-    if not any(kind_of(tensors) for tensors, _ in contents):
-        raise QuantError(
-            f"ComfyUI does not recognise {some(names)} as a text encoder. For a model, use Load Prequantized."
-        )
-    offered = sum(isinstance(value, QuantizedTensor) for tensors, _ in contents for value in tensors.values())
+    kind_of_clip, ledger = clip_type(kind), Ledger()
+    files = [open_model("text_encoders", name) for name in names]
+    contents = [tensors for opened in files for tensors in _encoders_in(opened)]
+    offered = sum(is_packed(value) for tensors in contents for value in tensors.values())
     options = {
-        "custom_operations": _operations(_Ledger()),
+        "custom_operations": operations(ledger),
         "initial_device": comfy.model_management.text_encoder_offload_device(),
     }
-    embeddings = folder_paths.get_folder_paths("embeddings")
-    clip = comfy.sd.load_text_encoder_state_dicts(
-        [tensors for tensors, _ in contents], embeddings, kind_of_clip, options
-    )
-    model = clip.patcher.model
-    used = sum(isinstance(weight, QuantizedTensor) for weight in model.parameters())
-    if offered and not used:
-        raise QuantError(f"The type {kind} has no place for the encoder in {some(names)}. Choose the model's type.")
-    # ComfyUI goes on without a layer that the files lack, such as a projection or a vision tower.
-    absent = [key for key, tensor in model.named_parameters() if tensor.is_meta]
-    for key in absent:
+    with naming(" and ".join(opened.name for opened in files)), _shapes_checked():
+        if not any(map(kind_of, contents)):
+            hint = mistaken_kind(contents[0]) or " For a diffusion model, use Load Prequantized."
+            raise QuantError(f"ComfyUI does not recognise it as a text encoder.{hint}")
+        embeddings = folder_paths.get_folder_paths("embeddings")
+        clip = comfy.sd.load_text_encoder_state_dicts(contents, embeddings, kind_of_clip, options)
+        model = clip.patcher.model
+        if offered and not any(map(is_packed, model.parameters())):
+            raise QuantError(f"The type {kind} has no place for this encoder. Choose the model's type.")
+        if missing := [key for key in ledger.missing() if not _OPTIONAL.search(key)]:
+            raise QuantError(
+                f"It lacks {some(missing)}. The file is incomplete, or the type {kind} is not its model's."
+            )
+    for key in [key for key, tensor in model.named_parameters() if tensor.is_meta]:
         comfy.utils.set_attr_param(model, key, torch.zeros_like(model.get_parameter(key), device="cpu"))
-    patcher = _finish(clip.patcher, contents[0][1] if len(contents) == 1 else {})
+    empty = [name for name, module in model.named_modules() if isinstance(module, Deferred) and module.is_empty]
+    patcher = _finish(clip.patcher, files[0].metadata if len(files) == 1 else {})
     report = describe(patcher, {})
-    if absent:
-        report.warnings.append(f"the files lack {some(absent)}, which are left at zero.")
-    if used < offered:
-        report.warnings.append(f"the type {kind} does not use {offered - used} of the files' quantized layers.")
+    if empty:
+        report.warnings.append(f"the files lack {some(empty)}, which are left at zero.")
+    if unused := [key for key in ledger.unexpected() if key not in ("spiece_model", "tekken_model")]:
+        report.facts.append(f"Not used by the type {kind}: {some(unused)}.")
     return with_patcher(clip, patcher), report

@@ -14,11 +14,15 @@ from comfy.patcher_extension import CallbacksMP
 from torch import Tensor, nn
 
 from quant_core.errors import QuantError
+from quant_core.kernels.choice import warn_once
 
-from .adapters import Patch, build_adapter, merged
+from .adapters import Merger, Patch, build_adapter, merged
 from .layers import HostLayer, PackedLinear, is_linear
 from .tree import Source, Tree
 
+_DENSE_BYTES_PER_WEIGHT = 12
+"""A decoded float32 weight, a patch of that size, and their sum."""
+_CACHED_HOOK_SETS = 4
 _CALLBACK_KEY = "quant_core"
 
 
@@ -63,41 +67,55 @@ class PackedPatcher(ModelPatcher):
     def _patches_of(self, key: str) -> list[Patch]:
         return (self._all_patches or self.patches).get(key, [])
 
-    def _bind(self, device: torch.device | None) -> None:
-        layers = packed_layers(self.model)
-        dtype = compute_dtype(self)
+    def _bind(self) -> int:
+        """Give each packed layer its adapter. Returns the memory that they need while the model runs."""
+        layers, dtype = packed_layers(self.model), compute_dtype(self)
         if getattr(self.model, "quant_core_bound", None) != (self.patches_uuid, dtype):
             self._unbind()
             for key, layer in layers.items():
-                layer.adapter = build_adapter(key, layer.weight, self._patches_of(key), dtype)
+                if not key.endswith("lm_head.weight"):
+                    layer.adapter = build_adapter(key, layer.weight, self._patches_of(key), dtype)
             self.model.quant_core_bound = (self.patches_uuid, dtype)
-        # ComfyUI does not count the adapters, so they take room on the device only if there is some to spare.
-        device = device or self.offload_device
+        adapted = [(layer.adapter, layer.weight.numel()) for layer in layers.values() if layer.adapter is not None]
+        decoded = max((count for adapter, count in adapted if adapter.dense), default=0)
+        return sum(adapter.nbytes for adapter, _ in adapted) + _DENSE_BYTES_PER_WEIGHT * decoded
+
+    def _place(self, device: torch.device) -> None:
+        """ComfyUI does not count the adapters, so they go to the device only if it has room to spare."""
+        layers = packed_layers(self.model)
         adapters = [layer.adapter for layer in layers.values() if layer.adapter is not None]
         needed = sum(a.nbytes for a in adapters if a.up is not None and a.up.device != device)
-        if needed and self.get_free_memory(device) < needed + comfy.model_management.minimum_inference_memory():
+        spare = comfy.model_management.minimum_inference_memory()
+        if needed and device != self.offload_device and self.get_free_memory(device) < needed + spare:
+            warn_once(f"there is no room on {device} for the LoRAs, so they are copied to it at every step.")
             device = self.offload_device
-        for layer in layers.values():
+        for key, layer in layers.items():
             layer.adapter = None if layer.adapter is None else layer.adapter.to(device)
+            if (isinstance(layer, nn.Embedding) or key.endswith("lm_head.weight")) and self._patches_of(key):
+                others = [function for function in layer.weight_function if not isinstance(function, Merger)]
+                layer.weight_function = [Merger(key, self._patches_of(key)), *others]
 
     def _unbind(self) -> None:
         for layer in packed_layers(self.model).values():
             layer.adapter = None
+            layer.weight_function = [function for function in layer.weight_function if not isinstance(function, Merger)]
         self.model.quant_core_bound = None
 
-    def load(self, device_to: torch.device | None = None, *args: Any, **kwargs: Any) -> Any:
+    def load(
+        self, device_to: torch.device | None = None, lowvram_model_memory: float = 0, *args: Any, **kwargs: Any
+    ) -> Any:
+        reserved = self._bind()
+        budget = max(lowvram_model_memory - reserved, 0.1) if lowvram_model_memory else 0
         with self._packed_keys_hidden():
-            result = super().load(device_to, *args, **kwargs)
-        try:
-            self._bind(device_to)
-        except BaseException:
-            self.unpatch_model(self.offload_device)  # Or the next run would find it loaded, without the patches.
-            raise
+            result = super().load(device_to, budget, *args, **kwargs)
+        self._place(device_to or self.offload_device)
         return result
 
     def partially_unload(self, *args: Any, **kwargs: Any) -> Any:
         with self._packed_keys_hidden():
-            return super().partially_unload(*args, **kwargs)
+            freed = super().partially_unload(*args, **kwargs)
+        self._place(self.offload_device)
+        return freed
 
     def unpatch_model(self, device_to: torch.device | None = None, unpatch_weights: bool = True) -> Any:
         if unpatch_weights:
@@ -129,12 +147,28 @@ class PackedPatcher(ModelPatcher):
 
     def patch_hooks(self, hooks: Any) -> None:
         super().patch_hooks(hooks)
-        hooked = super().get_combined_hook_patches(hooks)
-        for key, layer in packed_layers(self.model).items():
-            layer.hook_adapter = None
-            if key in hooked:
-                adapter = build_adapter(key, layer.weight, self._patches_of(key) + hooked[key], compute_dtype(self))
-                layer.hook_adapter = adapter
+        layers, hooked = packed_layers(self.model), super().get_combined_hook_patches(hooks)
+        # Positive and negative prompts may have different hooks, which then alternate at every step.
+        cache = self.__dict__.setdefault("_hook_adapters", {})
+        which = (self.patches_uuid, *((key, patch[0], id(patch[1])) for key in hooked for patch in hooked[key]))
+        if which not in cache:
+            if len(cache) >= _CACHED_HOOK_SETS:
+                cache.clear()
+            dtype, keys = compute_dtype(self), hooked.keys() & layers.keys()
+            built = {
+                key: build_adapter(key, layers[key].weight, self._patches_of(key) + hooked[key], dtype) for key in keys
+            }
+            # `hooked` is kept so that the ids in the key stay taken.
+            cache[which] = (
+                {key: adapter and adapter.to(layers[key].weight.device) for key, adapter in built.items()},
+                hooked,
+            )
+        for key, layer in layers.items():
+            layer.hook_adapter = cache[which][0].get(key)
+
+    def clear_cached_hook_weights(self) -> None:
+        super().clear_cached_hook_weights()
+        self.__dict__.pop("_hook_adapters", None)
 
     def unpatch_hooks(self, *args: Any, **kwargs: Any) -> None:
         super().unpatch_hooks(*args, **kwargs)

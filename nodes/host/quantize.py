@@ -2,8 +2,7 @@
 
 import functools
 import logging
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import comfy.model_management
@@ -17,6 +16,7 @@ from quant_core.backends import PackedBackend, QuantBackend
 from quant_core.backends.packed import COMPUTE_DTYPES
 from quant_core.devices import CPU, on_device_or_cpu
 from quant_core.errors import QuantError
+from quant_core.layers import has_stock_forward
 from quant_core.layouts.float8 import FP8
 from quant_core.measure import check_finite, relative_error
 from quant_core.planning import GENERIC, TEXT_ENCODER, Layer, Preset, Rule, make_plan, preset_for
@@ -26,7 +26,7 @@ from quant_core.tensor import as_parameter, is_packed, to_float, unwrap, wrap
 from .adapters import Patch, merged, merged_dtype, merged_shape
 from .describe import candidates, describe
 from .detection import root_of, source_metadata, widths_read
-from .layers import PackedLinear, float_layer, has_stock_forward, packed_layer
+from .layers import PackedLinear, float_layer, packed_layer
 from .patcher import compute_dtype, derive, open_tree
 from .progress import progress
 from .text_encoders import encoders_of
@@ -66,9 +66,10 @@ def _is_stock(module: Any, quantized: bool) -> bool:
     return quantized or not others or module.weight.dtype.itemsize > 1
 
 
-def _make_room(device: torch.device, shapes: Iterable[Sequence[int]]) -> None:
+def _make_room(patcher: Any, device: torch.device) -> None:
+    """Call this before the tree is copied: the copy would hold on to whatever ComfyUI then moves off the device."""
     if device.type != "cpu":
-        largest = max(map(math.prod, shapes), default=0)
+        largest = max((weight.numel() for weight in patcher.model.parameters()), default=0)
         comfy.model_management.free_memory(largest * _WORKING_BYTES_PER_WEIGHT, device)
 
 
@@ -116,6 +117,8 @@ def _merge_into_float(tree: Tree, key: str, patches: Sequence[Patch], dtype: tor
 
 
 def quantize(patcher: Any, main: Rule, rules: Sequence[Rule], protect: bool, on_cpu: bool) -> tuple[Any, Report]:
+    device, dtype = CPU if on_cpu else patcher.load_device, compute_dtype(patcher)
+    _make_room(patcher, device)
     tree = open_tree(patcher)
     root, prefix = root_of(tree.model)
     modules = candidates(root, with_tables=patcher.is_clip)
@@ -135,8 +138,6 @@ def quantize(patcher: Any, main: Rule, rules: Sequence[Rule], protect: bool, on_
     plan = make_plan(layers, main, rules, preset if protect else None, patcher.load_device)
 
     work = [decision for decision in plan.decisions if decision.backend]
-    device, dtype = CPU if on_cpu else patcher.load_device, compute_dtype(patcher)
-    _make_room(device, (decision.layer.shape for decision in work))
     outcomes: dict[str, dict[str, Any]] = {d.layer.name: {"note": d.reason} for d in plan.decisions}
     float_keys = sorted(patches.keys() - {keys[decision.layer.name] for decision in work})
     with progress(len(work) + len(float_keys)) as advance:
@@ -182,10 +183,10 @@ def dequantize(patcher: Any, dtype: torch.dtype | None) -> Any:
     """Patches pass on unchanged. A dtype of None means the one that the model computes in."""
     if not any(isinstance(weight, QuantizedTensor) for weight in patcher.model.parameters()):
         return patcher.clone()
+    _make_room(patcher, patcher.load_device)
     tree = open_tree(patcher)
     tree.model.quant_core_metadata = source_metadata(patcher)
     layers = [module for module in tree.model.modules() if isinstance(module, PackedLinear)]
-    _make_room(patcher.load_device, (layer.weight.shape for layer in layers))
     with progress(len(layers)) as advance:
         for layer in layers:
             job = functools.partial(_decode, layer.weight, dtype or compute_dtype(patcher), patcher.offload_device)

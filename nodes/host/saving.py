@@ -22,7 +22,7 @@ from quant_core.tensor import as_parameter, is_packed, unwrap
 
 from .adapters import merged, merged_dtype, merged_shape
 from .describe import opens_with
-from .detection import has_stock_layouts, opens_in_stock, root_of, source_metadata
+from .detection import builds, has_stock_layouts, opens_in_stock, root_of, source_metadata
 from .guard import Guard, encoder_guard, model_guard
 from .layers import is_linear
 from .patcher import compute_dtype
@@ -122,14 +122,23 @@ def _lines(path: Path, contents: Contents, quantize_node: str) -> list[str]:
 def _unsaved(patcher: Any, model: nn.Module, saved: tuple[str, ...]) -> list[str]:
     names = [name for name, _ in model.named_parameters() if not name.startswith(saved) and "logit_scale" not in name]
     lines = [f"Warning: not saved, as such a file has no place for them: {some(names)}."] if names else []
-    if patcher.weight_wrapper_patches or any(patcher.injections.values()):
-        lines.append("Warning: bypass LoRAs and other patches that act while sampling are not in the file.")
+    if patcher.weight_wrapper_patches or patcher.forced_hooks or any(patcher.injections.values()):
+        lines.append(
+            "Warning: hooks, bypass LoRAs and other patches that act while the model runs are not in the file."
+        )
     return lines
 
 
-def _sampling_markers(model: Any) -> dict[str, Tensor]:
-    """Tensors by which ComfyUI tells the kinds of SDXL apart. The loader consumed them."""
-    if not isinstance(getattr(model, "model_config", None), comfy.supported_models.SDXL):
+def _prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {prefix + key: value for key, value in tensors.items()}
+
+
+def _markers(model: Any) -> dict[str, Tensor]:
+    """Tensors by which ComfyUI tells the kinds of SDXL and PixArt apart. The loader consumed them."""
+    config = getattr(model, "model_config", None)
+    if isinstance(config, comfy.supported_models.PixArtAlpha) and "input_size" in config.unet_config:
+        return {"pos_embed": torch.empty(1, (config.unet_config["input_size"] // 2) ** 2, 0)}
+    if not isinstance(config, comfy.supported_models.SDXL):
         return {}
     settings, kinds = model.model_config.sampling_settings, comfy.model_base.ModelType
     if model.model_type == kinds.EDM:
@@ -156,14 +165,20 @@ def save_model(patcher: Any, filename_prefix: str) -> Saved:
     _require_quantized(model, "Quantize Model", "ModelSave")
     root, prefix = root_of(model)
     contents, metadata = Contents(patcher, root, prefix), source_metadata(patcher)
+    config, markers = getattr(model, "model_config", None), _markers(model)
+    # ComfyUI knows PixelDiT by a prefix that it strips while loading.
+    inner = next((p for p in ("", "core.") if builds(_prefixed(p, contents.forms) | markers, metadata, config)), None)
+    forms = _prefixed(inner or "", contents.forms)
     # The loader would mistake these beginnings for a prefix.
-    outer = "model.diffusion_model." if any(key.startswith(("model.", "net.")) for key in contents.forms) else ""
-    stock = opens_in_stock(contents.forms, metadata)
-    guard = None if stock else model_guard(contents.forms, metadata, contents.linears, outer)
-    names = {key: outer + key for key in contents.forms}
+    outer = "model.diffusion_model." if any(key.startswith(("model.", "net.")) for key in forms) else ""
+    stock = opens_in_stock(forms, metadata)
+    guard = None if stock else model_guard(forms, metadata, [(inner or "") + name for name in contents.linears], outer)
+    names = {key: outer + (inner or "") + key for key in contents.forms}
     with progress(len(names)) as advance:
-        path = _write(target, contents, names, _sampling_markers(model), metadata, guard, advance)
+        path = _write(target, contents, names, markers, metadata, guard, advance)
     lines = [*_lines(path, contents, "Quantize Model"), opens_with(stock, "Load Diffusion Model", "Load Prequantized")]
+    if inner is None:
+        lines[-1] = "Warning: ComfyUI will not build this same model from the file's tensors. Keep the original file."
     return Saved([path], lines + _unsaved(patcher, model, (prefix,)))
 
 

@@ -76,12 +76,14 @@ class Tree:
         for path, original in self._source.replaced_objects.items():
             if path.startswith(prefix) and "." not in (name := path.removeprefix(prefix)):
                 holder = next((group for group in groups.values() if name in group), state)
-                # A patched method leaves the class's own behind, bound to the module.
-                is_own = getattr(original, "__func__", object()) is getattr(type(module), name, None)
-                if is_own or original is comfy.utils.ATTR_UNSET:
-                    holder.pop(name, None)
-                else:
-                    holder[name] = original
+                holder[name] = original
+                if original is comfy.utils.ATTR_UNSET:
+                    del holder[name]
+        # Another clone's bypass LoRA wraps `forward`. Once removed, any such patch leaves the class's own behind.
+        while hasattr(getattr(state.get("forward"), "__self__", None), "original_forward"):
+            state["forward"] = state["forward"].__self__.original_forward
+        if getattr(state.get("forward"), "__func__", None) is type(module).forward:
+            del state["forward"]
         for name, child in groups["_modules"].items():
             groups["_modules"][name] = None if child is None else self._copy_module(child, f"{prefix}{name}.")
         for group in ("_parameters", "_buffers"):

@@ -43,7 +43,7 @@ def gather(keys: list[str], entries: Mapping[str, str]) -> dict[str, str]:
         return others
     groups = {f"group_{i}": json.loads(text) | {"targets": names} for i, (text, names) in enumerate(targets.items())}
     formats = {group["format"] for group in groups.values()}
-    config = {
+    config: dict[str, Any] = {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",

@@ -66,6 +66,8 @@ def multiply(x: Tensor, weight: Packed, bias: Tensor | None, weight_only: bool =
         raise RuntimeError(f"The input has {x.shape[-1]} features, but the quantized layer takes {columns}.")
     if x.numel() == 0:
         return x.new_empty((*x.shape[:-1], rows))
+    if x.dtype == torch.float64:  # Some kernels would take it for float32.
+        return multiply(x.float(), weight, bias, weight_only).double()
     flat = x.reshape(-1, columns).contiguous()
     bias = None if bias is None else bias.to(x.dtype)
     passed: list[tuple[Kernel, str]] = []

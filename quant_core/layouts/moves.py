@@ -64,7 +64,8 @@ def _from_torchao(weight: Packed) -> Packed | None:
         blocks = unswizzle(blocks, rows, count) if data["is_swizzled_scales"] else blocks.reshape(rows, count)
         if kind == "NVFP4Tensor" and data["block_size"] == 16:
             scale = parts.get("per_tensor_scale", blocks.new_ones((), dtype=torch.float32))
-            static = {"input_scale": parts[k].float().reshape(()) for k in parts if k == "act_per_tensor_scale"}
+            fixed = parts.get("act_per_tensor_scale")
+            static = {} if fixed is None else {"input_scale": fixed.float().reshape(())}
             return nvfp4(weight, weight.codes, blocks, scale, not active, **static)
         if data["block_size"] != 32 or fp8.get("qdata") == "e5m2":
             return None

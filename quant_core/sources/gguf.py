@@ -101,7 +101,8 @@ def read_gguf(path: Path, headers_only: bool) -> Source:
         raise ValueError(f"{cause} ({error})") from error
     if fields.get("split.count", 1) not in (0, 1):
         raise ValueError("it is one part of a split GGUF file, which llama-gguf-split can merge")
-    fixes, tensors = llama_cpp.Fixes(fields), {}
+    fixes = llama_cpp.Fixes(fields)
+    tensors: dict[str, Tensor] = {}
     for entry in reader.tensors:
         stated = fields.get(_SHAPE_PREFIX + entry.name) or reversed(entry.shape.tolist())
         name = fixes.name(entry.name)

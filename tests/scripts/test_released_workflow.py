@@ -20,6 +20,15 @@ def test_the_workflow_of_format_version_1_runs_on_the_real_server(environment, t
         assert layers["double_blocks.0.img_mlp.0"]["options"] == {"scale_rule": "mae"}
         assert layers["double_blocks.0.txt_mlp.2"]["options"] == {"blocksize": 128, "compress_statistics": False}
 
+        saved = server.path_of(outputs["save"]["files"][0])
+        server.run(workflow)
+        assert list(saved.parent.iterdir()) == [saved]
+        saved.unlink()
+        assert server.path_of(server.run(workflow)["save"]["files"][0]).exists()
+
+        workflow["quantize"]["inputs"]["method.blocksze"] = 128
+        with pytest.raises(DevError, match="Unknown option 'blocksze'"):
+            server.run(workflow)
         workflow["quantize"]["inputs"]["method"] = "int9"
-        with pytest.raises(DevError, match=r"method is unknown\. Choose one of"):
+        with pytest.raises(DevError, match="'int9' is unknown"):
             server.run(workflow)

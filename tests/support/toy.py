@@ -8,10 +8,13 @@ from torch import nn
 import quant_core
 
 DATA = Path(__file__).resolve().parent.parent / "data"
+FORMATS = sorted(path for path in (DATA / "formats").iterdir() if path.is_dir())
 NEED_A_GPU = ["torchao_fp8_w8a8", "torchao_int4_w4a8", "torchao_nvfp4_w4a4"]
 METHODS = [name for name in quant_core.QUANT_METHODS if name not in NEED_A_GPU]
 STOCK_METHODS = [name for name in METHODS if name.startswith("comfy_kitchen") or name == "fouroversix_nvfp4"]
-WEIGHT_ONLY = [name for name in METHODS if name.endswith(("a16", "nf4", "_fp4")) or name.startswith("fouroversix")]
+WEIGHT_ONLY = [
+    name for name in METHODS if name.endswith(("a16", "nf4", "_fp4")) or name.startswith(("four", "compressed"))
+]
 ONE_OF_EACH = ["comfy_kitchen_int8_w8a8", "fouroversix_nvfp4", "bitsandbytes_nf4", "torchao_int8_w8a16"]
 
 
@@ -42,6 +45,18 @@ class Toy(nn.Module):
 
     def forward(self, x):
         return self.blocks(x)
+
+
+class Reference(nn.Module):
+    """The model of the checkpoints in `data/formats`."""
+
+    def __init__(self, with_tables=False):
+        super().__init__()
+        attn, mlp = nn.ModuleDict({"qkv": nn.Linear(256, 96)}), nn.ModuleDict({"fc": nn.Linear(128, 64, bias=False)})
+        self.blocks = nn.ModuleList([nn.ModuleDict({"attn": attn, "mlp": mlp})])
+        self.norm = nn.RMSNorm(256)
+        if with_tables:
+            self.tok_embeddings, self.output = nn.Embedding(48, 128), nn.Linear(128, 48, bias=False)
 
 
 def quantized_layer(method, layer, **options):

@@ -1,0 +1,78 @@
+"""Layers for ComfyUI to build a model from. They allocate nothing, and become packed if their weight is."""
+
+from collections.abc import Callable
+from typing import Any
+
+import comfy.ops
+from torch import Tensor, nn
+
+from quant_core.checkpoint import packed_if_fp8
+from quant_core.layers import fitted, has_stock_forward
+from quant_core.tensor import as_parameter, is_packed, to_float
+
+from .layers import TOKEN_TABLES, PackedLinear, packed_layer
+
+
+class Ledger:
+    """torch's own lists of missing and unexpected keys, which ComfyUI only logs. Each load has one pair."""
+
+    def __init__(self) -> None:
+        self.loads: dict[int, tuple[list[str], list[str]]] = {}
+
+    def missing(self) -> list[str]:
+        return [key for missing, _ in self.loads.values() for key in missing]
+
+    def unexpected(self) -> list[str]:
+        return [key for _, unexpected in self.loads.values() for key in unexpected]
+
+
+class Deferred(nn.Module):
+    """Built on the meta device, and takes the checkpoint's tensors without copying them."""
+
+    weight: Any
+    ledger: Ledger
+    is_empty = True
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        return self if self.weight.is_meta else super()._apply(fn, recurse)
+
+    def _load_from_state_dict(self, tensors: dict[str, Any], prefix: str, *rest: Any) -> None:
+        missing, unexpected = self.ledger.loads[id(rest[2])] = rest[2], rest[3]
+        names = [name for name, parameter in self._parameters.items() if parameter is not None]
+        unexpected += [key for key in tensors if key.startswith(prefix) and key.removeprefix(prefix) not in names]
+        missing += [prefix + name for name in names if prefix + name not in tensors]
+        is_table = isinstance(self, nn.Embedding)
+        # Other tables, and layers with a forward of their own, read their weight directly.
+        stays_packed = prefix.rstrip(".").rpartition(".")[2] in TOKEN_TABLES if is_table else has_stock_forward(self)
+        for name in (name for name in names if prefix + name in tensors):
+            current, value = getattr(self, name), tensors[prefix + name]
+            value = fitted(packed_if_fp8(value) if stays_packed else value, tuple(current.shape), prefix + name)
+            if is_packed(value) and not stays_packed:
+                value = to_float(value, value.dtype)
+            # fp8 is how ComfyUI stores a model, not a dtype that a packed weight can present.
+            keep_dtype = is_packed(value) and current.dtype.itemsize == 1
+            self._parameters[name] = as_parameter(value, dtype=None if keep_dtype else current.dtype)
+            self.is_empty = False
+        if is_packed(self.weight) and is_table:
+            packed_layer(self, self.weight)
+        elif is_packed(self.weight):
+            self.__class__ = PackedLinear
+
+
+def operations(own_ledger: Ledger) -> type:
+    class Operations(comfy.ops.manual_cast):
+        class Linear(Deferred, comfy.ops.manual_cast.Linear):
+            ledger = own_ledger
+
+            def __init__(
+                self, in_features: int, out_features: int, bias: bool = True, device: Any = None, dtype: Any = None
+            ) -> None:
+                super().__init__(in_features, out_features, bias, "meta", dtype)
+
+        class Embedding(Deferred, comfy.ops.manual_cast.Embedding):
+            ledger = own_ledger
+
+            def __init__(self, *args: Any, device: Any = None, **kwargs: Any) -> None:
+                super().__init__(*args, device="meta", **kwargs)
+
+    return Operations

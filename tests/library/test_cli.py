@@ -1,0 +1,105 @@
+import json
+import subprocess
+import sys
+
+import producers
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+from toy import DATA, FORMATS, error
+
+from quant_core import QUANT_METHODS, iter_dequantized
+from quant_core.cli import main
+from quant_core.sources import safetensors as reader
+
+each_reference = pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
+NF4 = DATA / "formats" / "bnb_nf4"
+
+
+def run(*arguments):
+    return main([str(argument) for argument in arguments])
+
+
+def test_it_runs_as_a_module():
+    command = [sys.executable, "-m", "quant_core", "methods"]
+    output = subprocess.run(command, cwd=DATA.parent.parent, check=True, capture_output=True, text=True).stdout
+    assert all(name in output for name in QUANT_METHODS)
+
+
+@each_reference
+def test_inspect_reads_only_headers_and_markers(folder, capsys, monkeypatch):
+    class Watched:
+        def __init__(self, *args, **kwargs):
+            self.file = safe_open(*args, **kwargs)
+
+        def __enter__(self):
+            return self
+
+        def __exit__(self, *args):
+            return None
+
+        def __getattr__(self, name):
+            return getattr(self.file, name)
+
+        def get_tensor(self, key):
+            tensor = self.file.get_tensor(key)
+            assert tensor.nbytes < 300, key
+            return tensor
+
+    monkeypatch.setattr(reader.safetensors, "safe_open", Watched)
+    assert run("inspect", folder) == 0
+    line = next(line for line in capsys.readouterr().out.splitlines() if line.startswith("blocks.0.attn.qkv"))
+    assert "96 x 256" in line and 4 <= float(line.split()[-2]) < 9.5
+
+
+@each_reference
+def test_dequantize(folder, tmp_path):
+    assert run("dequantize", folder, tmp_path / "out.safetensors") == 0
+    written, expected = load_file(tmp_path / "out.safetensors"), dict(iter_dequantized(folder))
+    assert written.keys() == expected.keys() and all(torch.equal(written[key], expected[key]) for key in expected)
+
+
+@each_reference
+def test_convert_to_comfyui_is_lossless_or_refused(folder, tmp_path, capsys):
+    fits = any(word in folder.name for word in ("comfy", "nvfp4", "mxfp", "w8a8", "bnb_int8", "fp8_tensor"))
+    assert run("convert", folder, tmp_path / "out.safetensors", "--dialect", "comfyui") == (0 if fits else 1)
+    if not fits:
+        assert "without loss" in capsys.readouterr().err and not list(tmp_path.iterdir())
+        return
+    assert "blocks.0.attn.qkv.comfy_quant" in load_file(tmp_path / "out.safetensors")
+    written = dict(iter_dequantized(tmp_path / "out.safetensors"))
+    assert all(error(written[key], value) < 2e-7 for key, value in iter_dequantized(folder))
+
+
+@each_reference
+def test_convert_to_compressed_tensors_is_lossless_or_refused(folder, tmp_path):
+    fits = not any(word in folder.name for word in ("nf4", "bnb_fp4", "convrot", "kitchen_int8", "q5_1"))
+    assert run("convert", folder, tmp_path / "out", "--dialect", "compressed-tensors") == (0 if fits else 1)
+    if not fits:
+        assert not list(tmp_path.iterdir())
+        return
+    expected, written = dict(iter_dequantized(folder)), dict(iter_dequantized(tmp_path / "out"))
+    assert all(error(written[key], value) < 2e-7 for key, value in expected.items())
+    if not folder.name.endswith(("gidx", "e5m2")):  # The library has dropped the one, and never had the other.
+        config = json.loads((tmp_path / "out" / "config.json").read_text())["quantization_config"]
+        shapes = {key: value.shape for key, value in expected.items() if value.ndim == 2}
+        theirs = producers.read_with_compressed_tensors(
+            load_file(tmp_path / "out" / "model.safetensors"), config, shapes
+        )
+        assert all(error(theirs[key], expected[key]) < 6e-3 for key in shapes)
+
+
+def test_nothing_is_overwritten_without_force_and_the_input_never(tmp_path, capsys):
+    path = tmp_path / "out.safetensors"
+    path.write_bytes(b"mine")
+    assert run("dequantize", NF4, path) == 1 and "--force" in capsys.readouterr().err and path.read_bytes() == b"mine"
+    assert run("dequantize", NF4, path, "--force", "--dtype", "bfloat16") == 0
+    assert load_file(path)["blocks.0.mlp.fc.weight"].dtype == torch.bfloat16
+    for source in (path, tmp_path):
+        assert run("dequantize", source, path, "--force") == 1 and "is the input" in capsys.readouterr().err
+
+
+def test_an_error_is_one_line_without_terminal_codes(tmp_path, capsys):
+    assert run("inspect", tmp_path / "a\x1b[2Jb") == 1
+    assert capsys.readouterr().err.startswith(r"error: a\x1b[2Jb cannot be read: it does not exist")

@@ -1,0 +1,187 @@
+"""A tiny Flux as other programs store it, through Load Prequantized."""
+
+import comfy.utils
+import families
+import host
+import loras
+import producers
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from toy import DATA, error
+
+from quant_core import QuantError
+from quant_core.cli import main
+
+INT4 = {"weights": {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 64, "symmetric": False}}
+
+
+@pytest.fixture
+def models(folder):
+    return folder / "diffusion_models"
+
+
+@pytest.fixture
+def tensors(flux, models):
+    return load_file(models / "flux.safetensors")
+
+
+def split(tensors, everything=False):
+    weights = {key: value for key, value in tensors.items() if value.ndim == 2 and (everything or "_blocks." in key)}
+    return weights, {key: value for key, value in tensors.items() if key not in weights}
+
+
+def write(dialect, models, weights, others):
+    """The name to load, and the decoded weights."""
+    if dialect == "gguf":
+        kinds = dict(zip(weights, ["Q4_0", "Q8_0", "Q5_1", "Q4_1", "Q5_0"] * 9, strict=False))
+        return "m.GGUF", producers.write_gguf(models / "m.GGUF", weights | others, kinds)
+    if dialect == "compressed-tensors":
+        return "my model/model.safetensors", producers.write_compressed_tensors(
+            models / "my model", weights, others, INT4
+        )
+    if dialect == "plain fp8":
+        stored = {key: value.to(torch.float8_e4m3fn) for key, value in weights.items()}
+        metadata, decoded = {}, {key: value.float() for key, value in stored.items()}
+    elif dialect == "torchao":
+        stored, metadata, decoded = producers.torchao(weights, others)
+    elif dialect == "comfyui nvfp4":
+        stored, metadata, decoded = producers.kitchen(weights, "TensorCoreNVFP4Layout", {"format": "nvfp4"})
+    elif dialect == "comfyui int8":
+        marker = {"format": "int8_tensorwise", "full_precision_matrix_mult": True}
+        stored, metadata, decoded = producers.kitchen(weights, "TensorWiseINT8Layout", marker, per_channel=True)
+    else:
+        stored, metadata, decoded = getattr(producers, dialect)(weights)
+    if dialect == "executorch":
+        torch.save(stored | others, models / "m.pth")
+        return "m.pth", decoded
+    save_file(stored | others, models / "模型.sft", metadata or None)
+    return "模型.sft", decoded
+
+
+def listed(node="QuantCoreLoadPrequantized", field="model_name"):
+    options = host.stock.NODE_CLASS_MAPPINGS[node].INPUT_TYPES()["required"][field][1]["options"]
+    return [name.replace("\\", "/") for name in options]
+
+
+def twin_of(models, tensors):
+    save_file({key: value.float().contiguous() for key, value in tensors.items()}, models / "twin.safetensors")
+    return host.load_stock("twin.safetensors")
+
+
+DIALECTS = ["comfyui nvfp4", "comfyui int8", "plain fp8", "bitsandbytes", "torchao", "compressed-tensors", "gguf"]
+
+
+@pytest.mark.parametrize("dialect", [*DIALECTS, "fouroversix", "executorch"])
+def test_it_samples_like_its_decoded_twin_takes_a_lora_and_is_saved(flux, models, tensors, dialect):
+    weights, others = split(tensors)
+    name, decoded = write(dialect, models, weights, others)
+    assert name in listed()
+    model, twin, lora = host.load_prequantized(name), twin_of(models, others | decoded), loras.make(flux, size=0.5)
+    # ExecuTorch rounds activations, and compressed-tensors decodes in bfloat16.
+    limit = {"executorch": 0.03, "compressed-tensors": 0.01}.get(dialect, 1e-4)
+    result, patched = host.sample(model), loras.apply(model, lora)
+    assert error(result, host.sample(twin)) < limit and model.model_size() < 0.45 * twin.model_size()
+    assert error(host.sample(patched), host.sample(loras.apply(twin, lora))) < limit
+    assert torch.equal(host.sample(host.load_prequantized(host.save(model))), result)
+    merged = host.load_prequantized(host.save(patched))
+    assert error(host.sample(merged), host.sample(patched)) < 0.6 * error(result, host.sample(patched))
+    assert merged.model_size() < 0.45 * twin.model_size()
+
+
+def to_diffusers(tensors):
+    """By ComfyUI's own table, read backwards."""
+    table = comfy.utils.flux_to_diffusers({"depth": 1, "depth_single_blocks": 1, "hidden_size": 256})
+    converted = {}
+    for name, target in table.items():
+        key, offset, *change = (target, None) if isinstance(target, str) else target
+        if key in tensors and not name.startswith(
+            (
+                "transformer_blocks.0.ff.linear",
+                "transformer_blocks.0.ff_context.linear",
+                "single_transformer_blocks.0.attn.to_qkv",
+                "single_transformer_blocks.0.attn.to_out",
+            )
+        ):
+            value = tensors[key].narrow(*offset) if offset else tensors[key]
+            converted[name] = (change[0](value) if change else value).clone()
+    return converted
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_diffusers_names_are_joined_without_rounding_again(flux, models, tensors, dialect):
+    weights, others = split(to_diffusers(tensors), everything=True)
+    others["transformer_blocks.0.attn.add_k_proj.weight"] = weights.pop("transformer_blocks.0.attn.add_k_proj.weight")
+    name, decoded = write(dialect, models, weights, others)
+    model, twin, lora = host.load_prequantized(name), twin_of(models, others | decoded), loras.make(flux, size=0.5)
+    limit = 0.01 if dialect == "compressed-tensors" else 1e-4
+    result = host.sample(model)
+    assert error(result, host.sample(twin)) < limit and model.model_size() < 0.35 * twin.model_size()
+    assert error(host.sample(loras.apply(model, lora)), host.sample(loras.apply(twin, lora))) < limit
+    assert torch.equal(host.sample(host.load_prequantized(host.save(model))), result)
+    assert host.sample(host.load_prequantized(host.save(loras.apply(model, lora)))).isfinite().all()
+
+
+@pytest.mark.parametrize("gone", ["to_q", "to_k", "to_v"])
+def test_a_missing_part_of_a_joined_layer_is_refused(models, tensors, gone):
+    converted = to_diffusers(tensors)
+    del converted[f"transformer_blocks.0.attn.{gone}.weight"]
+    save_file(converted, models / "m.safetensors")
+    with pytest.raises(QuantError, match=r"m\.safetensors.*img_attn\.qkv"):
+        host.load_prequantized("m.safetensors")
+
+
+@pytest.mark.parametrize("prefix", ["model.diffusion_model.", "diffusion_model.", "transformer.", "model.", "net."])
+def test_shards_under_a_prefix(models, tensors, prefix):
+    weights, others = split(tensors)
+    stored, _, decoded = producers.bitsandbytes(weights)
+    producers.write_shards(
+        models / "a b" / "transformer", {prefix + k: v for k, v in (stored | others).items()}, "utf-8-sig"
+    )
+    assert listed() == ["a b/transformer", "flux.safetensors"]
+    model = host.load_prequantized("a b/transformer")
+    assert error(host.sample(model), host.sample(twin_of(models, others | decoded))) < 1e-4
+
+
+def test_an_all_in_one_checkpoint_as_forge_saves_it(folder, models, tensors):
+    weights, others = split(tensors, everything=True)
+    stored, _, decoded = producers.bitsandbytes(weights)
+    parts = {"vae.decoder.conv_in.weight": torch.ones(2), "text_encoders.clip_l.logit_scale": torch.ones(())}
+    stored = {f"model.diffusion_model.{key}": value for key, value in (stored | others).items()}
+    save_file(stored | parts, folder / "checkpoints" / "forge.safetensors")
+    assert "checkpoints/forge.safetensors" in listed()
+    model, report = host.run("LoadPrequantized", model_name="checkpoints/forge.safetensors").result
+    assert "not part of the diffusion model: text_encoders, vae" in report
+    assert error(host.sample(model), host.sample(twin_of(models, others | decoded))) < 1e-4
+
+
+def test_a_converted_file_opens_in_the_stock_loader(models, tensors):
+    name, decoded = write("fouroversix", models, *split(tensors))
+    assert main(["convert", str(models / name), str(models / "stock.safetensors"), "--dialect", "comfyui"]) == 0
+    assert (
+        error(host.sample(host.load_stock("stock.safetensors")), host.sample(twin_of(models, tensors | decoded))) < 1e-4
+    )
+
+
+def test_a_gguf_of_a_model_with_convolutions_and_bare_tables(models):
+    family = families.FAMILIES["wan"]
+    tensors = families.random_weights(families.model_on_meta(family).diffusion_model)
+    kinds = {key: "Q8_0" for key, value in tensors.items() if value.ndim > 1}
+    decoded = producers.write_gguf(models / "wan.gguf", tensors, kinds, "wan")
+    results = [
+        host.sample(model, latent=family.latent, positive=host.conditioning(family.context))
+        for model in (host.load_prequantized("wan.gguf"), twin_of(models, decoded))
+    ]
+    assert error(*results) < 1e-4
+
+
+@pytest.mark.parametrize(("key", "message"), [("a.lora_up.weight", "a LoRA"), ("decoder.conv_in.weight", "a VAE")])
+def test_a_lora_or_a_vae_picked_by_mistake(models, key, message):
+    save_file({key: torch.ones(2, 2)}, models / "wrong.safetensors")
+    with pytest.raises(QuantError, match=rf"wrong\.safetensors.*looks like {message}"):
+        host.load_prequantized("wrong.safetensors")
+
+
+def test_a_name_cannot_leave_the_model_folders():
+    with pytest.raises(QuantError, match="is not in ComfyUI's"):
+        host.load_prequantized(str(DATA / "format_1" / "model.safetensors"))
