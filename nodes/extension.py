@@ -3,6 +3,7 @@
 from comfy_api.latest import ComfyExtension, io
 
 from .dequantize_once import DequantizeOnce
+from .load_and_quantize import LoadAndQuantize
 from .load_prequantized import LoadPrequantized
 from .load_prequantized_text_encoder import LoadPrequantizedTextEncoder
 from .mixed_quant_rules import MixedQuantRules
@@ -20,6 +21,7 @@ class QuantCoreExtension(ComfyExtension):
             DequantizeOnce,
             SaveQuantized,
             LoadPrequantized,
+            LoadAndQuantize,
             QuantizeTextEncoder,
             SaveQuantizedTextEncoder,
             LoadPrequantizedTextEncoder,

@@ -5,6 +5,7 @@ from comfy_api.latest import io
 from . import inputs
 from .host.loading import load_model
 from .host.model_files import model_names
+from .panel import with_report
 
 
 class LoadPrequantized(io.ComfyNode):
@@ -32,4 +33,4 @@ class LoadPrequantized(io.ComfyNode):
     @classmethod
     def execute(cls, model_name: str) -> io.NodeOutput:
         patcher, report = load_model(model_name)
-        return io.NodeOutput(patcher, str(report), ui={"text": [str(report)]})
+        return with_report(patcher, report)

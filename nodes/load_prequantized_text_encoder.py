@@ -6,6 +6,7 @@ from . import inputs
 from .host.loading import load_text_encoders
 from .host.model_files import model_names
 from .host.text_encoders import clip_types
+from .panel import with_report
 
 NONE = "none"
 
@@ -46,4 +47,4 @@ class LoadPrequantizedTextEncoder(io.ComfyNode):
     ) -> io.NodeOutput:
         names = [clip_name, *(name for name in (clip_name2, clip_name3, clip_name4) if name and name != NONE)]
         clip, report = load_text_encoders(names, type)
-        return io.NodeOutput(clip, str(report), ui={"text": [str(report)]})
+        return with_report(clip, report)

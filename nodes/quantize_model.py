@@ -6,6 +6,7 @@ from comfy_api.latest import io
 
 from . import inputs
 from .host.quantize import quantize
+from .panel import with_report
 
 
 class QuantizeModel(io.ComfyNode):
@@ -41,4 +42,4 @@ class QuantizeModel(io.ComfyNode):
     ) -> io.NodeOutput:
         rule = inputs.parse_rule(inputs.as_sent(cls, method), target_modules, exclude_modules)
         patcher, report = quantize(model, rule, rules or (), protect_sensitive, inputs.on_cpu(compute_device))
-        return io.NodeOutput(patcher, str(report), ui={"text": [str(report)]})
+        return with_report(patcher, report)

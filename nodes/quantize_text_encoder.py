@@ -7,6 +7,7 @@ from comfy_api.latest import io
 from . import inputs
 from .host.quantize import quantize
 from .host.text_encoders import with_patcher
+from .panel import with_report
 
 
 class QuantizeTextEncoder(io.ComfyNode):
@@ -42,4 +43,4 @@ class QuantizeTextEncoder(io.ComfyNode):
     ) -> io.NodeOutput:
         rule = inputs.parse_rule(inputs.as_sent(cls, method), target_modules, exclude_modules)
         patcher, report = quantize(clip.patcher, rule, rules or (), protect_sensitive, inputs.on_cpu(compute_device))
-        return io.NodeOutput(with_patcher(clip, patcher), str(report), ui={"text": [str(report)]})
+        return with_report(with_patcher(clip, patcher), report)

@@ -1,0 +1,51 @@
+"""Load and Quantize."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from . import inputs
+from .host.loading import load_model
+from .host.model_files import model_names
+from .host.quantize import quantize
+from .panel import with_report
+
+
+class LoadAndQuantize(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="QuantCoreLoadAndQuantize",
+            display_name="Load and Quantize",
+            category=inputs.CATEGORY,
+            description="Quantizes a diffusion model straight from its file, so the float model never has to fit in RAM.",
+            inputs=[
+                io.Combo.Input(
+                    "model_name",
+                    model_names("diffusion_models"),
+                    tooltip="A file or a folder of shards in diffusion_models, or an all-in-one checkpoint.",
+                ),
+                *inputs.quantize_inputs(),
+            ],
+            hidden=list(inputs.HIDDEN),
+            outputs=[
+                io.Model.Output(tooltip="LoRAs that are added to it apply at full strength."),
+                inputs.report_output(),
+            ],
+            has_intermediate_output=True,
+        )
+
+    @classmethod
+    def execute(
+        cls,
+        model_name: str,
+        target_modules: str = "",
+        exclude_modules: str = "",
+        protect_sensitive: bool = True,
+        compute_device: str = "auto",
+        method: dict[str, Any] | None = None,
+        rules: Any = None,
+    ) -> io.NodeOutput:
+        rule = inputs.parse_rule(inputs.as_sent(cls, method), target_modules, exclude_modules)
+        source, _ = load_model(model_name)
+        return with_report(*quantize(source, rule, rules or (), protect_sensitive, inputs.on_cpu(compute_device)))
