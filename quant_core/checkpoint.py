@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from . import foreign, state
+from .devices import CPU
 from .errors import QuantError
 from .layouts.float8 import DTYPES, FP8
 from .layouts.moves import to_comfyui
@@ -50,6 +51,11 @@ def open_checkpoint(
     reader: Reader | None = None,
 ) -> Opened:
     """With `fast`, layers from another program move into ComfyUI's layouts where they fit."""
+    with CPU:  # The caller may be building its model on the meta device.
+        return _open(location, fast, headers_only, reader)
+
+
+def _open(location: Location | Mapping[str, Tensor], fast: bool, headers_only: bool, reader: Reader | None) -> Opened:
     if isinstance(location, Mapping):
         name, source = "the state dict", Source(dict(location))
     else:
@@ -60,8 +66,9 @@ def open_checkpoint(
         foreign.refuse_strays(tensors)
     if fast and state.HEADER not in source.metadata:  # Our own files must give the outputs that they gave before.
         for key in dialects:
-            if moved := to_comfyui(unwrap(tensors[key])):
-                tensors[key] = wrap(moved)
+            with naming(name), state.reading(f"The layer {key.removesuffix('.weight')}"):
+                if moved := to_comfyui(unwrap(tensors[key])):
+                    tensors[key] = wrap(moved)
     return Opened(name, tensors, state.without_quantization(source.metadata), dialects)
 
 

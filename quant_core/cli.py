@@ -16,6 +16,7 @@ from .errors import QuantError
 from .layouts import label
 from .registry import QUANT_METHODS, describe_quant_method
 from .report import format_size
+from .sources.safetensors import read_only
 from .tensor import is_packed, true_bytes, unwrap
 
 
@@ -66,7 +67,7 @@ def _open_for(options: argparse.Namespace, outputs: Sequence[Path]) -> Opened:
             raise QuantError(f"{path} is the input, or part of it. Choose another name.")
         if path.exists() and not options.force:
             raise QuantError(f"{path} already exists. Choose another name, or pass --force.")
-    return open_checkpoint(source)
+    return open_checkpoint(source, reader=read_only)
 
 
 def _dequantize(options: argparse.Namespace) -> None:

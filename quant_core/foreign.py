@@ -20,6 +20,8 @@ _STRAY = re.compile(
     r"(^|\.)(weight_(scale|packed|zero_point|global_scale|g_idx|shape|s_rel|s_channel|blocks|format)\w*|_weight_\w+|"
     r"scale_(weight|input)|input_(global_)?scale|SCB|quantized_weight_\w+|weight\.(\w+absmax|absmax|\w*quant_\w+).*)$"
 )
+_BESIDE_SCALES = ("weight", "bias", "zeros")
+"""By itself, `scales` may be a model's own parameter."""
 _KINDS = (
     (r"lora_(up|down|A|B)|\.lora\.|lokr_w|hada_w", "a LoRA. Load it with Load LoRA"),
     (
@@ -46,7 +48,9 @@ def refuse_strays(tensors: Mapping[str, Tensor]) -> None:
     strays = [
         key
         for key, tensor in tensors.items()
-        if _STRAY.search(key) or (key.endswith(".weight") and tensor.ndim > 1 and tensor.dtype in codes)
+        if _STRAY.search(key)
+        or (key.endswith(".weight") and tensor.ndim > 1 and tensor.dtype in codes)
+        or (key.endswith(".scales") and any(key.removesuffix("scales") + name in tensors for name in _BESIDE_SCALES))
     ]
     if strays:
         raise QuantError(

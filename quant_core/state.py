@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +25,16 @@ HEADER = "quant_core"
 FORMAT_VERSION = 1
 _DAMAGE = (ValueError, KeyError, TypeError, AttributeError, IndexError, RuntimeError, ArithmeticError, re.error)
 _REMEDY = "The file is damaged or in a format that this release does not know: fetch it again, or update Quant Core."
+
+
+@contextmanager
+def reading(subject: str) -> Iterator[None]:
+    """Turn whatever damaged content raises into an error that names its subject."""
+    try:
+        yield
+    except _DAMAGE as error:
+        cause = error if type(error) is ValueError else first_line(error)
+        raise QuantError(f"{subject} cannot be read: {cause}. {_REMEDY}") from error
 
 
 def store(key: str, value: Tensor, dialect: Dialect | None = None) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -136,24 +147,20 @@ def read_layers(
         for key in header["guard"]:
             if key in tensors and not tensors[key].numel():
                 del checkpoint.tensors[key]
-    subject = "The header"
-    try:
-        if compressed_config.HEADER in metadata:
+    if compressed_config.HEADER in metadata:
+        with reading("The header"):
             checkpoint.config = dict(json.loads(metadata[compressed_config.HEADER]))
-        for dialect in DIALECTS.values():
-            subject = "The header"
-            for prefix in list(dialect.find(checkpoint)):
-                if only_listed and not prefix.startswith(listed):
-                    continue
-                check_cancel()
-                subject, key = f"The {dialect.name} layer {prefix.rstrip('.')}", prefix + "weight"
-                weight = _read_layer(dialect, checkpoint, prefix, records.pop(prefix.rstrip("."), None))
+    for dialect in DIALECTS.values():
+        with reading("The header"):
+            prefixes = [prefix for prefix in dialect.find(checkpoint) if not only_listed or prefix.startswith(listed)]
+        for prefix in prefixes:
+            check_cancel()
+            name, key = prefix.rstrip("."), prefix + "weight"
+            with reading(f"The {dialect.name} layer {name}"):
+                weight = _read_layer(dialect, checkpoint, prefix, records.pop(name, None))
                 if key in checkpoint.tensors:
                     raise ValueError("it has a second weight")
-                checkpoint.tensors[key], dialects[key] = weight, dialect.name
-    except _DAMAGE as error:
-        cause = error if type(error) is ValueError else first_line(error)
-        raise QuantError(f"{subject} cannot be read: {cause}. {_REMEDY}") from error
+            checkpoint.tensors[key], dialects[key] = weight, dialect.name
     # A part of a state dict may be passed with the whole file's header.
     present = {key.rpartition(".")[0] for key in checkpoint.tensors if not key.endswith(".bias")}
     if lost := [name for name in records if name in present]:

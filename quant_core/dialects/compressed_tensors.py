@@ -98,7 +98,7 @@ def _read_blocks(checkpoint: Checkpoint, prefix: str, scheme: Mapping[str, Any],
     parts |= {name: checkpoint.take(prefix + name) for name in _STATIC_INPUT if prefix + name in tensors}
     settings: dict[str, Any] = {"block": block}
     if scheme.get("input_activations"):
-        settings["activations"] = scheme["input_activations"]
+        settings["activations"] = {**scheme["input_activations"]}
     if is_fp8:
         parts.pop("zero", None)
         settings["kind"] = next((kind for kind, dtype in DTYPES.items() if dtype == data.dtype), "e4m3")

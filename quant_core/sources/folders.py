@@ -25,8 +25,7 @@ def _read_file(path: Path, headers_only: bool, reader: Reader | None) -> Source:
         return read_gguf(path, headers_only)
     if start.startswith((b"PK\x03\x04", b"\x80\x02\x8a\x0a")) and start[8:9] != b"{":
         return read_pickled(path, start, headers_only)
-    named = path.suffix.lower() in (".safetensors", ".sft")
-    return read_safetensors(path, start, headers_only, reader if named else None)
+    return read_safetensors(path, start, headers_only, reader)
 
 
 def _indexes(folder: Path) -> list[Path]:

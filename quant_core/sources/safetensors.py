@@ -1,8 +1,12 @@
 """safetensors files."""
 
+import json
+import mmap
 import re
+import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import torch
@@ -35,34 +39,65 @@ MARKER = re.compile(r"(comfy_quant|bitsandbytes__\w+|weight_(shape|format|metada
 """Small tensors that describe a layer."""
 
 
-def read_safetensors(path: Path, start: bytes, headers_only: bool = False, reader: Reader | None = None) -> Source:
-    """With `headers_only`, every tensor but the markers is on the meta device. `reader` may map the file instead."""
+def _map(path: Path, access: int, wanted: Callable[[str], Any] = lambda key: True) -> dict[str, Tensor]:
+    """The tensors of a file whose header has been checked. Those that are not wanted are on the meta device."""
+    with path.open("rb") as file:
+        data = mmap.mmap(file.fileno(), 0, access=access)
+    start = 8 + int.from_bytes(data[:8], "little")
+    tensors = {}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given buffer is not writable")
+        for key, entry in sorted(json.loads(data[8:start]).items()):
+            if key == "__metadata__":
+                continue
+            (first, last), dtype = entry["data_offsets"], DTYPES[entry["dtype"]]
+            if first == last or not wanted(key):
+                tensors[key] = torch.empty(entry["shape"], dtype=dtype, device="cpu" if wanted(key) else "meta")
+                continue
+            raw = torch.frombuffer(data, dtype=torch.uint8, count=last - first, offset=start + first)
+            raw = raw.clone() if (start + first) % dtype.itemsize else raw
+            tensors[key] = raw.view(dtype).view(entry["shape"])
+    return tensors
+
+
+def read_only(path: Path) -> dict[str, Tensor]:
+    """A `Reader` for files of any size. Writing to one of its tensors ends the process.
+
+    Windows and Linux both reserve memory for the whole of a mapping that may be written to, and refuse a large one.
+    """
+    return _map(path, mmap.ACCESS_READ)
+
+
+def _checked(path: Path, start: bytes) -> tuple[set[str], dict[str, str]]:
+    """The dtypes in the file, and its metadata."""
     size, header = path.stat().st_size, int.from_bytes(start[:8], "little")
     if size > 8 and start[8:9] != b"{":
         raise ValueError("it is not a safetensors, GGUF or PyTorch file")
     if header > limits.HEADER_BYTES:
         raise ValueError(f"it declares a header of {header} bytes, and the limit is {limits.HEADER_BYTES}")
     try:
-        with safetensors.safe_open(path, framework="pt") as file:
-            keys = list(file.keys())
+        with safetensors.safe_open(path, framework="np") as file:  # For torch it would map the file for writing.
+            keys, dtypes = list(file.keys()), set()
             limits.check_count(len(keys))
-            forms = {}
             for key in keys:
                 part = file.get_slice(key)
                 limits.check_shape(key, part.get_shape())
                 if part.get_dtype() not in DTYPES:
                     raise ValueError(f"{key} has the dtype {part.get_dtype()}, which this release does not read")
-                forms[key] = (part.get_shape(), DTYPES[part.get_dtype()])
-            # ComfyUI's reader lets DynamicVRAM stream straight from the file, but does not know E8M0.
-            if reader is not None and all(dtype != torch.float8_e8m0fnu for _, dtype in forms.values()):
-                return Source(reader(path), file.metadata() or {})
-            tensors = {
-                key: torch.empty(shape, dtype=dtype, device="meta")
-                if headers_only and not MARKER.search(key)
-                else file.get_tensor(key)
-                for key, (shape, dtype) in forms.items()
-            }
-            return Source(tensors, file.metadata() or {})
+                dtypes.add(part.get_dtype())
+            return dtypes, dict(sorted((file.metadata() or {}).items()))
     except safetensors.SafetensorError as error:
         cut = size < 8 + header or "incomplete" in str(error).lower()
         raise ValueError("it is cut off, or has bytes added" if cut else f"its header is damaged: {error}") from error
+
+
+def read_safetensors(path: Path, start: bytes, headers_only: bool = False, reader: Reader | None = None) -> Source:
+    """With `headers_only`, every tensor but the markers is on the meta device. `reader` may map the file instead."""
+    dtypes, metadata = _checked(path, start)
+    if headers_only:
+        return Source(_map(path, mmap.ACCESS_READ, MARKER.search), metadata)
+    # ComfyUI's reader lets DynamicVRAM stream straight from the file, but goes by the ending and does not know E8M0.
+    suits = path.suffix.lower() in (".safetensors", ".sft") and "F8_E8M0" not in dtypes
+    if reader is read_only or (reader is not None and suits):
+        return Source(reader(path), metadata)
+    return Source(_map(path, mmap.ACCESS_COPY), metadata)

@@ -5,13 +5,11 @@ import sys
 import producers
 import pytest
 import torch
-from safetensors import safe_open
 from safetensors.torch import load_file
 from toy import DATA, FORMATS, error
 
 from quant_core import QUANT_METHODS, iter_dequantized
 from quant_core.cli import main
-from quant_core.sources import safetensors as reader
 
 each_reference = pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
 NF4 = DATA / "formats" / "bnb_nf4"
@@ -29,25 +27,12 @@ def test_it_runs_as_a_module():
 
 @each_reference
 def test_inspect_reads_only_headers_and_markers(folder, capsys, monkeypatch):
-    class Watched:
-        def __init__(self, *args, **kwargs):
-            self.file = safe_open(*args, **kwargs)
+    def from_buffer(data, count, **others):
+        assert count < 300
+        return original(data, count=count, **others)
 
-        def __enter__(self):
-            return self
-
-        def __exit__(self, *args):
-            return None
-
-        def __getattr__(self, name):
-            return getattr(self.file, name)
-
-        def get_tensor(self, key):
-            tensor = self.file.get_tensor(key)
-            assert tensor.nbytes < 300, key
-            return tensor
-
-    monkeypatch.setattr(reader.safetensors, "safe_open", Watched)
+    original = torch.frombuffer
+    monkeypatch.setattr(torch, "frombuffer", from_buffer)
     assert run("inspect", folder) == 0
     line = next(line for line in capsys.readouterr().out.splitlines() if line.startswith("blocks.0.attn.qkv"))
     assert "96 x 256" in line and 4 <= float(line.split()[-2]) < 9.5
