@@ -11,6 +11,10 @@ sys.path[:0] = [str(ROOT), str(ROOT / "tests" / "support")]
 if "COMFYUI_ROOT" in os.environ:
     # First, so that `nodes` is ComfyUI's module and not the pack's folder.
     sys.path.insert(0, os.environ["COMFYUI_ROOT"])
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Workers that each take every core only wait for one another. The variable is for the processes that tests start.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 
 def pytest_runtest_setup(item):
