@@ -1,6 +1,6 @@
 """Kernels: how `x @ W.T` is computed on a device. A layout's kernels are tried in the order they were registered."""
 
-from . import bitsandbytes, comfy_kitchen, integer, stacked, torchao
+from . import bitsandbytes, comfy_kitchen, integer, stacked, torchao, triton_decoders
 from .choice import Kernel, describe_kernel, multiply, register_kernel
 from .product import linear
 
@@ -15,4 +15,5 @@ __all__ = [
     "register_kernel",
     "stacked",
     "torchao",
+    "triton_decoders",
 ]

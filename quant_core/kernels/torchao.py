@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from ..devices import lacks_capability, nvidia_capability
-from ..layouts import decode
 from ..layouts.integer import GROUPED_INT4
 from ..layouts.torchao import TORCHAO, rounds_input, to_parts
 from ..libraries import require
 from ..packed import Packed
-from .choice import Kernel, register_kernel
+from .choice import Kernel, multiply, register_kernel
 
 
 def lacks_mslk(device: torch.device) -> str | None:
@@ -73,7 +72,7 @@ def _dynamic_int8(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
     """torchao's 8da4w: the input is rounded to int8 per token, and the product is taken in float."""
     utils = require("torchao.quantization.utils")
     rounded = utils.per_token_dynamic_quant(x.float(), eps=torch.finfo(torch.float32).eps).to(x.dtype)
-    return torch.nn.functional.linear(rounded, decode(weight, x.dtype), bias)
+    return multiply(rounded, weight, bias, weight_only=True)
 
 
 register_kernel(GROUPED_INT4, Kernel("torchao 8da4w emulation", _dynamic_int8, rounds_input=True))
