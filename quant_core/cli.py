@@ -12,28 +12,23 @@ import torch
 
 from . import convert
 from .checkpoint import Opened, open_checkpoint, packed_if_fp8
+from .devices import usable
 from .errors import QuantError
 from .layouts import label
+from .planning import Names, Rule
+from .planning.plan import DEFAULT_METHOD
+from .planning.rules_file import method_name, parse_options, read_rules
+from .quantize_file import Recipe, quantize_file
 from .registry import QUANT_METHODS, describe_quant_method
 from .report import format_size
 from .sources.safetensors import read_only
 from .tensor import is_packed, true_bytes, unwrap
-
-
-def _printable(text: str) -> str:
-    """Names come from files, and must not steer the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+from .terminal import ProgressBar, printable
 
 
 def _progress(total: int) -> Callable[[], None]:
-    done = itertools.count(1)
-
-    def advance() -> None:
-        count = next(done)
-        if sys.stderr.isatty():
-            print(f"\r{count} of {total} tensors", end="\n" if count == total else "", file=sys.stderr, flush=True)
-
-    return advance
+    done, bar = itertools.count(1), ProgressBar()
+    return lambda: bar(next(done) / total)
 
 
 def _methods(options: argparse.Namespace) -> None:
@@ -54,7 +49,7 @@ def _inspect(options: argparse.Namespace) -> None:
     lines += [f"{len(tensors) - len(rows)} tensors are not quantized", ""]
     width = min(100, max((len(row[0]) for row in rows), default=0))
     lines += [f"{name:<{width}}  {shape[0]} x {shape[1]}  {kind}, {bits:.2f} bits" for name, kind, shape, bits in rows]
-    print(_printable("\n".join(lines).rstrip()))
+    print(printable("\n".join(lines).rstrip()))
 
 
 def _open_for(options: argparse.Namespace, outputs: Sequence[Path]) -> Opened:
@@ -68,6 +63,19 @@ def _open_for(options: argparse.Namespace, outputs: Sequence[Path]) -> Opened:
         if path.exists() and not options.force:
             raise QuantError(f"{path} already exists. Choose another name, or pass --force.")
     return open_checkpoint(source, reader=read_only)
+
+
+def _quantize(options: argparse.Namespace) -> None:
+    names = (Names.parse("\n".join(texts)) for texts in (options.target_modules, options.exclude_modules))
+    main_rule = Rule(options.method, parse_options(options.method, options.option), *names)
+    recipe = Recipe(main_rule, read_rules(options.rules) if options.rules else (), options.protect_sensitive)
+    found = "cuda" if torch.cuda.is_available() else "cpu"
+    device = usable(found if options.device == "auto" else options.device)
+    assert device is not None
+    opened = _open_for(options, [options.output])
+    report = quantize_file(opened, options.output, recipe, device, options.force, ProgressBar())
+    print(printable(str(report) if options.layers else str(report).partition("\n\n")[0]))
+    print(f"Wrote {options.output} ({format_size(options.output.stat().st_size)}).")
 
 
 def _dequantize(options: argparse.Namespace) -> None:
@@ -93,13 +101,33 @@ def _dialect(text: str) -> str:
     return "comfyui" if name == "comfy" else name
 
 
+def _add_recipe(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("--method", type=method_name, default=DEFAULT_METHOD, help="see `quant-core methods`; default: %(default)s")
+    add("--option", action="append", default=[], metavar="NAME=VALUE", help="one of the method's options")
+    add("--rules", type=Path, metavar="FILE", help="other methods for some layers: lines like 'keep: final_layer'")
+    add("--target-modules", action="append", default=[], metavar="NAMES", help="the layers to take; default: all")
+    add("--exclude-modules", action="append", default=[], metavar="NAMES", help="the layers to leave")
+    add(
+        "--protect-sensitive",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="keep the layers of the family's preset in float",
+    )
+    add("--device", default="auto", help="where each layer is packed, such as cpu or cuda:1; default: a GPU if any")
+    add("--layers", action="store_true", help="list every layer in the summary")
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("quant-core", description="Inspect and convert quantized checkpoints.")
+    parser = argparse.ArgumentParser("quant-core", description="Quantize, inspect and convert checkpoints.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("methods", help="list the methods and their options").set_defaults(run=_methods)
     inspect = commands.add_parser("inspect", help="list a checkpoint's quantized layers, from its headers alone")
     inspect.add_argument("file", type=Path, help="a file, or a folder of shards")
     inspect.set_defaults(run=_inspect)
+    quantize = commands.add_parser("quantize", help="quantize a checkpoint of any size, one layer at a time")
+    _add_recipe(quantize)
+    quantize.set_defaults(run=_quantize)
     dequantize = commands.add_parser("dequantize", help="write a checkpoint with float weights")
     dequantize.add_argument(
         "--dtype",
@@ -111,7 +139,7 @@ def _parser() -> argparse.ArgumentParser:
     converter = commands.add_parser("convert", help="store the same codes in another dialect, or refuse")
     converter.add_argument("--dialect", type=_dialect, choices=list(convert.TARGETS), required=True)
     converter.set_defaults(run=_convert)
-    for command in (dequantize, converter):
+    for command in (quantize, dequantize, converter):
         command.add_argument("input", type=Path, help="a file, or a folder of shards")
         command.add_argument("output", type=Path, help="a .safetensors file")
         command.add_argument("--force", action="store_true", help="replace the output if it exists")
@@ -127,7 +155,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         return 0
     except (QuantError, OSError) as error:
-        print(_printable(f"error: {error}"), file=sys.stderr)
+        print(printable(f"error: {error}"), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -28,6 +28,7 @@ def fresh_state():
 
     torch.manual_seed(0)
     choice.SET_ASIDE.clear()
+    choice.PASSED.clear()
     choice.warn_once.cache_clear()
 
 

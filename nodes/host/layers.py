@@ -13,11 +13,11 @@ from quant_core.adoption import adopt
 from quant_core.errors import QuantError
 from quant_core.kernels import linear
 from quant_core.layers import PackedModule, QuantLinear, has_stock_forward, look_up
+from quant_core.planning.presets import TOKEN_TABLES as TOKEN_TABLES
 from quant_core.tensor import as_parameter, is_packed
 
 from .adapters import Adapter, Merger
 
-TOKEN_TABLES = ("token_embedding", "shared", "embed_tokens", "embed_tokens_per_layer", "word_embeddings")
 _EXTRAS = ("input_scale", "pre_quant_scale")
 
 

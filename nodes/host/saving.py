@@ -1,7 +1,7 @@
 """Save a patcher with its patches merged in, one tensor at a time."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,13 +17,14 @@ from quant_core import files, paths, state
 from quant_core.adoption import repack
 from quant_core.devices import CPU, on_device_or_cpu
 from quant_core.errors import QuantError, some
+from quant_core.guard import Guard, guarded
 from quant_core.report import format_size
 from quant_core.tensor import as_parameter, is_packed, unwrap
 
 from .adapters import merged, merged_dtype, merged_shape
 from .describe import opens_with
 from .detection import builds, has_stock_layouts, opens_in_stock, root_of, source_metadata
-from .guard import Guard, encoder_guard, model_guard
+from .guard import encoder_guard, model_guard
 from .layers import is_linear
 from .patcher import compute_dtype
 from .progress import progress
@@ -82,7 +83,7 @@ class Saved:
 
 
 def _write(
-    prefix: Path,
+    targets: Iterable[Path],
     contents: Contents,
     names: Mapping[str, str],
     extra: Mapping[str, Tensor],
@@ -92,18 +93,13 @@ def _write(
 ) -> Path:
     """`names` gives each key's name in the file."""
     keys = {name: key for key, name in names.items()}
-    tensors = {names[key]: value for key, value in contents.forms.items()} | dict(extra)
-    if guard is None:
-        entries = state.header_entry(tensors)
-    else:
-        entries = state.header_entry(tensors, guard=list(guard.decoys)) | guard.metadata
-        tensors |= guard.decoys
+    tensors, entries = guarded({names[key]: value for key, value in contents.forms.items()} | dict(extra), guard)
 
     def final(name: str, value: Tensor) -> Tensor:
         advance()
         return contents.final(keys[name]) if name in keys else value
 
-    return files.write_file(paths.numbered(prefix), tensors, {**metadata, **entries}, final)
+    return files.write_file(targets, tensors, {**metadata, **entries}, final)
 
 
 def _lines(path: Path, contents: Contents, quantize_node: str) -> list[str]:
@@ -159,10 +155,17 @@ def _require_quantized(model: nn.Module, quantize_node: str, stock_node: str) ->
         )
 
 
-def save_model(patcher: Any, filename_prefix: str) -> Saved:
-    target = paths.resolve_prefix(Path(folder_paths.get_output_directory()), filename_prefix)
-    model = Tree(Source.of(patcher)).model
-    _require_quantized(model, "Quantize Model", "ModelSave")
+@dataclass(frozen=True)
+class Written:
+    path: Path
+    contents: Contents
+    opens_in_stock: bool
+    builds: bool
+    """Whether ComfyUI builds the same model from the file."""
+
+
+def write_model(patcher: Any, model: nn.Module, targets: Iterable[Path]) -> Written:
+    """Write a copy of the patcher's tree under the first of the targets that is free."""
     root, prefix = root_of(model)
     contents, metadata = Contents(patcher, root, prefix), source_metadata(patcher)
     config, markers = getattr(model, "model_config", None), _markers(model)
@@ -175,11 +178,21 @@ def save_model(patcher: Any, filename_prefix: str) -> Saved:
     guard = None if stock else model_guard(forms, metadata, [(inner or "") + name for name in contents.linears], outer)
     names = {key: outer + (inner or "") + key for key in contents.forms}
     with progress(len(names)) as advance:
-        path = _write(target, contents, names, markers, metadata, guard, advance)
-    lines = [*_lines(path, contents, "Quantize Model"), opens_with(stock, "Load Diffusion Model", "Load Prequantized")]
-    if inner is None:
-        lines[-1] = "Warning: ComfyUI will not build this same model from the file's tensors. Keep the original file."
-    return Saved([path], lines + _unsaved(patcher, model, (prefix,)))
+        path = _write(targets, contents, names, markers, metadata, guard, advance)
+    return Written(path, contents, stock, inner is not None)
+
+
+def save_model(patcher: Any, filename_prefix: str) -> Saved:
+    target = paths.resolve_prefix(Path(folder_paths.get_output_directory()), filename_prefix)
+    model = Tree(Source.of(patcher)).model
+    _require_quantized(model, "Quantize Model", "ModelSave")
+    written = write_model(patcher, model, paths.numbered(target))
+    lines = _lines(written.path, written.contents, "Quantize Model")
+    if written.builds:
+        lines.append(opens_with(written.opens_in_stock, "Load Diffusion Model", "Load Prequantized"))
+    else:
+        lines.append("Warning: ComfyUI will not build this same model from the file's tensors. Keep the original file.")
+    return Saved([written.path], lines + _unsaved(patcher, model, (root_of(model)[1],)))
 
 
 def save_text_encoders(clip: Any, filename_prefix: str) -> Saved:
@@ -203,7 +216,8 @@ def save_text_encoders(clip: Any, filename_prefix: str) -> Saved:
                 guard = None if stock else encoder_guard(forms, linears)
                 path = target.with_name(f"{target.name}_{name}") if len(encoders) > 1 else target
                 extra = tokenizer_state(clip, name)
-                written.append(_write(path, contents, names, extra, source_metadata(patcher), guard, advance))
+                metadata = source_metadata(patcher)
+                written.append(_write(paths.numbered(path), contents, names, extra, metadata, guard, advance))
                 lines += _lines(written[-1], contents, "Quantize Text Encoder")
                 lines.append(opens_with(stock, "Load CLIP", "Load Prequantized Text Encoder"))
     except BaseException:

@@ -49,5 +49,5 @@ def _llm_int8(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
     return operators.int8_scaled_mm(codes, weight.codes, absmax, scales, bias=bias, dtype=x.dtype)
 
 
-register_kernel(BNB_4BIT, Kernel("bitsandbytes 4-bit product", _four_bit, _whole_blocks))
+register_kernel(BNB_4BIT, Kernel("bitsandbytes 4-bit product", _four_bit, _whole_blocks, decodes_whole=True))
 register_kernel(BNB_INT8, Kernel("bitsandbytes LLM.int8 product", _llm_int8, rounds_input=True))

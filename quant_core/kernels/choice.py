@@ -1,4 +1,4 @@
-"""Choose a kernel, and fall back to the next when it fails."""
+"""Choose a kernel, and fall back to the next when it fails or is wrong."""
 
 import functools
 import logging
@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ..devices import is_out_of_memory
 from ..errors import first_line
-from ..layouts import decode
 from ..packed import Packed
+from .check import disagreement
+from .decoded import decoded_product, in_slabs
 
 logger = logging.getLogger("quant_core")
 
@@ -26,13 +27,16 @@ class Kernel:
     lacks: Callable[[torch.device], str | None] = lambda device: None
     """What the device would need, if it cannot run the kernel."""
     rounds_input: bool = False
+    decodes_whole: bool = False
+    """It makes the whole float weight, and so gives way where decoding in slabs is faster."""
 
 
-DECODE = Kernel("decode, then multiply", lambda x, w, bias: torch.nn.functional.linear(x, decode(w, x.dtype), bias))
+DECODE = Kernel("decode, then multiply", decoded_product)
 
 KERNELS: dict[str, list[Kernel]] = {}
 SET_ASIDE: dict[tuple[object, ...], str] = {}
-"""Kernels that have failed, with the error. Each is set aside only for that device, dtype and shape."""
+"""Kernels that have failed or been wrong, and how. Each is set aside only for that device, dtype and kind of weight."""
+PASSED: set[tuple[object, ...]] = set()
 
 
 def register_kernel(layout: str, kernel: Kernel) -> None:
@@ -40,7 +44,31 @@ def register_kernel(layout: str, kernel: Kernel) -> None:
 
 
 def _key(kernel: Kernel, weight: Packed, device: torch.device, dtype: torch.dtype) -> tuple[object, ...]:
-    return (kernel.name, weight.layout, weight.method, weight.shape, device, dtype)
+    return (kernel.name, weight.layout, weight.shape, repr(weight.settings), *weight.parts, device, dtype)
+
+
+def _verdict(kernel: Kernel, weight: Packed, device: torch.device, dtype: torch.dtype) -> str | None:
+    """On its first use, a kernel is checked against the plain decoder."""
+    key = _key(kernel, weight, device, dtype)
+    if kernel is not DECODE and key not in PASSED and key not in SET_ASIDE and _can_check(weight, device):
+        try:
+            with torch.no_grad():
+                fault = disagreement(kernel.run, weight, device, dtype)
+        except Exception as error:
+            if is_out_of_memory(error):
+                return None
+            fault = f"failed with {first_line(error)}"
+        if fault:
+            SET_ASIDE[key] = fault
+        else:
+            PASSED.add(key)
+    return SET_ASIDE.get(key)
+
+
+def _can_check(weight: Packed, device: torch.device) -> bool:
+    if device.type == "cuda" and (not torch.cuda.is_available() or torch.cuda.is_current_stream_capturing()):
+        return False  # The check reads its result, which the capture of a CUDA graph does not allow.
+    return device.type != "meta" and not weight.codes.is_meta
 
 
 def _candidates(
@@ -49,9 +77,11 @@ def _candidates(
     """Each kernel that is meant for the weight, with the reason why it cannot run, if any."""
     weight_only = weight_only or bool(weight.settings.get("full_precision"))
     for kernel in (*KERNELS.get(weight.layout, ()), DECODE):
-        if kernel.applies(weight, device) and not (weight_only and kernel.rounds_input):
+        if (weight_only and kernel.rounds_input) or (kernel.decodes_whole and in_slabs(weight, device)):
+            continue
+        if kernel.applies(weight, device):
             lacking = kernel.lacks(device)
-            yield kernel, f"needs {lacking}" if lacking else SET_ASIDE.get(_key(kernel, weight, device, dtype))
+            yield kernel, f"needs {lacking}" if lacking else _verdict(kernel, weight, device, dtype)
 
 
 @functools.cache

@@ -118,4 +118,6 @@ for _layout, _product, _capability in (
 ):
     _lacks = functools.partial(lacks_capability, needed=_capability)
     register_kernel(_layout, Kernel(f"comfy-kitchen {_layout} product", _product, _one_scale, _lacks, True))
-    register_kernel(_layout, Kernel("comfy-kitchen decode, then multiply", _decoded_product, _one_scale))
+    register_kernel(
+        _layout, Kernel("comfy-kitchen decode, then multiply", _decoded_product, _one_scale, decodes_whole=True)
+    )

@@ -6,15 +6,19 @@ Each step rounds as comfy-kitchen's reference path does, so a file gives the sam
 import functools
 import timeit
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..layouts.codes import unpack_int4
 from ..layouts.integer import INT8, NARROW_INT8, ROTATED_INT4, as_int8
 from ..layouts.rotation import rotate
+from ..layouts.slabs import slabs
 from ..packed import Packed
 from .choice import Kernel, register_kernel
+from .decoded import slab_rows
 
 Product = Callable[[Tensor, Tensor], Tensor]
 _CACHED_VALUES = 1 << 17
@@ -35,8 +39,17 @@ def float_product(x: Tensor, codes: Tensor) -> Tensor:
     return output
 
 
+class FloatSums(TorchDispatchMode):
+    """Makes a library's integer products as `float_product`, which is thirty times faster on a CPU without VNNI."""
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.ops.aten._int_mm.default:
+            return float_product(args[0], args[1].t()).int()
+        return function(*args, **(kwargs or {}))
+
+
 @functools.cache
-def _cpu_lacks() -> str | None:
+def cpu_lacks() -> str | None:
     """Without VNNI, torch's integer product is either a plain loop or saturates at 16 bits."""
     extremes = torch.full((64, 512), 127, dtype=torch.int8, device="cpu")
     try:
@@ -71,13 +84,23 @@ def _round_rows(x: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     return codes, torch.cat(scales)
 
 
+def _int8_codes(weight: Packed) -> Tensor:
+    if weight.layout == INT8:
+        return weight.codes
+    codes = weight.codes.new_empty(weight.shape, dtype=torch.int8)
+    rows = slab_rows(weight) if codes.is_cpu else len(codes)
+    pieces = slabs(weight, rows)
+    for slab, target in zip(pieces, codes.split([slab.shape[0] for slab in pieces]), strict=True):
+        target.copy_(as_int8(slab).codes if weight.layout == NARROW_INT8 else unpack_int4(slab.codes))
+    return codes
+
+
 def _run(product: Product, bits: int, x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
     dtype = x.dtype
-    weight = as_int8(weight) if weight.layout == NARROW_INT8 else weight
     if dtype == torch.float16:  # The rotation can take large values past its range.
         x = x.float()
     codes, row_scales = _round_rows(rotate(x, weight.settings["group"]), bits)
-    sums = product(codes, weight.codes if bits == 8 else unpack_int4(weight.codes))
+    sums = product(codes, _int8_codes(weight))
     column_scales = weight.parts["scale"].reshape(1, -1)
     # The result overwrites the sums where their sizes agree: fresh pages cost as much as the arithmetic.
     output = sums.view(dtype) if dtype == torch.float32 else torch.empty_like(sums, dtype=dtype)
@@ -99,7 +122,7 @@ for _layout, _bits in ((INT8, 8), (NARROW_INT8, 8), (ROTATED_INT4, 4)):
             "integer product",
             functools.partial(_run, integer_product, _bits),
             applies=lambda weight, device: device.type == "cpu",
-            lacks=lambda device: _cpu_lacks(),
+            lacks=lambda device: cpu_lacks(),
             rounds_input=True,
         ),
     )

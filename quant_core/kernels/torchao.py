@@ -1,5 +1,6 @@
 """The kernels of torchao."""
 
+import contextlib
 import importlib.util
 from typing import Any
 
@@ -12,6 +13,7 @@ from ..layouts.torchao import TORCHAO, rounds_input, to_parts
 from ..libraries import require
 from ..packed import Packed
 from .choice import Kernel, multiply, register_kernel
+from .integer import FloatSums, cpu_lacks
 
 
 def lacks_mslk(device: torch.device) -> str | None:
@@ -47,18 +49,20 @@ def _product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
     elif x.dtype == torch.float16 and (kind == "Int8Tensor" or rounds_input(weight)):
         x = x.float()  # Sums are taken before they are scaled, and would overflow.
     bias = None if bias is None else bias.to(x.dtype)
-    return torch.nn.functional.linear(x, _rebuild(weight, x.dtype, x.device), bias)
+    with FloatSums() if kind == "Int8Tensor" and x.is_cpu and cpu_lacks() else contextlib.nullcontext():
+        return torch.nn.functional.linear(x, _rebuild(weight, x.dtype, x.device), bias)
 
 
 def _register(name: str, kinds: tuple[str, ...], rounds: bool, lacks: Any = lambda device: None) -> None:
     def applies(weight: Packed, device: torch.device) -> bool:
         return weight.settings["_type"] in kinds and rounds_input(weight) == rounds
 
-    register_kernel(TORCHAO, Kernel(name, _product, applies, lacks, rounds))
+    register_kernel(TORCHAO, Kernel(name, _product, applies, lacks, rounds, name == _WEIGHT_ONLY))
 
 
+_WEIGHT_ONLY = "torchao weight-only product"
 _INTEGER = ("Int8Tensor", "IntxUnpackedToInt8Tensor")
-_register("torchao weight-only product", (*_INTEGER, "Float8Tensor", "MXTensor", "NVFP4Tensor"), False)
+_register(_WEIGHT_ONLY, (*_INTEGER, "Float8Tensor", "MXTensor", "NVFP4Tensor"), False)
 _register("torchao integer product", _INTEGER, True)
 _register("torchao fp8 product", ("Float8Tensor",), True, lambda device: lacks_capability(device, (8, 9)))
 _register("torchao nvfp4 product", ("NVFP4Tensor",), True, lambda device: lacks_capability(device, (10, 0)))

@@ -18,18 +18,20 @@ def _scale_runs(values: Tensor, scales: Tensor, run: int) -> Tensor:
     return values.view(-1, run).mul_(scales.unsqueeze(1)).flatten()[:count]
 
 
-def _four_bit(weight: Packed) -> Tensor:
-    """Indices into `quant_map`, high half first, over the flattened matrix; `absmax` per block.
+def block_scales(weight: Packed) -> Tensor:
+    """With double quantization `absmax` holds indices into `nested_quant_map`, scaled and shifted in turn."""
+    parts = weight.parts
+    if "nested_absmax" not in parts:
+        return parts["absmax"]
+    scales = parts["nested_quant_map"].index_select(0, parts["absmax"].int())
+    return _scale_runs(scales, parts["nested_absmax"], weight.settings["nested_blocksize"]) + parts["offset"]
 
-    With double quantization `absmax` holds indices into `nested_quant_map`, scaled and shifted in turn.
-    """
-    parts, (rows, columns) = weight.parts, weight.shape
-    scales = parts["absmax"]
-    if "nested_absmax" in parts:
-        scales = parts["nested_quant_map"].index_select(0, scales.int())
-        scales = _scale_runs(scales, parts["nested_absmax"], weight.settings["nested_blocksize"]) + parts["offset"]
-    values = nibbles_to_float(weight.codes.flatten(), parts["quant_map"], high_first=True)[: rows * columns]
-    return _scale_runs(values, scales, weight.settings["blocksize"]).view(rows, columns)
+
+def _four_bit(weight: Packed) -> Tensor:
+    """Indices into `quant_map`, high half first, over the flattened matrix; `absmax` per block."""
+    rows, columns = weight.shape
+    values = nibbles_to_float(weight.codes.flatten(), weight.parts["quant_map"], high_first=True)[: rows * columns]
+    return _scale_runs(values, block_scales(weight), weight.settings["blocksize"]).view(rows, columns)
 
 
 def _llm_int8(weight: Packed) -> Tensor:

@@ -3,12 +3,14 @@ import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from toy import error, quantized_layer
+from toy import FORMATS, error, quantized_layer
 
-from quant_core import QUANT_METHODS
+from quant_core import QUANT_METHODS, QuantError
+from quant_core.checkpoint import open_checkpoint
+from quant_core.kernels import choice, decoded, describe_kernel, integer, multiply
 from quant_core.kernels import comfy_kitchen as kitchen
-from quant_core.kernels import describe_kernel, integer
-from quant_core.layouts import codes
+from quant_core.layouts import codes, decode
+from quant_core.layouts.slabs import slabs
 from quant_core.tensor import unwrap
 
 CPU = torch.device("cpu")
@@ -17,7 +19,7 @@ CPU = torch.device("cpu")
 @pytest.fixture
 def as_with_vnni(monkeypatch):
     """Choose the integer product whatever its speed. Without VNNI it is torch's plain loop."""
-    monkeypatch.setattr(integer, "_cpu_lacks", lambda: None)
+    monkeypatch.setattr(integer, "cpu_lacks", lambda: None)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -48,7 +50,7 @@ def test_a_failing_integer_product_is_replaced_and_reported(method, as_with_vnni
 
 def test_a_saturating_integer_product_is_never_chosen(monkeypatch):
     monkeypatch.setattr(torch, "_int_mm", lambda a, b: (a.int() @ b.int()).clamp(max=32767))
-    assert "VNNI" in integer._cpu_lacks.__wrapped__()
+    assert "VNNI" in integer.cpu_lacks.__wrapped__()
 
 
 class WithoutFp8(TorchDispatchMode):
@@ -103,3 +105,53 @@ def test_the_gpu_calls_are_right_on_comfy_kitchens_reference_backend(method, pro
     layer, x = quantized_layer(method, nn.Linear(256, 96)), torch.randn(21, 256)
     expected = nn.functional.linear(x, layer.weight.dequantize(), layer.bias)
     assert error(product(x, unwrap(layer.weight), layer.bias), expected) < tolerance
+
+
+def large_weight(source):
+    """Several slabs, the last of them short."""
+    if source in QUANT_METHODS:
+        try:
+            return unwrap(quantized_layer(source, nn.Linear(256, 416)).weight)
+        except QuantError:
+            pytest.skip("cannot run here")
+    return unwrap(open_checkpoint(source).tensors["blocks.0.mlp.fc.weight"])
+
+
+@pytest.mark.parametrize("source", [*QUANT_METHODS, *FORMATS], ids=lambda source: getattr(source, "name", source))
+def test_slabs_decode_and_multiply_like_the_whole(source, monkeypatch):
+    weight = large_weight(source)
+    pieces, whole = slabs(weight, 128), decode(weight)
+    assert len(pieces) == -(-len(whole) // 128)
+    torch.testing.assert_close(torch.cat([decode(piece) for piece in pieces]), whole, rtol=1e-5, atol=1e-7)
+    x, bias = torch.randn(5, whole.shape[1]), torch.randn(len(whole))
+    small = multiply(x, weight, bias)
+    assert not choice.SET_ASIDE  # No sound kernel fails its check.
+    monkeypatch.setattr(decoded, "_SLAB_VALUES", 1)
+    assert error(multiply(x, weight, bias, weight_only=True), x @ whole.t() + bias) < 1e-5
+    assert error(multiply(x, weight, None, weight_only=True), x @ whole.t()) < 1e-5
+    assert error(multiply(x, weight, bias), small) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("method", QUANT_METHODS)
+def test_no_sound_kernel_fails_its_check_in_half_precision(method, dtype):
+    describe_kernel(large_weight(method), CPU, dtype)
+    assert not choice.SET_ASIDE
+
+
+@pytest.mark.parametrize("factor", [0.9, float("nan")])
+@pytest.mark.parametrize("method", ["comfy_kitchen_int8_w8a8", "comfy_kitchen_int4_w4a4"])
+def test_a_kernel_that_is_silently_wrong_never_gives_a_result(method, factor, as_with_vnni, monkeypatch, caplog):
+    layer, x, calls = quantized_layer(method, nn.Linear(256, 96)), torch.randn(20, 256), []
+    expected = layer(x)
+    choice.PASSED.clear()
+    monkeypatch.setattr(torch, "_int_mm", lambda a, b: calls.append(1) or (a.float() @ b.float()) * factor)
+    described = describe_kernel(unwrap(layer.weight), CPU, x.dtype)
+    assert described.startswith("float product of the codes (fallback: integer product disagreed with the plain")
+    assert torch.equal(layer(x), expected) and len(calls) == 1 and "disagreed" in caplog.text
+
+
+def test_the_check_leaves_the_random_state_alone():
+    layer, state = quantized_layer("bitsandbytes_nf4", nn.Linear(256, 96)), torch.get_rng_state()
+    layer(torch.ones(2, 256))
+    assert choice.PASSED and torch.equal(state, torch.get_rng_state())

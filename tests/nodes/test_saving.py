@@ -217,7 +217,7 @@ def test_a_damaged_file_is_refused(flux, folder, damage, message):
 def test_a_cut_or_absent_file_is_refused(flux, folder):
     data = (folder / "diffusion_models" / "flux.safetensors").read_bytes()
     (folder / "diffusion_models" / "cut.safetensors").write_bytes(data[:-10])
-    with pytest.raises(QuantError, match="cut.safetensors cannot be read: it is cut off"):
+    with pytest.raises(QuantError, match=r"cut\.safetensors cannot be read: it is cut off"):
         host.load_prequantized("cut.safetensors")
     with pytest.raises(QuantError, match="is not in ComfyUI's"):
         host.load_prequantized("absent.safetensors")

@@ -1,0 +1,39 @@
+"""The product that needs no kernel: decode, then multiply."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..layouts import decode
+from ..layouts.rotation import rotate
+from ..layouts.slabs import TILE, slabs
+from ..packed import Packed
+
+_SLAB_VALUES = 1 << 21
+"""A slab this large stays in a CPU's cache, and its memory is used again for the next."""
+
+
+def in_slabs(weight: Packed, device: torch.device) -> bool:
+    """Writing a whole float weight to fresh memory costs a CPU three times as much as decoding it."""
+    return device.type == "cpu" and weight.shape[0] * weight.shape[1] > _SLAB_VALUES
+
+
+def slab_rows(weight: Packed) -> int:
+    return max(2, _SLAB_VALUES // weight.shape[1] // TILE) * TILE
+
+
+def decoded_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+    if not in_slabs(weight, x.device):
+        return torch.nn.functional.linear(x, decode(weight, x.dtype), bias)
+    if weight.settings.get("group") and len(x) < weight.shape[0] and x.dtype == torch.float32:
+        x = rotate(x, weight.settings["group"])  # The same product, for the smaller rotation.
+        weight = replace(weight, settings={**weight.settings, "group": 0})
+    output, start = x.new_empty(len(x), weight.shape[0]), 0
+    for slab in slabs(weight, slab_rows(weight)):
+        rows = slice(start, start := start + slab.shape[0])
+        if bias is None:
+            torch.mm(x, decode(slab, x.dtype).t(), out=output[:, rows])
+        else:
+            torch.addmm(bias[rows], x, decode(slab, x.dtype).t(), out=output[:, rows])
+    return output

@@ -1,0 +1,86 @@
+"""Rules as text, one to a line: `METHOD [OPTION=VALUE ...]: TARGETS [except NAMES]`."""
+
+import codecs
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from ..errors import QuantError
+from ..registry import method_options
+from .names import Names
+from .plan import KEEP, Rule
+
+_LARGEST = 16 << 20
+_TYPED = str.maketrans({"\ufeff": None, "\u200b": None, "\x1a": None, "\uff1a": ":"})
+_QUOTES = "\"'`\u2018\u2019\u201c\u201d"
+_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+
+
+def method_name(text: str) -> str:
+    return text.strip().strip(_QUOTES).lower().replace("-", "_")
+
+
+def parse_options(method: str, items: Iterable[str]) -> dict[str, Any]:
+    """`NAME=VALUE` items, each in the type of its option's default."""
+    defaults = {} if method == KEEP else {option.name: option.default for option in method_options(method)}
+    options: dict[str, Any] = {}
+    for item in items:
+        name, equals, text = (part.strip().strip(_QUOTES) for part in item.partition("="))
+        name = method_name(name)
+        if not equals or name not in defaults:
+            known = f"Its options, written as NAME=VALUE, are: {', '.join(defaults)}." if defaults else "It has none."
+            raise QuantError(f"'{item}' is not an option of {method}. {known}")
+        kind = type(defaults[name])
+        try:
+            options[name] = _BOOLEANS[text.lower()] if kind is bool else kind(text) if kind in (int, float) else text
+        except (KeyError, ValueError):
+            raise QuantError(f"The option {name} takes a value like {defaults[name]}, not '{text}'.") from None
+    return options
+
+
+def _rule(line: str) -> Rule:
+    head, colon, tail = line.partition(":")
+    words = re.sub(r"\s*=\s*", "=", head.replace(",", " ")).split()
+    if not colon or not words:
+        raise QuantError("A rule is a method, a colon and layer names, such as 'keep: final_layer, img_in'.")
+    method = method_name(words[0])
+    targets, *excludes = re.split(r"(?:^|\s)except\s", tail, maxsplit=1, flags=re.IGNORECASE)
+    rule = Rule(method, parse_options(method, words[1:]), Names.parse(targets), Names.parse("".join(excludes)))
+    rule.backend()
+    return rule
+
+
+def parse_rules(text: str) -> list[Rule]:
+    rules = []
+    for number, line in enumerate(text.translate(_TYPED).splitlines(), 1):
+        if line := re.sub(r"(^|\s)#.*", "", line).strip():
+            try:
+                rules.append(_rule(line))
+            except QuantError as error:
+                raise QuantError(f"line {number}: {error}") from error
+    return rules
+
+
+def _decoded(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return data.decode("utf-32", "replace")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", "replace")
+    if b"\0" in data[:2]:
+        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le", "replace")
+    try:
+        return data.decode("utf-8")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", "replace")
+
+
+def read_rules(path: Path) -> list[Rule]:
+    try:
+        if path.stat().st_size > _LARGEST:
+            raise QuantError("it is too large to be a text file of rules. Choose another file.")
+        return parse_rules(_decoded(path.read_bytes()))
+    except OSError as error:
+        raise QuantError(f"The rules file {path} cannot be read: {error.strerror}. Check its name.") from error
+    except QuantError as error:
+        raise QuantError(f"{path.name}, {error}") from error
