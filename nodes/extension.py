@@ -3,6 +3,7 @@
 from comfy_api.latest import ComfyExtension, io
 
 from .dequantize_once import DequantizeOnce
+from .disk_cache import DiskCache
 from .load_and_quantize import LoadAndQuantize
 from .load_prequantized import LoadPrequantized
 from .load_prequantized_text_encoder import LoadPrequantizedTextEncoder
@@ -22,6 +23,7 @@ class QuantCoreExtension(ComfyExtension):
             SaveQuantized,
             LoadPrequantized,
             LoadAndQuantize,
+            DiskCache,
             QuantizeTextEncoder,
             SaveQuantizedTextEncoder,
             LoadPrequantizedTextEncoder,

@@ -4,10 +4,12 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from quant_core.quantize_file import Recipe
+
 from . import inputs
-from .host.loading import load_model
+from .disk_cache import CacheSocket
+from .host.from_file import load_and_quantize
 from .host.model_files import model_names
-from .host.quantize import quantize
 from .panel import with_report
 
 
@@ -18,7 +20,7 @@ class LoadAndQuantize(io.ComfyNode):
             node_id="QuantCoreLoadAndQuantize",
             display_name="Load and Quantize",
             category=inputs.CATEGORY,
-            description="Quantizes a diffusion model straight from its file, so the float model never has to fit in RAM.",
+            description="Quantizes a diffusion model straight from its file. The float model need not fit in RAM.",
             inputs=[
                 io.Combo.Input(
                     "model_name",
@@ -26,6 +28,9 @@ class LoadAndQuantize(io.ComfyNode):
                     tooltip="A file or a folder of shards in diffusion_models, or an all-in-one checkpoint.",
                 ),
                 *inputs.quantize_inputs(),
+                CacheSocket.Input(
+                    "cache", optional=True, tooltip="From Quantized Model Cache: keeps the result on disk."
+                ),
             ],
             hidden=list(inputs.HIDDEN),
             outputs=[
@@ -45,7 +50,8 @@ class LoadAndQuantize(io.ComfyNode):
         compute_device: str = "auto",
         method: dict[str, Any] | None = None,
         rules: Any = None,
+        cache: Any = None,
     ) -> io.NodeOutput:
         rule = inputs.parse_rule(inputs.as_sent(cls, method), target_modules, exclude_modules)
-        source, _ = load_model(model_name)
-        return with_report(*quantize(source, rule, rules or (), protect_sensitive, inputs.on_cpu(compute_device)))
+        recipe = Recipe(rule, rules or (), protect_sensitive)
+        return with_report(*load_and_quantize(model_name, recipe, inputs.on_cpu(compute_device), cache))

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import comfy.model_management
@@ -12,15 +13,16 @@ import folder_paths
 import torch
 from torch import Tensor
 
-from quant_core.checkpoint import Opened, naming
+from quant_core.checkpoint import Opened, naming, open_checkpoint
 from quant_core.errors import QuantError, some
 from quant_core.foreign import mistaken_kind
 from quant_core.report import Report
+from quant_core.sources.safetensors import read_only
 from quant_core.tensor import is_packed, sized
 
 from .describe import describe
 from .key_names import in_comfyui_names
-from .model_files import open_model
+from .model_files import model_path, open_model
 from .operations import Deferred, Ledger, operations
 from .patcher import derive
 from .text_encoders import clip_type, kind_of, with_patcher
@@ -64,9 +66,10 @@ def _parts(keys: Iterable[str]) -> str:
     return some(dict.fromkeys(key.partition(".")[0] for key in keys))
 
 
-def _build_model(opened: Opened) -> tuple[Any, list[str]]:
-    inside, outside = in_comfyui_names(opened.tensors, opened.metadata)
-    ledger, patcher = Ledger(), None
+def _build_model(opened: Opened, waits: bool = False) -> tuple[Any, list[str]]:
+    """The patcher, and what the report should say of the file."""
+    inside, outside = in_comfyui_names(opened.tensors, opened.metadata, waits)
+    ledger, patcher = Ledger(waits), None
     # ComfyUI takes these beginnings for a prefix, unless there is a longer one in front.
     outer = "model.diffusion_model." if any(key.startswith(("model.", "net.")) for key in inside) else ""
     markers = {key: opened.tensors[key] for key in outside if key.startswith(_MARKERS)}
@@ -90,18 +93,33 @@ def _build_model(opened: Opened) -> tuple[Any, list[str]]:
             f"It holds {some(strays)}, for which ComfyUI's model has no place. "
             "Update ComfyUI, or use the loader that the file was made for."
         )
-    return patcher, [key for key in outside if key not in markers]
+    others = [key for key in outside if key not in markers]
+    return patcher, [f"Not loaded, as they are not part of the diffusion model: {_parts(others)}."] if others else []
 
 
 def load_model(name: str) -> tuple[Any, Report]:
-    opened = open_model("diffusion_models", name)
+    return load_model_at(model_path("diffusion_models", name))
+
+
+def load_model_at(path: Path) -> tuple[Any, Report]:
+    opened = open_model(path)
     with naming(opened.name):
-        patcher, others = _build_model(opened)
+        patcher, facts = _build_model(opened)
     patcher = _finish(patcher, opened.metadata)
     report = describe(patcher, {})
-    if others:
-        report.facts.append(f"Not loaded, as they are not part of the diffusion model: {_parts(others)}.")
+    report.facts += facts
     return patcher, report
+
+
+def load_waiting(path: Path) -> tuple[Any, list[str]]:
+    """A patcher that is fit only to be quantized: its Linear weights are still in the file, which may exceed RAM."""
+    opened = open_checkpoint(path, fast=True, reader=read_only)
+    # The mapping cannot be written to, and ComfyUI may change vectors in place.
+    opened.tensors.update({key: value.clone() for key, value in opened.tensors.items() if value.ndim < 2})
+    with naming(opened.name):
+        patcher, facts = _build_model(opened, waits=True)
+    patcher.model.quant_core_metadata, patcher.model.quant_core_waits = opened.metadata, True
+    return patcher, facts
 
 
 def _encoders_in(opened: Opened) -> list[dict[str, Tensor]]:
@@ -118,7 +136,7 @@ def _encoders_in(opened: Opened) -> list[dict[str, Tensor]]:
 
 def load_text_encoders(names: Sequence[str], kind: str) -> tuple[Any, Report]:
     kind_of_clip, ledger = clip_type(kind), Ledger()
-    files = [open_model("text_encoders", name) for name in names]
+    files = [open_model(model_path("text_encoders", name)) for name in names]
     contents = [tensors for opened in files for tensors in _encoders_in(opened)]
     offered = sum(is_packed(value) for tensors in contents for value in tensors.values())
     options = {

@@ -26,10 +26,14 @@ def model_names(kind: str) -> list[str]:
     return list(_models(kind))
 
 
-def open_model(kind: str, name: str) -> Opened:
+def model_path(kind: str, name: str) -> Path:
     models = {key.replace("\\", "/"): path for key, path in _models(kind).items()}
     path = models.get(name.replace("\\", "/"))
     if path is None:
         hint = f" The nearest name is {nearest(name, models, 1)[0]}." if models else ""
         raise QuantError(f"{name} is not in ComfyUI's {kind} folders. Put it there, and refresh the node's list.{hint}")
+    return path
+
+
+def open_model(path: Path) -> Opened:
     return open_checkpoint(path, fast=True, reader=lambda file: comfy.utils.load_torch_file(str(file)))

@@ -11,12 +11,15 @@ from quant_core.layers import fitted, has_stock_forward
 from quant_core.tensor import as_parameter, is_packed, to_float
 
 from .layers import TOKEN_TABLES, PackedLinear, packed_layer
+from .waiting import wait_for
 
 
 class Ledger:
     """torch's own lists of missing and unexpected keys, which ComfyUI only logs. Each load has one pair."""
 
-    def __init__(self) -> None:
+    def __init__(self, waits: bool = False) -> None:
+        self.waits = waits
+        """Whether float Linear weights are left in their file."""
         self.loads: dict[int, tuple[list[str], list[str]]] = {}
 
     def missing(self) -> list[str]:
@@ -49,6 +52,10 @@ class Deferred(nn.Module):
             value = fitted(packed_if_fp8(value) if stays_packed else value, tuple(current.shape), prefix + name)
             if is_packed(value) and not stays_packed:
                 value = to_float(value, value.dtype)
+            if self.ledger.waits and name == "weight" and not is_table and not is_packed(value):
+                wait_for(self, value, value.dtype if current.dtype.itemsize == 1 else current.dtype)
+                self.is_empty = False
+                continue
             # fp8 is how ComfyUI stores a model, not a dtype that a packed weight can present.
             keep_dtype = is_packed(value) and current.dtype.itemsize == 1
             self._parameters[name] = as_parameter(value, dtype=None if keep_dtype else current.dtype)

@@ -18,8 +18,9 @@ from quant_core.devices import CPU, on_device_or_cpu
 from quant_core.errors import QuantError
 from quant_core.layers import has_stock_forward
 from quant_core.layouts.float8 import FP8
-from quant_core.measure import check_finite, relative_error
-from quant_core.planning import GENERIC, TEXT_ENCODER, Layer, Preset, Rule, make_plan, preset_for
+from quant_core.measure import check_finite, packing_error, relative_error
+from quant_core.planning import TEXT_ENCODER, Layer, Preset, Rule, make_plan, preset_for
+from quant_core.planning.presets import harm_warnings, preset_line
 from quant_core.report import Report
 from quant_core.tensor import as_parameter, is_packed, to_float, unwrap, wrap
 
@@ -31,6 +32,7 @@ from .patcher import compute_dtype, derive, open_tree
 from .progress import progress
 from .text_encoders import encoders_of
 from .tree import Tree
+from .waiting import leave_the_file, weight_of
 
 _WORKING_BYTES_PER_WEIGHT = 24
 """The float32 weight, its decoded twin, and the solvers' temporaries."""
@@ -96,6 +98,8 @@ def _quantize_weight(
         values = weight.detach().to(device)
     check_finite(key.removeprefix("diffusion_model.").removesuffix(".weight"), values)
     packed = _pack(backend, values, weight.dtype if weight.dtype in COMPUTE_DTYPES else dtype)
+    if is_packed(packed):
+        return as_parameter(packed, target), packing_error(values, unwrap(packed))
     return as_parameter(packed, target), relative_error(values, to_float(packed, torch.float32))
 
 
@@ -138,6 +142,7 @@ def quantize(patcher: Any, main: Rule, rules: Sequence[Rule], protect: bool, on_
     plan = make_plan(layers, main, rules, preset if protect else None, patcher.load_device)
 
     work = [decision for decision in plan.decisions if decision.backend]
+    leave_the_file(tree.model, [modules[decision.layer.name] for decision in work])
     outcomes: dict[str, dict[str, Any]] = {d.layer.name: {"note": d.reason} for d in plan.decisions}
     float_keys = sorted(patches.keys() - {keys[decision.layer.name] for decision in work})
     with progress(len(work) + len(float_keys)) as advance:
@@ -148,7 +153,7 @@ def quantize(patcher: Any, main: Rule, rules: Sequence[Rule], protect: bool, on_
         for decision in work:
             name, module = decision.layer.name, modules[decision.layer.name]
             assert decision.backend is not None
-            arguments = (keys[name], module.weight, patches.pop(keys[name], ()), decision.backend, dtype)
+            arguments = (keys[name], weight_of(module), patches.pop(keys[name], ()), decision.backend, dtype)
             job = functools.partial(_quantize_weight, *arguments, patcher.offload_device)
             (weight, error), note = on_device_or_cpu(job, device)
             tree.replace(module, packed_layer(module, weight))
@@ -158,21 +163,11 @@ def quantize(patcher: Any, main: Rule, rules: Sequence[Rule], protect: bool, on_
     result = derive(patcher, tree, patches)
     report = describe(result, outcomes)
     report.size_before = patcher.size or comfy.model_management.module_size(patcher.model)
-    report.facts.insert(0, _preset_line(preset, protect))
+    report.facts.insert(0, preset_line(preset, protect))
     if merged_count := len(patcher.patches) - len(patches):
         report.facts.append(f"Patches on {merged_count} tensors were merged in float before rounding.")
-    report.warnings += plan.warnings
-    for method in sorted({decision.method for decision in work} & set(preset.harmed_by)):
-        report.warnings.append(f"{method} is reported to ruin models of this family. Try fouroversix_nvfp4.")
+    report.warnings += plan.warnings + harm_warnings(preset, (decision.method for decision in work))
     return result, report
-
-
-def _preset_line(preset: Preset, protect: bool) -> str:
-    if not protect:
-        return "Preset: none, as protect_sensitive is off"
-    if preset is GENERIC:
-        return "Preset: the generic rule, as this architecture has no preset of its own"
-    return f"Preset: {preset.name}"
 
 
 def _decode(weight: Tensor, dtype: torch.dtype, target: torch.device, device: torch.device) -> Tensor:

@@ -146,7 +146,7 @@ def _read_microscaled(
                 {"input_scale": 1 / checkpoint.take(key, 1).float().reshape(())},
                 weight_only and bool(scheme),
             )
-        return moves.nvfp4(like, data, blocks, torch.reciprocal(torch.as_tensor(divisor)), weight_only, **static)
+        return moves.nvfp4(like, data, blocks, data.new_ones((), dtype=torch.float32) / divisor, weight_only, **static)
     if data.dtype == torch.uint8:
         return replace(like, layout=MXFP4, codes=data, parts={"block_scale": blocks})
     if data.dtype != torch.float8_e4m3fn:

@@ -40,14 +40,18 @@ def _weight_map(index: Path) -> dict[str, str]:
     return weight_map
 
 
+def _is_inside(name: str) -> bool:
+    """By name alone, since a hub's cache holds every shard as a link to another folder."""
+    spelled = PureWindowsPath(name)
+    return not (spelled.anchor or ".." in spelled.parts or ":" in name or "\0" in name)
+
+
 def _read_shards(index: Path, headers_only: bool, reader: Reader | None) -> Source:
     weight_map, source = _weight_map(index), Source({})
     for name in sorted(set(weight_map.values())):
-        # By name alone, since a hub's cache holds every shard as a link to another folder.
-        spelled = PureWindowsPath(name)
-        if spelled.anchor or ".." in spelled.parts or ":" in name or "\0" in name:
+        if not _is_inside(name):
             raise ValueError(f"{index.name} names the shard {name!r}, which is outside its folder")
-        path = index.parent.joinpath(*spelled.parts)
+        path = index.parent.joinpath(*PureWindowsPath(name).parts)
         if not path.is_file():
             raise ValueError(f"the shard {name} is missing")
         try:
@@ -82,6 +86,17 @@ def _entry_point(path: Path) -> Path:
         found = f"several: {some(choice.name for choice in choices)}" if choices else "none"
         raise ValueError(f"a folder must hold one model or one shard index, and this has {found}")
     return choices[0]
+
+
+def files_of(path: Path) -> list[Path]:
+    """The files that `open_source` may read for a path."""
+    try:
+        entry = _entry_point(path)
+    except (ValueError, OSError):
+        return []
+    shards = sorted(_shards_of(entry)) if entry.name.lower().endswith(_INDEX) else []
+    names = [entry.name, "config.json", *(name for name in shards if _is_inside(name))]
+    return [file for name in names if (file := entry.parent.joinpath(*PureWindowsPath(name).parts)).is_file()]
 
 
 def open_source(path: Path, headers_only: bool = False, reader: Reader | None = None) -> Source:

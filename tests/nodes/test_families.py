@@ -8,6 +8,7 @@ from safetensors import safe_open
 from toy import error
 
 from quant_core.planning import PRESETS, Names, preset_for
+from quant_core.planning.keys import outline
 
 SMALL = ["flux", "flux2", "wan", "sd3", "ltx"]
 LTX = families.FAMILIES["ltx"].shapes
@@ -73,6 +74,14 @@ def test_a_presets_names_exist_in_comfyuis_model_class(preset):
     assert not Names.parse(preset.keep).unmatched(list(modules))
     shapes = {name: m.weight.shape for name, m in modules.items() if isinstance(m, torch.nn.Linear)}
     assert any(preset.protects(name, shape) is None for name, shape in shapes.items())
+    # The command line has only the keys to go by.
+    tensors = model.diffusion_model.state_dict()
+    found = outline(tensors)
+    taken = {x.name for x in found.layers if not x.obstacle and not preset.protects(x.name, x.shape)}
+    assert found.preset is preset and not found.in_diffusers_names
+    assert taken == {name for name, shape in shapes.items() if not preset.protects(name, shape)}
+    read = host.pack_module("host.detection").widths_read(tensors, FULL[preset.name].metadata)
+    assert read <= {f"{x.name}.weight" for x in found.layers if x.width_is_read}
 
 
 def detected(path):

@@ -1,6 +1,5 @@
 """A tiny Flux as other programs store it, through Load Prequantized."""
 
-import comfy.utils
 import families
 import host
 import loras
@@ -89,28 +88,9 @@ def test_it_samples_like_its_decoded_twin_takes_a_lora_and_is_saved(flux, models
     assert merged.model_size() < 0.45 * twin.model_size()
 
 
-def to_diffusers(tensors):
-    """By ComfyUI's own table, read backwards."""
-    table = comfy.utils.flux_to_diffusers({"depth": 1, "depth_single_blocks": 1, "hidden_size": 256})
-    converted = {}
-    for name, target in table.items():
-        key, offset, *change = (target, None) if isinstance(target, str) else target
-        if key in tensors and not name.startswith(
-            (
-                "transformer_blocks.0.ff.linear",
-                "transformer_blocks.0.ff_context.linear",
-                "single_transformer_blocks.0.attn.to_qkv",
-                "single_transformer_blocks.0.attn.to_out",
-            )
-        ):
-            value = tensors[key].narrow(*offset) if offset else tensors[key]
-            converted[name] = (change[0](value) if change else value).clone()
-    return converted
-
-
 @pytest.mark.parametrize("dialect", DIALECTS)
 def test_diffusers_names_are_joined_without_rounding_again(flux, models, tensors, dialect):
-    weights, others = split(to_diffusers(tensors), everything=True)
+    weights, others = split(families.to_diffusers(tensors), everything=True)
     others["transformer_blocks.0.attn.add_k_proj.weight"] = weights.pop("transformer_blocks.0.attn.add_k_proj.weight")
     name, decoded = write(dialect, models, weights, others)
     model, twin, lora = host.load_prequantized(name), twin_of(models, others | decoded), loras.make(flux, size=0.5)
@@ -124,7 +104,7 @@ def test_diffusers_names_are_joined_without_rounding_again(flux, models, tensors
 
 @pytest.mark.parametrize("gone", ["to_q", "to_k", "to_v"])
 def test_a_missing_part_of_a_joined_layer_is_refused(models, tensors, gone):
-    converted = to_diffusers(tensors)
+    converted = families.to_diffusers(tensors)
     del converted[f"transformer_blocks.0.attn.{gone}.weight"]
     save_file(converted, models / "m.safetensors")
     with pytest.raises(QuantError, match=r"m\.safetensors.*img_attn\.qkv"):

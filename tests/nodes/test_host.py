@@ -4,6 +4,7 @@ import types
 
 import comfy.controlnet
 import comfy.ldm.flux.controlnet
+import comfy.ldm.modules.attention
 import comfy.memory_management
 import comfy.model_patcher
 import families
@@ -84,6 +85,10 @@ def test_a_multi_gpu_clone_is_quantized_and_patched(flux, method):
     assert torch.equal(host.sample(plain.deepclone_multigpu(CPU)), host.sample(plain))
 
 
+def plain_attention(usual, *args, **kwargs):
+    return comfy.ldm.modules.attention.attention_pytorch.__wrapped__(*args, **kwargs)
+
+
 def compiled(model):
     graphs = []
     torch.compiler.reset()
@@ -103,6 +108,8 @@ def test_compiling_with_a_lora_takes_no_more_graphs_for_more_blocks(folder, meth
     for depth in (2, 1):
         source = host.load_stock(families.write(families.flux(depth=depth), folder / f"diffusion_models/{depth}.sft"))
         eager = loras.apply(host.quantize(source, method), loras.make(source, kind, size=0.3))
+        # The CPU's usual attention asks how much memory is free, so the number of its graphs would vary.
+        eager.model_options["transformer_options"]["optimized_attention_override"] = plain_attention
         model, graphs = compiled(eager)
         assert error(host.sample(model), host.sample(eager)) < 2e-3
         counts.append(len(graphs))

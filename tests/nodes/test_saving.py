@@ -202,7 +202,7 @@ def test_a_float_model_is_not_saved(flux):
         (lambda t: t.pop("single_blocks.0.linear1.comfy_quant"), "linear1"),
         (lambda t: t.pop("final_layer.linear.bias"), "lacks final_layer.linear.bias"),
         (lambda t: t.update(stray=torch.ones(3)), "holds stray"),
-        (lambda t: t.update({"txt_in.weight_scale": torch.ones(1)}), "txt_in.weight_scale"),
+        (lambda t: t.update({"txt_in.weight_scale": torch.ones(1)}), "txt_in .* scales beside a float weight"),
         (lambda t: t.clear(), "does not recognise"),
     ],
 )

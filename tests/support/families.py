@@ -7,6 +7,7 @@ import host  # noqa: F401  (puts ComfyUI on the path)
 
 # isort: split
 import comfy.model_detection
+import comfy.utils
 import torch
 from safetensors.torch import save_file
 
@@ -151,3 +152,22 @@ def write(family, path, dtype=torch.bfloat16, **metadata):
         random_weights(model_on_meta(family).diffusion_model, dtype), path, {**family.metadata, **metadata} or None
     )
     return path.name
+
+
+def to_diffusers(tensors):
+    """By ComfyUI's own table, read backwards."""
+    table = comfy.utils.flux_to_diffusers({"depth": 1, "depth_single_blocks": 1, "hidden_size": 256})
+    converted = {}
+    for name, target in table.items():
+        key, offset, *change = (target, None) if isinstance(target, str) else target
+        if key in tensors and not name.startswith(
+            (
+                "transformer_blocks.0.ff.linear",
+                "transformer_blocks.0.ff_context.linear",
+                "single_transformer_blocks.0.attn.to_qkv",
+                "single_transformer_blocks.0.attn.to_out",
+            )
+        ):
+            value = tensors[key].narrow(*offset) if offset else tensors[key]
+            converted[name] = (change[0](value) if change else value).clone()
+    return converted

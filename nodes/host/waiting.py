@@ -1,0 +1,52 @@
+"""Weights that stay in their file until they are packed. A stand-in, which takes no memory, holds their place."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from quant_core.tensor import as_parameter
+
+Read = Callable[[], Tensor]
+
+
+def stand_in(shape: tuple[int, ...], dtype: torch.dtype, read: Read) -> Tensor:
+    tensor: Any = torch.full((), torch.nan, dtype=dtype, device="cpu").expand(shape)
+    tensor.quant_core_read = read
+    return tensor
+
+
+def reader_of(tensor: Tensor) -> Read:
+    return getattr(tensor, "quant_core_read", lambda: tensor)
+
+
+def wait_for(layer: Any, value: Tensor, dtype: torch.dtype) -> None:
+    """Give the layer a stand-in for its weight, which is to be `value` in that dtype."""
+    read = reader_of(value)
+    layer._parameters["weight"] = as_parameter(stand_in(tuple(value.shape), dtype, read))
+    layer.quant_core_read = lambda: read().to(dtype)
+
+
+def weight_of(layer: Any) -> Tensor:
+    """The layer's true weight. One that was waiting may be mapped, and must not be written to."""
+    return layer.quant_core_read() if hasattr(layer, "quant_core_read") else layer.weight
+
+
+def leave_the_file(model: nn.Module, to_be_packed: Collection[nn.Module]) -> None:
+    """If the model waits on a file, copy into memory all that will not be packed."""
+    if not vars(model).pop("quant_core_waits", False):
+        return
+    skipped = set(map(id, to_be_packed))
+    copies: dict[int, tuple[Tensor, Tensor]] = {}  # Tied tensors stay tied.
+    for module in model.modules():
+        for group in (module._parameters, module._buffers):
+            for name, tensor in group.items():
+                if tensor is None or (name == "weight" and id(module) in skipped):
+                    continue
+                if id(tensor) not in copies:
+                    copy = (weight_of(module) if name == "weight" else tensor).clone()
+                    copies[id(tensor)] = (tensor, as_parameter(copy) if group is module._parameters else copy)
+                group[name] = copies[id(tensor)][1]
+        if id(module) not in skipped:
+            vars(module).pop("quant_core_read", None)
