@@ -40,7 +40,8 @@ def leave_the_file(model: nn.Module, to_be_packed: Collection[nn.Module]) -> Non
     skipped = set(map(id, to_be_packed))
     copies: dict[int, tuple[Tensor, Tensor]] = {}  # Tied tensors stay tied.
     for module in model.modules():
-        for group in (module._parameters, module._buffers):
+        groups: tuple[Any, Any] = (module._parameters, module._buffers)
+        for group in groups:
             for name, tensor in group.items():
                 if tensor is None or (name == "weight" and id(module) in skipped):
                     continue
