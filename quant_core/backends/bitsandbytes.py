@@ -2,17 +2,20 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from ..layouts.bitsandbytes import BLOCK_SIZES, BNB_4BIT, BNB_INT8
+from ..layouts.codes import pack_nibbles
 from ..libraries import require
 from ..packed import Packed, shape_of
 from ..registry import register_quant_backend
+from ..solvers.grids import Integers, Table
+from ..solvers.scale_search import Solver, search_frames
 from .base import option
-from .packed import Method, PackedBackend, method
+from .packed import Method, PackedBackend, method, search_option
 
 BACKEND = "bitsandbytes"
 
@@ -26,14 +29,36 @@ class BitsAndBytesBackend(PackedBackend):
 @dataclass(frozen=True)
 class Nf4(Method):
     quant_type: ClassVar[str] = "nf4"
+    takes_calibration = True
 
     blocksize: int = option(64, "Weights that share a scale.", BLOCK_SIZES)
     compress_statistics: bool = option(True, "Store the scales in 8 bits, which saves about 0.4 bits a weight.")
+    scale_search: bool = search_option()
 
     def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
         codes, state = require("bitsandbytes.functional").quantize_4bit(
             weight, blocksize=self.blocksize, compress_statistics=self.compress_statistics, quant_type=self.quant_type
         )
+        return self._packed(codes, state, weight, dtype)
+
+    def solve_with(self, solver: Solver, weight: Tensor, dtype: torch.dtype) -> Packed:
+        library = require("bitsandbytes.functional")
+        table = library.get_4bit_type(self.quant_type, device=weight.device)
+        values, order = table.sort(stable=True)
+        grid = Table(self.blocksize, values, signed=self.quant_type == "nf4")
+        if self.compress_statistics:  # The scales are rounded together, so they are settled before any weight is.
+            wanted = search_frames(weight, grid)[0]
+            offset = wanted.mean()
+            absmax, nested = library.quantize_blockwise(wanted - offset, blocksize=256)
+            rounded = solver(weight, grid, frames=(library.dequantize_blockwise(absmax, nested) + offset)[None])
+        else:
+            rounded, offset, nested = solver(weight, grid), None, None
+            absmax = rounded.frames[0].clone()
+        indices = order.to(torch.uint8).index_select(0, grid.indices(rounded.levels).flatten())
+        codes = pack_nibbles(torch.nn.functional.pad(indices, (0, len(indices) % 2)), high_first=True).unsqueeze(1)
+        return self._packed(codes, library.QuantState(absmax, code=table, offset=offset, state2=nested), weight, dtype)
+
+    def _packed(self, codes: Tensor, state: Any, weight: Tensor, dtype: torch.dtype) -> Packed:
         # The tables are cloned because the library shares them between layers.
         parts = {"absmax": state.absmax, "quant_map": state.code.clone()}
         settings = {"quant_type": self.quant_type, "blocksize": self.blocksize}
@@ -58,11 +83,18 @@ class Fp4(Nf4):
 @method("bitsandbytes_int8", BACKEND, "8 bits: LLM.int8, with outlying activations kept in float")
 @dataclass(frozen=True)
 class LlmInt8(Method):
+    takes_calibration = True
+
     threshold: float = option(6.0, "Input columns with a value this large are multiplied in float. 0 turns that off.")
 
     def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
         codes, absmax, _ = require("bitsandbytes.functional").int8_vectorwise_quant(weight.clamp(-65504, 65504).half())
         return Packed(BNB_INT8, shape_of(weight), dtype, codes, {"absmax": absmax}, {"threshold": self.threshold})
+
+    def solve_with(self, solver: Solver, weight: Tensor, dtype: torch.dtype) -> Packed:
+        rounded = solver(weight, Integers(weight.shape[1], -127, 127))
+        codes, parts = rounded.levels.to(torch.int8), {"absmax": rounded.frames[0] * 127}
+        return Packed(BNB_INT8, shape_of(weight), dtype, codes, parts, {"threshold": self.threshold})
 
     def weight_bytes(self, rows: int, columns: int) -> int:
         return rows * columns + 4 * rows

@@ -10,15 +10,17 @@ from comfy_kitchen.tensor import TensorCoreConvRotW4A4Layout, TensorWiseINT8Layo
 from torch import Tensor
 
 from ..errors import QuantError
-from ..layouts.codes import swizzled_bytes
+from ..layouts.codes import pack_nibbles, swizzle, swizzled_bytes
 from ..layouts.float8 import FP8
 from ..layouts.integer import INT8, NARROW_INT8, ROTATED_INT4
 from ..layouts.microscaled import MXFP8, NVFP4
 from ..layouts.rotation import fitting_group
 from ..packed import Packed, shape_of
 from ..registry import register_quant_backend
+from ..solvers.grids import Integers, Microscaled, Nvfp4Grid
+from ..solvers.scale_search import Solver
 from .base import option
-from .packed import Method, PackedBackend, method
+from .packed import Method, PackedBackend, method, search_option
 
 BACKEND = "comfy_kitchen"
 _GROUP_HELP = "Columns that are rotated together. A layer that it does not divide gets the next smaller size."
@@ -37,6 +39,8 @@ def _scale(weight: Tensor, largest_code: float) -> Tensor:
 @method("comfy_kitchen_int8_w8a8", BACKEND, "8 bits: rotated int8 weights and activations; fast on most cards")
 @dataclass(frozen=True)
 class Int8(Method):
+    takes_calibration = True
+
     per_channel: bool = option(True, "A scale for each row, instead of one for the layer.")
     convrot: bool = option(True, "Rotate weights and activations to spread their outliers. Needs per_channel.")
     convrot_groupsize: int = option(256, _GROUP_HELP, (16, 64, 256, 1024))
@@ -54,6 +58,16 @@ class Int8(Method):
             weight.float(), per_channel=self.per_channel, convrot=bool(group), convrot_groupsize=group or 256
         )
         return Packed(INT8, shape_of(weight), dtype, codes, {"scale": params.scale}, {"group": group})
+
+    def solve_with(self, solver: Solver, weight: Tensor, dtype: torch.dtype) -> Packed:
+        group = fitting_group(weight.shape[1], self.convrot_groupsize) if self.convrot else 0
+        if self.per_channel:
+            rounded = solver(weight, Integers(weight.shape[1], -127, 127), rotation=group)
+            scale = rounded.by_row()
+        else:
+            scale = _scale(weight, 127)
+            rounded = solver(weight, Integers(weight.shape[1], -127, 127), frames=scale.expand(1, len(weight)))
+        return Packed(INT8, shape_of(weight), dtype, rounded.levels.to(torch.int8), {"scale": scale}, {"group": group})
 
     def weight_bytes(self, rows: int, columns: int) -> int:
         return rows * columns + 4 * (rows if self.per_channel else 1)
@@ -76,29 +90,48 @@ class Fp8(Method):
 class Mxfp8(Method):
     sides = (32, 32)
 
+    scale_search: bool = search_option()
+
     def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
         codes, blocks = ck.quantize_mxfp8(weight)
         return Packed(
             MXFP8, shape_of(weight), dtype, codes.view(torch.uint8), {"block_scale": blocks.view(torch.uint8)}
         )
 
+    def solve_with(self, solver: Solver, weight: Tensor, dtype: torch.dtype) -> Packed:
+        grid = Microscaled(32, bits=8)
+        codes, blocks = grid.encode(solver(weight, grid))
+        return Packed(MXFP8, shape_of(weight), dtype, codes, {"block_scale": swizzle(blocks)})
+
     def weight_bytes(self, rows: int, columns: int) -> int:
         return rows * columns + swizzled_bytes(rows, columns // 32)
 
 
-@method("comfy_kitchen_nvfp4", BACKEND, "4.5 bits: NVFP4 as ComfyUI rounds it; fast from the RTX 50 series")
 @dataclass(frozen=True)
-class Nvfp4(Method):
+class Nvfp4Method(Method):
     sides = (16, 16)
     narrows = True
+    takes_calibration = True
+
+    def solve_with(self, solver: Solver, weight: Tensor, dtype: torch.dtype) -> Packed:
+        grid = Nvfp4Grid.for_weight(weight)
+        codes, blocks = grid.encode(solver(weight, grid))
+        parts = {"scale": weight.new_tensor(grid.unit, dtype=torch.float32), "block_scale": swizzle(blocks)}
+        return Packed(NVFP4, shape_of(weight), dtype, pack_nibbles(codes, high_first=True), parts)
+
+    def weight_bytes(self, rows: int, columns: int) -> int:
+        return rows * columns // 2 + swizzled_bytes(rows, columns // 16) + 4
+
+
+@method("comfy_kitchen_nvfp4", BACKEND, "4.5 bits: NVFP4 as ComfyUI rounds it; fast from the RTX 50 series")
+@dataclass(frozen=True)
+class Nvfp4(Nvfp4Method):
+    scale_search: bool = search_option()
 
     def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
         scale = _scale(weight, 448 * 6)
         codes, blocks = ck.quantize_nvfp4(weight, scale)
         return Packed(NVFP4, shape_of(weight), dtype, codes, {"scale": scale, "block_scale": blocks.view(torch.uint8)})
-
-    def weight_bytes(self, rows: int, columns: int) -> int:
-        return rows * columns // 2 + swizzled_bytes(rows, columns // 16) + 4
 
 
 @method("comfy_kitchen_int4_w4a4", BACKEND, "4 bits: rotated int4 weights and activations; the roughest method")
@@ -106,13 +139,22 @@ class Nvfp4(Method):
 class Int4(Method):
     sides = (1, 64)
     narrows = True
+    takes_calibration = True
 
     convrot_groupsize: int = option(256, _GROUP_HELP, (16, 64, 256))
+    scale_search: bool = search_option()
 
     def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
         group = fitting_group(weight.shape[1], self.convrot_groupsize)
         codes, params = TensorCoreConvRotW4A4Layout.quantize(weight.float(), convrot_groupsize=group)
         return Packed(ROTATED_INT4, shape_of(weight), dtype, codes, {"scale": params.scale}, {"group": group})
+
+    def solve_with(self, solver: Solver, weight: Tensor, dtype: torch.dtype) -> Packed:
+        group = fitting_group(weight.shape[1], self.convrot_groupsize)
+        rounded = solver(weight, Integers(weight.shape[1], -7, 7), rotation=group)
+        codes = pack_nibbles(rounded.levels.to(torch.int8), high_first=False).view(torch.int8)
+        parts = {"scale": rounded.by_row().flatten()}
+        return Packed(ROTATED_INT4, shape_of(weight), dtype, codes, parts, {"group": group})
 
     def weight_bytes(self, rows: int, columns: int) -> int:
         return rows * columns // 2 + 4 * rows

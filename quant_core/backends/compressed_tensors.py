@@ -7,13 +7,15 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ..layouts.affine import AFFINE, BLOCK_FP8
+from ..layouts.affine import AFFINE, BLOCK_FP8, pack_bits
 from ..layouts.codes import round_up
 from ..packed import Packed, shape_of
 from ..registry import register_quant_backend
 from ..solvers.given_scales import round_blocks
+from ..solvers.grids import Float8Grid, Integers, ShiftedIntegers
+from ..solvers.scale_search import Solver, search_frames
 from .base import option
-from .packed import Method, PackedBackend, method
+from .packed import Method, PackedBackend, method, search_option
 
 BACKEND = "compressed_tensors"
 
@@ -37,11 +39,15 @@ class BlockMethod(Method):
         height, width = self.block(rows, columns)
         return math.ceil(rows / height) * math.ceil(columns / width)
 
-    def extremes(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """Each block's minimum and maximum, taking in zero."""
+    def tiles(self, weight: Tensor) -> Tensor:
+        """[blocks down, height, blocks across, width], padded with zeros."""
         height, width = self.block(*weight.shape)
         padded = torch.nn.functional.pad(weight, (0, -weight.shape[1] % width, 0, -weight.shape[0] % height))
-        blocks = padded.unflatten(1, (-1, width)).unflatten(0, (-1, height))
+        return padded.unflatten(1, (-1, width)).unflatten(0, (-1, height))
+
+    def extremes(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """Each block's minimum and maximum, taking in zero."""
+        blocks = self.tiles(weight)
         return blocks.amin((1, 3)).clamp_(max=0), blocks.amax((1, 3)).clamp_(min=0)
 
     def rounded(self, weight: Tensor, layout: str, parts: dict[str, Tensor], **settings: Any) -> Packed:
@@ -60,9 +66,11 @@ def _scale(span: Tensor, steps: float, dtype: torch.dtype) -> Tensor:
 @dataclass(frozen=True)
 class Int4(BlockMethod):
     bits: ClassVar[int] = 4
+    takes_calibration = True
 
     group_size: int = option(128, "Weights that share a scale. -1 is a whole row.", (16, 32, 64, 128, 256, -1))
     symmetric: bool = option(True, "Off adds a zero point to each group, which is more accurate.")
+    scale_search: bool = search_option()
 
     def multiples(self) -> tuple[int, int]:
         return (1, max(1, self.group_size))
@@ -82,6 +90,15 @@ class Int4(BlockMethod):
             }
         return self.rounded(weight, AFFINE, parts, bits=self.bits)
 
+    def solve_with(self, solver: Solver, weight: Tensor, dtype: torch.dtype) -> Packed:
+        block, half = self.block(*weight.shape), 1 << self.bits - 1
+        rounded = solver(weight, (Integers if self.symmetric else ShiftedIntegers)(block[1], -half, half - 1, dtype))
+        parts = {"scale": rounded.by_row().to(dtype)}
+        if not self.symmetric:
+            parts["zero"] = (rounded.by_row(1) / -rounded.by_row()).round_().to(torch.int8)
+        codes = pack_bits(rounded.levels, self.bits)
+        return Packed(AFFINE, shape_of(weight), dtype, codes, parts, {"bits": self.bits, "block": block})
+
     def weight_bytes(self, rows: int, columns: int) -> int:
         return rows * round_up(columns * self.bits, 32) // 8 + (0 if self.symmetric else self.blocks(rows, columns))
 
@@ -100,6 +117,7 @@ class Fp8(BlockMethod):
         "One scale for the layer, for each row, or for each block of 128 x 128.",
         ("tensor", "channel", "block"),
     )
+    scale_search: bool = search_option()
 
     def block(self, rows: int, columns: int) -> list[int]:
         sides = {"tensor": (rows, columns), "channel": (1, columns), "block": (128, 128)}[self.strategy]
@@ -108,6 +126,12 @@ class Fp8(BlockMethod):
     def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
         low, high = self.extremes(weight)
         return self.rounded(weight, BLOCK_FP8, {"scale": _scale(torch.maximum(-low, high), 448, dtype)}, kind="e4m3")
+
+    def solve_with(self, solver: Solver, weight: Tensor, dtype: torch.dtype) -> Packed:
+        """Blocks span rows here, which only the search can take."""
+        tiles = self.tiles(weight).transpose(1, 2)
+        scale = search_frames(tiles, Float8Grid(tiles[0, 0].numel(), dtype=dtype)).view(tiles.shape[:2])
+        return self.rounded(weight, BLOCK_FP8, {"scale": scale.to(dtype)}, kind="e4m3")
 
     def weight_bytes(self, rows: int, columns: int) -> int:
         return rows * columns

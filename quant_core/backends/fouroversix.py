@@ -10,9 +10,11 @@ from ..layouts.microscaled import MXFP4, NVFP4
 from ..packed import Packed, shape_of
 from ..registry import register_quant_backend
 from ..solvers.four_over_six import MX_SCALE_RULES, SCALE_RULES, solve_mxfp4, solve_nvfp4
+from ..solvers.grids import Microscaled
+from ..solvers.scale_search import Solver
 from .base import option
-from .comfy_kitchen import Nvfp4
-from .packed import Method, PackedBackend, method
+from .comfy_kitchen import Nvfp4Method
+from .packed import Method, PackedBackend, method, search_option
 
 BACKEND = "fouroversix"
 
@@ -24,10 +26,11 @@ class FourOverSixBackend(PackedBackend):
 
 @method("fouroversix_nvfp4", BACKEND, "4.5 bits: NVFP4 with less error; fast from the RTX 50 series")
 @dataclass(frozen=True)
-class FourOverSixNvfp4(Nvfp4):
+class FourOverSixNvfp4(Nvfp4Method):
     scale_rule: str = option(
         "mse", "How a block chooses to land its largest value on 4 or on 6: by an error, or always one.", SCALE_RULES
     )
+    scale_search: bool = search_option()
 
     def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
         codes, blocks, scale = solve_nvfp4(weight, self.scale_rule)
@@ -39,15 +42,22 @@ class FourOverSixNvfp4(Nvfp4):
 @dataclass(frozen=True)
 class FourOverSixMxfp4(Method):
     sides = (1, 32)
+    takes_calibration = True
 
     scale_rule: str = option(
         "static_6",
         "The most that a block's largest value may be. Powers of two cannot adapt per block.",
         MX_SCALE_RULES,
     )
+    scale_search: bool = search_option()
 
     def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
         codes, blocks = solve_mxfp4(weight, self.scale_rule)
+        return Packed(MXFP4, shape_of(weight), dtype, pack_nibbles(codes, high_first=False), {"block_scale": blocks})
+
+    def solve_with(self, solver: Solver, weight: Tensor, dtype: torch.dtype) -> Packed:
+        grid = Microscaled(32)
+        codes, blocks = grid.encode(solver(weight, grid))
         return Packed(MXFP4, shape_of(weight), dtype, pack_nibbles(codes, high_first=False), {"block_scale": blocks})
 
     def weight_bytes(self, rows: int, columns: int) -> int:

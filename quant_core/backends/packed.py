@@ -1,9 +1,10 @@
 """The backend that all built-in methods share. A method only has to turn a matrix into a `Packed`."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Mapping
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,12 +16,15 @@ from ..layers import QuantLinear, has_bias
 from ..libraries import require
 from ..packed import Packed
 from ..registry import register_quant_method
+from ..solvers.error_feedback import Inputs, UnusableStatistics, with_feedback
+from ..solvers.scale_search import Solver, search
 from ..tensor import as_parameter, to_float, wrap
-from .base import BackendConfig, QuantBackend
+from .base import BackendConfig, QuantBackend, option
 
 M = TypeVar("M", bound="type[Method]")
 T = TypeVar("T")
 COMPUTE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+CALIBRATED = "calibrated"
 logger = logging.getLogger("quant_core")
 
 
@@ -35,9 +39,15 @@ class Method(BackendConfig):
     """The nearest method that runs everywhere."""
     narrows: ClassVar[bool] = False
     """Stored for ComfyUI's own loader, under `weight` but at half the width."""
+    takes_calibration: ClassVar[bool] = False
+    """Given a calibration, `solve_with` gets the error feedback solver."""
 
     def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
         """Pack a matrix without changing it. `dtype` is the one that the result presents."""
+        raise NotImplementedError
+
+    def solve_with(self, solver: Solver, weight: Tensor, dtype: torch.dtype) -> Packed:
+        """The same layout as `solve` gives, with the codes and scales that one of the project's solvers chooses."""
         raise NotImplementedError
 
     def weight_bytes(self, rows: int, columns: int) -> int:
@@ -51,9 +61,30 @@ class Method(BackendConfig):
         return None
 
     def pack(self, weight: Tensor, dtype: torch.dtype) -> Packed:
+        return self._pack(search if getattr(self, "scale_search", False) else None, weight, dtype)
+
+    def pack_calibrated(self, weight: Tensor, dtype: torch.dtype, inputs: Inputs | None) -> tuple[Packed, str]:
+        """Pack with error feedback. The note is `CALIBRATED`, or else says what was done instead, and why."""
+        if not self.takes_calibration:
+            return self.pack(weight, dtype), "not calibrated: the method takes no calibration"
+        try:
+            if inputs is None:
+                raise UnusableStatistics("the layer saw no input")
+            return self._pack(functools.partial(with_feedback, inputs), weight, dtype), CALIBRATED
+        except UnusableStatistics as problem:
+            note = f"scale search only: {problem}"
+        return self._pack(search, weight, dtype), note
+
+    def _pack(self, solver: Solver | None, weight: Tensor, dtype: torch.dtype) -> Packed:
         with torch.no_grad():
-            packed = self.solve(weight.contiguous(), dtype)
+            weight = weight.contiguous()
+            packed = self.solve(weight, dtype) if solver is None else self.solve_with(solver, weight, dtype)
         return dataclasses.replace(packed, method=self.name, options=dataclasses.asdict(self))
+
+
+def search_option() -> Any:
+    """The field `scale_search`. Each method declares it itself, so that it comes after the method's older options."""
+    return option(False, "Try several scales for each block and keep the best. Less error at the same size, but slower.")
 
 
 def method(name: str, backend: str, label: str) -> Callable[[M], M]:
@@ -98,17 +129,33 @@ class PackedBackend(QuantBackend):
     def create_quantized_linear(
         self, linear: nn.Linear, compute_device: Device = None, model_device: Device = None
     ) -> QuantLinear:
+        return self._create(linear, compute_device, model_device, lambda *args: (self.config.pack(*args), ""))[0]
+
+    def create_calibrated_linear(
+        self, linear: nn.Linear, inputs: Inputs | None, compute_device: Device = None, model_device: Device = None
+    ) -> tuple[QuantLinear, str]:
+        """A new layer, and the note of `Method.pack_calibrated`."""
+        solve = functools.partial(self.config.pack_calibrated, inputs=inputs)
+        return self._create(linear, compute_device, model_device, solve)
+
+    def _create(
+        self,
+        linear: nn.Linear,
+        compute_device: Device,
+        model_device: Device,
+        solve: Callable[[Tensor, torch.dtype], tuple[Packed, str]],
+    ) -> tuple[QuantLinear, str]:
         weight = linear.weight.detach()
         target = usable(model_device) or weight.device
         dtype = weight.dtype if weight.dtype.itemsize > 1 else torch.bfloat16
         working = dtype if dtype in COMPUTE_DTYPES else torch.float32
 
-        def pack(device: torch.device) -> Packed:
-            packed = self.config.pack(weight.to(device).to(working), working)
-            return dataclasses.replace(packed, dtype=dtype).to(target)
+        def pack(device: torch.device) -> tuple[Packed, str]:
+            packed, note = solve(weight.to(device).to(working), working)
+            return dataclasses.replace(packed, dtype=dtype).to(target), note
 
-        packed = _streamed(pack, usable(compute_device) or weight.device)
-        return QuantLinear(wrap(packed), None if linear.bias is None else linear.bias.to(target), self.name)
+        packed, note = _streamed(pack, usable(compute_device) or weight.device)
+        return QuantLinear(wrap(packed), None if linear.bias is None else linear.bias.to(target), self.name), note
 
     def create_quantized_linear_shell(self, linear: nn.Linear, compute_dtype: torch.dtype) -> QuantLinear:
         weight = torch.empty(linear.out_features, linear.in_features, dtype=compute_dtype, device="meta")

@@ -4,7 +4,7 @@ They build its tensors directly: `quantize_` would also change the process's com
 """
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -12,14 +12,16 @@ from torch import Tensor
 
 from ..devices import lacks_capability
 from ..kernels.torchao import lacks_mslk
-from ..layouts.codes import pack_nibbles, swizzled_bytes
+from ..layouts.codes import pack_nibbles, swizzle, swizzled_bytes
 from ..layouts.integer import GROUPED_INT4
 from ..layouts.torchao import from_parts
 from ..libraries import require
 from ..packed import Packed, shape_of
 from ..registry import register_quant_backend
+from ..solvers.grids import Integers, Microscaled, Nvfp4Grid, ShiftedIntegers
+from ..solvers.scale_search import Solver
 from .base import option
-from .packed import Method, PackedBackend, method
+from .packed import Method, PackedBackend, method, search_option
 
 BACKEND = "torchao"
 _SERIAL = "torchao.prototype.safetensors.safetensors_utils"
@@ -47,6 +49,16 @@ class TensorMethod(Method):
         parts = {name: getattr(tensor, name) for name in description["_tensor_data_names"]}
         return from_parts(description, parts, shape_of(weight), dtype)
 
+    def refilled(self, weight: Tensor, dtype: torch.dtype, codes: Tensor, **parts: Tensor) -> Packed:
+        """torchao's own tensor for the weight, holding other codes and parts."""
+        own = self.solve(weight, dtype)
+        parts = {name: part.to(own.parts[name].dtype).reshape(own.parts[name].shape) for name, part in parts.items()}
+        return replace(own, codes=codes.view(own.codes.dtype), parts={**own.parts, **parts})
+
+
+def _nibbles(levels: Tensor) -> Tensor:
+    return pack_nibbles(levels.to(torch.int8), high_first=False)
+
 
 def _per_row() -> Any:
     return require("torchao.quantization").PerRow()
@@ -55,8 +67,14 @@ def _per_row() -> Any:
 @method("torchao_int8_w8a16", BACKEND, "8 bits: int8 weights, float activations")
 @dataclass(frozen=True)
 class Int8WeightOnly(TensorMethod):
+    takes_calibration = True
+
     def tensor(self, weight: Tensor, ao: Any) -> Tensor:
         return ao.Int8Tensor.from_hp(weight, _per_row())
+
+    def solve_with(self, solver: Solver, weight: Tensor, dtype: torch.dtype) -> Packed:
+        rounded = solver(weight, Integers(weight.shape[1], -128, 127))
+        return self.refilled(weight, dtype, rounded.levels.to(torch.int8), scale=rounded.by_row())
 
     def weight_bytes(self, rows: int, columns: int) -> int:
         return rows * columns + 5 * rows
@@ -99,13 +117,23 @@ class Fp8Dynamic(Fp8WeightOnly):
         return _float8(weight, ao, mm_config=product, act_quant_kwargs=activations)
 
 
-@method("torchao_int4_w4a16", BACKEND, "4.25 bits: int4 weights in groups, float activations")
 @dataclass(frozen=True)
-class Int4WeightOnly(TensorMethod):
+class GroupedInt4(Method):
     group_size: int = option(128, "Weights that share a scale.", _GROUP_SIZES)
 
     def multiples(self) -> tuple[int, int]:
         return (1, self.group_size)
+
+    def weight_bytes(self, rows: int, columns: int) -> int:
+        return rows * columns // 2 + 4 * rows * columns // self.group_size
+
+
+@method("torchao_int4_w4a16", BACKEND, "4.25 bits: int4 weights in groups, float activations")
+@dataclass(frozen=True)
+class Int4WeightOnly(GroupedInt4, TensorMethod):
+    takes_calibration = True
+
+    scale_search: bool = search_option()
 
     def tensor(self, weight: Tensor, ao: Any) -> Tensor:
         # Int4Tensor.from_hp needs mslk. These primitives compute the same affine codes on any device.
@@ -119,13 +147,15 @@ class Int4WeightOnly(TensorMethod):
         scale, zero = (part.view(len(weight), -1).t().contiguous() for part in (scale, zero))
         return ao.Int4Tensor(packed, scale, zero, block, list(weight.shape))
 
-    def weight_bytes(self, rows: int, columns: int) -> int:
-        return rows * columns // 2 + 4 * rows * columns // self.group_size
+    def solve_with(self, solver: Solver, weight: Tensor, dtype: torch.dtype) -> Packed:
+        rounded = solver(weight, ShiftedIntegers(self.group_size, -8, 7, torch.bfloat16, zero_point=False))
+        scale, zero = rounded.by_row().t(), rounded.by_row(1).t()
+        return self.refilled(weight, dtype, _nibbles(rounded.levels), scale=scale, zero_point=zero)
 
 
 @method("torchao_int4_w4a8", BACKEND, "4.25 bits: int4 weights, fp8 activations; needs mslk and an H100 or later")
 @dataclass(frozen=True)
-class Int4Fp8(Int4WeightOnly):
+class Int4Fp8(GroupedInt4, TensorMethod):
     substitute = "torchao_8da4w"
 
     def lacks(self, device: torch.device) -> str | None:
@@ -142,6 +172,8 @@ class Mxfp8(TensorMethod):
     element: ClassVar[str] = "float8_e4m3fn"
     bits: ClassVar[int] = 8
 
+    scale_search: bool = search_option()
+
     def tensor(self, weight: Tensor, ao: Any) -> Tensor:
         element = getattr(torch, self.element)
         shared = {
@@ -153,6 +185,11 @@ class Mxfp8(TensorMethod):
         activations = ao.QuantizeTensorToMXKwargs(elem_dtype=element, **shared)
         return ao.MXTensor.to_mx(weight, element, act_quant_kwargs=activations, **shared)
 
+    def solve_with(self, solver: Solver, weight: Tensor, dtype: torch.dtype) -> Packed:
+        grid = Microscaled(32, self.bits)
+        codes, blocks = grid.encode(solver(weight, grid))
+        return self.refilled(weight, dtype, _nibbles(codes) if self.bits == 4 else codes, scale=swizzle(blocks))
+
     def weight_bytes(self, rows: int, columns: int) -> int:
         return rows * columns * self.bits // 8 + swizzled_bytes(rows, columns // 32)
 
@@ -162,12 +199,16 @@ class Mxfp8(TensorMethod):
 class Mxfp4(Mxfp8):
     element = "float4_e2m1fn_x2"
     bits = 4
+    takes_calibration = True
 
 
 @method("torchao_nvfp4_w4a16", BACKEND, "4.5 bits: NVFP4 weights, float activations")
 @dataclass(frozen=True)
 class Nvfp4WeightOnly(TensorMethod):
     sides = (16, 16)
+    takes_calibration = True
+
+    scale_search: bool = search_option()
 
     def activations(self, ao: Any) -> Any:
         return None
@@ -177,6 +218,12 @@ class Nvfp4WeightOnly(TensorMethod):
         return ao.NVFP4Tensor.to_nvfp4(
             weight, per_tensor_scale=scale, is_swizzled_scales=True, act_quant_kwargs=self.activations(ao)
         )
+
+    def solve_with(self, solver: Solver, weight: Tensor, dtype: torch.dtype) -> Packed:
+        grid = Nvfp4Grid.for_weight(weight)
+        codes, blocks = grid.encode(solver(weight, grid))
+        unit = weight.new_tensor(grid.unit, dtype=torch.float32)
+        return self.refilled(weight, dtype, _nibbles(codes), scale=swizzle(blocks), per_tensor_scale=unit)
 
     def weight_bytes(self, rows: int, columns: int) -> int:
         return rows * columns // 2 + swizzled_bytes(rows, columns // 16) + 4
@@ -198,16 +245,16 @@ class Nvfp4Dynamic(Nvfp4WeightOnly):
 
 @method("torchao_8da4w", BACKEND, "4.25 bits: int4 weights in groups, int8 activations, as ExecuTorch runs them")
 @dataclass(frozen=True)
-class Int8DynamicInt4(Method):
-    group_size: int = option(128, "Weights that share a scale.", _GROUP_SIZES)
+class Int8DynamicInt4(GroupedInt4):
+    takes_calibration = True
 
-    def multiples(self) -> tuple[int, int]:
-        return (1, self.group_size)
+    scale_search: bool = search_option()
 
     def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
         utils = require("torchao.quantization.utils")
         codes, scales, _ = utils.group_quantize_tensor_symmetric(weight.float(), 4, self.group_size, torch.float32)
         return Packed(GROUPED_INT4, shape_of(weight), dtype, pack_nibbles(codes, high_first=False), {"scale": scales})
 
-    def weight_bytes(self, rows: int, columns: int) -> int:
-        return rows * columns // 2 + 4 * rows * columns // self.group_size
+    def solve_with(self, solver: Solver, weight: Tensor, dtype: torch.dtype) -> Packed:
+        rounded = solver(weight, Integers(self.group_size, -8, 7))
+        return Packed(GROUPED_INT4, shape_of(weight), dtype, _nibbles(rounded.levels), {"scale": rounded.by_row()})

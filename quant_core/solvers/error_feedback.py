@@ -1,0 +1,147 @@
+"""Error feedback (Frantar et al., 2023, "GPTQ", in the LDL form of Chee et al., 2023, "QuIP").
+
+Columns are rounded one at a time. Inputs are correlated, so the columns that are still free can take up most of the
+error that a rounded one makes in the layer's output. The columns with the largest inputs go first.
+
+The covariance is block diagonal. Its blocks do not affect each other, so they are solved side by side: tensors here
+are [block, column in the block, row of the weight].
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..cancel import check_cancel
+from ..layouts.rotation import rotate
+from .grids import Grid, Rounded
+from .scale_search import best_frames, search_frames
+
+_DAMPING = 0.01
+_RUN = 32
+"""Columns between two matrix products, and the longest group for which every candidate scale is played through."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a layer saw."""
+
+    covariance: Tensor
+    """[blocks, width, width]: the diagonal blocks of the sum of `x.T @ x`, with the mean left in."""
+    samples: int
+
+
+class UnusableStatistics(Exception):
+    """Says why, in words for a report."""
+
+
+def _regularized(inputs: Inputs, device: torch.device) -> Tensor:
+    """Correlations from few samples are partly chance, and a solver that trusts them does worse on new inputs."""
+    covariance = inputs.covariance.to(device, torch.float32, copy=True)
+    power = covariance.diagonal(dim1=1, dim2=2).clone()
+    if not inputs.samples:
+        raise UnusableStatistics("the layer saw no input")
+    if not covariance.isfinite().all() or not power.mean() > 0:
+        raise UnusableStatistics("its statistics are singular")
+    covariance /= power.mean()
+    power /= power.mean()
+    size = power.sqrt()
+    if covariance.shape[1] > 1 and (covariance.abs() >= 0.9999 * size[:, :, None] * size[:, None]).all():
+        raise UnusableStatistics("its statistics are singular, as all its inputs were alike")
+    shrinkage = min(0.5, 0.3 * math.sqrt(covariance.shape[1] / inputs.samples))
+    covariance.mul_(1 - shrinkage).diagonal(dim1=1, dim2=2).copy_(power + _DAMPING)
+    return covariance
+
+
+def _widened(covariance: Tensor, multiple: int) -> Tensor:
+    """Join neighbouring blocks until their width is a multiple."""
+    joined = multiple // math.gcd(covariance.shape[1], multiple)
+    return covariance if joined == 1 else torch.stack([torch.block_diag(*some) for some in covariance.split(joined)])
+
+
+def _order(power: Tensor, group: int) -> Tensor:
+    """For each block, its columns by falling power, with the columns of a group kept together."""
+    power, inner = power.unflatten(1, (-1, group)).sort(dim=2, descending=True, stable=True)
+    outer = power[:, :, 0].argsort(dim=1, descending=True, stable=True)[:, :, None]
+    return (outer * group + inner.take_along_dim(outer, 1)).flatten(1)
+
+
+def _factors(covariance: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
+    """How much of column i's error column j takes up, at [j, i]; and the cost of each column's own rounding."""
+    backwards = order.flip(1)
+    ordered = torch.stack([block[index][:, index] for block, index in zip(covariance, backwards, strict=True)])
+    root, failed = torch.linalg.cholesky_ex(ordered)
+    if failed.any():
+        raise UnusableStatistics("its statistics are singular")
+    root = root.flip(1, 2)
+    pivots = root.diagonal(dim1=1, dim2=2)
+    return (root / pivots[:, None]).transpose(1, 2).contiguous(), pivots.square()
+
+
+def _play(grid: Grid, weights: Tensor, targets: Tensor, shares: Tensor, costs: Tensor, frames: Tensor) -> Tensor:
+    """Round a run of columns under each candidate, and say which candidate [block, 1, row] costs the least.
+
+    `frames` is [1 or 2, block, column, candidate, row]. `targets` is overwritten with the rounded weights.
+    """
+    blocks, columns, candidates, rows = frames.shape[1:]
+    errors = weights.new_empty(blocks, columns, candidates, rows)
+    rounded, loss = torch.empty_like(errors), weights.new_zeros(blocks, candidates, rows)
+    for column in range(columns):
+        taken_up = shares[:, column, None, :column] @ errors[:, :column].flatten(2)
+        target = taken_up.view_as(loss).add_(targets[:, column, None])
+        rounded[:, column] = nearest = grid.rounded(target, frames[:, :, column])
+        torch.sub(weights[:, column, None], nearest, out=errors[:, column])
+        if candidates > 1:
+            loss.addcmul_(target.sub_(nearest).square_(), costs[:, column, None, None])
+    best = loss.min(1, keepdim=True).indices
+    targets.copy_(rounded.take_along_dim(best[:, None], 2)[:, :, 0])
+    return best
+
+
+def _candidates(grid: Grid, targets: Tensor, costs: Tensor) -> Tensor:
+    """Frames [1 or 2, block, candidate, row] for one group of columns, as the earlier ones have left it."""
+    groups = targets.transpose(0, 1)
+    frames = grid.candidates(groups) if grid.group <= _RUN else best_frames(grid, groups, costs.t()[..., None])[:, None]
+    return frames.transpose(1, 2).contiguous()
+
+
+def with_feedback(
+    inputs: Inputs, weight: Tensor, grid: Grid, rotation: int = 0, frames: Tensor | None = None
+) -> Rounded:
+    """With `inputs` bound, the `Solver` that minimises the error of the layer's output."""
+    (rows, columns), device = weight.shape, weight.device
+    weight = rotate(weight.float(), rotation)
+    if frames is None and (grid.group == columns or columns % grid.group):
+        frames = search_frames(weight, grid)
+    choosing = frames is None
+    together, run = (grid.group, grid.group) if choosing else (1, _RUN)
+    covariance = _widened(_regularized(inputs, device), math.lcm(together, rotation or 1))
+    covariance = rotate(rotate(covariance, rotation).transpose(1, 2).contiguous(), rotation)
+    order = _order(covariance.diagonal(dim1=1, dim2=2), together)
+    shares, costs = _factors(covariance, order)
+    del covariance
+    order += torch.arange(0, columns, order.shape[1], device=device)[:, None]
+
+    weights, row_starts = weight.t().contiguous()[order], torch.arange(rows, device=device) * columns
+    errors, levels = torch.empty_like(weights), weight.new_empty(columns, rows)
+    for start in range(0, order.shape[1], run):
+        check_cancel()
+        here = slice(start, start + run)
+        targets = torch.baddbmm(weights[:, here], shares[:, here, :start], errors[:, :start])
+        groups = (order[:, here][:, : 1 if choosing else run, None] + row_starts) // grid.group
+        if choosing:
+            tried = _candidates(grid, targets, costs[:, here])[:, :, None]
+            frames = tried.new_empty(len(tried), weight.numel() // grid.group) if frames is None else frames
+        else:
+            assert frames is not None
+            tried = frames[:, groups].unsqueeze(3)
+        spread = tried.expand(-1, -1, targets.shape[1], -1, -1)
+        best = _play(grid, weights[:, here], targets, shares[:, here, here], costs[:, here], spread)
+        chosen = tried.take_along_dim(best[None, :, None], 3)[:, :, :, 0]
+        if choosing:
+            frames[:, groups] = chosen
+        torch.sub(weights[:, here], targets, out=errors[:, here])
+        levels[order[:, here]] = grid.levels(targets, chosen)
+    assert frames is not None
+    return Rounded(levels.t().contiguous(), frames)
