@@ -2,14 +2,18 @@
 
 from comfy_api.latest import ComfyExtension, io
 
+from .calibrate import Calibrate
+from .calibrate_text_encoder import CalibrateTextEncoder
 from .dequantize_once import DequantizeOnce
 from .disk_cache import DiskCache
 from .load_and_quantize import LoadAndQuantize
+from .load_calibration import LoadCalibration
 from .load_prequantized import LoadPrequantized
 from .load_prequantized_text_encoder import LoadPrequantizedTextEncoder
 from .mixed_quant_rules import MixedQuantRules
 from .quantize_model import QuantizeModel
 from .quantize_text_encoder import QuantizeTextEncoder
+from .save_calibration import SaveCalibration
 from .save_quantized import SaveQuantized
 from .save_quantized_text_encoder import SaveQuantizedTextEncoder
 
@@ -27,4 +31,8 @@ class QuantCoreExtension(ComfyExtension):
             QuantizeTextEncoder,
             SaveQuantizedTextEncoder,
             LoadPrequantizedTextEncoder,
+            Calibrate,
+            CalibrateTextEncoder,
+            SaveCalibration,
+            LoadCalibration,
         ]

@@ -5,11 +5,13 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+import comfy.samplers
 import torch
 from comfy_api.latest import io
 from comfy_kitchen.tensor import QuantizedTensor
 
 from quant_core.backends import PackedBackend
+from quant_core.calibration.recorder import MEMORY
 from quant_core.errors import QuantError, first_line
 from quant_core.planning import Names, Rule
 from quant_core.planning.plan import KEEP
@@ -17,6 +19,7 @@ from quant_core.registry import QUANT_METHODS, Option, QuantMethodSpec, build_ba
 
 CATEGORY = "quantization"
 Rules = io.Custom("QUANT_RULES")
+Calibration = io.Custom("QUANT_CALIBRATION")
 HIDDEN = [io.Hidden.prompt, io.Hidden.unique_id]
 """For `as_sent`."""
 COMPUTE_DEVICES = ["auto", "cpu"]
@@ -81,7 +84,8 @@ def rules_input(tooltip: str) -> Any:
     return Rules.Input("rules", optional=True, tooltip=tooltip)
 
 
-def quantize_inputs() -> list[Any]:
+def quantize_inputs(*own: Any) -> list[Any]:
+    """`own` are a node's further sockets, which stand before `calibration`."""
     return [
         *name_inputs(),
         io.Boolean.Input(
@@ -97,7 +101,55 @@ def quantize_inputs() -> list[Any]:
         ),
         method_input(),
         rules_input("Other methods for some layers, from Mixed Quant Rules. The rest follow this node's settings."),
+        *own,
+        Calibration.Input(
+            "calibration",
+            optional=True,
+            tooltip="From a Calibrate node. The 4-bit and int8 methods then round so as to keep each layer's output.",
+        ),
     ]
+
+
+def sampler_inputs() -> list[Any]:
+    """KSampler's, under its names."""
+    samplers = comfy.samplers.KSampler
+    return [
+        io.Conditioning.Input("positive", tooltip="The prompt, as for KSampler."),
+        io.Conditioning.Input("negative", tooltip="The negative prompt, as for KSampler."),
+        io.Latent.Input("latent_image", tooltip="Sets the size and the batch, as for KSampler."),
+        io.Int.Input("seed", default=0, min=0, max=2**64 - 1, control_after_generate=False, tooltip="For the noise."),
+        io.Int.Input("steps", default=20, min=1, max=10000, tooltip="As many as you sample this model with."),
+        io.Float.Input("cfg", default=1.0, min=0.0, max=100.0, step=0.1, round=0.01, tooltip="As in your KSampler."),
+        io.Combo.Input("sampler_name", list(samplers.SAMPLERS), default="euler", tooltip="As in your KSampler."),
+        io.Combo.Input("scheduler", list(samplers.SCHEDULERS), default="simple", tooltip="As in your KSampler."),
+        io.Float.Input("denoise", default=1.0, min=0.0, max=1.0, step=0.01, tooltip="1 covers all noise levels."),
+    ]
+
+
+def calibrate_inputs() -> list[Any]:
+    return [
+        Calibration.Input("calibration", optional=True, tooltip="One to add to. It is not changed."),
+        io.Float.Input(
+            "statistics_gb",
+            default=MEMORY / 2**30,
+            min=0.001,
+            max=1024.0,
+            step=0.5,
+            round=0.001,
+            optional=True,
+            tooltip="The most RAM that the result may take, in GiB. Less keeps fewer correlations, and gains less.",
+        ),
+    ]
+
+
+def calibration_output() -> Any:
+    return Calibration.Output("calibration", tooltip="For the quantize nodes, Fit to Memory or Save Calibration.")
+
+
+def gib_to_bytes(name: str, value: float) -> int:
+    if not 0 <= value < float("inf"):
+        raise QuantError(f"{name} must be a number of GiB, 0 or more, not {value!r}.")
+    return int(value * 2**30)
 
 
 def report_output() -> Any:

@@ -27,9 +27,10 @@ class LoadAndQuantize(io.ComfyNode):
                     model_names("diffusion_models"),
                     tooltip="A file or a folder of shards in diffusion_models, or an all-in-one checkpoint.",
                 ),
-                *inputs.quantize_inputs(),
-                CacheSocket.Input(
-                    "cache", optional=True, tooltip="From Quantized Model Cache: keeps the result on disk."
+                *inputs.quantize_inputs(
+                    CacheSocket.Input(
+                        "cache", optional=True, tooltip="From Quantized Model Cache: keeps the result on disk."
+                    )
                 ),
             ],
             hidden=list(inputs.HIDDEN),
@@ -51,7 +52,8 @@ class LoadAndQuantize(io.ComfyNode):
         method: dict[str, Any] | None = None,
         rules: Any = None,
         cache: Any = None,
+        calibration: Any = None,
     ) -> io.NodeOutput:
         rule = inputs.parse_rule(inputs.as_sent(cls, method), target_modules, exclude_modules)
         recipe = Recipe(rule, rules or (), protect_sensitive)
-        return with_report(*load_and_quantize(model_name, recipe, inputs.on_cpu(compute_device), cache))
+        return with_report(*load_and_quantize(model_name, recipe, inputs.on_cpu(compute_device), cache, calibration))

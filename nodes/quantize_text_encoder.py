@@ -40,7 +40,10 @@ class QuantizeTextEncoder(io.ComfyNode):
         compute_device: str = "auto",
         method: dict[str, Any] | None = None,
         rules: Any = None,
+        calibration: Any = None,
     ) -> io.NodeOutput:
         rule = inputs.parse_rule(inputs.as_sent(cls, method), target_modules, exclude_modules)
-        patcher, report = quantize(clip.patcher, rule, rules or (), protect_sensitive, inputs.on_cpu(compute_device))
+        patcher, report = quantize(
+            clip.patcher, rule, rules or (), protect_sensitive, inputs.on_cpu(compute_device), calibration
+        )
         return with_report(with_patcher(clip, patcher), report)

@@ -1,6 +1,7 @@
 """Quantize the Linear layers of any `nn.Module`, save them and load them again. Never imports ComfyUI."""
 
 from .backends import BackendConfig, QuantBackend
+from .calibration import Calibration, calibrate, load_calibration, save_calibration
 from .checkpoint import iter_dequantized
 from .config import MixedQuantizeConfig, QuantizeConfig, estimate_size
 from .errors import QuantError
@@ -18,15 +19,19 @@ __all__ = [
     "QUANT_BACKENDS",
     "QUANT_METHODS",
     "BackendConfig",
+    "Calibration",
     "MixedQuantizeConfig",
     "QuantBackend",
     "QuantError",
     "QuantLinear",
     "QuantizeConfig",
+    "calibrate",
     "describe_quant_method",
     "estimate_size",
     "iter_dequantized",
+    "load_calibration",
     "load_prequantized",
     "register_quant_backend",
     "register_quant_method",
+    "save_calibration",
 ]

@@ -10,6 +10,8 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
 from .backends import PackedBackend, QuantBackend
+from .backends.packed import CALIBRATED, NOT_CALIBRATED
+from .calibration import Calibration
 from .devices import Device, usable
 from .errors import QuantError, some
 from .layers import QuantLinear, has_stock_forward, replace_module
@@ -69,8 +71,17 @@ class _Config:
             return "it has a forward of its own"
         return backend.unfit((layer.out_features, layer.in_features))
 
-    def quantize_model(self, model: M, compute_device: Device = None, model_device: Device = None) -> M:
-        """Pack the selected layers in place, one at a time. A device of None means where the layer is."""
+    def quantize_model(
+        self,
+        model: M,
+        compute_device: Device = None,
+        model_device: Device = None,
+        calibration: Calibration | None = None,
+    ) -> M:
+        """Pack the selected layers in place, one at a time. A device of None means where the layer is.
+
+        With a calibration, the 4-bit and int8 methods round so as to keep each layer's output.
+        """
         if self.load_prequantized:
             return model
         compute_device, model_device = usable(compute_device), usable(model_device)
@@ -79,9 +90,19 @@ class _Config:
         assigned = self._assign(model)
         for name in assigned:
             check_finite(name, model.get_submodule(name).weight)
+        records = (
+            {} if calibration is None else calibration.match({n: model.get_parameter(f"{n}.weight") for n in assigned})
+        )
         for name, backend in assigned.items():
             layer: Any = model.get_submodule(name)
-            replace_module(model, layer, backend.create_quantized_linear(layer, compute_device, model_device))
+            new: nn.Linear
+            if name in records and isinstance(backend, PackedBackend):
+                new, note = backend.create_calibrated_linear(layer, records[name].inputs, compute_device, model_device)
+            else:
+                new, note = backend.create_quantized_linear(layer, compute_device, model_device), NOT_CALIBRATED
+            if name in records and note != CALIBRATED:
+                logger.warning("Quant Core: %s: %s.", name, note)
+            replace_module(model, layer, new)
         return model
 
     def dequantize_model(

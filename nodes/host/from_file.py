@@ -99,16 +99,18 @@ def _writer(patcher: Any) -> Callable[[Path], None]:
     return write
 
 
-def load_and_quantize(name: str, recipe: Recipe, on_cpu: bool, cache: Cache | None) -> tuple[Any, Report]:
+def load_and_quantize(
+    name: str, recipe: Recipe, on_cpu: bool, cache: Cache | None, calibration: Any = None
+) -> tuple[Any, Report]:
     path = model_path("diffusion_models", name)
-    key = _key(path, recipe, on_cpu) if cache else ""
+    key = key_for([_key(path, recipe, on_cpu), calibration and calibration.digest()]) if cache else ""
     if cache and (entry := cache.find(key)):
         try:
             return _from_entry(*entry)
         except QuantError:
             cache.discard(key)
     source, facts = load_waiting(path)
-    patcher, report = quantize(source, recipe.main, recipe.rules, recipe.protect, on_cpu)
+    patcher, report = quantize(source, recipe.main, recipe.rules, recipe.protect, on_cpu, calibration)
     report.facts += facts
     if cache:
         try:

@@ -3,6 +3,7 @@
 import functools
 import logging
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import comfy.model_management
@@ -13,7 +14,9 @@ from torch import Tensor, nn
 
 from quant_core.adoption import adopt
 from quant_core.backends import PackedBackend, QuantBackend
-from quant_core.backends.packed import COMPUTE_DTYPES
+from quant_core.backends.packed import COMPUTE_DTYPES, NOT_CALIBRATED
+from quant_core.calibration import Calibration, LayerRecord
+from quant_core.calibration.record import sample_rows, summarize
 from quant_core.devices import CPU, on_device_or_cpu
 from quant_core.errors import QuantError
 from quant_core.layers import has_stock_forward
@@ -38,7 +41,7 @@ _WORKING_BYTES_PER_WEIGHT = 24
 """The float32 weight, its decoded twin, and the solvers' temporaries."""
 
 
-def _preset(patcher: Any) -> Preset:
+def preset_of(patcher: Any) -> Preset:
     if patcher.is_clip:
         return TEXT_ENCODER
     return preset_for([cls.__name__ for cls in type(getattr(patcher.model, "model_config", None)).__mro__])
@@ -75,12 +78,16 @@ def _make_room(patcher: Any, device: torch.device) -> None:
         comfy.model_management.free_memory(largest * _WORKING_BYTES_PER_WEIGHT, device)
 
 
-def _pack(backend: QuantBackend, values: Tensor, dtype: torch.dtype) -> Tensor:
+def _pack(backend: QuantBackend, values: Tensor, dtype: torch.dtype, record: LayerRecord | None) -> tuple[Tensor, str]:
+    """The weight and, given a record of the layer, a note on how that was used."""
     if isinstance(backend, PackedBackend):
-        return wrap(backend.config.pack(values, dtype))
+        if record is None:
+            return wrap(backend.config.pack(values, dtype)), ""
+        packed, note = backend.config.pack_calibrated(values, dtype, record.inputs)
+        return wrap(packed), note
     layer = nn.Linear(values.shape[1], values.shape[0], bias=False, device="meta")
     layer.weight = as_parameter(values.to(dtype, copy=True))
-    return adopt(backend.create_quantized_linear(layer, None, None).weight)
+    return adopt(backend.create_quantized_linear(layer, None, None).weight), NOT_CALIBRATED if record else ""
 
 
 def _quantize_weight(
@@ -89,18 +96,19 @@ def _quantize_weight(
     patches: Sequence[Patch],
     backend: QuantBackend,
     dtype: torch.dtype,
+    record: LayerRecord | None,
     target: torch.device,
     device: torch.device,
-) -> tuple[Tensor, float]:
+) -> tuple[Tensor, float, str]:
     if patches or isinstance(weight, QuantizedTensor) or weight.dtype not in COMPUTE_DTYPES:
         values = merged(key, weight, patches, device)
     else:
         values = weight.detach().to(device)
     check_finite(key.removeprefix("diffusion_model.").removesuffix(".weight"), values)
-    packed = _pack(backend, values, weight.dtype if weight.dtype in COMPUTE_DTYPES else dtype)
+    packed, note = _pack(backend, values, weight.dtype if weight.dtype in COMPUTE_DTYPES else dtype, record)
     if is_packed(packed):
-        return as_parameter(packed, target), packing_error(values, unwrap(packed))
-    return as_parameter(packed, target), relative_error(values, to_float(packed, torch.float32))
+        return as_parameter(packed, target), packing_error(values, unwrap(packed)), note
+    return as_parameter(packed, target), relative_error(values, to_float(packed, torch.float32)), note
 
 
 def _merge_into_float(tree: Tree, key: str, patches: Sequence[Patch], dtype: torch.dtype, device: torch.device) -> bool:
@@ -120,9 +128,18 @@ def _merge_into_float(tree: Tree, key: str, patches: Sequence[Patch], dtype: tor
     return True
 
 
-def quantize(patcher: Any, main: Rule, rules: Sequence[Rule], protect: bool, on_cpu: bool) -> tuple[Any, Report]:
-    device, dtype = CPU if on_cpu else patcher.load_device, compute_dtype(patcher)
-    _make_room(patcher, device)
+@dataclass(frozen=True)
+class Survey:
+    """A copy of a patcher's tree, and the layers in it that a plan decides on."""
+
+    tree: Tree
+    layers: list[Layer]
+    modules: dict[str, Any]
+    keys: dict[str, str]
+    """Of each layer's weight, among the patcher's."""
+
+
+def survey(patcher: Any) -> Survey:
     tree = open_tree(patcher)
     root, prefix = root_of(tree.model)
     modules = candidates(root, with_tables=patcher.is_clip)
@@ -133,16 +150,38 @@ def quantize(patcher: Any, main: Rule, rules: Sequence[Rule], protect: bool, on_
         raise QuantError("The model has no Linear layers, so there is nothing that Quant Core can quantize.")
     metadata = tree.model.quant_core_metadata = source_metadata(patcher)
     read = set() if patcher.is_clip else widths_read(root.state_dict(), metadata)
-    patches = dict(patcher.patches)
+    patches = patcher.patches
     keys = {name: f"{prefix}{name}.weight" for name in modules}
     layers = [
         _inspect(name, key, modules[name], patches.get(key, ()), f"{name}.weight" in read) for name, key in keys.items()
     ]
-    preset = _preset(patcher)
+    return Survey(tree, layers, modules, keys)
+
+
+def _records(calibration: Calibration, layers: Sequence[Layer], modules: dict[str, Any]) -> dict[str, LayerRecord]:
+    shapes = {layer.name: layer.shape for layer in layers if not layer.is_table}
+    return calibration.match_shapes(shapes, lambda name: sample_rows(weight_of(modules[name]), shapes[name]))
+
+
+def quantize(
+    patcher: Any,
+    main: Rule,
+    rules: Sequence[Rule],
+    protect: bool,
+    on_cpu: bool,
+    calibration: Calibration | None = None,
+) -> tuple[Any, Report]:
+    device, dtype = CPU if on_cpu else patcher.load_device, compute_dtype(patcher)
+    _make_room(patcher, device)
+    found, patches = survey(patcher), dict(patcher.patches)
+    tree, layers, modules, keys = found.tree, found.layers, found.modules, found.keys
+    preset = preset_of(patcher)
     plan = make_plan(layers, main, rules, preset if protect else None, patcher.load_device)
 
     work = [decision for decision in plan.decisions if decision.backend]
+    records = {} if calibration is None else _records(calibration, [decision.layer for decision in work], modules)
     leave_the_file(tree.model, [modules[decision.layer.name] for decision in work])
+    uses = []
     outcomes: dict[str, dict[str, Any]] = {d.layer.name: {"note": d.reason} for d in plan.decisions}
     float_keys = sorted(patches.keys() - {keys[decision.layer.name] for decision in work})
     with progress(len(work) + len(float_keys)) as advance:
@@ -154,16 +193,19 @@ def quantize(patcher: Any, main: Rule, rules: Sequence[Rule], protect: bool, on_
             name, module = decision.layer.name, modules[decision.layer.name]
             assert decision.backend is not None
             arguments = (keys[name], weight_of(module), patches.pop(keys[name], ()), decision.backend, dtype)
-            job = functools.partial(_quantize_weight, *arguments, patcher.offload_device)
-            (weight, error), note = on_device_or_cpu(job, device)
+            job = functools.partial(_quantize_weight, *arguments, records.get(name), patcher.offload_device)
+            (weight, error, use), note = on_device_or_cpu(job, device)
             tree.replace(module, packed_layer(module, weight))
-            outcomes[name] = {"method": decision.method, "error": error, "note": note}
+            outcomes[name] = {"method": decision.method, "error": error, "note": "; ".join(filter(None, (use, note)))}
+            uses.append(use)
             advance()
 
     result = derive(patcher, tree, patches)
     report = describe(result, outcomes)
     report.size_before = patcher.size or comfy.model_management.module_size(patcher.model)
     report.facts.insert(0, preset_line(preset, protect))
+    if any(uses):
+        report.facts.insert(1, summarize(filter(None, uses)))
     if merged_count := len(patcher.patches) - len(patches):
         report.facts.append(f"Patches on {merged_count} tensors were merged in float before rounding.")
     report.warnings += plan.warnings + harm_warnings(preset, (decision.method for decision in work))

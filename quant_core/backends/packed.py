@@ -25,6 +25,7 @@ M = TypeVar("M", bound="type[Method]")
 T = TypeVar("T")
 COMPUTE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 CALIBRATED = "calibrated"
+NOT_CALIBRATED = "not calibrated: the method takes no calibration"
 logger = logging.getLogger("quant_core")
 
 
@@ -66,7 +67,7 @@ class Method(BackendConfig):
     def pack_calibrated(self, weight: Tensor, dtype: torch.dtype, inputs: Inputs | None) -> tuple[Packed, str]:
         """Pack with error feedback. The note is `CALIBRATED`, or else says what was done instead, and why."""
         if not self.takes_calibration:
-            return self.pack(weight, dtype), "not calibrated: the method takes no calibration"
+            return self.pack(weight, dtype), NOT_CALIBRATED
         try:
             if inputs is None:
                 raise UnusableStatistics("the layer saw no input")
@@ -84,7 +85,7 @@ class Method(BackendConfig):
 
 def search_option() -> Any:
     """The field `scale_search`. Each method declares it itself, so that it comes after the method's older options."""
-    return option(False, "Try several scales for each block and keep the best. Less error at the same size, but slower.")
+    return option(False, "Try several scales for each block and keep the best. Less error, but slower to pack.")
 
 
 def method(name: str, backend: str, label: str) -> Callable[[M], M]:

@@ -36,7 +36,7 @@ class UnusableStatistics(Exception):
     """Says why, in words for a report."""
 
 
-def _regularized(inputs: Inputs, device: torch.device) -> Tensor:
+def regularized(inputs: Inputs, device: torch.device) -> Tensor:
     """Correlations from few samples are partly chance, and a solver that trusts them does worse on new inputs."""
     covariance = inputs.covariance.to(device, torch.float32, copy=True)
     power = covariance.diagonal(dim1=1, dim2=2).clone()
@@ -116,7 +116,7 @@ def with_feedback(
         frames = search_frames(weight, grid)
     choosing = frames is None
     together, run = (grid.group, grid.group) if choosing else (1, _RUN)
-    covariance = _widened(_regularized(inputs, device), math.lcm(together, rotation or 1))
+    covariance = _widened(regularized(inputs, device), math.lcm(together, rotation or 1))
     covariance = rotate(rotate(covariance, rotation).transpose(1, 2).contiguous(), rotation)
     order = _order(covariance.diagonal(dim1=1, dim2=2), together)
     shares, costs = _factors(covariance, order)

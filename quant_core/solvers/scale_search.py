@@ -12,7 +12,7 @@ from .grids import Grid, Rounded
 
 class Solver(Protocol):
     def __call__(self, weight: Tensor, grid: Grid, rotation: int = 0, frames: Tensor | None = None) -> Rounded:
-        """Put a matrix on the grid, after rotating groups of `rotation` columns. Chooses the frames if none are given."""
+        """Put a matrix on the grid, after rotating groups of `rotation` columns. Any `frames` given are kept."""
 
 
 def piece_size(tensor: Tensor) -> int:

@@ -1,5 +1,6 @@
 import re
 
+import pytest
 from toy import DATA
 
 from quant_core import QUANT_METHODS
@@ -7,9 +8,10 @@ from quant_core import QUANT_METHODS
 DOCS = DATA.parent.parent / "docs"
 
 
-def test_the_librarys_examples_run(tmp_path, monkeypatch, registry):
+@pytest.mark.parametrize("page", ["library.md", "calibration.md"])
+def test_the_librarys_examples_run(page, tmp_path, monkeypatch, registry):
     monkeypatch.chdir(tmp_path)
-    examples, scope = re.findall(r"```python\n(.*?)```", (DOCS / "library.md").read_text("utf-8"), re.DOTALL), {}
+    examples, scope = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL), {}
     assert examples
     for example in examples:
         exec(example, scope)

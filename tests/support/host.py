@@ -109,3 +109,13 @@ def resident(share):
             assert patcher.model.model_lowvram == (share < 1)
 
     return mock.patch.object(management, "load_models_gpu", load)
+
+
+def sampler_inputs(latent=(1, 16, 8, 8), **inputs):
+    """What the pack's nodes that sample take."""
+    defaults = {"positive": conditioning(), "latent_image": {"samples": torch.zeros(latent)}, "steps": 2}
+    return {"negative": inputs.get("positive") or conditioning(), **defaults, **inputs}
+
+
+def calibrate(model, **inputs):
+    return run("Calibrate", model=model, **sampler_inputs(**inputs))[0]

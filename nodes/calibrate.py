@@ -1,0 +1,37 @@
+"""Calibrate."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from quant_core.calibration.recorder import MEMORY
+
+from . import inputs
+from .host.calibrate import calibrate_model
+from .host.sampling import Sampling
+
+
+class Calibrate(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="QuantCoreCalibrate",
+            display_name="Calibrate",
+            category=inputs.CATEGORY,
+            description="Samples once and notes what each layer sees, so that quantizing loses less at the same size.",
+            inputs=[
+                io.Model.Input("model", tooltip="The float model, with its LoRAs. It is not changed."),
+                *inputs.sampler_inputs(),
+                *inputs.calibrate_inputs(),
+            ],
+            outputs=[inputs.calibration_output()],
+            has_intermediate_output=True,
+        )
+
+    @classmethod
+    def execute(
+        cls, model: Any, calibration: Any = None, statistics_gb: float = MEMORY / 2**30, **sampling: Any
+    ) -> io.NodeOutput:
+        memory = inputs.gib_to_bytes("statistics_gb", statistics_gb)
+        result = calibrate_model(model, Sampling(**sampling), calibration, memory)
+        return io.NodeOutput(result, ui={"text": [str(result)]})

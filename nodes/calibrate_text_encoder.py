@@ -1,0 +1,47 @@
+"""Calibrate Text Encoder."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from quant_core.calibration.recorder import MEMORY
+
+from . import inputs
+from .host.calibrate import calibrate_text_encoder
+
+EXAMPLES = """\
+A close-up photograph of an old fisherman mending a green net, overcast light, shallow depth of field
+Three red foxes play in deep snow at the edge of a birch forest while the sun sets behind them
+Isometric 3D render of a tiny bakery with a sign that reads "Fresh Bread", pastel colours, soft shadows
+An oil painting of a crowded night market in the rain, neon reflected in the puddles, seen from above"""
+
+
+class CalibrateTextEncoder(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="QuantCoreCalibrateTextEncoder",
+            display_name="Calibrate Text Encoder",
+            category=inputs.CATEGORY,
+            description="Encodes your prompts and notes what each layer sees, so that quantizing loses less.",
+            inputs=[
+                io.Clip.Input("clip", tooltip="The float text encoder, with its LoRAs. It is not changed."),
+                io.String.Input(
+                    "prompts",
+                    default=EXAMPLES,
+                    multiline=True,
+                    tooltip="One a line. Use your own, and many: a hundred varied ones gain far more than four.",
+                ),
+                *inputs.calibrate_inputs(),
+            ],
+            outputs=[inputs.calibration_output()],
+            has_intermediate_output=True,
+        )
+
+    @classmethod
+    def execute(
+        cls, clip: Any, prompts: str = EXAMPLES, calibration: Any = None, statistics_gb: float = MEMORY / 2**30
+    ) -> io.NodeOutput:
+        lines = [line.strip() for line in prompts.splitlines() if line.strip()]
+        result = calibrate_text_encoder(clip, lines, calibration, inputs.gib_to_bytes("statistics_gb", statistics_gb))
+        return io.NodeOutput(result, ui={"text": [str(result)]})

@@ -1,0 +1,132 @@
+"""Calibrate a MODEL or a CLIP while ComfyUI runs it, wherever ComfyUI keeps its weights."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import comfy.ldm.modules.attention
+import comfy.model_management
+import comfy.ops
+from comfy_kitchen.tensor import QuantizedTensor
+from torch import Tensor
+
+from quant_core.calibration import Calibration, LayerRecord, Recorder
+from quant_core.calibration.record import sample_rows, spread
+from quant_core.calibration.recorder import PROBES
+from quant_core.cancel import cancellable
+from quant_core.errors import QuantError
+from quant_core.tensor import true_bytes
+
+from .adapters import merged_dtype, merged_shape
+from .describe import candidates
+from .detection import root_of
+from .patcher import compute_dtype
+from .progress import progress
+from .quantize import preset_of, survey
+from .sampling import Sampling, step_of
+from .text_encoders import encoders_of
+
+_PROMPTS_PROBED = 8
+"""More than for pictures, as a prompt has few tokens."""
+
+
+def _blank(patcher: Any) -> Calibration:
+    """The model as Quantize Model would see it."""
+    found, dtype = survey(patcher), compute_dtype(patcher)
+    sizes = {}
+    for key, tensor in found.tree.model.state_dict().items():
+        sizes[key] = true_bytes(tensor)
+        if key in patcher.patches and not isinstance(tensor, QuantizedTensor):  # Merging may widen it.
+            shape = merged_shape(key, tensor, patcher.patches[key])
+            sizes[key] = math.prod(shape) * merged_dtype(tensor, dtype).itemsize
+    records, size = {}, sum(sizes.values())
+    for layer in found.layers:
+        own, weight = sizes.get(found.keys[layer.name], 0), found.modules[layer.name].weight
+        if layer.is_quantized and not layer.is_fp8:  # It stands in for the float model, which may not fit.
+            size += math.prod(layer.shape) * weight.dtype.itemsize - own
+            own = math.prod(layer.shape) * weight.dtype.itemsize
+        rows = None if layer.is_table or not all(layer.shape) else sample_rows(weight, layer.shape)
+        records[layer.name] = LayerRecord(layer, own, rows)
+    return Calibration(records, size, preset_of(patcher).name)
+
+
+@contextmanager
+def _streamed_weight(layer: Any, like: Tensor) -> Iterator[Tensor]:
+    if not hasattr(layer, "weight_function"):
+        yield layer.weight
+        return
+    weight, bias, stream = comfy.ops.cast_bias_weight(layer, like, offloadable=True)
+    try:
+        yield weight
+    finally:
+        comfy.ops.uncast_bias_weight(layer, weight, bias, stream)
+
+
+def _probe(recorder: Recorder, model: Any, args: Any, kwargs: Any, seed: int) -> None:
+    # The flag turns ComfyUI's fused operations, which have no gradient, into plain ones.
+    before, comfy.model_management.in_training = comfy.model_management.in_training, True
+    try:
+        recorder.probe(model, args, kwargs, seed, _streamed_weight)
+    finally:
+        comfy.model_management.in_training = before
+
+
+def _torch_attention(chosen: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """Of ComfyUI's attention functions, the one that is sure to have a gradient."""
+    return comfy.ldm.modules.attention.attention_pytorch(*args, **kwargs)
+
+
+def _with_layers(recorder: Recorder, patcher: Any) -> Any:
+    return recorder.recording(candidates(root_of(patcher.model)[0], with_tables=False))
+
+
+def calibrate_model(model: Any, sampling: Sampling, earlier: Calibration | None, memory: int) -> Calibration:
+    recorder, (root, _) = Recorder(_blank(model), earlier, memory), root_of(model.model)
+    probed: set[int] = set()
+
+    def before_call(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        options = kwargs.get("transformer_options", {})
+        step, steps = step_of(options) if "sigmas" in options else (0, 1)
+        if step in spread(steps, PROBES) - probed:
+            probed.add(step)
+            options = {**options, "optimized_attention_override": _torch_attention, "prefetch_dynamic_vbars": False}
+            _probe(recorder, root, args, {**kwargs, "transformer_options": options}, sampling.seed)
+
+    with (
+        cancellable(comfy.model_management.throw_exception_if_processing_interrupted),
+        _with_layers(recorder, model),
+        root.register_forward_pre_hook(before_call, with_kwargs=True),
+    ):
+        sampling.run(model)
+    return recorder.result(len(sampling.positive))
+
+
+def calibrate_text_encoder(clip: Any, prompts: Sequence[str], earlier: Calibration | None, memory: int) -> Calibration:
+    if not prompts:
+        raise QuantError("There are no prompts to calibrate with. Type some of your own, one a line.")
+    recorder, probing = Recorder(_blank(clip.patcher), earlier, memory), False
+
+    def before_encoder(encoder: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        if probing:
+            _probe(recorder, encoder, args, kwargs, 0)
+
+    def before_transformer(transformer: Any, args: Any) -> None:
+        recorder.mask = args[1] if len(args) > 1 and isinstance(args[1], Tensor) else None
+
+    def after_transformer(*_: Any) -> None:
+        recorder.mask = None
+
+    with ExitStack() as stack:
+        advance = stack.enter_context(progress(len(prompts)))
+        stack.enter_context(_with_layers(recorder, clip.patcher))
+        for encoder in encoders_of(clip.patcher.model).values():
+            stack.enter_context(encoder.register_forward_pre_hook(before_encoder, with_kwargs=True))
+            if encoder.zero_out_masked:  # Its padding is thrown away, so errors there cost nothing.
+                stack.enter_context(encoder.transformer.register_forward_pre_hook(before_transformer))
+                stack.enter_context(encoder.transformer.register_forward_hook(after_transformer))
+        for index, prompt in enumerate(prompts):
+            probing = index in spread(len(prompts), _PROMPTS_PROBED)
+            clip.encode_from_tokens_scheduled(clip.tokenize(prompt), show_pbar=False)
+            advance()
+    return recorder.result(len(prompts))

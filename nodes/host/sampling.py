@@ -1,0 +1,46 @@
+"""Run ComfyUI's own sampler."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import comfy.samplers
+
+import nodes
+from quant_core.errors import QuantError
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """KSampler's inputs, less the model."""
+
+    positive: Any
+    negative: Any
+    latent_image: Mapping[str, Any]
+    seed: int = 0
+    steps: int = 20
+    cfg: float = 1.0
+    sampler_name: str = "euler"
+    scheduler: str = "simple"
+    denoise: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not self.positive:
+            raise QuantError("There is no prompt: positive is empty. Connect a text encode node to it.")
+        if self.steps < 1 or not self.denoise > 0:
+            raise QuantError("With these settings the model never runs. Give 1 step or more, and a denoise above 0.")
+        stock = comfy.samplers.KSampler
+        for name, known in (("sampler_name", stock.SAMPLERS), ("scheduler", stock.SCHEDULERS)):
+            if getattr(self, name) not in known:
+                raise QuantError(f"Unknown {name} {getattr(self, name)!r}. Choose one of: {', '.join(known)}.")
+
+    def run(self, model: Any) -> dict[str, Any]:
+        """The latent, exactly as KSampler gives it, with its progress bar and its Cancel."""
+        settings = (self.seed, self.steps, self.cfg, self.sampler_name, self.scheduler)
+        return nodes.common_ksampler(model, *settings, self.positive, self.negative, self.latent_image, self.denoise)[0]
+
+
+def step_of(options: Mapping[str, Any]) -> tuple[int, int]:
+    """The step that a call of the model belongs to, and the number of steps, from its `transformer_options`."""
+    levels = options["sample_sigmas"][:-1].cpu()
+    return int((levels - options["sigmas"].flatten()[0].item()).abs().argmin()), len(levels)

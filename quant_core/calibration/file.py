@@ -1,0 +1,74 @@
+"""A calibration as a safetensors file: two tensors a layer, and the rest as JSON in the header."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import QuantError, first_line
+from ..files import write_file
+from ..planning import Layer
+from ..solvers.error_feedback import Inputs
+from ..sources import open_source
+from .record import SAMPLE_ROWS, Calibration, LayerRecord
+
+HEADER = "quant_core_calibration"
+VERSION = 1
+
+
+def save_calibration(
+    calibration: Calibration, path: str | PathLike[str] | Iterable[Path], overwrite: bool = False
+) -> Path:
+    """Write it whole or not at all. Of several paths, the first that is free is taken."""
+    tensors, layers = {}, []
+    for name, record in calibration.layers.items():
+        samples = record.inputs.samples if record.inputs else 0
+        measured = {"samples": samples, "sensitivity": record.sensitivity, "probes": record.probes}
+        layers.append({"layer": asdict(record.layer), "size": record.size, **measured})
+        if record.rows is not None:
+            tensors[f"{name}.rows"] = record.rows
+        if record.inputs:
+            tensors[f"{name}.covariance"] = record.inputs.covariance
+    facts = {name: getattr(calibration, name) for name in ("size", "preset", "runs", "warnings")}
+    header = json.dumps({"format_version": VERSION, **facts, "layers": layers})
+    names = Path(path) if isinstance(path, str | PathLike) else path
+    return write_file(names, tensors, {HEADER: header}, overwrite=overwrite)
+
+
+def _record(entry: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> LayerRecord:
+    outputs, width = map(int, entry["layer"]["shape"])
+    layer = Layer(**{**entry["layer"], "name": str(entry["layer"]["name"]), "shape": (outputs, width)})
+    size, samples, probes = (int(entry[name]) for name in ("size", "samples", "probes"))
+    sensitivity, rows, inputs = float(entry["sensitivity"]), tensors.get(f"{layer.name}.rows"), None
+    fits = all(0 <= number < math.inf for number in (outputs, width, size, samples, probes, sensitivity))
+    if rows is not None:
+        fits &= rows.shape == (SAMPLE_ROWS, width) and rows.dtype == torch.bfloat16
+    if samples:
+        inputs = Inputs(tensors[f"{layer.name}.covariance"], samples)
+        blocks, side, other_side = inputs.covariance.shape
+        fits &= (blocks * side, other_side, inputs.covariance.dtype) == (width, side, torch.float32)
+    if not fits:
+        raise ValueError(f"the statistics of {layer.name} do not fit that layer")
+    return LayerRecord(layer, size, rows, inputs, sensitivity, probes)
+
+
+def load_calibration(path: str | PathLike[str]) -> Calibration:
+    """The file is mapped, so a layer's statistics are read only when they are used."""
+    source, name = open_source(Path(path)), Path(path).name
+    if HEADER not in source.metadata:
+        raise QuantError(f"{name} is not a calibration. Choose a file that Save Calibration wrote.")
+    try:
+        header = json.loads(source.metadata[HEADER])
+        if (version := header["format_version"]) == VERSION:
+            records = [_record(entry, source.tensors) for entry in header["layers"]]
+            facts = int(header["size"]), str(header["preset"]), int(header["runs"]), tuple(map(str, header["warnings"]))
+            return Calibration({record.layer.name: record for record in records}, *facts)
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
+        raise QuantError(f"The calibration {name} is damaged ({first_line(error)}). Calibrate again.") from error
+    raise QuantError(f"{name} has calibration format {version}, and this release reads {VERSION}. Update Quant Core.")

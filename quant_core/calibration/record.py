@@ -1,0 +1,150 @@
+"""A calibration, and the check that it belongs to a model."""
+
+import hashlib
+import re
+import statistics
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from comfy_kitchen.tensor import QuantizedTensor
+from torch import Tensor
+
+from ..errors import QuantError, some
+from ..layouts import decode_rows
+from ..planning import Layer
+from ..report import format_size
+from ..solvers.error_feedback import Inputs
+from ..tensor import is_packed, unwrap
+
+SAMPLE_ROWS = 32
+_LAYERS_COMPARED = 16
+_LEAST_LIKENESS = 0.8
+"""The mean cosine between two models' weights. LoRAs and rounding leave it near 1; unrelated weights near 0."""
+_WRAPPER = re.compile(r"^(.*\.)?(diffusion_model|transformer)\.")
+"""What ComfyUI and all-in-one files put in front of a layer's name."""
+
+
+def spread(count: int, wanted: int) -> set[int]:
+    """Up to `wanted` evenly spaced indices below `count`."""
+    return {(2 * index + 1) * count // (2 * wanted) for index in range(wanted)}
+
+
+def sample_rows(weight: Tensor, shape: tuple[int, int] | None = None) -> Tensor:
+    """Evenly spaced rows of a float or quantized weight. `shape` is the one that a LoRA widens it to."""
+    if shape is not None and shape[1] != weight.shape[1]:
+        return torch.nn.functional.pad(sample_rows(weight), (0, shape[1] - weight.shape[1]))
+    index = [row * weight.shape[0] // SAMPLE_ROWS for row in range(SAMPLE_ROWS)]
+    if is_packed(weight):
+        return decode_rows(unwrap(weight), torch.tensor(index, device=weight.device), torch.bfloat16).cpu()
+    values = weight.dequantize() if isinstance(weight, QuantizedTensor) else weight.detach()
+    return torch.stack([values[row].to("cpu").to(torch.bfloat16) for row in index])
+
+
+@dataclass(frozen=True)
+class LayerRecord:
+    layer: Layer
+    size: int
+    """Bytes of the weight if it is left as it is."""
+    rows: Tensor | None = None
+    """From `sample_rows`. They identify the model, and Fit to Memory tries methods on them. A token table has none."""
+    inputs: Inputs | None = None
+    sensitivity: float = 0.0
+    """Noise in the model's output per unit of noise in this weight, both as shares of power. Summed over probes."""
+    probes: int = 0
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Calibration:
+    """Never changed once it is made, since ComfyUI hands the same one to several nodes."""
+
+    layers: Mapping[str, LayerRecord]
+    size: int
+    """Bytes of the whole model."""
+    preset: str = ""
+    runs: int = 0
+    """Prompts or batches that went in."""
+    warnings: tuple[str, ...] = ()
+    trials: dict[Any, float] = field(default_factory=dict, init=False)
+    """Fit to Memory's results for each layer and method, which do not depend on the budget."""
+
+    @property
+    def nbytes(self) -> int:
+        held = [(record.rows, record.inputs and record.inputs.covariance) for record in self.layers.values()]
+        return sum(tensor.nbytes for pair in held for tensor in pair if tensor is not None)
+
+    def match(self, weights: Mapping[str, Tensor]) -> dict[str, LayerRecord]:
+        """The record for each of these Linear weights, given by layer name. Raises if they are another model's.
+
+        Reads only a few rows of a few weights. Prefixes such as `model.diffusion_model.` are ignored on both sides.
+        """
+        shapes = {name: tuple(weight.shape) for name, weight in weights.items()}
+        return self.match_shapes(shapes, lambda name: sample_rows(weights[name]))
+
+    def match_shapes(
+        self, shapes: Mapping[str, tuple[int, ...]], rows_of: Callable[[str], Tensor | None]
+    ) -> dict[str, LayerRecord]:
+        """The same, from each weight's shape and a function that gives its `sample_rows`."""
+        by_name: dict[str, list[LayerRecord]] = {}
+        for name, record in self.layers.items():
+            by_name.setdefault(_WRAPPER.sub("", name), []).append(record)
+        found, likenesses, compared = {}, [], spread(len(shapes), _LAYERS_COMPARED)
+        for index, (name, shape) in enumerate(shapes.items()):
+            named = [self.layers[name]] if name in self.layers else by_name.get(_WRAPPER.sub("", name), [])
+            fitting = [record for record in named if record.rows is not None and record.layer.shape == shape]
+            if len(fitting) > 1 or (fitting and index in compared):
+                cosines = [_cosine(rows_of(name), record.rows) for record in fitting]
+                likenesses.append(max(cosines))
+                fitting = [fitting[cosines.index(max(cosines))]]
+            if fitting:
+                found[name] = fitting[0]
+        if missing := [name for name in shapes if name not in found]:
+            raise _another_model(f"it has no layer with the name and shape of {some(missing)}")
+        if likenesses and statistics.fmean(likenesses) < _LEAST_LIKENESS:
+            raise _another_model("the layers have the same shapes, but other weights")
+        return found
+
+    def digest(self) -> str:
+        """Tells calibrations apart for a cache, from the diagonal and the first row of each covariance."""
+        digest = hashlib.sha256()
+        for name, record in self.layers.items():
+            if inputs := record.inputs:
+                digest.update(f"{name} {inputs.samples} {inputs.covariance.shape}".encode())
+                for part in (inputs.covariance.diagonal(dim1=1, dim2=2), inputs.covariance[:, 0]):
+                    digest.update(part.numpy().tobytes())
+        return digest.hexdigest()
+
+    def __repr__(self) -> str:
+        linears = [record for record in self.layers.values() if record.rows is not None]
+        seen = [record.inputs for record in linears if record.inputs]
+        lines = [
+            f"Calibration: {self.runs} run{'s' * (self.runs != 1)}, {format_size(self.nbytes)} of statistics",
+            f"Layers: {len(seen)} of {len(linears)} saw input, and {sum(r.probes > 0 for r in linears)} have a "
+            "measured effect on the output",
+        ]
+        if seen:
+            widest = max(inputs.covariance.shape[1] for inputs in seen)
+            whole = all(len(inputs.covariance) == 1 for inputs in seen)
+            lines.append(f"Covariances: {'whole' if whole else f'diagonal blocks of up to {widest} inputs'}")
+            lines.append(f"Tokens: {statistics.median_high(inputs.samples for inputs in seen)} in a typical layer")
+        return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])
+
+
+def summarize(notes: Iterable[str]) -> str:
+    """One line for a report, from the notes of `Method.pack_calibrated`."""
+    kinds = [note.partition(":")[0] for note in notes]
+    return "Calibration: " + ", ".join(f"{kinds.count(kind)} {kind}" for kind in sorted(set(kinds)))
+
+
+def _cosine(rows: Any, others: Any) -> float:
+    """NaN counts as alike, so that a damaged weight gets its own error."""
+    if torch.equal(rows, others):
+        return 1.0
+    return torch.cosine_similarity(rows.double().flatten(), others.double().flatten(), 0, 1e-30).nan_to_num(1).item()
+
+
+def _another_model(cause: str) -> QuantError:
+    return QuantError(
+        f"The calibration was made for another model: {cause}. Calibrate this model, or leave the calibration out."
+    )

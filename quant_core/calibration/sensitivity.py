@@ -1,0 +1,101 @@
+"""How much noise in each layer's weight reaches the model's output, for all layers in one backward pass.
+
+A random direction is sent back from the output. The expected square of the gradient that arrives at a layer's output is
+the power with which noise there reaches the model's output (Hutchinson, 1989). Noise in a weight is taken to be
+independent, with a power in proportion to that of its row.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from comfy_kitchen.tensor import QuantizedTensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from ..cancel import check_cancel
+from ..tensor import to_float
+from .replay import Replay, blocks_of, tensors_in
+
+WeightAccess = Callable[[Any, Tensor], AbstractContextManager[Tensor]]
+"""Gives a layer's weight, on the device of the tensor, for as long as the context lasts."""
+
+
+def own_weight(layer: Any, like: Tensor) -> AbstractContextManager[Tensor]:
+    return nullcontext(layer.weight)
+
+
+def _power(matrix: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(matrix, dim=-1, dtype=torch.float32).square()
+
+
+class _Product(torch.autograd.Function):
+    """A Linear that fetches its weight again for the backward pass, so that an offloaded model stays offloaded.
+
+    `anchor` draws every layer into the graph, whatever its input.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, anchor: Tensor, forward: Callable[[Tensor], Tensor], backward: Any) -> Tensor:
+        with torch.inference_mode():
+            ctx.backward_of, ctx.power, output = backward, _power(x), forward(x)
+        return output.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        with torch.inference_mode():
+            passed_on = ctx.backward_of(gradient, ctx.power)
+        return passed_on.clone() if ctx.needs_input_grad[0] else None, torch.zeros((), device="cpu"), None, None
+
+
+@contextmanager
+def _forward_through(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
+    own = vars(module).get("forward")
+    vars(module)["forward"] = functools.partial(wrapper, module.forward)
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        if own is not None:
+            vars(module)["forward"] = own
+
+
+def measure_sensitivity(
+    model: nn.Module, arguments: tuple[Any, Any], layers: Mapping[str, nn.Module], weight_of: WeightAccess, seed: int
+) -> dict[str, float]:
+    """For each layer that the backward pass reaches. `arguments` are the model's, positional and by keyword."""
+    noise: dict[str, float] = {}
+
+    def backward(name: str, gradient: Tensor, input_power: Tensor) -> Tensor:
+        check_cancel()
+        with weight_of(layers[name], gradient) as weight:
+            weight = to_float(weight, gradient.dtype) if isinstance(weight, QuantizedTensor) else weight.to(gradient)
+            by_token = gradient.float().square() @ (_power(weight) / weight.shape[1])
+            noise[name] = noise.get(name, 0.0) + (by_token * input_power).sum().item()
+            return gradient @ weight
+
+    def linear(name: str, forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+        return _Product.apply(input, anchor, forward, functools.partial(backward, name))
+
+    replay, generator = Replay(), torch.Generator().manual_seed(seed % 2**63)
+    with ExitStack() as stack:
+        for name, layer in layers.items():
+            stack.enter_context(_forward_through(layer, functools.partial(linear, name)))
+        for block in blocks_of(model):
+            stack.enter_context(_forward_through(block, replay.block))
+        stack.enter_context(torch.inference_mode(False))
+        anchor = torch.zeros((), device="cpu", requires_grad=True)
+        args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), arguments)
+        with replay.tracking():
+            outputs = [output for output in tensors_in(model.forward(*args, **kwargs)) if output.requires_grad]
+        if not outputs:
+            raise RuntimeError("no gradient reaches its output")
+        directions = [torch.randn(output.shape, generator=generator, device="cpu").to(output) for output in outputs]
+        with torch.autograd.set_multithreading_enabled(False):  # Cancel and the host's streams belong to this thread.
+            torch.autograd.grad(outputs, anchor, directions)
+    signal = sum(_power(output.detach().flatten()).item() for output in outputs)
+    if not (signal > 0 and sum(noise.values()) < float("inf")):
+        raise RuntimeError("its gradients are not finite, or its output is zero")
+    return {name: value / signal for name, value in noise.items()}

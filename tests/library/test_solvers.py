@@ -1,0 +1,179 @@
+"""Scale search and error feedback, in every layout that takes them."""
+
+import functools
+
+import bitsandbytes as bnb
+import pytest
+import torch
+from torch import nn
+from toy import METHODS, error, is_four_bit, quantized_layer
+
+from quant_core import QUANT_METHODS, QuantizeConfig
+from quant_core.layouts import decode
+from quant_core.layouts.codes import E2M1_VALUES
+from quant_core.registry import build_backend, method_options
+from quant_core.solvers.error_feedback import Inputs, regularized, with_feedback
+from quant_core.solvers.grids import Integers
+from quant_core.tensor import wrap
+
+VARIANTS = [
+    ("bitsandbytes_nf4", {"compress_statistics": False}),
+    ("bitsandbytes_nf4", {"blocksize": 1024}),
+    ("compressed_tensors_int4", {"symmetric": False}),
+    ("compressed_tensors_int4", {"group_size": 16}),
+    ("compressed_tensors_int4", {"group_size": -1}),
+    ("compressed_tensors_fp8", {"strategy": "block"}),
+    ("comfy_kitchen_int8_w8a8", {"convrot": False, "per_channel": False}),
+]
+CASES = [(name, {}) for name in QUANT_METHODS] + VARIANTS
+SEARCHING = [case for case in CASES if "scale_search" in [option.name for option in method_options(case[0])]]
+CALIBRATING = [case for case in CASES if build_backend(case[0], {}).config.takes_calibration]
+
+
+def config(method, **options):
+    return build_backend(method, options).config
+
+
+def heavy_tailed(rows=64, columns=512):
+    return torch.distributions.StudentT(5).sample((rows, columns)) * 0.02
+
+
+@functools.cache
+def activations(columns=512):
+    """Correlated inputs with a few loud channels: some to calibrate on, and others to test on."""
+    generator = torch.Generator().manual_seed(1)
+    mixing = torch.randn(columns, columns, generator=generator) * torch.arange(1, columns + 1)[:, None] ** -0.7
+    mixing[:, ::37] *= 8
+    return (torch.randn(4096, columns, generator=generator) @ mixing).split([3584, 512])
+
+
+def inputs_of(x, blocks=1):
+    return Inputs(torch.stack([part.t() @ part for part in x.chunk(blocks, dim=1)]), len(x))
+
+
+def form(packed):
+    tensors = {"": packed.codes, **packed.parts}
+    return packed.layout, packed.settings, {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
+
+
+def test_the_four_bit_and_int8_methods_take_a_calibration():
+    wanted = {name for name in METHODS if (is_four_bit(name) or "int8" in name) and not name.endswith("int4_w4a8")}
+    assert wanted <= {name for name, _ in CALIBRATING}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("method", "options"), SEARCHING)
+def test_search_lowers_the_error_in_the_same_layout(method, options, dtype):
+    weight = heavy_tailed().to(dtype)
+    plain, searched = (config(method, **options, scale_search=on).pack(weight, dtype) for on in (False, True))
+    assert form(searched) == form(plain)
+    assert error(decode(searched), weight) <= error(decode(plain), weight) * (0.97 if is_four_bit(method) else 1.002)
+
+
+def test_nvfp4_search_is_as_good_as_trying_every_scale():
+    weight = heavy_tailed(16, 256)
+    packed = config("fouroversix_nvfp4", scale_search=True).pack(weight, weight.dtype)
+    scales = torch.arange(1, 127, dtype=torch.uint8).view(torch.float8_e4m3fn).float() * packed.parts["scale"]
+    values = scales[:, None] * torch.tensor(E2M1_VALUES)
+    best = (weight.abs().view(-1, 16, 1, 1) - values).square().amin(3).sum(1).amin(1).sum()
+    assert best * 0.9999 <= (decode(packed) - weight).square().sum() <= best * 1.01
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_bitsandbytes_multiplies_by_negative_scales(nested, caplog):
+    layer, x = nn.Linear(256, 96), torch.randn(5, 256)
+    packed = quantized_layer("bitsandbytes_nf4", layer, scale_search=True, compress_statistics=nested)
+    tensors, _ = QuantizeConfig("bitsandbytes_nf4").flatten_state_dict(packed.state_dict())
+    parts = {key: value for key, value in tensors.items() if key.startswith("weight.")}
+    state = bnb.nn.Params4bit.from_prequantized(tensors["weight"], parts, device="cpu").quant_state
+    scales = bnb.functional.dequantize_blockwise(state.absmax, state.state2) + state.offset if nested else state.absmax
+    assert 0.3 < (scales < 0).float().mean() < 0.7
+    assert error(bnb.functional.dequantize_4bit(tensors["weight"], state), packed.weight.dequantize()) < 1e-6
+    assert error(packed(x), nn.functional.linear(x, packed.weight.dequantize(), layer.bias)) < 1e-5
+    assert "failed" not in caplog.text
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("method", "options"), CALIBRATING)
+def test_feedback_lowers_the_output_error_on_new_inputs(method, options, device):
+    weight, (seen, new) = heavy_tailed().bfloat16().to(device), activations()
+    before, chosen = weight.clone(), config(method, **options)
+    plain = chosen.pack(weight, weight.dtype)
+    errors = []
+    for packed in (plain, *(chosen.pack_calibrated(weight, weight.dtype, inputs_of(seen, n))[0] for n in (8, 1))):
+        assert form(packed) == form(plain)
+        errors.append(error(new @ decode(packed).cpu().t(), new @ weight.float().cpu().t()))
+    assert errors[0] * 0.8 > errors[1] > errors[2] and torch.equal(weight, before)
+
+
+@pytest.mark.parametrize("method", [name for name, options in CALIBRATING if name in METHODS and not options])
+def test_a_calibrated_weight_runs_and_is_saved_like_any_other(method, caplog):
+    layer, (seen, new) = nn.Linear(512, 64), activations()
+    settings = QuantizeConfig(method)
+    packed, note = settings.backend.create_calibrated_linear(layer, inputs_of(seen))
+    assert note == "calibrated"
+    assert error(packed(new), layer(new)) < error(quantized_layer(method, layer)(new), layer(new))
+    assert "failed" not in caplog.text
+    state = settings.unflatten_state_dict(*settings.flatten_state_dict(packed.state_dict(prefix="0.")))
+    assert torch.equal(state["0.weight"].dequantize(), packed.weight.dequantize())
+
+
+def test_feedback_gives_the_codes_of_the_gptq_paper():
+    """Algorithm 1 of Frantar et al., with the inverse Hessian updated column by column, in float64."""
+    weight, inputs = heavy_tailed(24, 96), inputs_of(activations(96)[0])
+    scale = weight.abs().amax(1) / 7
+    got = with_feedback(inputs, weight, Integers(96, -7, 7), frames=scale[None]).levels
+
+    hessian, rest, wanted = regularized(inputs, weight.device)[0].double(), weight.double(), torch.empty_like(weight)
+    inverse = hessian.inverse()
+    for column in hessian.diag().argsort(descending=True):
+        wanted[:, column] = (rest[:, column] / scale).round().clamp(-7, 7).float()
+        rest -= torch.outer((rest[:, column] - wanted[:, column] * scale) / inverse[column, column], inverse[column])
+        inverse -= torch.outer(inverse[column], inverse[column]) / inverse[column, column]
+    assert (got == wanted).float().mean() > 0.995
+
+
+@pytest.mark.parametrize(
+    ("inputs", "cause"),
+    [
+        (None, "saw no input"),
+        (inputs_of(torch.zeros(9, 64)), "singular"),
+        (inputs_of(torch.linspace(-1, 2, 64).repeat(9, 1)), "singular"),
+        (Inputs(torch.eye(64)[None] * 4 - 3, 1000), "singular"),
+        (Inputs(torch.full((1, 64, 64), torch.nan), 1000), "singular"),
+    ],
+)
+def test_unusable_statistics_fall_back_to_the_search(inputs, cause):
+    weight = heavy_tailed(16, 64)
+    packed, note = config("fouroversix_nvfp4").pack_calibrated(weight, weight.dtype, inputs)
+    assert note.startswith("scale search only") and cause in note
+    assert torch.equal(
+        decode(packed), decode(config("fouroversix_nvfp4", scale_search=True).pack(weight, weight.dtype))
+    )
+
+
+def test_a_handful_of_samples_does_little_harm():
+    weight, seen, new = heavy_tailed(), torch.randn(4, 512), torch.randn(512, 512)
+    seen[:, :100] = 0
+    calibrated = config("fouroversix_nvfp4").pack_calibrated(weight, weight.dtype, inputs_of(seen))[0]
+    plain = config("comfy_kitchen_nvfp4").pack(weight, weight.dtype)
+    assert error(new @ decode(calibrated).t(), new @ weight.t()) < 1.25 * error(
+        new @ decode(plain).t(), new @ weight.t()
+    )
+
+
+@pytest.mark.parametrize(("method", "options"), CALIBRATING)
+def test_zeros_and_wide_ranges_stay_finite(method, options):
+    inputs, weight = inputs_of(activations(256)[0]), heavy_tailed(32, 256)
+    weight[0], weight[1], weight[2, :128] = weight[0] * 1e4, weight[1] * 1e-6, 0
+    for values in (weight.half(), torch.zeros_like(weight).half()):
+        decoded = wrap(config(method, **options).pack_calibrated(values, values.dtype, inputs)[0]).dequantize()
+        assert (decoded.float() - values).norm() <= 0.5 * values.float().norm() + 1e-9
+
+
+def test_blocks_that_cross_rows():
+    weight, (seen, new) = heavy_tailed(33, 81), activations(81)
+    plain = config("bitsandbytes_nf4").pack(weight, weight.dtype)
+    packed = config("bitsandbytes_nf4").pack_calibrated(weight, weight.dtype, inputs_of(seen))[0]
+    assert form(packed) == form(plain)
+    assert error(new @ decode(packed).t(), new @ weight.t()) < 0.7 * error(new @ decode(plain).t(), new @ weight.t())
