@@ -71,8 +71,8 @@ class Calibration:
 
     @property
     def nbytes(self) -> int:
-        held = [(record.rows, record.inputs and record.inputs.covariance) for record in self.layers.values()]
-        return sum(tensor.nbytes for pair in held for tensor in pair if tensor is not None)
+        rows = sum(record.rows.nbytes for record in self.layers.values() if record.rows is not None)
+        return rows + sum(record.inputs.covariance.nbytes for record in self.layers.values() if record.inputs)
 
     def match(self, weights: Mapping[str, Tensor]) -> dict[str, LayerRecord]:
         """The record for each of these Linear weights, given by layer name. Raises if they are another model's.
