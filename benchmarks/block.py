@@ -1,32 +1,61 @@
-"""What LoRAs add to a full-width int8 Flux block, through ComfyUI's patcher and the Quantize Model node."""
+"""Full-width Flux blocks: each method's speed, and what LoRAs add through ComfyUI's patcher."""
 
-import asyncio
+import copy
 import functools
-import importlib
-import os
-import sys
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import comfy_host
 import torch
+from layer import Speeds, pair
+from peers import ours, peer_of
 from timing import medians, print_table
-from torch import nn
+from torch import Tensor, nn
 
 WIDTH, HEADS, RANK, TEXT_TOKENS = 3072, 24, 32, 256
 
 
-def _quantize_node(device: torch.device) -> Any:
-    sys.path.insert(0, os.environ["COMFYUI_ROOT"])
-    importlib.import_module("comfy.cli_args").args.cpu = device.type == "cpu"
-    host = importlib.import_module("nodes")
-    asyncio.run(host.load_custom_node(str(Path(__file__).resolve().parent.parent)))
-    return host.NODE_CLASS_MAPPINGS["QuantCoreQuantizeModel"]
+def _positions(tokens: int, device: torch.device) -> Tensor:
+    from comfy.ldm.flux.layers import EmbedND
+
+    return EmbedND(WIDTH // HEADS, 10000, [16, 56, 56])(torch.rand(1, tokens, 3, device=device) * 64)
+
+
+def _with_layers(block: nn.Module, layers: Mapping[str, nn.Module]) -> nn.Module:
+    return copy.deepcopy(block, {id(block.get_submodule(name)): layer for name, layer in layers.items()})
+
+
+def block_speeds(
+    results: Mapping[str, Speeds], device: torch.device, dtype: torch.dtype, tokens: int, rounds: int
+) -> None:
+    """`results` are those on one layer, which tell whose peers are worth the wait."""
+    from comfy.ldm.flux.layers import SingleStreamBlock
+
+    block = SingleStreamBlock(WIDTH, HEADS, dtype=dtype, device=device, operations=nn).requires_grad_(False)
+    floats = {name: layer for name, layer in block.named_modules() if isinstance(layer, nn.Linear)}
+    x, vector = (torch.randn(shape, device=device, dtype=dtype) for shape in ((1, tokens, WIDTH), (1, WIDTH)))
+    positions = _positions(tokens, device)
+
+    def step(module: nn.Module) -> Callable[[], object]:
+        return lambda: module(x.clone(), vector, positions)
+
+    rows = []
+    for method, speeds in results.items():
+        packed = {name: ours(method, layer) for name, layer in floats.items()}
+        contenders = {"float": step(block), "own": step(_with_layers(block, packed))}
+        if speeds.peer_goes_on and (peer := peer_of(packed["linear1"])):
+            theirs = {name: peer[1](layer, packed[name]) for name, layer in floats.items()}
+            contenders["peer"] = step(_with_layers(block, theirs))
+        times = medians(contenders, device, rounds)
+        ratios = {name: times["float"] / seconds for name, seconds in times.items()}
+        rows.append([f"`{method}`", pair(ratios["own"], ratios.get("peer"))])
+    print_table(f"A Flux single block, {tokens} tokens: speed as a multiple of float's", ["Method", "Speed"], rows)
 
 
 def lora_cost(device: torch.device, dtype: torch.dtype, tokens: int, rounds: int) -> None:
-    node = _quantize_node(device)
+    node = comfy_host.start(device)["QuantCoreQuantizeModel"]
     import comfy.ops
-    from comfy.ldm.flux.layers import DoubleStreamBlock, EmbedND
+    from comfy.ldm.flux.layers import DoubleStreamBlock
     from comfy.model_patcher import ModelPatcher
     from comfy.weight_adapter import LoRAAdapter
 
@@ -50,7 +79,7 @@ def lora_cost(device: torch.device, dtype: torch.dtype, tokens: int, rounds: int
         torch.randn(shape, device=device, dtype=dtype)
         for shape in ((1, tokens - TEXT_TOKENS, WIDTH), (1, TEXT_TOKENS, WIDTH), (1, WIDTH))
     )
-    positions = EmbedND(WIDTH // HEADS, 10000, [16, 56, 56])(torch.rand(1, tokens, 3, device=device) * 64)
+    positions = _positions(tokens, device)
 
     def step(loaded: Any) -> None:
         loaded["blocks"][0](image.clone(), text.clone(), vector, positions)

@@ -1,57 +1,71 @@
-"""One Flux-sized Linear: the default method's speed beside its peers, and every method's size and error."""
+"""One Flux-sized Linear: each method's speed beside float and beside its peer."""
 
-import copy
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import torch
-from comfy_kitchen.tensor import QuantizedTensor
+from peers import ours, peer_of
 from timing import medians, print_table
 from torch import nn
 
-from quant_core import QUANT_METHODS, QuantError, QuantizeConfig
 from quant_core.kernels import describe_kernel
-from quant_core.libraries import require
-from quant_core.measure import relative_error
-from quant_core.planning.plan import DEFAULT_METHOD
 from quant_core.tensor import unwrap
 
 WIDTH = 3072
+HOPELESS = 0.1
+"""A peer below this share of float's speed is left out of the longer runs."""
 
 
-def int8_speed(device: torch.device, dtype: torch.dtype, tokens: int, rounds: int) -> None:
-    layer = nn.Linear(WIDTH, WIDTH, device=device, dtype=dtype).requires_grad_(False)
-    x = torch.randn(tokens, WIDTH, device=device, dtype=dtype)
-    ours = QuantizeConfig(DEFAULT_METHOD).quantize_model(nn.Sequential(layer))
-    kitchen = QuantizedTensor.from_float(layer.weight, "TensorWiseINT8Layout", per_channel=True, convrot=True)
-    ao, theirs = require("torchao.quantization"), nn.Sequential(copy.deepcopy(layer))
-    ao.quantize_(theirs, ao.Int8DynamicActivationInt8WeightConfig(set_inductor_config=False))
-    weight = unwrap(ours[0].weight)
-    baseline = str(dtype).removeprefix("torch.")
-    contenders: dict[str, Callable[[], object]] = {
-        baseline: lambda: layer(x),
-        f"`{DEFAULT_METHOD}`, rotation included": lambda: ours(x),
-        "comfy-kitchen's own path, rotation included": lambda: nn.functional.linear(x, kitchen, layer.bias),
-        "torchao int8 W8A8, no rotation": lambda: theirs(x),
-        "`torch._int_mm` alone": functools.partial(torch._int_mm, x.to(torch.int8), weight.codes.t()),
-    }
-    times = medians(contenders, device, rounds)
-    rows = [[name, f"{1000 * seconds:.1f}", f"{times[baseline] / seconds:.2f}"] for name, seconds in times.items()]
-    print_table(f"Linear {WIDTH} x {WIDTH}, {tokens} tokens", ["", "ms", f"Speed against {baseline}"], rows)
-    print(f"\nKernel: {describe_kernel(weight, device, dtype)}")
+@dataclass
+class Speeds:
+    """As multiples of float's speed, by the number of tokens."""
+
+    kernel: str
+    peer_name: str = ""
+    own: dict[int, float] = field(default_factory=dict)
+    peer: dict[int, float] = field(default_factory=dict)
+
+    @property
+    def peer_goes_on(self) -> bool:
+        return bool(self.peer_name) and all(speed > HOPELESS for tokens, speed in self.peer.items() if tokens > 1)
 
 
-def size_and_error(device: torch.device) -> None:
-    layer = nn.Linear(WIDTH, WIDTH, bias=False, device=device, dtype=torch.bfloat16).requires_grad_(False)
-    layer.weight.copy_(torch.distributions.StudentT(6).sample((WIDTH, WIDTH)) * 0.02)
-    rows = []
-    for method in QUANT_METHODS:
+def pair(own: float, peer: float | None) -> str:
+    return f"{own:.2f}" if peer is None else f"{own:.2f} ({peer:.2f})"
+
+
+def _measure(method: str, layer: nn.Linear, tokens: Sequence[int], rounds: int) -> Speeds:
+    device, dtype, packed = layer.weight.device, layer.weight.dtype, ours(method, layer)
+    speeds = Speeds(describe_kernel(unwrap(packed.weight), device, dtype).partition(" (")[0])
+    if peer := peer_of(packed):
         try:
-            packed: Any = QuantizeConfig(method).quantize_model(nn.Sequential(layer))[0].float()
-        except QuantError:
-            rows.append([f"`{method}`", "cannot run here", ""])
-            continue
-        share = packed.state_dict()["weight"].nbytes / layer.weight.nbytes
-        rows.append([f"`{method}`", f"{share:.1%}", f"{relative_error(layer.weight, packed.weight.dequantize()):.2%}"])
-    print_table(f"A {WIDTH} x {WIDTH} weight from Student's t(6)", ["Method", "Share of bf16", "Weight error"], rows)
+            theirs = peer[1](layer, packed)
+            theirs(torch.ones(1, WIDTH, device=device, dtype=dtype))
+            speeds.peer_name = peer[0]
+        except Exception:  # The library has no product for this device.
+            pass
+    for count in tokens:
+        layers = {"float": layer, "own": packed} | ({"peer": theirs} if speeds.peer_goes_on else {})
+        x = torch.randn(count, WIDTH, device=device, dtype=dtype)
+        times = medians({name: functools.partial(module, x) for name, module in layers.items()}, device, rounds)
+        speeds.own[count] = times["float"] / times["own"]
+        if "peer" in times:
+            speeds.peer[count] = times["float"] / times["peer"]
+    return speeds
+
+
+def layer_speeds(
+    methods: Sequence[str], device: torch.device, dtype: torch.dtype, tokens: Sequence[int], rounds: int
+) -> dict[str, Speeds]:
+    layer = nn.Linear(WIDTH, WIDTH, device=device, dtype=dtype).requires_grad_(False)
+    results = {method: _measure(method, layer, tokens, rounds) for method in methods}
+    print_table(
+        f"Linear {WIDTH} x {WIDTH}: speed as a multiple of float's, with the peer's in brackets",
+        ["Method", *(f"{count} token{'s' * (count > 1)}" for count in tokens), "Peer", "Kernel"],
+        [
+            [f"`{method}`", *(pair(s.own[count], s.peer.get(count)) for count in tokens), s.peer_name, s.kernel]
+            for method, s in results.items()
+        ],
+    )
+    return results

@@ -1,39 +1,58 @@
-"""Run the benchmarks on the device that is present, and print Markdown tables."""
+"""Run the benchmarks on the device that is present. Prints Markdown tables, and draws a plot."""
 
 import argparse
 import importlib
+import logging
 import platform
-import sys
 from pathlib import Path
 
+import comfy_host
 import torch
 
-PARTS = ("int8", "lora", "size")
+PARTS = ("layer", "block", "packing", "lora")
+LONG_PARTS = ("file",)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--only", nargs="+", choices=(*PARTS, *LONG_PARTS), default=PARTS, help="file needs 36 GB of temporary disk")
+    add("--methods", nargs="+", default=[""], metavar="TEXT", help="only the methods with such text in their names")
+    add("--cpu", action="store_true", help="use the CPU even if there is a GPU")
+    add("--rounds", type=int, default=5, choices=range(1, 100), metavar="N")
+    add("--tokens", type=int, default=1024, choices=range(512, 65537), metavar="N", help="the layer also gets 4 x N")
+    add("--plot", type=Path, default=comfy_host.ROOT / "benchmark_output" / "speed.png", metavar="FILE")
+    return parser
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=PARTS, help="run one part")
-    parser.add_argument("--cpu", action="store_true", help="use the CPU even if there is a GPU")
-    parser.add_argument("--rounds", type=int, default=7, choices=range(1, 100), metavar="N")
-    parser.add_argument("--tokens", type=int, default=1024, choices=range(512, 65537), metavar="N")
-    options = parser.parse_args()
-
-    sys.path.append(str(Path(__file__).resolve().parent.parent))
-    layer, block = importlib.import_module("layer"), importlib.import_module("block")
+    options = _parser().parse_args()
     if torch.cuda.is_available() and not options.cpu:
         device, dtype, name = torch.device("cuda", 0), torch.bfloat16, torch.cuda.get_device_name(0)
     else:
         device, dtype = torch.device("cpu"), torch.float32
         name = f"{platform.machine()} with {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
-    print(f"{name}; torch {torch.__version__}; medians of {options.rounds} alternating runs")
+    comfy_host.start(device)  # This also makes the library importable.
+    logging.disable(logging.WARNING)
+    module, parts, tokens, rounds = importlib.import_module, set(options.only), options.tokens, options.rounds
+    methods = [method for method in module("peers").runnable(device) if any(t in method for t in options.methods)]
+    if not methods:
+        raise SystemExit("No method that runs here has such a name. `quant-core methods` lists them.")
+    print(f"{name}; torch {torch.__version__}; medians of {rounds} alternating runs")
     torch.manual_seed(0)
-    if options.only in (None, "int8"):
-        layer.int8_speed(device, dtype, options.tokens, options.rounds)
-    if options.only in (None, "lora"):
-        block.lora_cost(device, dtype, options.tokens, options.rounds)
-    if options.only in (None, "size"):
-        layer.size_and_error(device)
+    if parts & {"layer", "block"}:
+        speeds = module("layer").layer_speeds(methods, device, dtype, (1, tokens, 4 * tokens), rounds)
+        title = f"Speed against {str(dtype).removeprefix('torch.')}: Linear 3072 x 3072, {tokens} tokens, {name}"
+        module("speed_plot").draw_speeds(speeds, tokens, title, options.plot)
+        print(f"\nThe plot is {options.plot}")
+    if "block" in parts:
+        module("block").block_speeds(speeds, device, dtype, tokens, rounds)
+    if "packing" in parts:
+        module("packing").packing_cost(methods, device, rounds)
+    if "lora" in parts:
+        module("block").lora_cost(device, dtype, tokens, rounds)
+    if "file" in parts:
+        module("large_file").large_file(device)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,9 @@ from collections.abc import Callable, Mapping
 
 import torch
 
+_PATIENCE = 10
+"""Seconds. Whatever takes longer is timed once."""
+
 
 def medians(contenders: Mapping[str, Callable[[], object]], device: torch.device, rounds: int) -> dict[str, float]:
     """Median seconds. The contenders take turns, so that a change in the machine's speed hits them alike."""
@@ -13,12 +16,14 @@ def medians(contenders: Mapping[str, Callable[[], object]], device: torch.device
     with torch.inference_mode():
         for _ in range(rounds + 1):
             for name, work in contenders.items():
+                if times[name] and times[name][0] > _PATIENCE:
+                    continue
                 _wait(device)
                 start = time.perf_counter()
                 work()
                 _wait(device)
                 times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(values[1:]) for name, values in times.items()}  # The first round warms up.
+    return {name: statistics.median(values[1:] or values) for name, values in times.items()}  # Round one warms up.
 
 
 def _wait(device: torch.device) -> None:

@@ -1,0 +1,23 @@
+"""ComfyUI in this process, with the pack loaded as ComfyUI loads it."""
+
+import asyncio
+import functools
+import importlib
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+@functools.cache
+def start(device: torch.device) -> Any:
+    """The table of nodes. ComfyUI's modules can be imported from then on."""
+    sys.path.insert(0, os.environ["COMFYUI_ROOT"])
+    importlib.import_module("comfy.cli_args").args.cpu = device.type == "cpu"
+    host = importlib.import_module("nodes")
+    asyncio.run(host.load_custom_node(str(ROOT)))
+    return host.NODE_CLASS_MAPPINGS

@@ -1,0 +1,73 @@
+"""Peak memory while a synthetic bf16 file of Flux.1's real shapes is quantized. Run alone, it is Load and Quantize."""
+
+import importlib
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import comfy_host
+import psutil
+import torch
+from memory import watching
+from timing import print_table
+
+DEPTHS = {"a tenth of the blocks": (2, 4), "Flux.1": (19, 38)}
+NODE_METHOD = "fouroversix_nvfp4"
+
+
+def write_flux(path: Path, double: int, single: int) -> None:
+    shapes = {f"double_blocks.{i}.img_attn.norm.key_norm.weight": (128,) for i in range(double)}
+    shapes |= {f"single_blocks.{i}.linear1.weight": (1,) for i in range(single)}
+    widths = {"img_in": 64, "txt_in": 4096, "vector_in.in_layer": 768, "guidance_in.in_layer": 256}
+    skeleton = {key: torch.empty(shape, device="meta") for key, shape in shapes.items()}
+    skeleton |= {f"{name}.weight": torch.empty(3072, width, device="meta") for name, width in widths.items()}
+    config = importlib.import_module("comfy.model_detection").model_config_from_unet(skeleton, "")
+    config.set_inference_dtype(torch.bfloat16, None)
+    pool = (torch.randn(1_000_003) * 0.02).bfloat16()
+
+    def values(key: str, form: torch.Tensor) -> torch.Tensor:
+        return pool.repeat(form.numel() // len(pool) + 1)[: form.numel()].view(form.shape)
+
+    forms = config.get_model({}, device="meta").diffusion_model.state_dict()
+    importlib.import_module("quant_core.files").write_file(path, forms, {}, values)
+
+
+def _run(*arguments: object) -> tuple[int, str]:
+    """The peak of the whole process, with Python and torch in it, and what it printed."""
+    command = [sys.executable, *map(str, arguments)]
+    with subprocess.Popen(command, cwd=comfy_host.ROOT, stdout=subprocess.PIPE, text=True) as child:
+        # On Windows a virtual environment's python only starts the real one.
+        process = psutil.Process(child.pid)
+        if sys.platform == "win32":
+            psutil.wait_procs([process], timeout=1)
+            process = (process.children() or [process])[0]
+        with watching(process) as peak:
+            output = child.communicate()[0]
+    if child.returncode:
+        raise SystemExit(f"{' '.join(command)} failed.")
+    return peak.bytes, output
+
+
+def large_file(device: torch.device) -> None:
+    rows = []
+    for label, depths in DEPTHS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            source, output = Path(folder, "flux.safetensors"), Path(folder, "out.safetensors")
+            write_flux(source, *depths)
+            to_file, _ = _run("-m", "quant_core", "quantize", source, output, "--device", device)
+            output.unlink()
+            in_node, printed = _run(__file__, source, device)
+            size = int(re.findall(r"\d+", printed)[-1])
+            figures = (source.stat().st_size, to_file, size, in_node - size)
+            rows.append([label, *(f"{figure / 1e9:.2f}" for figure in figures)])
+    header = ["Model", "File", "Peak of `quant-core quantize`", "Packed size", "Load and Quantize's peak above that"]
+    print_table(f"Private memory in GB: the default method to a file, and {NODE_METHOD} in the node", header, rows)
+
+
+if __name__ == "__main__":
+    file, nodes = Path(sys.argv[1]), comfy_host.start(torch.device(sys.argv[2]))
+    importlib.import_module("folder_paths").add_model_folder_path("diffusion_models", str(file.parent), True)
+    with torch.inference_mode():
+        print(nodes["QuantCoreLoadAndQuantize"].execute(file.name, method={"method": NODE_METHOD})[0].model_size())
