@@ -28,8 +28,8 @@ def ours(method: str, layer: nn.Linear) -> Any:
         return QuantizeConfig(method).quantize_model(nn.Sequential(layer))[0]
     kind, weight = GGUF_TYPES[method], layer.weight
     codes = torch.from_numpy(gguf.quantize(weight.float().cpu().numpy(), gguf.GGMLQuantizationType[kind]))
-    packed = Packed(GGUF, shape_of(weight), weight.dtype, codes.to(weight.device), {}, {"type": kind})
-    return QuantLinear(wrap(packed), layer.bias)
+    packed = Packed(GGUF, shape_of(weight), weight.dtype, codes, {"scale": torch.ones(())}, {"type": kind})
+    return QuantLinear(wrap(packed.to(weight.device)), layer.bias)
 
 
 def runnable(device: torch.device) -> list[str]:
