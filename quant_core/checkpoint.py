@@ -16,7 +16,7 @@ from .layouts.float8 import DTYPES, FP8
 from .layouts.moves import to_comfyui
 from .packed import Packed, shape_of
 from .sources import Source, open_source
-from .sources.safetensors import Reader
+from .sources.safetensors import Reader, read_only
 from .tensor import is_packed, to_float, unwrap, wrap
 
 Location = str | os.PathLike[str]
@@ -39,7 +39,7 @@ def naming(name: str) -> Iterator[None]:
     try:
         yield
     except QuantError as error:
-        if name in str(error):
+        if str(error).startswith((f"{name} ", f"{name}:")):
             raise
         raise type(error)(f"{name}: {error}") from error
 
@@ -63,7 +63,7 @@ def _open(location: Location | Mapping[str, Tensor], fast: bool, headers_only: b
     with naming(name):
         foreign.refuse_other_formats(source.tensors, source.config)
         tensors, dialects = state.read_layers(source.tensors, source.metadata, source.config)
-        foreign.refuse_strays(tensors)
+        foreign.refuse_strays(tensors, any(key.endswith("scaled_fp8") for key in source.tensors))
     if fast and state.HEADER not in source.metadata:  # Our own files must give the outputs that they gave before.
         for key in dialects:
             with naming(name), state.reading(f"The layer {key.removesuffix('.weight')}"):
@@ -83,6 +83,8 @@ def packed_if_fp8(weight: Tensor) -> Tensor:
 
 def iter_dequantized(source: Location | Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
     """Each tensor of a file, a folder of shards or a state dict. Quantized weights come as float32, one at a time."""
-    for key, tensor in open_checkpoint(source).tensors.items():
-        quantized = is_packed(tensor) or tensor.dtype in DTYPES.values()
-        yield key, to_float(tensor, torch.float32) if quantized else tensor
+    for key, tensor in open_checkpoint(source, reader=read_only).tensors.items():
+        if is_packed(tensor) or tensor.dtype in DTYPES.values():
+            yield key, to_float(tensor, torch.float32)
+        else:  # A file's tensor is copied, so that the caller may write to it.
+            yield key, tensor if isinstance(source, Mapping) else tensor.clone()

@@ -7,25 +7,36 @@ import torch
 from torch import Tensor
 
 from .errors import QuantError, some
+from .layouts.affine import BLOCK_FP8
+from .layouts.codes import fp8_to_float
+from .layouts.float8 import DTYPES, FP8
+from .layouts.microscaled import MXFP8
+from .tensor import is_packed, unwrap
 
 _FORMATS = (
     (r"\.(wscales|smooth_factor|proj_down)$", "Nunchaku (SVDQuant)"),
     (r"\.qweight$", "GPTQ or AWQ"),
     (r"\.weight\._data", "optimum-quanto"),
+    (r"\.(q|k|v|o|up|down|gate)_proj\.biases$", "MLX"),
     (r"\.W_q$", "HQQ"),
     (r"\.(trellis|q_weight)$", "ExLlama"),
     (r"\.(svd_up|svd_down)$", "SDNQ"),
 )
 _STRAY = re.compile(
     r"(^|\.)(weight_(scale|packed|zero_point|global_scale|g_idx|shape|s_rel|s_channel|blocks|format)\w*|_weight_\w+|"
-    r"scale_(weight|input)|input_(global_)?scale|SCB|quantized_weight_\w+|weight\.(\w+absmax|absmax|\w*quant_\w+).*)$"
+    r"scale_(weight|input)|input_(global_)?scale|pre_quant_scale|SCB|"
+    r"quantized_weight_\w+|weight\.(\w+absmax|absmax|\w*quant_\w+).*)$"
 )
 _BESIDE_SCALES = ("weight", "bias", "zeros")
 """By itself, `scales` may be a model's own parameter."""
+_TABLE = re.compile(r"(shared|emb\w*)\.weight$")
+"""T5's table holds values as large as scaled codes."""
+_SCALED_TOP = 224
+"""A scale takes a layer's largest value to the top of e4m3's range. No unscaled layer comes near it."""
 _KINDS = (
-    (r"lora_(up|down|A|B)|\.lora\.|lokr_w|hada_w", "a LoRA. Load it with Load LoRA"),
+    (r"lora_(up|down|A|B)|\.lora\.|lokr_w|hada_w|lora\d*\.(up|down)\.|\.diff(_b)?$", "a LoRA. Load it with Load LoRA"),
     (
-        r"^(vae\.|first_stage_model\.)?(decoder\.(conv_in|conv1|up|middle)|post_quant_conv)",
+        r"^(vae\.|first_stage_model\.)?(decoder\.(conv_in|conv1|up|middle|\d)|post_quant_conv)",
         "a VAE. Load it with Load VAE",
     ),
 )
@@ -42,8 +53,27 @@ def refuse_other_formats(keys: Collection[str], config: Mapping[str, object]) ->
             )
 
 
-def refuse_strays(tensors: Mapping[str, Tensor]) -> None:
-    """After every dialect has taken its own, no codes and no scales may be left."""
+def _without_their_scales(tensors: Mapping[str, Tensor], flagged: bool) -> list[str]:
+    """The fp8 matrices that would pass for plain fp8, though their values are still scaled."""
+    layouts = {unwrap(tensor).layout for tensor in tensors.values() if is_packed(tensor)}
+    has_scales, lost = flagged or layouts & {FP8, BLOCK_FP8, MXFP8}, []
+    for key, tensor in tensors.items():
+        kind = next((kind for kind, dtype in DTYPES.items() if tensor.dtype == dtype), None)
+        if kind is None or tensor.ndim != 2 or not key.endswith(".weight"):
+            continue
+        if key.removesuffix("weight") + "scale" in tensors:
+            lost.append(key)
+        elif has_scales and tensor.numel() and not tensor.is_meta and not _TABLE.search(key):
+            largest = (tensor.view(torch.uint8) & 127).max()
+            lost += [key] if fp8_to_float(largest, kind) >= _SCALED_TOP else []
+    return lost
+
+
+def refuse_strays(tensors: Mapping[str, Tensor], flagged: bool = False) -> None:
+    """After every dialect has taken its own, no codes and no scales may be left.
+
+    `flagged` says that the file called itself scaled fp8.
+    """
     codes = (torch.int8, torch.uint8, torch.int32)
     strays = [
         key
@@ -52,7 +82,7 @@ def refuse_strays(tensors: Mapping[str, Tensor]) -> None:
         or (key.endswith(".weight") and tensor.ndim > 1 and tensor.dtype in codes)
         or (key.endswith(".scales") and any(key.removesuffix("scales") + name in tensors for name in _BESIDE_SCALES))
     ]
-    if strays:
+    if strays := strays or _without_their_scales(tensors, flagged):
         raise QuantError(
             f"{some(strays)} must be part of a quantized layer, but its scales, codes or marker are missing, or its "
             "format is one that Quant Core does not read. Fetch the file again, or use the loader it was made for."

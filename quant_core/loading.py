@@ -16,6 +16,8 @@ from .registry import QUANT_METHODS
 from .tensor import as_parameter, is_packed, to_float, unwrap
 
 M = TypeVar("M", bound=nn.Module)
+_TOKENIZERS = ("spiece_model", "tekken_model")
+"""Text encoders carry these for ComfyUI. They are no weights."""
 
 
 def _fitting(tensors: dict[str, Tensor], wanted: Collection[str]) -> dict[str, Tensor]:
@@ -43,17 +45,19 @@ def load_prequantized(model: M, path: Location) -> M:
     """
     opened, current = open_checkpoint(path, fast=True), model.state_dict(keep_vars=True)
     tensors = _fitting(opened.tensors, current)
+    opened.tensors.clear()  # So that each weight is freed once it is copied.
     with naming(opened.name):
         filled = {id(current[key]) for key in tensors if key in current}
         missing = [key for key, value in current.items() if key not in tensors and id(value) not in filled]
-        unexpected = [key for key in tensors if key not in current]
+        unexpected = [key for key in tensors if key not in current and key not in _TOKENIZERS]
         if missing or unexpected:
             faults = [f"{verb} {some(keys)}" for verb, keys in (("lacks", missing), ("also holds", unexpected)) if keys]
             raise QuantError(f"It {' and '.join(faults)}. Check that it belongs to this model.{mistaken_kind(tensors)}")
-        for key, value in tensors.items():
-            tensors[key] = fitted(
-                packed_if_fp8(value) if key.endswith(".weight") else value, tuple(current[key].shape), key
-            )
+        tensors = {
+            key: fitted(packed_if_fp8(value) if key.endswith(".weight") else value, tuple(current[key].shape), key)
+            for key, value in tensors.items()
+            if key in current
+        }
 
     _fill(model, current, tensors)
     return model
@@ -61,8 +65,8 @@ def load_prequantized(model: M, path: Location) -> M:
 
 def _fill(model: nn.Module, current: dict[str, Tensor], tensors: dict[str, Tensor]) -> None:
     loaded: dict[int, Tensor] = {}  # By the tensor that it replaces, so that tied weights stay tied.
-    for key, value in tensors.items():
-        like = current[key]
+    for key in list(tensors):
+        like, value = current[key], tensors.pop(key)
         # Copied, so that the model does not depend on a mapped file, which could then not be replaced on Windows.
         loaded[id(like)] = as_parameter(value.clone(), CPU if like.is_meta else like.device, like.dtype)
     layers = []

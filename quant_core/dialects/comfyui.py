@@ -25,6 +25,17 @@ def _without_prefix(name: str) -> list[str]:
     return [name.removeprefix(prefix) for prefix in KEY_PREFIXES if name.startswith(prefix)]
 
 
+def _apply_scale(checkpoint: Checkpoint, prefix: str) -> None:
+    """Some converters to the older form also give a scale to layers that they leave in float, and to convolutions."""
+    weight, scale = checkpoint.tensors[prefix + "weight"], checkpoint.take(prefix + "scale_weight", 1).float()
+    checkpoint.tensors.pop(prefix + "scale_input", None)
+    if scale.is_meta or scale == 1:
+        return
+    if not scale.isfinite():
+        raise ValueError(f"{prefix}scale_weight is not finite")
+    checkpoint.tensors[prefix + "weight"] = weight.float() * scale.reshape(())
+
+
 def _find(checkpoint: Checkpoint) -> list[str]:
     """Also rewrites the header form and the older scaled fp8 as markers."""
     tensors = checkpoint.tensors
@@ -39,6 +50,10 @@ def _find(checkpoint: Checkpoint) -> list[str]:
                 tensors.setdefault(prefix + "comfy_quant", json_tensor(marker))
     flags = {root: tensors.pop(root + "scaled_fp8").numel() == 2 for root in checkpoint.layers_with("scaled_fp8")}
     for prefix in checkpoint.layers_with("scale_weight"):
+        weight = tensors.get(prefix + "weight")
+        if weight is not None and weight.is_floating_point() and (weight.element_size() > 1 or weight.ndim > 2):
+            _apply_scale(checkpoint, prefix)
+            continue
         full_precision = next((flag for root, flag in flags.items() if prefix.startswith(root)), True)
         tensors[prefix + "comfy_quant"] = json_tensor(
             {"format": "float8_e4m3fn", "full_precision_matrix_mult": full_precision}
@@ -67,6 +82,8 @@ def _group(marker: dict[str, Any], width: int) -> int:
 
 def _read_narrow(checkpoint: Checkpoint, prefix: str, codes: Tensor, marker: dict[str, Any]) -> Packed:
     scales = checkpoint.take(prefix + "weight_s_rel")
+    if len(scales) != len(codes):
+        raise ValueError(f"its group scales of shape {tuple(scales.shape)} do not fit {len(codes)} rows")
     rows, columns = len(codes), scales.shape[1] * marker.get("group_size", 16)
     bits = codes.shape[1] * 8 / columns
     if bits not in _NARROW_FORMATS or prefix + "weight_correction" in checkpoint.tensors:

@@ -5,29 +5,48 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from .base import KEY_PREFIXES
+
 HEADER = "quantization_config"
 """The key in config.json. A single file carries the same JSON in its header under this name."""
 SCHEME = "weight_scheme"
 
 
 def _names(target: str, layer: str) -> bool:
-    if target.startswith("re:"):
-        return re.match(target.removeprefix("re:"), layer) is not None
-    return layer == target or layer.endswith("." + target)  # The keys may have gained a prefix.
+    """The keys may have gained a prefix."""
+    if not target.startswith("re:"):
+        return layer == target or layer.endswith("." + target)
+    names = (layer.removeprefix(prefix) for prefix in KEY_PREFIXES if layer.startswith(prefix))
+    return any(re.match(target.removeprefix("re:"), name) for name in names)
+
+
+def _with_whole_numbers(group: Mapping[str, Any]) -> dict[str, Any]:
+    """Tools that rewrite JSON may turn 4 into 4.0 or "4", which the library accepts."""
+    weights = dict(group["weights"])
+    for name in ("num_bits", "group_size"):
+        if weights.get(name) is not None:
+            if not (match := re.fullmatch(r"(-?\d+)(\.0*)?", str(weights[name]))):
+                raise ValueError(f"its config gives {name} as {weights[name]!r}, which is not a whole number")
+            weights[name] = int(match[1])
+    return {**group, "weights": weights}
 
 
 def schemes_for(config: Mapping[str, Any], layer: str) -> list[dict[str, Any]]:
-    """The config groups that may describe the layer: those that name it, or else those that target a class."""
+    """The config groups that may describe the layer: the one that names it, or else those that target a class."""
+    if config.get("quant_method") == "fp8" and config.get("weight_block_size"):  # As transformers writes block fp8.
+        return [{"weights": {"type": "float", "strategy": "block", "block_structure": config["weight_block_size"]}}]
     if config.get("quant_method") != "compressed-tensors":
         return []
     if config.get("transform_config"):
         raise ValueError("its config asks for transforms, which this release does not apply")
-    groups = [group for group in config["config_groups"].values() if group.get("weights")]
-    exact = [group for group in groups if layer in group["targets"]]
-    named = [group for group in groups if any(_names(target, layer) for target in group["targets"])]
-    by_class = [g for g in groups if any(re.fullmatch("[A-Z][A-Za-z0-9]*", target) for target in g["targets"])]
+    groups = [_with_whole_numbers(group) for group in config["config_groups"].values() if group.get("weights")]
+    # As in the library: the last group with a target owns it, and names come before patterns, in alphabetical order.
+    owners = {target: group for group in groups for target in group["targets"]}
+    if named := [target for target in owners if _names(target, layer)]:
+        return [owners[min(named, key=lambda target: (target != layer, target.startswith("re:"), target))]]
+    by_class = [group for target, group in owners.items() if re.fullmatch("[A-Z][A-Za-z0-9]*", target)]
     # If no target fits, the keys were renamed; what every group agrees on still holds.
-    return exact[:1] or named[:1] or by_class or (groups if len(groups) == 1 else [])
+    return by_class or (groups if len(groups) == 1 else [])
 
 
 def gather(keys: list[str], entries: Mapping[str, str]) -> dict[str, str]:

@@ -58,7 +58,7 @@ def _block(arguments: Mapping[str, Any], shape: tuple[int, int], scale: Tensor) 
 def _words(data: Tensor) -> Tensor:
     if data.dtype != torch.int32:
         raise ValueError(f"its packed values are {data.dtype}, not int32")
-    return data.contiguous().view(torch.uint8)
+    return data.flatten().contiguous().view(torch.uint8).view(len(data), -1)
 
 
 def _read_blocks(checkpoint: Checkpoint, prefix: str, scheme: Mapping[str, Any], data: Tensor, scale: Tensor) -> Packed:
@@ -81,8 +81,11 @@ def _read_blocks(checkpoint: Checkpoint, prefix: str, scheme: Mapping[str, Any],
     parts = {"scale": scale.reshape(math.ceil(shape[0] / block[0]), -1)}
     if prefix + "weight_zero_point" in tensors:
         zero = checkpoint.take(prefix + "weight_zero_point")
-        if zero.dtype == torch.int32 and zero.numel() != scale.numel():  # Packed down the rows.
+        # Packed down the rows. With one row, that leaves as many words as there are scales.
+        if zero.dtype == torch.int32 and (data.dtype == torch.int32 or zero.numel() != scale.numel()):
             zero = unpack_bits(_words(zero.t()), bits, len(parts["scale"])).t()
+        if zero.ndim == 2 and zero.shape != parts["scale"].shape:
+            raise ValueError(f"its zero points of shape {tuple(zero.shape)} do not fit its scales")
         if not arguments.get("symmetric", False) or (not zero.is_meta and zero.float().any()):
             parts["zero"] = zero.to(torch.int8).reshape(parts["scale"].shape)
     elif arguments.get("symmetric") is False:
@@ -99,6 +102,8 @@ def _read_blocks(checkpoint: Checkpoint, prefix: str, scheme: Mapping[str, Any],
     settings: dict[str, Any] = {"block": block}
     if scheme.get("input_activations"):
         settings["activations"] = {**scheme["input_activations"]}
+    if is_fp8 or settings.get("activations", {}).get("symmetric"):
+        parts.pop("input_zero_point", None)  # An uncompressed model stores zeros.
     if is_fp8:
         parts.pop("zero", None)
         settings["kind"] = next((kind for kind, dtype in DTYPES.items() if dtype == data.dtype), "e4m3")
@@ -112,6 +117,14 @@ def _read_blocks(checkpoint: Checkpoint, prefix: str, scheme: Mapping[str, Any],
     if data.dtype == torch.int8 and bits < 8 and not data.is_meta and (data >> bits - 1).add(1).bitwise_and(~1).any():
         raise ValueError(f"its values do not fit the {bits} bits that the config states")
     return replace(weight, codes=pack_bits(data, bits) if data.dtype == torch.int8 else _words(data))
+
+
+def _divisor(checkpoint: Checkpoint, key: str) -> Tensor:
+    """Its reciprocal is kept, which would hide an infinity."""
+    divisor = checkpoint.take(key, 1).float().reshape(())
+    if not divisor.is_meta and not 0 < divisor < math.inf:
+        raise ValueError(f"its scale {key} is not finite and positive")
+    return divisor
 
 
 def _read_microscaled(
@@ -134,7 +147,7 @@ def _read_microscaled(
     if scale.element_size() > 1:
         scale = given_scales.as_bytes(scale, "e4m3" if is_nvfp4 else "e8m0")
     blocks, weight_only = scale.view(torch.uint8), not scheme.get("input_activations")
-    divisor = checkpoint.take(prefix + "weight_global_scale", 1).float().reshape(()) if is_nvfp4 else 1
+    divisor = _divisor(checkpoint, prefix + "weight_global_scale") if is_nvfp4 else blocks.new_ones(())
     if data.element_size() > 1:
         scales = fp8_to_float(blocks, "e4m3" if is_nvfp4 else "e8m0") / divisor
         rounded = given_scales.round_microscaled(data, scales, arguments["num_bits"])
@@ -142,11 +155,8 @@ def _read_microscaled(
     if is_nvfp4:
         key, static = prefix + "input_global_scale", {}
         if key in tensors:
-            static, weight_only = (
-                {"input_scale": 1 / checkpoint.take(key, 1).float().reshape(())},
-                weight_only and bool(scheme),
-            )
-        return moves.nvfp4(like, data, blocks, data.new_ones((), dtype=torch.float32) / divisor, weight_only, **static)
+            static, weight_only = {"input_scale": 1 / _divisor(checkpoint, key)}, weight_only and bool(scheme)
+        return moves.nvfp4(like, data, blocks, 1 / divisor, weight_only, **static)
     if data.dtype == torch.uint8:
         return replace(like, layout=MXFP4, codes=data, parts={"block_scale": blocks})
     if data.dtype != torch.float8_e4m3fn:
@@ -156,6 +166,9 @@ def _read_microscaled(
 
 def _read_as(checkpoint: Checkpoint, prefix: str, scheme: Mapping[str, Any]) -> Packed:
     arguments = scheme.get("weights", {})
+    kind, bits = str(arguments.get("type", "int")), arguments.get("num_bits", 8)
+    if kind != "int" and (kind, bits) not in (("float", 4), ("float", 8)):
+        raise ValueError(f"{kind} weights of {bits} bits are not a format that this release reads")
     data = checkpoint.take(prefix + ("weight_packed" if prefix + "weight_packed" in checkpoint.tensors else "weight"))
     scale = checkpoint.take(prefix + "weight_scale")
     if data.ndim != 2 or not data.numel() or not scale.numel():

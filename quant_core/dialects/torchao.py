@@ -1,16 +1,37 @@
 """torchao's flattened tensors: each part under `_weight_<part>`, and a JSON description in the header."""
 
 import json
+import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
+from torch import Tensor
 
+from ..layouts.moves import to_compressed_tensors
 from ..layouts.torchao import DECODERS, TORCHAO, from_parts, to_parts
 from ..packed import Packed, shape_of
 from .base import UNSTATED_DTYPE, Checkpoint, Dialect, Stored, float_dtype, register_dialect
 
 INDEX = "tensor_names"
 _CODES = "_weight_qdata"
+
+
+def _check_blocks(
+    data: Mapping[str, Any], parts: Mapping[str, Tensor], shape: tuple[int, int], by_column: bool
+) -> None:
+    """The decoders go by the shape of the scales, so half of them would pass for larger blocks."""
+    stated = data.get("block_size")
+    if stated is None:
+        return
+    block = stated if isinstance(stated, list) else [1, stated]
+    if any(size < 1 or side % size for side, size in zip(shape, block, strict=True)):
+        raise ValueError(f"blocks of {stated} do not fit its shape {shape}")
+    counts = [side // size for side, size in zip(shape, block, strict=True)][:: -1 if by_column else 1]
+    for name in () if data.get("is_swizzled_scales") else sorted(parts.keys() & {"scale", "zero_point"}):
+        sides = list(parts[name].shape)
+        if math.prod(sides) != math.prod(counts) or (len(sides) == 2 and sides != counts):
+            raise ValueError(f"its {name} of shape {tuple(sides)} does not fit blocks of {stated}")
 
 
 def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
@@ -27,12 +48,21 @@ def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
     kind, data = description["_type"], description["_data"]
     if kind not in DECODERS:
         raise ValueError(f"torchao's {kind} is not a class that this release reads")
+    if isinstance(element := data.get("elem_dtype"), str):  # torch has no dtype for fp6.
+        raise ValueError(f"torchao's {element} is not a format that this release reads")
     parts = {name: checkpoint.take(f"{prefix}_weight_{name}") for name in description["_tensor_data_names"]}
+    if parts["qdata"].element_size() != 1:
+        raise ValueError(f"its qdata is {parts['qdata'].dtype} where one byte a value is needed")
     rows, columns = shape_of(parts["qdata"])
     if kind == "Int4Tensor" or parts["qdata"].dtype == torch.uint8:
         columns *= 2
     stated = data.get("dtype") or data.get("orig_dtype")
-    return from_parts(description, parts, (rows, columns), float_dtype(stated["_data"]) if stated else UNSTATED_DTYPE)
+    _check_blocks(data, parts, (rows, columns), by_column=kind == "Int4Tensor")
+    weight = from_parts(description, parts, (rows, columns), float_dtype(stated["_data"]) if stated else UNSTATED_DTYPE)
+    zero = parts.get("zero_point")
+    if kind == "Int8Tensor" and zero is not None and not zero.is_meta and zero.any():
+        return to_compressed_tensors(weight) or weight  # torchao's product leaves the zero points out.
+    return weight
 
 
 def _write(weight: Packed) -> Stored:

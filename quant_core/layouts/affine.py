@@ -25,7 +25,8 @@ def pack_bits(values: Tensor, bits: int) -> Tensor:
     elif bits != 8:
         stream = torch.stack([fields >> bit & 1 for bit in range(bits)], dim=-1).reshape(len(fields), -1, 8)
         fields = sum((stream[..., bit] << bit for bit in range(1, 8)), start=stream[..., 0])
-    return fields[:, : round_up(columns * bits, 32) // 8].contiguous()
+    # Flattened, since a side of 1 may keep a stride that forbids a view as words.
+    return fields[:, : round_up(columns * bits, 32) // 8].flatten().contiguous().view(len(fields), -1)
 
 
 def unpack_bits(data: Tensor, bits: int, columns: int) -> Tensor:

@@ -1,6 +1,7 @@
 """What every container gives."""
 
 import json
+import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,19 @@ class Source:
     metadata: dict[str, str] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)
     """The `quantization_config` of a config.json."""
+
+
+def folded(name: str) -> str:
+    """A file name as Windows and macOS compare it."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def located(folder: Path, *parts: str) -> Path:
+    """The path, or else one that only Linux would tell from it."""
+    path = folder.joinpath(*parts)
+    if path.exists() or not path.parent.is_dir():
+        return path
+    return next((file for file in sorted(path.parent.iterdir()) if folded(file.name) == folded(path.name)), path)
 
 
 def read_json(path: Path) -> dict[str, Any]:

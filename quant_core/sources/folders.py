@@ -1,118 +1,92 @@
 """A file, or a folder of shards, with the config.json that lies beside it."""
 
-import contextlib
 import os
+import re
 import struct
-from collections.abc import Iterator
-from pathlib import Path, PureWindowsPath
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
 
-from .. import limits
+from ..dialects import comfyui
 from ..dialects.compressed_config import HEADER
 from ..errors import QuantError, some
-from .base import ENDINGS, Source, read_json, refuse_other_content
+from .base import ENDINGS, Source, folded, located, read_json, refuse_other_content
 from .gguf import read_gguf
 from .pickled import read_pickled
-from .safetensors import Reader, read_safetensors
+from .safetensors import Reader, read_only, read_safetensors
+from .shards import is_index, one_of_each_model, read_whole, shard_paths, shards_of
 
-_INDEX = ".index.json"
 _USUAL_NAMES = ("model.safetensors", "diffusion_pytorch_model.safetensors", "model.gguf", "model.pth")
+_CONFIGURED = re.compile(r"(.*\.|)(weight_scale(_inv)?|weight_packed|quantized_weight_values|qweight)")
+"""The keys whose meaning a config.json may settle."""
 
 
 def _read_file(path: Path, headers_only: bool, reader: Reader | None) -> Source:
     """By content, not by name: downloads are often misnamed."""
     start = refuse_other_content(path)
     if start.startswith(b"GGUF"):
-        return read_gguf(path, headers_only)
+        return read_gguf(path, headers_only, writable=not headers_only and reader is not read_only)
     if start.startswith((b"PK\x03\x04", b"\x80\x02\x8a\x0a")) and start[8:9] != b"{":
         return read_pickled(path, start, headers_only)
     return read_safetensors(path, start, headers_only, reader)
 
 
-def _indexes(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if path.name.lower().endswith(".safetensors" + _INDEX))
-
-
-def _weight_map(index: Path) -> dict[str, str]:
-    weight_map = read_json(index).get("weight_map")
-    if not weight_map or not isinstance(weight_map, dict) or not all(isinstance(v, str) for v in weight_map.values()):
-        raise ValueError(f"{index.name} has no weight_map")
-    limits.check_count(len(weight_map))
-    return weight_map
-
-
-def _is_inside(name: str) -> bool:
-    """By name alone, since a hub's cache holds every shard as a link to another folder."""
-    spelled = PureWindowsPath(name)
-    return not (spelled.anchor or ".." in spelled.parts or ":" in name or "\0" in name)
-
-
-def _read_shards(index: Path, headers_only: bool, reader: Reader | None) -> Source:
-    weight_map, source = _weight_map(index), Source({})
-    for name in sorted(set(weight_map.values())):
-        if not _is_inside(name):
-            raise ValueError(f"{index.name} names the shard {name!r}, which is outside its folder")
-        path = index.parent.joinpath(*PureWindowsPath(name).parts)
-        if not path.is_file():
-            raise ValueError(f"the shard {name} is missing")
-        try:
-            shard = _read_file(path, headers_only, reader)
-        except ValueError as error:
-            raise ValueError(f"in the shard {name}, {error}") from error
-        if twice := shard.tensors.keys() & source.tensors.keys():
-            raise ValueError(f"{some(sorted(twice))} is in more than one shard")
-        source.tensors |= shard.tensors
-        source.metadata |= shard.metadata
-    if absent := [key for key in weight_map if key not in source.tensors]:
-        raise ValueError(f"the shard {weight_map[absent[0]]} lacks {some(absent)}")
-    return source
-
-
-def _shards_of(index: Path) -> set[str]:
-    with contextlib.suppress(OSError, ValueError):
-        return set(_weight_map(index).values())
-    return set()
+def _indexes_and_models(names: Iterable[str]) -> tuple[list[str], list[str]]:
+    """On a disk of another kind, macOS leaves a `._` twin of each file."""
+    names = sorted(name for name in names if not name.startswith("._"))
+    return [name for name in names if is_index(name)], [name for name in names if name.lower().endswith(ENDINGS)]
 
 
 def _entry_point(path: Path) -> Path:
     """The index or the one file that stands for a path. A shard stands for its whole model."""
     if not path.exists():
         raise ValueError("it does not exist")
+    folder = path if path.is_dir() else path.parent
+    indexes, files = _indexes_and_models(file.name for file in folder.iterdir())
     if not path.is_dir():
-        return next((index for index in _indexes(path.parent) if path.name in _shards_of(index)), path)
-    files = sorted(file for file in path.iterdir() if file.suffix.lower() in ENDINGS and file.is_file())
-    usual = [file for name in _USUAL_NAMES for file in files if file.name.lower() == name]
-    choices = _indexes(path) or usual[:1] or files
+        return next((folder / name for name in indexes if folded(path.name) in shards_of(folder / name)), path)
+    files = one_of_each_model(name for name in files if (folder / name).is_file())
+    usual = [file for name in _USUAL_NAMES for file in files if file.lower() == name]
+    choices = indexes or usual[:1] or files
     if len(choices) != 1:
-        found = f"several: {some(choice.name for choice in choices)}" if choices else "none"
+        found = f"several: {some(choices)}" if choices else "none"
         raise ValueError(f"a folder must hold one model or one shard index, and this has {found}")
-    return choices[0]
+    return folder / choices[0]
+
+
+def _config(folder: Path, source: Source) -> dict[str, Any]:
+    """Many models may share a folder, so its config.json matters only to a file whose keys call for one."""
+    layers = [match[1] for match in map(_CONFIGURED.fullmatch, source.tensors) if match]
+    if HEADER in source.metadata or all(layer + "comfy_quant" in source.tensors for layer in layers):
+        return {}
+    path = located(folder, "config.json")
+    try:
+        content = read_json(path) if path.is_file() else {}
+    except ValueError:
+        if comfyui.HEADER in source.metadata:
+            return {}
+        raise
+    config = content.get(HEADER) or content.get("compression_config") or {}
+    if not isinstance(config, dict):
+        raise ValueError(f"the {HEADER} in {path.name} is not a JSON object")
+    return config
 
 
 def files_of(path: Path) -> list[Path]:
     """The files that `open_source` may read for a path."""
     try:
         entry = _entry_point(path)
+        files = [entry, located(entry.parent, "config.json"), *shard_paths(entry).values()]
     except (ValueError, OSError):
         return []
-    shards = sorted(_shards_of(entry)) if entry.name.lower().endswith(_INDEX) else []
-    names = [entry.name, "config.json", *(name for name in shards if _is_inside(name))]
-    return [file for name in names if (file := entry.parent.joinpath(*PureWindowsPath(name).parts)).is_file()]
+    return [file for file in dict.fromkeys(files) if file.is_file()]
 
 
 def open_source(path: Path, headers_only: bool = False, reader: Reader | None = None) -> Source:
     try:
         entry = _entry_point(path)
-        read = _read_shards if entry.name.lower().endswith(_INDEX) else _read_file
-        source = read(entry, headers_only, reader)
-        config = entry.with_name("config.json")
-        # Many models may share a folder, so its config.json matters only to a file whose keys call for one.
-        if (
-            HEADER not in source.metadata
-            and config.is_file()
-            and any("weight_" in k or "qweight" in k for k in source.tensors)
-        ):
-            content = read_json(config)
-            source.config = dict(content.get(HEADER) or content.get("compression_config") or {})
+        source = read_whole(entry, lambda file: _read_file(file, headers_only, reader))
+        source.config = _config(entry.parent, source)
         return source
     except QuantError:
         raise
@@ -122,11 +96,12 @@ def open_source(path: Path, headers_only: bool = False, reader: Reader | None = 
 
 
 def list_models(root: Path) -> Iterator[Path]:
-    """Every model below a folder. One in shards is listed once: as its folder, or else as its index."""
+    """Every model below a folder. One in shards is listed once: as its folder, its index or its first shard."""
     for name, folders, files in os.walk(root, followlinks=True):
-        folders[:] = [folder for folder in folders if not folder.startswith(".")]
         folder = Path(name)
-        indexes = [folder / file for file in files if file.lower().endswith(".safetensors" + _INDEX)]
-        shards = {shard for index in indexes for shard in _shards_of(index)}
-        yield from [folder] if len(indexes) == 1 and folder != root else indexes
-        yield from (folder / file for file in files if file.lower().endswith(ENDINGS) and file not in shards)
+        above = {path.resolve() for path in (folder, *folder.parents)}  # A link to one of these is a loop.
+        folders[:] = [f for f in folders if not f.startswith(".") and (folder / f).resolve() not in above]
+        indexes, models = _indexes_and_models(files)
+        shards = {shard for index in indexes for shard in shards_of(folder / index)}
+        yield from [folder] if len(indexes) == 1 and folder != root else (folder / index for index in indexes)
+        yield from (folder / file for file in one_of_each_model(m for m in models if folded(m) not in shards))

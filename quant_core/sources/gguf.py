@@ -3,9 +3,11 @@
 import math
 import mmap
 import struct
+import warnings
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -73,7 +75,9 @@ class _Walk:
 def _tensors(
     name: str, entry: Any, shape: tuple[int, ...], headers_only: bool, fixes: llama_cpp.Fixes
 ) -> dict[str, Tensor]:
-    kind, data = entry.tensor_type.name, torch.from_numpy(entry.data)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        kind, data = entry.tensor_type.name, torch.from_numpy(entry.data)
     limits.check_shape(name, shape)
     if math.prod(shape) != entry.n_elements:
         raise ValueError(f"the original shape {shape} of {name} does not fit its {entry.n_elements} values")
@@ -89,18 +93,43 @@ def _tensors(
         raise ValueError(f"{name} cannot be decoded: {error}") from error
 
 
-def read_gguf(path: Path, headers_only: bool) -> Source:
+def _open(path: Path, writable: bool) -> Any:
+    gguf = require("gguf")
+
+    class Reader(gguf.GGUFReader):  # type: ignore[name-defined]
+        def _get_field_parts(self, start: int, kind: int) -> Any:
+            """The package makes a memmap for each item of an array, which for a tokenizer takes most of a gigabyte."""
+            if kind != _ARRAY:
+                return super()._get_field_parts(start, kind)
+            data, offset, parts = np.asarray(self.data), start + 12, []
+            item, count = struct.unpack_from("<IQ", data.data, start)
+            if item == _STRING:
+                for _ in range(count):
+                    size = struct.unpack_from("<Q", data.data, offset)[0]
+                    parts.append(data[offset + 8 : offset + 8 + size])
+                    offset += 8 + size
+            else:
+                parts.append(self._get(offset, self.gguf_scalar_to_np[item], count))
+                offset += parts[0].nbytes
+            return offset - start, parts, range(len(parts)), [gguf.GGUFValueType(kind), gguf.GGUFValueType(item)]
+
+    # torch has no read-only tensors, but memory is reserved for all of a mapping that is copied on write.
+    return Reader(path, "c" if writable else "r")
+
+
+def read_gguf(path: Path, headers_only: bool, writable: bool = True) -> Source:
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         _Walk(data).header()
-    gguf = require("gguf")
+    require("gguf")
     try:
-        reader = gguf.GGUFReader(path, "c")  # Copy on write, since torch has no read-only tensors.
+        reader = _open(path, writable)
         fields = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("tokenizer.")}
     except (ValueError, KeyError, IndexError, OverflowError) as error:
         cause = "it is cut off" if "reshape" in str(error) or "multiple" in str(error) else "its header is damaged"
         raise ValueError(f"{cause} ({error})") from error
     if fields.get("split.count", 1) not in (0, 1):
         raise ValueError("it is one part of a split GGUF file, which llama-gguf-split can merge")
+    limits.check_total(sum(int(entry.n_bytes) for entry in reader.tensors), path.stat().st_size)
     fixes = llama_cpp.Fixes(fields)
     tensors: dict[str, Tensor] = {}
     for entry in reader.tensors:

@@ -1,5 +1,7 @@
 """Undo what llama.cpp's converter does to a text encoder: its names, its row order, and its tokenizer's form."""
 
+import base64
+import json
 import re
 import struct
 from collections.abc import Callable, Mapping
@@ -49,7 +51,7 @@ _NAMES = {
     **dict.fromkeys(("gemma2", "gemma3"), _GEMMA),
 }
 _BLOCK = re.compile(r"(enc\.)?blk\.(\d+)\.(\w+)")
-_BYTE_PIECE = 6
+_NORMAL_PIECE, _BYTE_PIECE = 1, 6
 
 
 class Fixes:
@@ -95,6 +97,8 @@ class Fixes:
 
     def tokenizer(self, field: Callable[[str], Any]) -> dict[str, Tensor]:
         """ComfyUI needs the SentencePiece model of UMT5 and Gemma, as the tensor `spiece_model`."""
+        if self._names is _LLAMA and field("tokenizer.ggml.pre") == "tekken":
+            return _tekken(field("tokenizer.ggml.tokens"), field("tokenizer.ggml.token_type"))
         if self._names is not _T5 and self._names is not _GEMMA:
             return {}
         tokens, scores, kinds = (field(f"tokenizer.ggml.{name}") for name in ("tokens", "scores", "token_type"))
@@ -112,6 +116,22 @@ class Fixes:
             normalizer += _number(number, is_t5 if stated is None else bool(stated))
         model = b"".join(pieces) + _message(2, trainer) + _message(3, normalizer)
         return {"spiece_model": torch.frombuffer(bytearray(model), dtype=torch.uint8)}
+
+
+def _tekken(tokens: list[str] | None, kinds: list[int] | None) -> dict[str, Tensor]:
+    """Mistral's tekken.json. The special tokens come first; the rest are in GPT-2's letters for bytes."""
+    if not tokens or not kinds:
+        return {}
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    byte_of = dict(enumerate((byte for byte in range(256) if byte not in printable), start=256))
+    special = kinds.index(_NORMAL_PIECE)
+    spelled = (base64.b64encode(token.translate(byte_of).encode("latin-1")).decode() for token in tokens[special:])
+    model = {
+        "config": {"default_vocab_size": len(tokens), "default_num_special_tokens": special},
+        "vocab": [{"rank": rank, "token_bytes": text} for rank, text in enumerate(spelled)],
+        "special_tokens": [{"rank": rank, "token_str": token} for rank, token in enumerate(tokens[:special])],
+    }
+    return {"tekken_model": torch.frombuffer(bytearray(json.dumps(model).encode()), dtype=torch.uint8)}
 
 
 def _varint(value: int) -> bytes:

@@ -112,9 +112,7 @@ def test_no_scale_goes_unused_whatever_is_lost_or_renamed(folder, tmp_path):
     for key, tensor in source.tensors.items():
         if key.startswith("blocks.0.attn.qkv") and not key.endswith("bias"):
             others = {name: value for name, value in source.tensors.items() if name != key}
-            # Plain fp8 is a format of its own, so a file that has lost its only scale cannot be told from one.
-            if not (folder.name.startswith(("ct_fp8_c", "ct_fp8_b", "ct_mxfp8", "comfy_legacy")) and "scale" in key):
-                outcome(others, source.metadata)
+            outcome(others, source.metadata)
             # Under one scale, fewer rows of codes are a smaller layer, which only the model can refuse.
             if tensor.numel() > 16 and tensor.dtype != torch.uint8 and not key.endswith(("weight", "qdata")):
                 assert outcome(others | {key: tensor[: len(tensor) // 2 + 1]}, source.metadata) == "refused", key

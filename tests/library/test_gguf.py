@@ -1,5 +1,7 @@
 """Against the gguf package, as the oracle."""
 
+import json
+
 import gguf
 import numpy as np
 import producers
@@ -10,6 +12,8 @@ from huggingface_hub import hf_hub_download
 from torch import nn
 from toy import error
 from transformers import LlamaConfig, LlamaForCausalLM, T5Config, T5EncoderModel
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+from transformers.integrations.mistral import MistralConverter
 
 from quant_core import QuantError, iter_dequantized, load_prequantized
 
@@ -128,3 +132,21 @@ def test_the_tokenizer_is_rebuilt_from_the_metadata(tmp_path):
         original.bos_id(),
         original.pad_id(),
     )
+
+
+def test_mistrals_tokenizer_is_rebuilt_and_is_no_weight(tmp_path):
+    special = ["<unk>", "<s>", "</s>", "[INST]"]
+    tokens = [*special, *(bytes_to_unicode()[byte] for byte in range(256)), "Ġa", "Ã©"]
+
+    def tokenizer(writer):
+        writer.add_tokenizer_pre("tekken")
+        writer.add_token_list(tokens)
+        writer.add_token_types([3 if token in special else 1 for token in tokens])
+
+    producers.write_gguf(tmp_path / "m.gguf", {"0.weight": torch.ones(2, 32)}, {}, "llama", tokenizer)
+    model = json.loads(dict(iter_dequantized(tmp_path / "m.gguf"))["tekken_model"].numpy().tobytes())
+    model["config"]["pattern"] = ".+"  # ComfyUI supplies its own.
+    (tmp_path / "tekken.json").write_text(json.dumps(model))
+    rebuilt = MistralConverter(str(tmp_path / "tekken.json")).converted()
+    assert rebuilt.get_vocab() == {token: number for number, token in enumerate(tokens)}
+    assert load_prequantized(nn.Sequential(nn.Linear(32, 2, bias=False)), tmp_path / "m.gguf")[0].weight.sum() == 64

@@ -120,7 +120,10 @@ def test_a_pickle_never_runs(tmp_path):
         (["a.weight._data"], "optimum-quanto"),
         (["a.weight", "a.weight_scale", "a.weight_scale_2"], "Model Optimizer"),
         (["a.lora_up.weight"], "looks like a LoRA"),
+        (["a.processor.qkv_lora1.down.weight"], "looks like a LoRA"),
+        (["a.q_proj.scales", "a.q_proj.biases"], "MLX"),
         (["decoder.conv_in.weight"], "looks like a VAE"),
+        (["decoder.1.weight"], "looks like a VAE"),
     ],
 )
 def test_what_was_picked_by_mistake_is_named(keys, message, tmp_path):
