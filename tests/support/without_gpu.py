@@ -1,6 +1,7 @@
 """Run and compile the Triton programs on a machine with no GPU."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import pickle
@@ -64,6 +65,8 @@ def decode_the_end(small, rows):
     from triton.runtime.interpreter import interpreter_builder as builder
 
     from quant_core.kernels.triton_programs import plan
+
+    gc.collect()  # The interpreter's cycles hold the gigabytes of address space of an earlier call.
 
     def extended(tensor):
         if tensor.ndim < 2:
