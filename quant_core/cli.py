@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from . import convert
+from .calibration import load_calibration
 from .checkpoint import Opened, open_checkpoint, packed_if_fp8
 from .devices import usable
 from .errors import QuantError
@@ -72,8 +73,12 @@ def _quantize(options: argparse.Namespace) -> None:
     found = "cuda" if torch.cuda.is_available() else "cpu"
     device = usable(found if options.device == "auto" else options.device)
     assert device is not None
+    for other in filter(None, (options.rules, options.calibration)):
+        if options.output.exists() and other.exists() and options.output.samefile(other):
+            raise QuantError(f"{options.output} is one of the inputs. Choose another name.")
+    calibration = load_calibration(options.calibration) if options.calibration else None
     opened = _open_for(options, [options.output])
-    report = quantize_file(opened, options.output, recipe, device, options.force, ProgressBar())
+    report = quantize_file(opened, options.output, recipe, device, options.force, ProgressBar(), calibration)
     print(printable(str(report) if options.layers else str(report).partition("\n\n")[0]))
     print(f"Wrote {options.output} ({format_size(options.output.stat().st_size)}).")
 
@@ -106,6 +111,7 @@ def _add_recipe(command: argparse.ArgumentParser) -> None:
     add("--method", type=method_name, default=DEFAULT_METHOD, help="see `quant-core methods`; default: %(default)s")
     add("--option", action="append", default=[], metavar="NAME=VALUE", help="one of the method's options")
     add("--rules", type=Path, metavar="FILE", help="other methods for some layers: lines like 'keep: final_layer'")
+    add("--calibration", type=Path, metavar="FILE", help="from Save Calibration; lowers the error of the output")
     add("--target-modules", action="append", default=[], metavar="NAMES", help="the layers to take; default: all")
     add("--exclude-modules", action="append", default=[], metavar="NAMES", help="the layers to leave")
     add(

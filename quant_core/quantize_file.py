@@ -11,6 +11,8 @@ from torch import Tensor
 from . import files, guard, state
 from .backends import PackedBackend
 from .backends.packed import COMPUTE_DTYPES
+from .calibration import Calibration, LayerRecord
+from .calibration.record import summarize
 from .checkpoint import Opened
 from .devices import CPU, on_device_or_cpu
 from .dialects.comfyui import COMFYUI
@@ -59,12 +61,15 @@ def _forms(work: Mapping[str, Decision], tensors: Mapping[str, Tensor]) -> dict[
     return forms
 
 
-def _pack(decision: Decision, weight: Tensor, device: torch.device) -> tuple[Packed, float]:
+def _pack(
+    decision: Decision, weight: Tensor, record: LayerRecord | None, device: torch.device
+) -> tuple[Packed, float, str]:
     is_float = not is_packed(weight) and weight.dtype in COMPUTE_DTYPES
     values = weight.to(device) if is_float else to_float(weight, torch.float32, device)
     check_finite(decision.layer.name, values)
-    packed = _backend(decision).config.pack(values, _dtype(weight))
-    return packed.to(CPU), packing_error(values, packed)
+    config, dtype = _backend(decision).config, _dtype(weight)
+    packed, note = config.pack_calibrated(values, dtype, record.inputs) if record else (config.pack(values, dtype), "")
+    return packed.to(CPU), packing_error(values, packed), note
 
 
 def _stock_runs(weight: Packed) -> bool:
@@ -103,6 +108,7 @@ def quantize_file(
     device: torch.device = CPU,
     overwrite: bool = False,
     advance: Callable[[float], None] = lambda share: None,
+    calibration: Calibration | None = None,
 ) -> Report:
     """`advance` is told what share of the work is done."""
     tensors, model = opened.tensors, outline(opened.tensors)
@@ -114,6 +120,9 @@ def quantize_file(
     work = {key: decision for key, decision in decisions.items() if decision.backend}
     if not work:
         raise QuantError(f"{opened.name} is already quantized. To start again, use `quant-core dequantize` first.")
+    linears = {d.layer.name: tensors[key] for key, d in work.items() if not d.layer.is_table}
+    records = calibration.match(linears) if calibration else {}
+    notes: list[str] = []
     forms = tensors | _forms(work, tensors)
     protection = _guard(model, work, forms)
     outcomes: dict[str, tuple[float, str]] = {}
@@ -123,8 +132,10 @@ def quantize_file(
         nonlocal done
         if key not in work:
             return form
-        (packed, error), note = on_device_or_cpu(functools.partial(_pack, work[key], tensors[key]), device)
-        outcomes[key], done = (error, note), done + form.numel()
+        job = functools.partial(_pack, work[key], tensors[key], records.get(work[key].layer.name))
+        (packed, error, note), fallback = on_device_or_cpu(job, device)
+        notes.append(note)
+        outcomes[key], done = (error, ", ".join(filter(None, (note, fallback)))), done + form.numel()
         advance(done / total)
         return wrap(packed)
 
@@ -139,5 +150,7 @@ def quantize_file(
     report = Report(rows, sum(map(true_bytes, forms.values())), sum(form.numel() for form in forms.values()))
     report.size_before = sum(map(true_bytes, tensors.values()))
     report.facts = [preset_line(model.preset, recipe.protect), _opens_with(model, protection is None)]
+    if calibration:
+        report.facts.append(summarize(filter(None, notes)))
     report.warnings = plan.warnings + harm_warnings(model.preset, (decision.method for decision in work.values()))
     return report

@@ -12,6 +12,7 @@ from ..layouts.codes import pack_nibbles
 from ..libraries import require
 from ..packed import Packed, shape_of
 from ..registry import register_quant_backend
+from ..solvers.by_slabs import slab_values
 from ..solvers.grids import Integers, Table
 from ..solvers.scale_search import Solver, search_frames
 from .base import option
@@ -36,9 +37,18 @@ class Nf4(Method):
     scale_search: bool = search_option()
 
     def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
-        codes, state = require("bitsandbytes.functional").quantize_4bit(
-            weight, blocksize=self.blocksize, compress_statistics=self.compress_statistics, quant_type=self.quant_type
-        )
+        library = require("bitsandbytes.functional")
+        # Blocks run across rows, so the flat weight is cut, at a multiple of every block size.
+        pieces = [
+            library.quantize_4bit(piece, blocksize=self.blocksize, quant_type=self.quant_type)
+            for piece in weight.flatten().split(slab_values(weight))
+        ]
+        codes, absmax = torch.cat([codes for codes, _ in pieces]), torch.cat([state.absmax for _, state in pieces])
+        state = library.QuantState(absmax, code=pieces[0][1].code)
+        if self.compress_statistics:
+            offset = absmax.mean()
+            absmax, nested = library.quantize_blockwise(absmax - offset, blocksize=256)
+            state = library.QuantState(absmax, code=state.code, offset=offset, state2=nested)
         return self._packed(codes, state, weight, dtype)
 
     def solve_with(self, solver: Solver, weight: Tensor, dtype: torch.dtype) -> Packed:

@@ -17,6 +17,7 @@ from ..layouts.microscaled import MXFP8, NVFP4
 from ..layouts.rotation import fitting_group
 from ..packed import Packed, shape_of
 from ..registry import register_quant_backend
+from ..solvers.by_slabs import by_slabs
 from ..solvers.grids import Integers, Microscaled, Nvfp4Grid
 from ..solvers.scale_search import Solver
 from .base import option
@@ -54,10 +55,14 @@ class Int8(Method):
 
     def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
         group = fitting_group(weight.shape[1], self.convrot_groupsize) if self.convrot else 0
-        codes, params = TensorWiseINT8Layout.quantize(
-            weight.float(), per_channel=self.per_channel, convrot=bool(group), convrot_groupsize=group or 256
-        )
-        return Packed(INT8, shape_of(weight), dtype, codes, {"scale": params.scale}, {"group": group})
+
+        def solve(rows: Tensor) -> Packed:
+            codes, params = TensorWiseINT8Layout.quantize(
+                rows.float(), per_channel=self.per_channel, convrot=bool(group), convrot_groupsize=group or 256
+            )
+            return Packed(INT8, shape_of(rows), dtype, codes, {"scale": params.scale}, {"group": group})
+
+        return by_slabs(weight, solve) if self.per_channel else solve(weight)
 
     def solve_with(self, solver: Solver, weight: Tensor, dtype: torch.dtype) -> Packed:
         group = fitting_group(weight.shape[1], self.convrot_groupsize) if self.convrot else 0
@@ -130,8 +135,14 @@ class Nvfp4(Nvfp4Method):
 
     def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
         scale = _scale(weight, 448 * 6)
-        codes, blocks = ck.quantize_nvfp4(weight, scale)
-        return Packed(NVFP4, shape_of(weight), dtype, codes, {"scale": scale, "block_scale": blocks.view(torch.uint8)})
+
+        def solve(rows: Tensor) -> Packed:
+            codes, blocks = ck.quantize_nvfp4(rows, scale)
+            return Packed(
+                NVFP4, shape_of(rows), dtype, codes, {"scale": scale, "block_scale": blocks.view(torch.uint8)}
+            )
+
+        return by_slabs(weight, solve)
 
 
 @method("comfy_kitchen_int4_w4a4", BACKEND, "4 bits: rotated int4 weights and activations; the roughest method")
@@ -146,8 +157,12 @@ class Int4(Method):
 
     def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
         group = fitting_group(weight.shape[1], self.convrot_groupsize)
-        codes, params = TensorCoreConvRotW4A4Layout.quantize(weight.float(), convrot_groupsize=group)
-        return Packed(ROTATED_INT4, shape_of(weight), dtype, codes, {"scale": params.scale}, {"group": group})
+
+        def solve(rows: Tensor) -> Packed:
+            codes, params = TensorCoreConvRotW4A4Layout.quantize(rows.float(), convrot_groupsize=group)
+            return Packed(ROTATED_INT4, shape_of(rows), dtype, codes, {"scale": params.scale}, {"group": group})
+
+        return by_slabs(weight, solve)
 
     def solve_with(self, solver: Solver, weight: Tensor, dtype: torch.dtype) -> Packed:
         group = fitting_group(weight.shape[1], self.convrot_groupsize)

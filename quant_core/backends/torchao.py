@@ -3,7 +3,9 @@
 They build its tensors directly: `quantize_` would also change the process's compiler and matmul settings.
 """
 
+import functools
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -18,6 +20,7 @@ from ..layouts.torchao import from_parts
 from ..libraries import require
 from ..packed import Packed, shape_of
 from ..registry import register_quant_backend
+from ..solvers.by_slabs import by_slabs
 from ..solvers.grids import Integers, Microscaled, Nvfp4Grid, ShiftedIntegers
 from ..solvers.scale_search import Solver
 from .base import option
@@ -35,14 +38,21 @@ class TorchaoBackend(PackedBackend):
 
 @dataclass(frozen=True)
 class TensorMethod(Method):
+    by_rows: ClassVar[bool] = False
+    """Each part has a row for each row or tile of the weight, and the description does not hold the shape."""
+
     def tensor(self, weight: Tensor, ao: Any) -> Tensor:
         """torchao's tensor for the weight. `ao` is the module that holds every class that torchao can save."""
         raise NotImplementedError
 
     def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
+        solve = functools.partial(self.solve_by, self.tensor, dtype)
+        return by_slabs(weight, solve) if self.by_rows else solve(weight)
+
+    def solve_by(self, make: Callable[[Tensor, Any], Tensor], dtype: torch.dtype, weight: Tensor) -> Packed:
         ao = require(_SERIAL)
         # float16 is widened: its scales underflow, and the MX and NVFP4 classes refuse it.
-        tensor = self.tensor(weight.float() if weight.dtype == torch.float16 else weight, ao)
+        tensor = make(weight.float() if weight.dtype == torch.float16 else weight, ao)
         description = json.loads(json.dumps(tensor, cls=ao.TensorSubclassAttributeJSONEncoder))
         for name in {"dtype", "orig_dtype"} & description["_data"].keys():
             description["_data"][name]["_data"] = str(dtype).removeprefix("torch.")
@@ -169,6 +179,7 @@ class Int4Fp8(GroupedInt4, TensorMethod):
 @dataclass(frozen=True)
 class Mxfp8(TensorMethod):
     sides = (1, 32)
+    by_rows = True
     element: ClassVar[str] = "float8_e4m3fn"
     bits: ClassVar[int] = 8
 
@@ -213,11 +224,15 @@ class Nvfp4WeightOnly(TensorMethod):
     def activations(self, ao: Any) -> Any:
         return None
 
-    def tensor(self, weight: Tensor, ao: Any) -> Tensor:
+    def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
         scale = (weight.abs().amax().float() / (448 * 6)).clamp(min=1e-30)
-        return ao.NVFP4Tensor.to_nvfp4(
-            weight, per_tensor_scale=scale, is_swizzled_scales=True, act_quant_kwargs=self.activations(ao)
-        )
+
+        def make(rows: Tensor, ao: Any) -> Tensor:
+            return ao.NVFP4Tensor.to_nvfp4(
+                rows, per_tensor_scale=scale, is_swizzled_scales=True, act_quant_kwargs=self.activations(ao)
+            )
+
+        return by_slabs(weight, functools.partial(self.solve_by, make, dtype))
 
     def solve_with(self, solver: Solver, weight: Tensor, dtype: torch.dtype) -> Packed:
         grid = Nvfp4Grid.for_weight(weight)

@@ -11,6 +11,7 @@ from quant_core.kernels import choice, decoded, describe_kernel, integer, multip
 from quant_core.kernels import comfy_kitchen as kitchen
 from quant_core.layouts import codes, decode
 from quant_core.layouts.slabs import slabs
+from quant_core.solvers import by_slabs
 from quant_core.tensor import unwrap
 
 CPU = torch.device("cpu")
@@ -155,3 +156,13 @@ def test_the_check_leaves_the_random_state_alone():
     layer, state = quantized_layer("bitsandbytes_nf4", nn.Linear(256, 96)), torch.get_rng_state()
     layer(torch.ones(2, 256))
     assert choice.PASSED and torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("method", QUANT_METHODS)
+def test_packing_by_slabs_gives_the_same_bytes(method, monkeypatch):
+    whole = large_weight(method)
+    torch.manual_seed(0)
+    monkeypatch.setattr(by_slabs, "_CPU_VALUES", 4096)
+    sliced = large_weight(method)
+    assert (sliced.shape, sliced.settings) == (whole.shape, whole.settings)
+    torch.testing.assert_close((sliced.codes, sliced.parts), (whole.codes, whole.parts), rtol=0, atol=0)

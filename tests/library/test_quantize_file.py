@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from toy import DATA, quantized_layer
 
-from quant_core import QUANT_METHODS, QuantError, iter_dequantized
+from quant_core import QUANT_METHODS, QuantError, QuantizeConfig, calibrate, iter_dequantized, save_calibration
 from quant_core.cli import main
 from quant_core.planning.rules_file import parse_rules, read_rules
 
@@ -125,3 +125,21 @@ def test_what_is_not_a_float_model_is_refused(tmp_path, capsys):
     assert quantize(tmp_path / "lora.safetensors") == 1 and "a LoRA" in capsys.readouterr().err
     shutil.copytree(DATA / "formats" / "bnb_nf4", tmp_path / "nf4")
     assert quantize(tmp_path / "nf4") == 1 and "already quantized" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("method", ["fouroversix_nvfp4", "bitsandbytes_nf4", "torchao_int4_w4a16"])
+def test_a_saved_calibration_gives_the_librarys_weights(tmp_path, method, capsys):
+    def build():
+        return torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.GELU(), torch.nn.Linear(256, 256))
+
+    model, source, saved = build(), tmp_path / "in.safetensors", tmp_path / "calibration.safetensors"
+    calibration = calibrate(model, [torch.randn(300, 256) for _ in range(2)])
+    save_calibration(calibration, saved)
+    save_file(build().state_dict(), source)
+    assert quantize(source, "--calibration", saved) == 1 and "another model" in capsys.readouterr().err
+    save_file(model.state_dict(), source)
+    assert quantize(source, "--calibration", saved, "--method", method) == 0
+    assert "Calibration: 2 calibrated" in capsys.readouterr().out
+    QuantizeConfig(method).quantize_model(model, calibration=calibration)
+    written = dict(iter_dequantized(source.with_name("out.safetensors")))
+    assert torch.equal(written["2.weight"], model[2].weight.dequantize())

@@ -1,0 +1,33 @@
+"""Run a library's solver on a slab of rows at a time. On a whole weight, its temporaries can take gigabytes."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..cancel import check_cancel
+from ..layouts.slabs import TILE
+from ..packed import Packed, shape_of
+
+_CPU_VALUES = 1 << 20
+_GPU_VALUES = 1 << 24
+
+
+def slab_values(weight: Tensor) -> int:
+    return _CPU_VALUES if weight.is_cpu else _GPU_VALUES
+
+
+def by_slabs(weight: Tensor, solve: Callable[[Tensor], Packed]) -> Packed:
+    """For a solver whose rows do not depend on one another. Its scalar parts must be the same for every slab."""
+    pieces = []
+    for slab in weight.split(max(1, slab_values(weight) // weight.shape[1] // TILE) * TILE):
+        check_cancel()
+        pieces.append(solve(slab))
+    if len(pieces) == 1:
+        return pieces[0]
+    parts = {
+        name: torch.cat([piece.parts[name] for piece in pieces]) if part.ndim else part
+        for name, part in pieces[0].parts.items()
+    }
+    return replace(pieces[0], shape=shape_of(weight), codes=torch.cat([piece.codes for piece in pieces]), parts=parts)
