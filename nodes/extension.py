@@ -4,8 +4,10 @@ from comfy_api.latest import ComfyExtension, io
 
 from .calibrate import Calibrate
 from .calibrate_text_encoder import CalibrateTextEncoder
+from .compare_models import CompareModels
 from .dequantize_once import DequantizeOnce
 from .disk_cache import DiskCache
+from .fit_to_memory import FitToMemory
 from .load_and_quantize import LoadAndQuantize
 from .load_calibration import LoadCalibration
 from .load_prequantized import LoadPrequantized
@@ -35,4 +37,6 @@ class QuantCoreExtension(ComfyExtension):
             CalibrateTextEncoder,
             SaveCalibration,
             LoadCalibration,
+            FitToMemory,
+            CompareModels,
         ]

@@ -7,6 +7,7 @@ from .config import MixedQuantizeConfig, QuantizeConfig, estimate_size
 from .errors import QuantError
 from .layers import QuantLinear
 from .loading import load_prequantized
+from .planning.fit import fit_to_memory
 from .registry import (
     QUANT_BACKENDS,
     QUANT_METHODS,
@@ -28,6 +29,7 @@ __all__ = [
     "calibrate",
     "describe_quant_method",
     "estimate_size",
+    "fit_to_memory",
     "iter_dequantized",
     "load_calibration",
     "load_prequantized",

@@ -1,7 +1,7 @@
 """Turn rules and a preset into a decision for every layer."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -35,6 +35,8 @@ class Rule:
     options: Mapping[str, Any] = field(default_factory=dict)
     targets: Names = field(default_factory=Names)
     excludes: Names = field(default_factory=Names)
+    fitted: bool = False
+    """Made by Fit to Memory. Such rules may keep every layer, since a model may fit as it is."""
 
     def backend(self) -> QuantBackend | None:
         """None for `keep`. Raises for an unknown method or option."""
@@ -51,6 +53,8 @@ class Decision:
     backend: QuantBackend | None = None
     reason: str = ""
     """Why the layer is left as it is, when there is no backend."""
+    claimed: bool = False
+    """One of the rules selects the layer, so the main method has no say."""
 
 
 @dataclass(frozen=True)
@@ -97,14 +101,17 @@ def _decide(layer: Layer, rule: Rule, backend: QuantBackend, named: bool) -> Dec
 
 
 def make_plan(
-    layers: Sequence[Layer], main: Rule, rules: Sequence[Rule], preset: Preset | None, device: torch.device
+    layers: Sequence[Layer], main: Rule, rules: Sequence[Rule], preset: Preset | None, device: torch.device | None
 ) -> Plan:
-    """Settle everything that can go wrong before any work. `main` takes the layers that no rule claims."""
+    """Settle everything that can go wrong before any work. `main` takes the layers that no rule claims.
+
+    Without a device, the plan is only for its sizes.
+    """
     names = [layer.name for layer in layers]
     warnings = []
     backends = [rule.backend() for rule in (*rules, main)]
     for rule, backend in zip((*rules, main), backends, strict=True):
-        if backend is not None:
+        if backend is not None and device is not None:
             backend.validate_environment()
             backend.validate_device(device)
         if unmatched := rule.targets.unmatched(names):
@@ -132,9 +139,10 @@ def make_plan(
             decision = Decision(layer, reason=protected[layer.name])
         else:
             decision = _decide(layer, rule, backend, named=index is not None and bool(rule.targets))
-        decisions.append(decision)
+        decisions.append(replace(decision, claimed=index is not None))
 
-    if not any(d.backend or d.reason.startswith("already quantized") for d in decisions):
+    may_be_empty = any(rule.fitted for rule in (*rules, main))
+    if not may_be_empty and not any(d.backend or d.reason.startswith("already quantized") for d in decisions):
         raise QuantError(_nothing_left(decisions))
     if from_fp8 := [d.layer.name for d in decisions if d.backend and d.layer.is_fp8]:
         warnings.append(f"{len(from_fp8)} layers start from fp8, and their error is measured against that.")

@@ -1,0 +1,38 @@
+"""Compare Models."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from . import inputs
+from .host.compare import compare
+from .host.sampling import Sampling
+
+
+class CompareModels(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="QuantCoreCompareModels",
+            display_name="Compare Models",
+            category=inputs.CATEGORY,
+            description="Samples two models from the same seed, and shows what the second costs and saves.",
+            inputs=[
+                io.Model.Input("reference", tooltip="Usually the float model."),
+                io.Model.Input("model", tooltip="The same model, quantized."),
+                *inputs.sampler_inputs(),
+                io.Vae.Input(
+                    "vae", optional=True, tooltip="Without it, the pictures are rough previews of the latent."
+                ),
+            ],
+            outputs=[
+                io.String.Output("report", tooltip="Size, speed, error by noise level, the worst layers and PSNR."),
+                io.Image.Output(tooltip="The reference's picture, the model's, and their difference, side by side."),
+            ],
+            has_intermediate_output=True,
+        )
+
+    @classmethod
+    def execute(cls, reference: Any, model: Any, vae: Any = None, **sampling: Any) -> io.NodeOutput:
+        comparison = compare(reference, model, Sampling(**sampling), vae)
+        return io.NodeOutput(str(comparison), comparison.sheet(), ui={"text": [str(comparison)]})

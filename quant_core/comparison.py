@@ -1,0 +1,66 @@
+"""Two models on the same seed: the figures and the pictures."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .report import format_size
+
+DIFFERENCE_GAIN = 8
+_WORST_LAYERS = 10
+_LAST_BITS = 5e-5
+"""The same layer sums in another order for another number of tokens."""
+
+
+@dataclass(frozen=True)
+class Run:
+    size: int
+    seconds_per_step: float
+    pictures: Tensor
+    """[count, height, width, channels], from 0 to 1."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    reference: Run
+    model: Run
+    step_errors: Sequence[tuple[float, float]]
+    """The noise level, and the relative error of the model's prediction from the reference's input."""
+    layer_errors: Mapping[str, float]
+    """The relative error of each layer's output, from the reference's input to that layer."""
+    notes: Sequence[str] = ()
+
+    @property
+    def psnr(self) -> float:
+        error = (self.reference.pictures.double() - self.model.pictures).square().mean().item()
+        return -10 * math.log10(error) if error else math.inf
+
+    def sheet(self) -> Tensor:
+        difference = (self.reference.pictures - self.model.pictures).abs_().mul_(DIFFERENCE_GAIN).clamp_(max=1)
+        difference[..., 3:] = 1  # Opaque, if there is an alpha channel.
+        return torch.cat((self.reference.pictures, self.model.pictures, difference), dim=2)
+
+    def __str__(self) -> str:
+        before, after = self.reference, self.model
+        lines = [
+            f"Size: {format_size(before.size)} for the reference, {format_size(after.size)} for the model "
+            f"({after.size / before.size:.0%})",
+            f"Time per step: {before.seconds_per_step:.3g} s for the reference, "
+            f"{after.seconds_per_step:.3g} s for the model",
+            f"PSNR: {self.psnr:.1f} dB" if self.psnr != math.inf else "PSNR: infinite, as the pictures are the same",
+            f"Picture: the reference, the model, and their difference times {DIFFERENCE_GAIN}",
+            *self.notes,
+            "",
+            "Prediction error by noise level, from the reference's latent at each step:",
+            *(f"  sigma {sigma:<8.4g} {error:.2%}" for sigma, error in self.step_errors),
+            "",
+        ]
+        differing = [(name, error) for name, error in self.layer_errors.items() if error > _LAST_BITS]
+        worst = sorted(differing, key=lambda item: -item[1])[:_WORST_LAYERS]
+        width = max((len(name) for name, _ in worst), default=0)
+        if self.layer_errors:
+            lines.append("Worst layers, by output error from the reference's input:" if worst else "No layer differs.")
+        return "\n".join(lines + [f"  {name:<{width}}  {error:.2%}" for name, error in worst])

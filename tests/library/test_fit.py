@@ -1,0 +1,108 @@
+"""Fit to Memory, on a model whose layers matter to very different degrees."""
+
+import copy
+import itertools
+import random
+import re
+
+import pytest
+import torch
+from torch import nn
+from toy import error
+
+from quant_core import QuantError, calibrate, fit_to_memory
+from quant_core.planning import Names, Rule
+from quant_core.planning.fit import ALL_FORMATS, Choice, allocate, exact_patterns
+from quant_core.planning.rules_file import parse_rules
+from quant_core.tensor import true_bytes
+
+GAINS = (0.05, 1.0, 0.1, 0.6, 0.02)
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Linear(128, 128) for _ in GAINS)
+
+    def forward(self, x):
+        return sum(gain * block(x) for gain, block in zip(GAINS, self.blocks, strict=True))
+
+
+@pytest.fixture
+def case():
+    model = Gated()
+    return model, calibrate(model, [torch.randn(256, 128) for _ in range(4)])
+
+
+def size_of(model):
+    return sum(map(true_bytes, model.state_dict().values()))
+
+
+def packed(model, fit, calibration):
+    return fit.config().quantize_model(copy.deepcopy(model), calibration=calibration)
+
+
+def test_the_bytes_go_where_the_output_needs_them_and_the_prediction_holds(case):
+    model, calibration = case
+    fit, x = fit_to_memory(calibration, 65_000), torch.randn(512, 128)
+    assert ["int8" in choice.rule.method for choice in fit.choices.values()] == [False, True, False, True, False]
+    measured = error(packed(model, fit, calibration)(x), model(x)) ** 2
+    assert sum(choice.effect for choice in fit.choices.values()) == pytest.approx(measured, rel=0.35)
+
+
+@pytest.mark.parametrize("budget", [48_660, 55_000, 90_000, 150_000, 330_000])
+def test_the_size_is_exact_and_within_the_budget(case, budget):
+    model, calibration = case
+    fit = fit_to_memory(calibration, budget)
+    assert size_of(packed(model, fit, calibration)) == fit.size <= budget
+
+
+def test_too_small_a_budget_gets_the_smallest_size(case):
+    with pytest.raises(QuantError, match=r"smallest possible size is 47\.5 KiB") as refusal:
+        fit_to_memory(case[1], 48_659)
+    suggested = float(re.search(r"size_gb of (\S+)", str(refusal.value))[1])
+    assert fit_to_memory(case[1], int(suggested * 2**30)).size == 48_660
+
+
+def test_given_rules_stand_and_the_report_is_a_rules_file(case):
+    model, calibration = case
+    given = (Rule("compressed_tensors_int4", targets=Names.parse("blocks.1")), Rule("keep", targets=Names.parse("4")))
+    fit = fit_to_memory(calibration, 115_000, given, ALL_FORMATS)
+    assert fit.rules[:2] == given and list(fit.choices) == ["blocks.0", "blocks.2", "blocks.3"]
+    assert size_of(packed(model, fit, calibration)) == fit.size <= 115_000
+    read = parse_rules(fit.report.partition("\n\n")[2])
+    for name, choice in fit.choices.items():
+        assert [(rule.method, rule.options) for rule in read if rule.selects(name)] == [
+            (choice.rule.method, choice.rule.options)
+        ]
+
+
+def test_a_calibration_without_probes_is_refused():
+    with pytest.raises(QuantError, match="no measure of the layers' effect"):
+        fit_to_memory(calibrate(Gated(), [torch.randn(8, 128)], probes=0), 60_000)
+
+
+def test_the_patterns_select_just_their_layers():
+    wanted = ["blocks.1.mlp.0", "blocks.12.mlp.0", "blocks.1.mlp.2", "head", "7", "block1.a+b"]
+    others = ["vace.blocks.1.mlp.0", "blocks.11.mlp.0", "blocks.12.mlp.2", "head.proj", "blocks.7", "block1.aab"]
+    patterns = exact_patterns(wanted)
+    assert patterns[0] == r"re:blocks\.(1|12)\.mlp\.0"
+    assert list(filter(Names.parse("\n".join(patterns)).matches, wanted + others)) == wanted
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_allocation_is_within_one_layer_of_the_best(seed):
+    draw = random.Random(seed)
+    menu = {}
+    for name in "abcdefgh":
+        weights, effect = draw.choice([2, 4, 8]), draw.lognormvariate(0, 2)
+        menu[name] = [Choice(Rule(""), weights * bits, effect * 4.0**-bits) for bits in (4, 8, 16)]
+    budget = sum(choices[1].size for choices in menu.values()) * 3 // 4
+
+    def best(size):
+        plans = (plan for plan in itertools.product(*menu.values()) if sum(c.size for c in plan) <= size)
+        return min(sum(choice.effect for choice in plan) for plan in plans)
+
+    chosen = allocate(menu, budget).values()
+    assert sum(choice.size for choice in chosen) <= budget
+    assert best(budget) <= sum(choice.effect for choice in chosen) <= best(budget - 8 * 4)
