@@ -19,6 +19,7 @@ class DequantizeOnce(io.ComfyNode):
         return io.Schema(
             node_id="QuantCoreDequantizeOnce",
             display_name="Dequantize Once",
+            search_aliases=["dequantise", "unquantize", "to float", "to bf16"],
             category=inputs.CATEGORY,
             description="Turns a quantized model back into a float one of full size. The rounding error stays.",
             inputs=[

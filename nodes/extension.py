@@ -8,6 +8,7 @@ from .compare_models import CompareModels
 from .dequantize_once import DequantizeOnce
 from .disk_cache import DiskCache
 from .fit_to_memory import FitToMemory
+from .host.routes import add_routes
 from .load_and_quantize import LoadAndQuantize
 from .load_calibration import LoadCalibration
 from .load_prequantized import LoadPrequantized
@@ -21,6 +22,9 @@ from .save_quantized_text_encoder import SaveQuantizedTextEncoder
 
 
 class QuantCoreExtension(ComfyExtension):
+    async def on_load(self) -> None:
+        add_routes()
+
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [
             QuantizeModel,

@@ -19,6 +19,7 @@ class LoadAndQuantize(io.ComfyNode):
         return io.Schema(
             node_id="QuantCoreLoadAndQuantize",
             display_name="Load and Quantize",
+            search_aliases=["low ram", "large model", "streaming loader", "quantize on load"],
             category=inputs.CATEGORY,
             description="Quantizes a diffusion model straight from its file. The float model need not fit in RAM.",
             inputs=[

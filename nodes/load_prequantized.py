@@ -14,6 +14,7 @@ class LoadPrequantized(io.ComfyNode):
         return io.Schema(
             node_id="QuantCoreLoadPrequantized",
             display_name="Load Prequantized",
+            search_aliases=["load quantized", "gguf loader", "nf4 loader", "unet loader", "bitsandbytes"],
             category=inputs.CATEGORY,
             description="Loads a quantized diffusion model and keeps it packed. The file says how.",
             inputs=[

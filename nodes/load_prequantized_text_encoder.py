@@ -19,6 +19,7 @@ class LoadPrequantizedTextEncoder(io.ComfyNode):
         return io.Schema(
             node_id="QuantCoreLoadPrequantizedTextEncoder",
             display_name="Load Prequantized Text Encoder",
+            search_aliases=["quantized clip loader", "gguf clip loader", "load t5"],
             category=inputs.CATEGORY,
             description="Loads up to four text encoders, and keeps the quantized ones packed.",
             inputs=[

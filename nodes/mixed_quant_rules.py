@@ -13,6 +13,7 @@ class MixedQuantRules(io.ComfyNode):
         return io.Schema(
             node_id="QuantCoreMixedQuantRules",
             display_name="Mixed Quant Rules",
+            search_aliases=["mixed precision", "per layer", "keep layers", "quantization recipe"],
             category=inputs.CATEGORY,
             description="Gives some layers a method of their own. Chain one node a rule; rules must not overlap.",
             inputs=[

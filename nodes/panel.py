@@ -1,12 +1,71 @@
-"""What a node sends to its report panel."""
+"""What a node sends to its report panel, which `web/report.js` draws.
 
+The panel shows `text` and offers `files` for download, whichever of the pack's nodes sends them. With
+`quant_core_report` it also draws the figures and the map.
+"""
+
+import json
+import math
 from typing import Any
 
 from comfy_api.latest import io
 
-from quant_core.report import Report
+from quant_core.report import Report, Row, format_size
+
+from .layer_map import layer_map, layer_rules
+
+
+def _tile(title: str, value: str, detail: str, meaning: str) -> dict[str, str]:
+    return {"title": title, "value": value, "detail": detail, "meaning": meaning}
+
+
+def _tiles(report: Report) -> list[dict[str, str]]:
+    before = report.size_before
+    share = f"{report.size / before:.0%} of {format_size(before)}" if before else "in memory"
+    bits = report.packed_bits()
+    tiles = [
+        _tile("Size", format_size(report.size), share, "The memory that the weights take, scales included."),
+        _tile(
+            "Bits per weight",
+            f"{bits or report.bits():.2f}",
+            f"{report.bits():.2f} overall",
+            "In the quantized layers, and over the whole model. Most float models have 16.",
+        ),
+    ]
+    if errors := report.errors():
+        meaning = "How far rounding moved the weights, on average. About 1% is usual at 8 bits, and 9% at 4 bits."
+        tiles.append(_tile("Weight error", f"{errors[0]:.2%}", f"{errors[1]:.2%} at worst", meaning))
+    if report.stock is not None:
+        value, detail = ("Opens it", "once saved") if report.stock else ("No", "needs this pack")
+        tiles.append(_tile("Stock ComfyUI", value, detail, "Whether the saved file opens without Quant Core."))
+    return tiles
+
+
+def _layer(row: Row, rule: str) -> dict[str, Any]:
+    return {
+        "name": row.name,
+        "rule": rule,
+        "method": row.method,
+        "error": row.error if row.error is not None and math.isfinite(row.error) else None,
+        "size": f"{row.shape[0]} x {row.shape[1]}, {format_size(row.size)}",
+        "outcome": row.outcome(),
+        "note": row.note,
+    }
+
+
+def report_ui(report: Report) -> dict[str, list[str]]:
+    names = [row.name for row in report.rows]
+    drawn = {
+        "tiles": _tiles(report),
+        "facts": report.facts,
+        "warnings": report.warnings,
+        "layers": list(map(_layer, report.rows, layer_rules(names))),
+        **layer_map(names),
+    }
+    # As a string, because ComfyUI's queue counts every dictionary in a node's output as a file that it made.
+    return {"text": [str(report)], "quant_core_report": [json.dumps(drawn)]}
 
 
 def with_report(value: Any, report: Report) -> io.NodeOutput:
-    """The outputs of a node that gives a MODEL or a CLIP, and a report."""
-    return io.NodeOutput(value, str(report), ui={"text": [str(report)]})
+    """The outputs of a node that gives one value, such as a MODEL or a CLIP, and a report."""
+    return io.NodeOutput(value, str(report), ui=report_ui(report))

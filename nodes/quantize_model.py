@@ -15,6 +15,7 @@ class QuantizeModel(io.ComfyNode):
         return io.Schema(
             node_id="QuantCoreQuantizeModel",
             display_name="Quantize Model",
+            search_aliases=["quantise", "compress", "shrink model", "low vram", "int8", "fp8", "nvfp4", "nf4"],
             category=inputs.CATEGORY,
             description="Makes a smaller copy of a diffusion model, and reports what that cost in each layer.",
             inputs=[

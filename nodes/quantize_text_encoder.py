@@ -16,6 +16,7 @@ class QuantizeTextEncoder(io.ComfyNode):
         return io.Schema(
             node_id="QuantCoreQuantizeTextEncoder",
             display_name="Quantize Text Encoder",
+            search_aliases=["quantize clip", "quantize t5", "compress text encoder"],
             category=inputs.CATEGORY,
             description="Makes a smaller copy of one or more text encoders, token tables included.",
             inputs=[

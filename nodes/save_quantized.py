@@ -16,6 +16,7 @@ class SaveQuantized(io.ComfyNode):
         return io.Schema(
             node_id="QuantCoreSaveQuantized",
             display_name="Save Quantized Model",
+            search_aliases=["export quantized", "convert model", "save int8", "save fp8"],
             category=inputs.CATEGORY,
             description="Saves a quantized model as one safetensors file in the output folder.",
             inputs=[
@@ -29,10 +30,8 @@ class SaveQuantized(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, filename_prefix: str = DEFAULT_PREFIX) -> io.NodeOutput:
-        saved = save_model(model, filename_prefix)
-        written.remember(filename_prefix, saved.files)
-        return io.NodeOutput(ui=saved.ui())
+        return io.NodeOutput(ui=written.save(save_model, model, filename_prefix).ui())
 
     @classmethod
-    def fingerprint_inputs(cls, filename_prefix: str = DEFAULT_PREFIX, **others: Any) -> int:
+    def fingerprint_inputs(cls, filename_prefix: str | None = DEFAULT_PREFIX, **others: Any) -> int:
         return written.fingerprint(filename_prefix)

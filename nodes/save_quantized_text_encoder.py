@@ -16,6 +16,7 @@ class SaveQuantizedTextEncoder(io.ComfyNode):
         return io.Schema(
             node_id="QuantCoreSaveQuantizedTextEncoder",
             display_name="Save Quantized Text Encoder",
+            search_aliases=["save clip", "save t5", "export text encoder"],
             category=inputs.CATEGORY,
             description="Saves each quantized text encoder as one safetensors file in the output folder.",
             inputs=[
@@ -29,10 +30,8 @@ class SaveQuantizedTextEncoder(io.ComfyNode):
 
     @classmethod
     def execute(cls, clip: Any, filename_prefix: str = DEFAULT_PREFIX) -> io.NodeOutput:
-        saved = save_text_encoders(clip, filename_prefix)
-        written.remember(filename_prefix, saved.files)
-        return io.NodeOutput(ui=saved.ui())
+        return io.NodeOutput(ui=written.save(save_text_encoders, clip, filename_prefix).ui())
 
     @classmethod
-    def fingerprint_inputs(cls, filename_prefix: str = DEFAULT_PREFIX, **others: Any) -> int:
+    def fingerprint_inputs(cls, filename_prefix: str | None = DEFAULT_PREFIX, **others: Any) -> int:
         return written.fingerprint(filename_prefix)

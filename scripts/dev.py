@@ -13,7 +13,11 @@ from devtools.environment import prepare
 from devtools.lint import lint
 
 # These commands hand all their arguments, --help included, to another program.
-FORWARDED = {"test": ("-m", "pytest"), "bench": (str(REPOSITORY / "benchmarks" / "run.py"),)}
+FORWARDED = {
+    "test": ("-m", "pytest"),
+    "bench": (str(REPOSITORY / "benchmarks" / "run.py"),),
+    "templates": (str(REPOSITORY / "scripts" / "make_templates.py"),),
+}
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -25,7 +29,8 @@ def build_parser() -> argparse.ArgumentParser:
     add_demo_options(commands.add_parser("demo", help="compare float, int8 and 4-bit pictures in a real ComfyUI"))
     commands.add_parser("test", help="run the tests; further arguments go to pytest")
     commands.add_parser("drift", help="run the library's tests against the newest comfy-kitchen")
-    commands.add_parser("lint", help="run ruff and mypy")
+    commands.add_parser("lint", help="run ruff, mypy and deno's linter")
+    commands.add_parser("templates", help="make the templates and their thumbnails in the real interface")
     commands.add_parser("bench", help="run the benchmarks; further arguments go to benchmarks/run.py")
     commands.add_parser("setup", help="only install, and print where everything is")
     return parser

@@ -1,43 +1,47 @@
-// Shows a node's report on the node. ComfyUI draws text output only for its own nodes.
+// Puts a panel on each of the pack's nodes that reports something. ComfyUI draws text output only for its own nodes.
 import { app } from "../../scripts/app.js";
+import { drawPanel } from "./panel/panel.js";
+import { addDisplay, after, isOurs } from "./panel/widget.js";
 
-const REPORTING = /^QuantCore(Quantize|Load|Save)/;
+const WIDTH = 480;
+const panels = new WeakMap();
 
 function show(node, output) {
-  if (!output?.text) return;
-  if (!node.quantCoreReport) {
-    const element = document.createElement("textarea");
-    element.readOnly = true;
-    element.wrap = "off";
-    element.className = "comfy-multiline-input";
-    element.setAttribute("aria-label", "Report");
-    element.style.cssText = "min-height: 140px; width: 100%; font-family: monospace";
-    // Both flags: one keeps the report out of prompts, the other out of saved workflows.
-    const widget = node.addDOMWidget("report", "quant_core_report", element, {
-      serialize: false,
-      getMinHeight: () => 160,
-    });
-    widget.serialize = false;
-    node.quantCoreReport = element;
-    node.setSize([Math.max(node.size[0], 460), Math.max(node.size[1], node.computeSize()[1])]);
+  if (!output?.text && !output?.files) return;
+  if (!panels.has(node)) {
+    const panel = { height: 0 };
+    panel.element = addDisplay(node, "quant_core_report", { getMinHeight: () => panel.height });
+    panels.set(node, panel);
   }
-  node.quantCoreReport.value = output.text.join("\n");
+  const panel = panels.get(node);
+  // ComfyUI sends a cached node's output again with every run. Drawing it again would lose the user's selection.
+  const content = JSON.stringify(output);
+  if (content === panel.content) return;
+  panel.content = content;
+  panel.height = drawPanel(panel.element, output);
+  node.setSize([Math.max(node.size[0], WIDTH), Math.max(node.size[1], node.computeSize()[1])]);
+  node.setDirtyCanvas(true, true);
+}
+
+/** ComfyUI keys an output by the node's id, with the subgraph's id in front for a node inside one. */
+function locate(key) {
+  const [id, subgraph] = key.split(":").reverse();
+  return (subgraph ? app.rootGraph.subgraphs.get(subgraph) : app.rootGraph)?.getNodeById(id);
 }
 
 app.registerExtension({
   name: "QuantCore.Report",
   beforeRegisterNodeDef(nodeType, nodeData) {
-    if (!REPORTING.test(nodeData.name)) return;
-    const onExecuted = nodeType.prototype.onExecuted;
-    nodeType.prototype.onExecuted = function (output) {
-      onExecuted?.apply(this, arguments);
+    if (!isOurs(nodeData.name)) return;
+    after(nodeType.prototype, "onExecuted", function (output) {
       show(this, output);
-    };
+    });
   },
+  // After a tab switch or an undo the nodes are new objects, and this brings their outputs back.
   onNodeOutputsUpdated(outputs) {
-    for (const [id, output] of Object.entries(outputs)) {
-      const node = app.graph.getNodeById(id);
-      if (node && REPORTING.test(node.comfyClass)) show(node, output);
+    for (const [key, output] of Object.entries(outputs)) {
+      const node = locate(key);
+      if (isOurs(node?.comfyClass)) show(node, output);
     }
   },
 });

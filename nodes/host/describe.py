@@ -4,16 +4,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from comfy_kitchen.tensor import QuantizedTensor
-from torch import nn
+from torch import Tensor, nn
 
 from quant_core.kernels import describe_kernel
 from quant_core.layouts import label
 from quant_core.report import Report, Row
 from quant_core.tensor import is_packed, true_bytes, unwrap
 
-from .detection import opens_in_stock, root_of, source_metadata
+from .detection import has_stock_layouts, opens_in_stock, root_of, source_metadata
 from .layers import TOKEN_TABLES, PackedLinear, is_linear
 from .patcher import compute_dtype
+from .text_encoders import encoders_of, file_keys, reads_markers
 
 
 def candidates(root: nn.Module, with_tables: bool) -> dict[str, Any]:
@@ -47,10 +48,23 @@ def describe(patcher: Any, outcomes: Mapping[str, dict[str, Any]]) -> Report:
             kernels[f"Kernel for {rows[-1].method} on {patcher.load_device}: {kernel}"] = None
     tensors = patcher.model.state_dict()
     report = Report(rows, patcher.model_size(), sum(t.numel() for t in tensors.values()), facts=list(kernels))
-    if not patcher.is_clip:
-        stock = opens_in_stock(root.state_dict(), source_metadata(patcher))
-        report.facts.append(opens_with(stock, "Load Diffusion Model", "Load Prequantized"))
+    if patcher.is_clip:
+        report.stock = all(_encoder_opens(encoder.transformer) for encoder in encoders_of(root).values())
+        report.facts.append(opens_with(report.stock, "Load CLIP", "Load Prequantized Text Encoder"))
+    else:
+        report.stock = opens_in_stock(root.state_dict(), source_metadata(patcher))
+        report.facts.append(opens_with(report.stock, "Load Diffusion Model", "Load Prequantized"))
     return report
+
+
+def _encoder_opens(transformer: nn.Module) -> bool:
+    tensors = transformer.state_dict()
+    return encoder_opens_in_stock({name: tensors[key] for key, name in file_keys(tensors).items()})
+
+
+def encoder_opens_in_stock(tensors: Mapping[str, Tensor]) -> bool:
+    """`tensors` has the keys of the file."""
+    return not any(map(is_packed, tensors.values())) or (has_stock_layouts(tensors) and reads_markers(tensors))
 
 
 def opens_with(stock: bool, stock_node: str, own_node: str) -> str:

@@ -22,13 +22,13 @@ from quant_core.report import format_size
 from quant_core.tensor import as_parameter, is_packed, unwrap
 
 from .adapters import merged, merged_dtype, merged_shape
-from .describe import opens_with
-from .detection import builds, has_stock_layouts, opens_in_stock, root_of, source_metadata
+from .describe import encoder_opens_in_stock, opens_with
+from .detection import builds, opens_in_stock, root_of, source_metadata
 from .guard import encoder_guard, model_guard
 from .layers import is_linear
 from .patcher import compute_dtype
 from .progress import progress
-from .text_encoders import encoders_of, file_keys, reads_markers, tokenizer_state
+from .text_encoders import encoders_of, file_keys, tokenizer_state
 from .tree import Source, Tree
 
 
@@ -210,8 +210,7 @@ def save_text_encoders(clip: Any, filename_prefix: str) -> Saved:
                 contents = Contents(patcher, encoder.transformer, prefixes[name])
                 names = file_keys(contents.forms)
                 forms = {names[key]: value for key, value in contents.forms.items()}
-                is_float = not any(map(is_packed, forms.values()))
-                stock = is_float or (has_stock_layouts(forms) and reads_markers(forms))
+                stock = encoder_opens_in_stock(forms)
                 linears = [names.get(f"{layer}.weight", "").removesuffix(".weight") for layer in contents.linears]
                 guard = None if stock else encoder_guard(forms, linears)
                 path = target.with_name(f"{target.name}_{name}") if len(encoders) > 1 else target

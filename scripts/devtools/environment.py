@@ -26,7 +26,8 @@ class Environment:
     home: Path
 
     def variables(self) -> dict[str, str]:
-        return {**os.environ, "COMFYUI_ROOT": str(self.host), "PYTHONDONTWRITEBYTECODE": "1", "PYTHONUTF8": "1"}
+        switches = dict.fromkeys(("PYTHONDONTWRITEBYTECODE", "PYTHONUTF8", "DENO_NO_UPDATE_CHECK"), "1")
+        return {**os.environ, "COMFYUI_ROOT": str(self.host), **switches}
 
     def run(self, *arguments: str | Path) -> int:
         """Run the interpreter in the repository root, and give its exit status."""

@@ -1,4 +1,4 @@
-"""ruff over everything, and mypy over the source."""
+"""ruff over everything, mypy over the source, and deno over the JavaScript."""
 
 import re
 import shutil
@@ -25,6 +25,8 @@ def lint(environment: Environment) -> int:
     statuses = [
         environment.run("-m", "ruff", "check", "."),
         environment.run("-m", "ruff", "format", "--check", "."),
+        environment.run("-m", "deno", "lint"),
+        environment.run("-m", "deno", "fmt", "--check"),
         check_types(environment.python, REPOSITORY),
     ]
     return int(any(statuses))

@@ -1,0 +1,28 @@
+"""What `web/methods.js` asks the server. It is worked out on request, so that it costs ComfyUI's start nothing."""
+
+import asyncio
+import dataclasses
+from typing import Any
+
+import comfy.model_management
+from aiohttp import web
+from server import PromptServer
+
+from quant_core.guidance import guidance
+
+from ..inputs import offered_methods
+
+
+def _guidance() -> dict[str, Any]:
+    device = comfy.model_management.get_torch_device()
+    return {name: dataclasses.asdict(guidance(name, device)) for name in offered_methods()}
+
+
+async def _methods(request: web.Request) -> web.Response:
+    return web.json_response(await asyncio.to_thread(_guidance))
+
+
+def add_routes() -> None:
+    # There is no server where ComfyUI is used as a library.
+    if server := getattr(PromptServer, "instance", None):
+        server.routes.get("/quant_core/methods")(_methods)

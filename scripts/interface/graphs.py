@@ -1,0 +1,63 @@
+"""Pieces of workflows, in the form that `driver.build` takes: columns of nodes, each as in an API prompt."""
+
+import re
+from typing import Any
+
+Node = dict[str, Any]
+Column = dict[str, Node]
+
+PANEL_WIDTH = 480
+# The files and the sampler of ComfyUI's own Z-Image Turbo blueprint.
+MODEL, ENCODER, VAE = "z_image_turbo_bf16.safetensors", "qwen_3_4b.safetensors", "ae.safetensors"
+SAMPLER = {"seed": 1, "steps": 8, "cfg": 1.0, "sampler_name": "res_multistep", "scheduler": "simple"}
+SCENE = {"positive": ["positive", 0], "negative": ["negative", 0], "latent_image": ["latent", 0]}
+PROMPT = "A red lighthouse on a rocky coast at sunset, photograph"
+
+
+def node(class_type: str, size: tuple[int, int] = (320, 0), title: str | None = None, /, **inputs: Any) -> Node:
+    return {"class_type": class_type, "title": title, "inputs": inputs, "width": size[0], "height": size[1]}
+
+
+def ours(name: str, /, **inputs: Any) -> Node:
+    """As wide as its report will be. The report also makes it longer, so put it last in its column."""
+    return node(f"QuantCore{name}", (PANEL_WIDTH, 0), **inputs)
+
+
+def note(text: str) -> Column:
+    """The interface shows every line end, so those inside a paragraph are removed."""
+    text = re.sub(r"(?<=\S)\n(?![\n-]|\d\.)", " ", text)
+    return {"note": node("MarkdownNote", (380, 560), "Read me", text=text)}
+
+
+def load_model() -> Node:
+    return node("UNETLoader", unet_name=MODEL)
+
+
+def load_encoder() -> Node:
+    return node("CLIPLoader", clip_name=ENCODER, type="lumina2")
+
+
+def load_vae() -> Node:
+    return node("VAELoader", vae_name=VAE)
+
+
+def loaders() -> Column:
+    return {"model": load_model(), "clip": load_encoder(), "vae": load_vae()}
+
+
+def prompt(clip: str = "clip") -> Column:
+    return {
+        "positive": node("CLIPTextEncode", (320, 130), clip=[clip, 0], text=PROMPT),
+        "negative": node("ConditioningZeroOut", conditioning=["positive", 0]),
+        "latent": node("EmptySD3LatentImage", width=1024, height=1024),
+    }
+
+
+def generate(model: str) -> list[Column]:
+    return [
+        {
+            "sampler": node("KSampler", model=[model, 0], **SCENE, **SAMPLER, control_after_generate="fixed"),
+            "decode": node("VAEDecode", samples=["sampler", 0], vae=["vae", 0]),
+        },
+        {"picture": node("SaveImage", (440, 480), images=["decode", 0], filename_prefix="quant_core")},
+    ]

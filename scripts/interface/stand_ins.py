@@ -1,0 +1,88 @@
+"""Small files with random weights that take the place of the templates' model, text encoder and VAE.
+
+The demo's own model has no text encoder and no VAE, so running a template on it would leave that wiring untried.
+"""
+
+import json
+from pathlib import Path
+
+import torch
+from devtools import workflows
+from devtools.server import Server
+from safetensors.torch import save_file
+
+from . import graphs
+from .browser import Interface
+
+MODEL, ENCODER, VAE = "small_flux.safetensors", "clip_l.safetensors", "tiny_vae.safetensors"
+_TEXT_WIDTH = 768
+# What a user would change in a template for these files: some values wherever they are, and some widgets by name.
+_REPLACED: dict[object, object] = {
+    graphs.MODEL: MODEL,
+    graphs.ENCODER: ENCODER,
+    graphs.VAE: VAE,
+    "lumina2": "stable_diffusion",
+    "layers.0": "double_blocks.0",
+    "layers.*.feed_forward": "*_mlp",
+}
+_SET = {"width": 64, "height": 64, "steps": 2}
+
+
+def _write(module: torch.nn.Module, path: Path) -> None:
+    generator, tensors = torch.Generator().manual_seed(0), {}
+    for key, like in module.state_dict().items():
+        values = torch.randn(like.shape, generator=generator)
+        if like.ndim > 1:
+            values /= like[0].numel() ** 0.5
+        else:
+            values = values * 0.05 + (0 if key.endswith("bias") else 1)
+        tensors[key] = values.bfloat16()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save_file(tensors, path)
+
+
+def write_flux(path: Path, double_blocks: int, single_blocks: int, width: int = 256) -> None:
+    import comfy.model_detection
+
+    shapes: dict[str, tuple[int, ...]] = {"img_in.weight": (width, 64), "txt_in.weight": (width, _TEXT_WIDTH)}
+    shapes["vector_in.in_layer.weight"] = (width, _TEXT_WIDTH)
+    shapes |= {f"double_blocks.{i}.img_attn.norm.key_norm.weight": (128,) for i in range(double_blocks)}
+    shapes |= {f"single_blocks.{i}.linear1.weight": (1, 1) for i in range(single_blocks)}
+    skeleton = {key: torch.empty(shape, device="meta") for key, shape in shapes.items()}
+    config = comfy.model_detection.model_config_from_unet(skeleton, "")
+    config.set_inference_dtype(torch.bfloat16, None)
+    _write(config.get_model({}, device="meta").diffusion_model, path)
+
+
+def write_stand_ins(models: Path, blocks: int = 2) -> None:
+    """ComfyUI has to be on the import path."""
+    import comfy.cli_args
+
+    comfy.cli_args.args.cpu = True
+    import comfy.clip_model
+    import comfy.ops
+    import comfy.taesd.taesd
+
+    write_flux(models / "diffusion_models" / MODEL, blocks, blocks)
+    settings = json.loads(Path(comfy.ops.__file__).with_name("sd1_clip_config.json").read_text(encoding="utf-8"))
+    encoder = comfy.clip_model.CLIPTextModel(settings, torch.bfloat16, "meta", comfy.ops.manual_cast)
+    _write(encoder, models / "text_encoders" / ENCODER)
+    _write(comfy.taesd.taesd.TAESD(latent_channels=16), models / "vae" / VAE)
+
+
+def save_stand_ins(server: Server) -> None:
+    """Leave the files that the templates which reload something expect from an earlier run."""
+    prompt = workflows.quantize(MODEL, "comfy_kitchen_int8_w8a8") | workflows.save("diffusion_models/quantized")
+    settings = {name: value for name, value in prompt["model"]["inputs"].items() if name != "model"}
+    prompt["clip"] = graphs.node("CLIPLoader", clip_name=ENCODER, type="stable_diffusion")
+    prompt["encoder"] = graphs.ours("QuantizeTextEncoder", clip=["clip", 0], **settings)
+    prompt["file"] = graphs.ours("SaveQuantizedTextEncoder", clip=["encoder", 0], filename_prefix="clip/quantized")
+    server.run(prompt)
+
+
+def point_at_stand_ins(interface: Interface) -> None:
+    """Choose the small files in the open template."""
+    for node in interface.call("nodes"):
+        values = {name: _REPLACED[value] for name, value in node["values"].items() if value in _REPLACED}
+        values |= {name: value for name, value in _SET.items() if name in node["values"]}
+        interface.call("setValues", node["id"], values)

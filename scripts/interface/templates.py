@@ -1,0 +1,152 @@
+"""The workflows in `example_workflows/`. `python scripts/dev.py templates` builds them in the real interface."""
+
+from .graphs import MODEL as MODEL_FILE
+from .graphs import Column, generate, load_encoder, load_model, load_vae, loaders, node, note, ours, prompt
+
+FOUR_BITS = "fouroversix_nvfp4"
+SAVED = "quantized_00001_.safetensors"
+_FILES = """
+
+**Files.** This is set up for [Z-Image Turbo](https://huggingface.co/Comfy-Org/z_image_turbo). For another model, choose
+its files in the loaders and use the sampler settings that it needs."""
+
+TEMPLATES: dict[str, list[Column]] = {
+    "Quantize and generate": [
+        note(
+            """## Make a model smaller, and use it
+
+Press **Run**. Quantize Model stores the weights in 8 bits instead of 16, so the model takes half the memory.
+
+Then read its report:
+
+- **Size** is the memory that the model now takes.
+- **Weight error** is how far rounding moved the weights. About 1% is usual at 8 bits.
+- The **map** has a cell for each layer. Grey layers were left alone; point at one to see why.
+
+Still too large for your card? Set **method** to `fouroversix_nvfp4`, which gives about a quarter of the size and
+changes the picture more."""
+            + _FILES
+        ),
+        loaders(),
+        prompt(),
+        {"quantize": ours("QuantizeModel", model=["model", 0])},
+        *generate("quantize"),
+    ],
+    "Mixed rules": [
+        note(
+            """## A method for each part of the model
+
+Each Mixed Quant Rules node is one rule:
+
+1. The first block stays in float.
+2. The other feed-forward layers, which hold most of the weights, go to 4 bits.
+
+All other layers get Quantize Model's own method. Rules must not overlap, so the second excludes the first block.
+
+Layer names differ between models. To find yours, run once without the rules, click a cell of the map, press
+**Copy name**, **Copy row** or **Copy block**, and paste that into `target_modules`."""
+            + _FILES
+        ),
+        loaders(),
+        prompt(),
+        {
+            "first": ours("MixedQuantRules", target_modules="layers.0", method="keep"),
+            "second": ours(
+                "MixedQuantRules",
+                rules=["first", 0],
+                target_modules="layers.*.feed_forward",
+                exclude_modules="layers.0",
+                method=FOUR_BITS,
+            ),
+        },
+        {"quantize": ours("QuantizeModel", model=["model", 0], rules=["second", 0])},
+        *generate("quantize"),
+    ],
+    "Save and reload, step 1": [
+        note(
+            """## Quantize once, and keep the result
+
+Press **Run**. The model goes to `output/diffusion_models` and its text encoder to `output/clip`. Each save node then
+offers its file for download, and says which loaders open it.
+
+The loaders list those folders too, after you press **R** to refresh. The template *Save and reload, step 2* uses both
+files.
+
+To keep a LoRA in the file, load it before Quantize Model."""
+            + _FILES
+        ),
+        {"model": load_model(), "clip": load_encoder()},
+        {"quantize": ours("QuantizeModel", model=["model", 0])},
+        {"save": ours("SaveQuantized", model=["quantize", 0])},
+        {"encoder": ours("QuantizeTextEncoder", clip=["clip", 0])},
+        {"save_encoder": ours("SaveQuantizedTextEncoder", clip=["encoder", 0])},
+    ],
+    "Save and reload, step 2": [
+        note(
+            """## Use files that are already quantized
+
+Run *Save and reload, step 1* first, and press **R** to refresh the lists. Or choose files that you downloaded: these
+loaders also read GGUF, bitsandbytes, torchao and compressed-tensors files.
+
+The weights stay packed, so the float model is never in memory. A LoRA goes between Load Prequantized and the sampler,
+and keeps its full strength."""
+            + _FILES
+        ),
+        {"clip": ours("LoadPrequantizedTextEncoder", clip_name=SAVED, type="lumina2")},
+        prompt() | {"vae": load_vae()},
+        {"model": ours("LoadPrequantized", model_name=SAVED)},
+        *generate("model"),
+    ],
+    "Model too large for RAM": [
+        note(
+            """## When the float model does not fit in RAM
+
+Load and Quantize takes the place of both Load Diffusion Model and Quantize Model. It reads one layer at a time from the
+file, so only the small model has to fit.
+
+The method here is 4-bit, for about a quarter of the size. If you have the room, `comfy_kitchen_int8_w8a8` stays much
+closer to the original.
+
+Quantized Model Cache keeps the result in `models/quant_core_cache`, so that the next start is a plain load. Delete that
+node if you cannot spare the disk space."""
+            + _FILES
+        ),
+        {"cache": node("QuantCoreDiskCache"), "clip": load_encoder(), "vae": load_vae()},
+        prompt(),
+        {"quantize": ours("LoadAndQuantize", model_name=MODEL_FILE, method=FOUR_BITS, cache=["cache", 0])},
+        *generate("quantize"),
+    ],
+    "Quantize the text encoder": [
+        note(
+            """## The text encoder is large too
+
+Many text encoders take as much memory as the model that they serve. Quantize Text Encoder goes between the loader and
+the prompt, and halves that.
+
+It saves memory, not time. You can use it together with Quantize Model."""
+            + _FILES
+        ),
+        loaders(),
+        {"encoder": ours("QuantizeTextEncoder", clip=["clip", 0])},
+        prompt("encoder"),
+        *generate("model"),
+    ],
+    "Change the method of a file": [
+        note(
+            """## From one method to another
+
+Quantize Model leaves quantized layers alone. Dequantize Once makes them float again, so that another method can take
+them. This needs RAM for the whole float model.
+
+The error of the first rounding stays, and the second adds to it. If you have the original file, start from that.
+
+Choose your file in Load Prequantized. The one named here is made by *Save and reload, step 1*."""
+        ),
+        {"model": ours("LoadPrequantized", model_name=SAVED)},
+        {
+            "float": ours("DequantizeOnce", model=["model", 0]),
+            "quantize": ours("QuantizeModel", model=["float", 0], method=FOUR_BITS),
+        },
+        {"save": ours("SaveQuantized", model=["quantize", 0], filename_prefix="diffusion_models/converted")},
+    ],
+}

@@ -1,0 +1,248 @@
+"""The real interface in Chromium, in both node renderers.
+
+One module, because while Playwright runs, its event loop keeps other tests from starting one.
+"""
+
+import json
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+from devtools import REPOSITORY
+from devtools.environment import Environment
+from devtools.server import running_server
+from interface import stand_ins
+from interface.browser import NO_BROWSER, find_chromium, opened_interface
+from interface.graphs import node, ours
+from interface.stored import STORED
+from interface.templates import TEMPLATES
+from playwright.sync_api import expect
+
+FOLDER = REPOSITORY / "example_workflows"
+RENDERERS = {"classic": False, "vue": True}
+MARKUP = "<img src=x onerror=window.injected=1>"
+HOSTS_OWN = re.compile(
+    r"404 .*(/user\.css|/api/userdata)"  # A new user has none of these files.
+    r"|404 .*/templates/|Error loading (core workflow templates|fuse options)"  # The test host has no templates.
+    r"|404 .*/en\.md"  # A help page is first looked for in the user's language.
+    r"|^ComfyApp graph accessed before initialization .*/assets/"  # At every start, also without this pack.
+)
+SILENT = {"QuantCoreMixedQuantRules", "QuantCoreDequantizeOnce", "QuantCoreDiskCache"}
+
+if not find_chromium() and not os.environ.get("QUANT_CORE_REQUIRE_BROWSER"):
+    pytest.skip(NO_BROWSER, allow_module_level=True)
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def opened(real_host, tmp_path_factory):
+    base = tmp_path_factory.mktemp("interface")
+    stand_ins.write_stand_ins(base / "models")
+    stand_ins.write_flux(base / "models" / "diffusion_models" / "deep.safetensors", 80, 70, width=128)
+    with running_server(Environment(Path(sys.executable), real_host, base), base, base / "log", cpu=True) as server:
+        stand_ins.save_stand_ins(server)
+        with opened_interface(server, {"width": 1300, "height": 1200}) as interface:
+            yield interface
+
+
+@pytest.fixture
+def interface(opened):
+    yield opened
+    errors = [error for error in opened.errors if not HOSTS_OWN.search(error)]
+    opened.errors.clear()
+    opened.page.keyboard.press("Escape")
+    opened.call("closeOthers")
+    assert errors == []
+
+
+@pytest.fixture(params=RENDERERS)
+def either(request, interface):
+    interface.set_renderer(RENDERERS[request.param])
+    return interface
+
+
+def quantizing(interface, **inputs):
+    columns = [
+        {"model": node("UNETLoader", unet_name=stand_ins.MODEL)},
+        {"quantize": ours("QuantizeModel", model=["model", 0], **inputs)},
+        {"text": node("PreviewAny", source=["quantize", 1])},
+    ]
+    return interface.call("build", columns)["quantize"]
+
+
+def saved_values(exported, number):
+    return next(each["widgets_values"] for each in exported["workflow"]["nodes"] if each["id"] == number)
+
+
+def overlaps(nodes):
+    def meet(a, b):
+        return all(a[axis] < b[axis] + b[axis + 2] and b[axis] < a[axis] + a[axis + 2] for axis in (0, 1))
+
+    return [(a["type"], b["type"]) for a in nodes for b in nodes if a["id"] < b["id"] and meet(a["box"], b["box"])]
+
+
+def test_the_gallery_lists_every_template_with_its_thumbnail_and_opens_one(interface):
+    page = interface.page
+    assert sorted(path.stem for path in FOLDER.glob("*.json")) == sorted(TEMPLATES)
+    page.get_by_role("button", name="Templates").click()
+    for name in TEMPLATES:
+        card = page.get_by_test_id(f"template-workflow-{name}")
+        card.scroll_into_view_if_needed()
+        expect(card.locator("img").first).to_have_js_property("naturalWidth", 512)
+    page.get_by_test_id("template-workflow-Quantize and generate").click()
+    page.wait_for_function("app.rootGraph.nodes.some((node) => node.type === 'QuantCoreQuantizeModel')")
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_template_runs_reports_and_offers_its_files(interface, name):
+    # In one test, so that the second renderer is served from ComfyUI's cache.
+    for vue in RENDERERS.values():
+        interface.set_renderer(vue)
+        interface.call("open", json.loads((FOLDER / f"{name}.json").read_text("utf-8")), f"{name} {vue}")
+        stand_ins.point_at_stand_ins(interface)
+        interface.run()
+        nodes = interface.call("nodes")
+        reporting = [each for each in nodes if each["type"].startswith("QuantCore") and each["type"] not in SILENT]
+        assert reporting and overlaps(nodes) == []
+        for each in reporting:
+            panel = interface.panel(each["id"])
+            expect(panel.locator(".qc-tiles, .qc-text").first).to_be_visible()
+            if "Save" in each["type"]:
+                with interface.page.expect_download() as download:
+                    panel.get_by_role("link").click()
+                folder = Path(each["values"]["filename_prefix"]).parent
+                saved = interface.server.base / "output" / folder / download.value.suggested_filename
+                assert download.value.path().read_bytes() == saved.read_bytes()
+
+
+def test_a_map_of_a_thousand_layers_explains_each_and_copies_names_for_rules(either):
+    page = either.page
+    deep = ours("LoadAndQuantize", model_name="deep.safetensors", exclude_modules="double_blocks.3")
+    number = either.call("build", [{"deep": deep}, {"text": node("PreviewAny", source=["deep", 1])}])["deep"]
+    either.run()
+    panel = either.panel(number)
+    cells, details = panel.locator("[data-layer]"), panel.locator(".qc-details")
+    assert cells.count() > 1000
+    expect(panel.locator(".qc-tiles")).to_contain_text("Opens it")
+    expect(panel.locator(".qc-notes")).to_contain_text("Kernel for comfy_kitchen_int8_w8a8")
+    assert panel.locator(".qc-map").evaluate("(map) => map.scrollWidth <= map.clientWidth")
+
+    cells.nth(3).hover()
+    expect(details).to_contain_text("double_blocks.3.img_mod.lin")
+    expect(details).to_contain_text("float: excluded by exclude_modules")
+    cells.nth(3).click()
+    page.keyboard.press("ArrowRight")
+    page.keyboard.press("ArrowDown")
+    for button, wanted in {"name": "4.img_attn.qkv", "row": "*.img_attn.qkv", "block": "4"}.items():
+        details.get_by_role("button", name=f"Copy {button}").click()
+        assert page.evaluate("navigator.clipboard.readText()") == f"double_blocks.{wanted}"
+
+    def colours():
+        return cells.evaluate_all("(all) => new Set(all.map((cell) => getComputedStyle(cell).backgroundColor)).size")
+
+    assert colours() == 2
+    panel.get_by_role("button", name="Error").click()
+    assert colours() > 10
+    panel.get_by_role("searchbox").fill("excluded")
+    expect(panel.locator("[data-layer]:not(.qc-dimmed)")).to_have_count(10)
+    panel.get_by_role("button", name="Text").click()
+    expect(panel.locator(".qc-text")).to_contain_text("single_blocks.69.linear2")
+
+
+def test_the_panel_survives_a_tab_switch_follows_the_theme_and_is_not_saved(either):
+    number = quantizing(either)
+    before = either.call("exported")
+    either.run()
+    after = either.call("exported")
+    assert after["prompt"] == before["prompt"] and "double_blocks" not in json.dumps(after["workflow"])
+    assert saved_values(after, number) == saved_values(before, number)
+
+    either.call("closeOthers")
+    assert quantizing(either, method="comfy_kitchen_fp8_w8a8") == number
+    expect(either.panel(number)).to_have_count(0)
+    either.run()
+    for tab, method in enumerate(["comfy_kitchen_int8_w8a8", "comfy_kitchen_fp8_w8a8"]):
+        either.page.locator(".workflow-tab .workflow-label").nth(tab).click()
+        expect(either.page.locator(".qc-legend:visible")).to_contain_text(method)
+
+    def brightness(of):
+        colour = either.panel(number).locator(".qc-panel").evaluate("(e, of) => getComputedStyle(e)[of]", of)
+        return int(colour.partition("(")[2].partition(",")[0])
+
+    either.set_theme("light")
+    assert brightness("backgroundColor") > 180 and brightness("color") < 80
+    either.set_theme("dark")
+    assert brightness("backgroundColor") < 80 and brightness("color") > 180
+
+
+def test_names_are_shown_as_text(either):
+    number = quantizing(either, exclude_modules=MARKUP.replace(" ", "/"))
+    either.run()
+    panel = either.panel(number)
+    expect(panel.locator(".qc-warning")).to_contain_text(MARKUP.replace(" ", "/"))
+    # No model of ComfyUI's has such names, so they are put into the real output, which the node then receives again.
+    either.page.evaluate(
+        """([id, markup]) => {
+          const output = JSON.stringify(app.nodeOutputs[id]).replace(/img_mlp|double_blocks|Flux|int8/g, markup);
+          app.rootGraph.getNodeById(id).onExecuted(JSON.parse(output));
+        }""",
+        [number, MARKUP],
+    )
+    for part in (".qc-notes", ".qc-legend", ".qc-map", ".qc-details", ".qc-text"):
+        expect(panel.locator(part)).to_contain_text(MARKUP)
+    assert panel.locator("img").count() == 0
+    saved = {"text": [MARKUP], "files": [{"filename": f"{MARKUP}&type=input", "subfolder": "", "type": "output"}]}
+    either.page.evaluate("([id, output]) => app.rootGraph.getNodeById(id).onExecuted(output)", [number, saved])
+    expect(panel.get_by_role("link")).to_contain_text(MARKUP)
+    assert panel.get_by_role("link").get_attribute("href").count("&") == 2
+    assert panel.locator("img").count() == 0 and not either.page.evaluate("window.injected")
+
+
+def test_a_method_is_explained_as_it_is_chosen_and_a_number_stays_a_number(either):
+    page, number = either.page, quantizing(either)
+    advice = page.locator(".qc-method:visible")
+    expect(advice).to_contain_text("8 bits a weight")
+    either.choose(number, "method", "torchao_nvfp4_w4a4 (4.5 bits, unavailable)")
+    expect(advice).to_contain_text("The nearest method that runs here is torchao_nvfp4_w4a16")
+    either.choose(number, "method", "compressed_tensors_int4 (4.13 bits, emulated)")
+    expect(advice).to_contain_text("Emulated here")
+    assert page.locator('[aria-invalid="true"]').count() == 0
+    either.choose(number, "method.group_size", "32")
+    exported = either.call("exported")
+    assert exported["prompt"][str(number)]["inputs"]["method.group_size"] == 32
+    assert saved_values(exported, number)[4:6] == ["compressed_tensors_int4", 32]
+    either.run()
+    expect(either.panel(number).locator(".qc-tiles")).to_contain_text("needs this pack")
+
+
+def test_an_alias_finds_the_node_and_its_help_page_opens(interface):
+    page = interface.page
+    interface.set_renderer(False)
+    interface.call("open")
+    page.mouse.dblclick(600, 500)
+    page.get_by_role("dialog").get_by_role("combobox").fill("shrink model")
+    expect(page.get_by_test_id("result-item").first).to_contain_text("Quantize Model")
+    page.keyboard.press("Escape")
+    number = quantizing(interface)
+    box = interface.call("frame", [number])
+    page.mouse.click(box["x"] + 200, box["y"] + 15)
+    page.get_by_test_id("info-button").click()
+    expect(page.locator(".node-help-content")).to_contain_text("Reading the report")
+    page.get_by_role("button", name="Toggle properties panel").last.click()
+
+
+def test_each_nodes_stored_workflow_and_prompt_load_with_the_same_values(interface):
+    """Never change these files. A widget that was added since may only come after the stored ones."""
+    interface.set_renderer(False)
+    for path in sorted(STORED.glob("*.json")):
+        stored = json.loads(path.read_text("utf-8"))
+        (wanted,), values = stored["prompt"].values(), stored["workflow"]["nodes"][0]["widgets_values"]
+        for function, content in (("openPrompt", stored["prompt"]), ("open", stored["workflow"])):
+            interface.call(function, content, f"{path.stem} {function}")
+            exported = interface.call("exported")
+            (got,) = exported["prompt"].values()
+            assert {name: got["inputs"].get(name) for name in wanted["inputs"]} == wanted["inputs"], path.stem
+        assert exported["workflow"]["nodes"][0]["widgets_values"][: len(values)] == values
+        interface.call("closeOthers")
