@@ -17,6 +17,7 @@ class Calibrate(io.ComfyNode):
         return io.Schema(
             node_id="QuantCoreCalibrate",
             display_name="Calibrate",
+            search_aliases=["gptq", "imatrix", "activation statistics", "better 4-bit"],
             category=inputs.CATEGORY,
             description="Samples once and notes what each layer sees, so that quantizing loses less at the same size.",
             inputs=[

@@ -22,6 +22,7 @@ class CalibrateTextEncoder(io.ComfyNode):
         return io.Schema(
             node_id="QuantCoreCalibrateTextEncoder",
             display_name="Calibrate Text Encoder",
+            search_aliases=["calibrate clip", "calibrate t5", "gptq text encoder"],
             category=inputs.CATEGORY,
             description="Encodes your prompts and notes what each layer sees, so that quantizing loses less.",
             inputs=[

@@ -23,6 +23,7 @@ class LoadCalibration(io.ComfyNode):
         return io.Schema(
             node_id="QuantCoreLoadCalibration",
             display_name="Load Calibration",
+            search_aliases=["load imatrix", "load statistics"],
             category=inputs.CATEGORY,
             description="Opens a saved calibration, so that the float model need not run again.",
             inputs=[

@@ -16,12 +16,20 @@ from .host.saving import Saved
 DEFAULT_PREFIX = "calibrations/calibration"
 
 
+def _write(calibration: Any, prefix: str) -> Saved:
+    folder = Path(folder_paths.get_output_directory())
+    with progress(1):
+        path = save_calibration(calibration, paths.numbered(paths.resolve_prefix(folder, prefix)))
+    return Saved([path], [f"Saved {path.relative_to(folder).as_posix()} ({format_size(path.stat().st_size)})."])
+
+
 class SaveCalibration(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         return io.Schema(
             node_id="QuantCoreSaveCalibration",
             display_name="Save Calibration",
+            search_aliases=["save imatrix", "save statistics"],
             category=inputs.CATEGORY,
             description="Saves a calibration in the output folder, for Load Calibration or the command line.",
             inputs=[
@@ -33,13 +41,8 @@ class SaveCalibration(io.ComfyNode):
 
     @classmethod
     def execute(cls, calibration: Any, filename_prefix: str = DEFAULT_PREFIX) -> io.NodeOutput:
-        folder = Path(folder_paths.get_output_directory())
-        with progress(1):
-            path = save_calibration(calibration, paths.numbered(paths.resolve_prefix(folder, filename_prefix)))
-        written.remember(filename_prefix, [path])
-        line = f"Saved {path.relative_to(folder).as_posix()} ({format_size(path.stat().st_size)})."
-        return io.NodeOutput(ui=Saved([path], [line]).ui())
+        return io.NodeOutput(ui=written.save(_write, calibration, filename_prefix).ui())
 
     @classmethod
-    def fingerprint_inputs(cls, filename_prefix: str = DEFAULT_PREFIX, **others: Any) -> int:
+    def fingerprint_inputs(cls, filename_prefix: str | None = DEFAULT_PREFIX, **others: Any) -> int:
         return written.fingerprint(filename_prefix)

@@ -10,23 +10,19 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-@dataclass
+@dataclass(eq=False)
 class _Record:
     prefix: str
     files: list[Path]
-    source: Callable[[], Any] = lambda: None
-    """The MODEL or CLIP that was saved, while it lives."""
-    result: Any = None
+    source: Callable[[], Any]
+    """What was saved, while it lives."""
+    result: Any
     disturbed: bool = False
     """Another file's deletion will make this one's node run again."""
 
 
 _records: list[_Record] = []
 _losses: Counter[str] = Counter()
-
-
-def remember(prefix: str, files: list[Path]) -> None:
-    _records.append(_Record(prefix, files))
 
 
 def save(write: Callable[[Any, str], T], source: Any, prefix: str) -> T:

@@ -51,7 +51,7 @@ def main() -> None:
     FOLDER.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as temporary:
         base = Path(temporary)
-        write_stand_ins(base / "models", blocks=10)
+        write_stand_ins(base / "models", blocks=8)
         with running_server(environment, base, base / "server.log", cpu=True) as server:
             save_stand_ins(server)
             with opened_interface(server, {"width": 2200, "height": 1400}) as interface:

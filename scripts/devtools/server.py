@@ -8,7 +8,7 @@ import subprocess
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -107,11 +107,17 @@ def _free_port() -> int:
 
 @contextlib.contextmanager
 def running_server(
-    environment: Environment, base: Path, log: Path, *, cpu: bool, flags: Sequence[str] = ()
+    environment: Environment,
+    base: Path,
+    log: Path,
+    *,
+    cpu: bool,
+    flags: Sequence[str] = (),
+    packs: Mapping[str, Path] = PACKS,
 ) -> Iterator[Server]:
     """Run ComfyUI with this checkout as a node pack, and with all that it writes under `base`."""
     (base / "custom_nodes").mkdir(parents=True, exist_ok=True)
-    for name, folder in PACKS.items():
+    for name, folder in packs.items():
         remove(base / "custom_nodes" / name)
         link_folder(base / "custom_nodes" / name, folder)
     port = _free_port()

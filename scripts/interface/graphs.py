@@ -18,9 +18,9 @@ def node(class_type: str, size: tuple[int, int] = (320, 0), title: str | None = 
     return {"class_type": class_type, "title": title, "inputs": inputs, "width": size[0], "height": size[1]}
 
 
-def ours(name: str, /, **inputs: Any) -> Node:
+def ours(name: str, size: tuple[int, int] = (PANEL_WIDTH, 0), /, **inputs: Any) -> Node:
     """As wide as its report will be. The report also makes it longer, so put it last in its column."""
-    return node(f"QuantCore{name}", (PANEL_WIDTH, 0), **inputs)
+    return node(f"QuantCore{name}", size, **inputs)
 
 
 def note(text: str) -> Column:
@@ -51,6 +51,15 @@ def prompt(clip: str = "clip") -> Column:
         "negative": node("ConditioningZeroOut", conditioning=["positive", 0]),
         "latent": node("EmptySD3LatentImage", width=1024, height=1024),
     }
+
+
+def calibration_prompt() -> Column:
+    text = "A woman in a yellow coat crosses a busy street in the rain, past a shop with a sign that reads Fresh Bread"
+    return {"example": node("CLIPTextEncode", (320, 130), "Prompt for calibrating", clip=["clip", 0], text=text)}
+
+
+def calibrate() -> Node:
+    return ours("Calibrate", model=["model", 0], **SCENE | {"positive": ["example", 0]}, **SAMPLER)
 
 
 def generate(model: str) -> list[Column]:

@@ -16,6 +16,7 @@ from .browser import Interface
 
 MODEL, ENCODER, VAE = "small_flux.safetensors", "clip_l.safetensors", "tiny_vae.safetensors"
 _TEXT_WIDTH = 768
+_CALIBRATION = "calibrations/calibration"
 # What a user would change in a template for these files: some values wherever they are, and some widgets by name.
 _REPLACED: dict[object, object] = {
     graphs.MODEL: MODEL,
@@ -54,7 +55,7 @@ def write_flux(path: Path, double_blocks: int, single_blocks: int, width: int = 
     _write(config.get_model({}, device="meta").diffusion_model, path)
 
 
-def write_stand_ins(models: Path, blocks: int = 2) -> None:
+def write_stand_ins(models: Path, blocks: int) -> None:
     """ComfyUI has to be on the import path."""
     import comfy.cli_args
 
@@ -70,19 +71,27 @@ def write_stand_ins(models: Path, blocks: int = 2) -> None:
     _write(comfy.taesd.taesd.TAESD(latent_channels=16), models / "vae" / VAE)
 
 
-def save_stand_ins(server: Server) -> None:
+def save_stand_ins(server: Server, encoder_layers: str = "") -> None:
     """Leave the files that the templates which reload something expect from an earlier run."""
     prompt = workflows.quantize(MODEL, "comfy_kitchen_int8_w8a8") | workflows.save("diffusion_models/quantized")
     settings = {name: value for name, value in prompt["model"]["inputs"].items() if name != "model"}
-    prompt["clip"] = graphs.node("CLIPLoader", clip_name=ENCODER, type="stable_diffusion")
-    prompt["encoder"] = graphs.ours("QuantizeTextEncoder", clip=["clip", 0], **settings)
-    prompt["file"] = graphs.ours("SaveQuantizedTextEncoder", clip=["encoder", 0], filename_prefix="clip/quantized")
+    settings["target_modules"] = encoder_layers
+    prompt |= graphs.prompt() | {
+        "latent": graphs.node("EmptySD3LatentImage", width=64, height=64, batch_size=1),
+        "clip": graphs.node("CLIPLoader", clip_name=ENCODER, type="stable_diffusion"),
+        "encoder": graphs.ours("QuantizeTextEncoder", clip=["clip", 0], **settings),
+        "save_encoder": graphs.ours("SaveQuantizedTextEncoder", clip=["encoder", 0], filename_prefix="clip/quantized"),
+        "noted": graphs.ours("Calibrate", model=["source", 0], **graphs.SCENE, **graphs.SAMPLER, denoise=1.0),
+        "save_noted": graphs.ours("SaveCalibration", calibration=["noted", 0], filename_prefix=_CALIBRATION),
+    }
     server.run(prompt)
 
 
-def point_at_stand_ins(interface: Interface) -> None:
-    """Choose the small files in the open template."""
+def point_at_stand_ins(interface: Interface, encoder_layers: str = "") -> None:
+    """Choose the small files in the open template. The encoder is still large, so a test takes only some layers."""
     for node in interface.call("nodes"):
         values = {name: _REPLACED[value] for name, value in node["values"].items() if value in _REPLACED}
         values |= {name: value for name, value in _SET.items() if name in node["values"]}
+        if node["type"] == "QuantCoreQuantizeTextEncoder":
+            values["target_modules"] = encoder_layers
         interface.call("setValues", node["id"], values)

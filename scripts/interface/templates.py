@@ -1,7 +1,21 @@
 """The workflows in `example_workflows/`. `python scripts/dev.py templates` builds them in the real interface."""
 
 from .graphs import MODEL as MODEL_FILE
-from .graphs import Column, generate, load_encoder, load_model, load_vae, loaders, node, note, ours, prompt
+from .graphs import (
+    PANEL_WIDTH,
+    Column,
+    calibrate,
+    calibration_prompt,
+    generate,
+    load_encoder,
+    load_model,
+    load_vae,
+    loaders,
+    node,
+    note,
+    ours,
+    prompt,
+)
 
 FOUR_BITS = "fouroversix_nvfp4"
 SAVED = "quantized_00001_.safetensors"
@@ -130,6 +144,58 @@ It saves memory, not time. You can use it together with Quantize Model."""
         {"encoder": ours("QuantizeTextEncoder", clip=["clip", 0])},
         prompt("encoder"),
         *generate("model"),
+    ],
+    "Calibrate and save": [
+        note(
+            """## A better picture at the same size
+
+Calibrate samples once with the float model and notes what each layer sees. Quantize Model then rounds so as to keep each
+layer's output. That takes longer, and helps most at 4 bits.
+
+Calibrate has a prompt of its own, so that editing yours does not calibrate again. Make it like those that you work with.
+
+The report shows a larger weight error than without. That is expected: it is the picture that gets closer.
+
+The calibration is saved for the template *Reuse a calibration*."""
+            + _FILES
+        ),
+        loaders(),
+        prompt() | calibration_prompt(),
+        {"calibrate": calibrate()},
+        {"quantize": ours("QuantizeModel", model=["model", 0], method=FOUR_BITS, calibration=["calibrate", 0])},
+        {"save": ours("SaveCalibration", calibration=["calibrate", 0])},
+        *generate("quantize"),
+    ],
+    "Reuse a calibration": [
+        note(
+            """## Calibrated, without the float model
+
+Run *Calibrate and save* once, or take its file from a larger machine and put it in `models/calibrations`. Press **R** to
+refresh the list, and choose the file in Load Calibration.
+
+Load and Quantize then makes the calibrated model one layer at a time. A calibration of another model is refused."""
+            + _FILES
+        ),
+        {"clip": load_encoder(), "vae": load_vae()},
+        prompt(),
+        {"calibration": ours("LoadCalibration", calibration_name="calibration_00001_.safetensors")},
+        {"quantize": ours("LoadAndQuantize", model_name=MODEL_FILE, method=FOUR_BITS, calibration=["calibration", 0])},
+        *generate("quantize"),
+    ],
+    "Calibrate the text encoder": [
+        note(
+            """## A 4-bit text encoder that loses less
+
+Put your own prompts into Calibrate Text Encoder, one a line. A hundred varied ones gain far more than the four that are
+there.
+
+The result is saved in `output/clip`. Open it with Load Prequantized Text Encoder."""
+            + _FILES
+        ),
+        {"clip": load_encoder()},
+        {"calibrate": ours("CalibrateTextEncoder", (PANEL_WIDTH, 300), clip=["clip", 0])},
+        {"encoder": ours("QuantizeTextEncoder", clip=["clip", 0], method=FOUR_BITS, calibration=["calibrate", 0])},
+        {"save": ours("SaveQuantizedTextEncoder", clip=["encoder", 0], filename_prefix="clip/calibrated")},
     ],
     "Change the method of a file": [
         note(

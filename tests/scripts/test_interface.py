@@ -22,6 +22,7 @@ from playwright.sync_api import expect
 
 FOLDER = REPOSITORY / "example_workflows"
 RENDERERS = {"classic": False, "vue": True}
+ENCODER_LAYERS = "layers.0.self_attn"
 MARKUP = "<img src=x onerror=window.injected=1>"
 HOSTS_OWN = re.compile(
     r"404 .*(/user\.css|/api/userdata)"  # A new user has none of these files.
@@ -39,10 +40,10 @@ expect.set_options(timeout=30_000)
 @pytest.fixture(scope="module")
 def opened(real_host, tmp_path_factory):
     base = tmp_path_factory.mktemp("interface")
-    stand_ins.write_stand_ins(base / "models")
+    stand_ins.write_stand_ins(base / "models", blocks=2)
     stand_ins.write_flux(base / "models" / "diffusion_models" / "deep.safetensors", 80, 70, width=128)
     with running_server(Environment(Path(sys.executable), real_host, base), base, base / "log", cpu=True) as server:
-        stand_ins.save_stand_ins(server)
+        stand_ins.save_stand_ins(server, ENCODER_LAYERS)
         with opened_interface(server, {"width": 1300, "height": 1200}) as interface:
             yield interface
 
@@ -101,7 +102,7 @@ def test_a_template_runs_reports_and_offers_its_files(interface, name):
     for vue in RENDERERS.values():
         interface.set_renderer(vue)
         interface.call("open", json.loads((FOLDER / f"{name}.json").read_text("utf-8")), f"{name} {vue}")
-        stand_ins.point_at_stand_ins(interface)
+        stand_ins.point_at_stand_ins(interface, ENCODER_LAYERS)
         interface.run()
         nodes = interface.call("nodes")
         reporting = [each for each in nodes if each["type"].startswith("QuantCore") and each["type"] not in SILENT]
