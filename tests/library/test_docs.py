@@ -1,9 +1,12 @@
 import re
 
 import pytest
+import torch
+from safetensors.torch import save_file
 from toy import DATA
 
 from quant_core import QUANT_METHODS
+from quant_core.cli import main
 
 DOCS = DATA.parent.parent / "docs"
 
@@ -15,6 +18,29 @@ def test_the_librarys_examples_run(page, tmp_path, monkeypatch, registry):
     assert examples
     for example in examples:
         exec(example, scope)
+
+
+def test_the_command_lines_examples_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    blocks = dict(re.findall(r"```(sh|text)\n(.*?)```", (DOCS / "command-line.md").read_text("utf-8"), re.DOTALL))
+    (tmp_path / "rules.txt").write_text(blocks["text"])
+    names = [f"blocks.{block}.{layer}.weight" for block in range(2) for layer in ("attn.qkv", "mlp")]
+    save_file({name: torch.randn(256, 256) for name in names}, "model.safetensors")
+    for line in blocks["sh"].splitlines():
+        assert main(line.split()[1:]) == 0, line
+    listed = re.findall(r"^(blocks\S+) +256 x 256 +comfyui: (\w+)", capsys.readouterr().out, re.MULTILINE)
+    assert dict(listed) == {"blocks.1.attn.qkv": "comfy_kitchen_int8_w8a8", "blocks.1.mlp": "fouroversix_nvfp4"}
+    assert (tmp_path / "converted" / "config.json").is_file()
+
+
+def test_links_lead_somewhere():
+    for page in [DOCS.parent / "README.md", *DOCS.glob("*.md")]:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / path.replace("%20", " ") if path else page
+            assert target.exists(), f"{page.name} links to {path}"
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles], page.name
 
 
 def test_every_method_is_in_the_manual():
