@@ -1,6 +1,6 @@
 """Kernels: how `x @ W.T` is computed on a device. A layout's kernels are tried in the order they were registered."""
 
-from . import bitsandbytes, comfy_kitchen, integer, stacked, torchao, triton_decoders
+from . import bitsandbytes, comfy_kitchen, grouped_integer, integer, stacked, torchao, triton_decoders
 from .choice import Kernel, describe_kernel, multiply, register_kernel
 from .product import linear
 
@@ -9,6 +9,7 @@ __all__ = [
     "bitsandbytes",
     "comfy_kitchen",
     "describe_kernel",
+    "grouped_integer",
     "integer",
     "linear",
     "multiply",

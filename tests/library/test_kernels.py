@@ -7,7 +7,7 @@ from toy import FORMATS, error, quantized_layer
 
 from quant_core import QUANT_METHODS, QuantError
 from quant_core.checkpoint import open_checkpoint
-from quant_core.kernels import choice, decoded, describe_kernel, integer, multiply
+from quant_core.kernels import choice, decoded, describe_kernel, grouped_integer, integer, multiply
 from quant_core.kernels import comfy_kitchen as kitchen
 from quant_core.layouts import codes, decode
 from quant_core.layouts.slabs import slabs
@@ -106,6 +106,23 @@ def test_the_gpu_calls_are_right_on_comfy_kitchens_reference_backend(method, pro
     layer, x = quantized_layer(method, nn.Linear(256, 96)), torch.randn(21, 256)
     expected = nn.functional.linear(x, layer.weight.dequantize(), layer.bias)
     assert error(product(x, unwrap(layer.weight), layer.bias), expected) < tolerance
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("group", "tokens"), [(32, 1), (128, 70), (256, 9)])
+def test_the_grouped_integer_product_is_torchaos_8da4w(group, tokens, dtype, monkeypatch):
+    from torchao.quantization.utils import per_token_dynamic_quant
+
+    for name, value in {"_TOKENS": 32, "_ROWS": 64, "cpu_lacks": lambda: None}.items():
+        monkeypatch.setattr(grouped_integer, name, value)
+    monkeypatch.setattr(decoded, "_SLAB_VALUES", 1)
+    layer = quantized_layer("torchao_8da4w", nn.Linear(512, 150), group_size=group)
+    weight, x = unwrap(layer.weight), (torch.randn(tokens, 512) * 3 + torch.randn(tokens, 1) * 9).to(dtype)
+    x[1:2] = 0
+    rounded = per_token_dynamic_quant(x.float(), eps=torch.finfo(torch.float32).eps)
+    expected = nn.functional.linear(rounded, decode(weight), layer.bias)
+    assert describe_kernel(weight, CPU, dtype) == "grouped integer product"
+    assert error(multiply(x, weight, layer.bias).float(), expected) < max(1e-5, torch.finfo(dtype).eps)
 
 
 def large_weight(source):
