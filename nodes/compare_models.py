@@ -7,6 +7,7 @@ from comfy_api.latest import io
 from . import inputs
 from .host.compare import compare
 from .host.sampling import Sampling
+from .panel import comparison_ui
 
 
 class CompareModels(io.ComfyNode):
@@ -15,6 +16,7 @@ class CompareModels(io.ComfyNode):
         return io.Schema(
             node_id="QuantCoreCompareModels",
             display_name="Compare Models",
+            search_aliases=["psnr", "side by side", "quality loss", "before and after"],
             category=inputs.CATEGORY,
             description="Samples two models from the same seed, and shows what the second costs and saves.",
             inputs=[
@@ -35,4 +37,4 @@ class CompareModels(io.ComfyNode):
     @classmethod
     def execute(cls, reference: Any, model: Any, vae: Any = None, **sampling: Any) -> io.NodeOutput:
         comparison = compare(reference, model, Sampling(**sampling), vae)
-        return io.NodeOutput(str(comparison), comparison.sheet(), ui={"text": [str(comparison)]})
+        return io.NodeOutput(str(comparison), comparison.sheet(), ui=comparison_ui(comparison))

@@ -17,6 +17,7 @@ class FitToMemory(io.ComfyNode):
         return io.Schema(
             node_id="QuantCoreFitToMemory",
             display_name="Fit to Memory",
+            search_aliases=["fit vram", "size budget", "target size", "automatic mixed precision"],
             category=inputs.CATEGORY,
             description="Chooses each layer's precision to fit a size with the least harm to the model's output.",
             inputs=[

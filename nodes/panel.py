@@ -10,6 +10,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from quant_core.comparison import Comparison
 from quant_core.report import Report, Row, format_size
 
 from .layer_map import layer_map, layer_rules
@@ -62,8 +63,25 @@ def report_ui(report: Report) -> dict[str, list[str]]:
         "layers": list(map(_layer, report.rows, layer_rules(names))),
         **layer_map(names),
     }
+    return _ui(str(report), drawn)
+
+
+def comparison_ui(comparison: Comparison) -> dict[str, list[str]]:
+    before, after, psnr = comparison.reference, comparison.model, comparison.psnr
+    share = f"{after.size / before.size:.0%} of {format_size(before.size)}"
+    seconds, against = f"{after.seconds_per_step:.3g} s", f"against {before.seconds_per_step:.3g} s"
+    likeness = (f"{psnr:.1f} dB", "higher is closer") if math.isfinite(psnr) else ("Infinite", "the same picture")
+    tiles = [
+        _tile("Size", format_size(after.size), share, "The memory that the weights take, against the reference."),
+        _tile("Time per step", seconds, against, "The model's against the reference's, without loading."),
+        _tile("PSNR", *likeness, "How alike the two pictures are. 6 dB more is half the difference."),
+    ]
+    return _ui(str(comparison), {"tiles": tiles})
+
+
+def _ui(text: str, drawn: dict[str, Any]) -> dict[str, list[str]]:
     # As a string, because ComfyUI's queue counts every dictionary in a node's output as a file that it made.
-    return {"text": [str(report)], "quant_core_report": [json.dumps(drawn)]}
+    return {"text": [text], "quant_core_report": [json.dumps(drawn)]}
 
 
 def with_report(value: Any, report: Report) -> io.NodeOutput:

@@ -17,6 +17,7 @@ FORWARDED = {
     "test": ("-m", "pytest"),
     "bench": (str(REPOSITORY / "benchmarks" / "run.py"),),
     "templates": (str(REPOSITORY / "scripts" / "make_templates.py"),),
+    "screenshots": (str(REPOSITORY / "scripts" / "make_screenshots.py"),),
 }
 
 
@@ -31,6 +32,7 @@ def build_parser() -> argparse.ArgumentParser:
     commands.add_parser("drift", help="run the library's tests against the newest comfy-kitchen")
     commands.add_parser("lint", help="run ruff, mypy and deno's linter")
     commands.add_parser("templates", help="make the templates and their thumbnails in the real interface")
+    commands.add_parser("screenshots", help="take the manual's pictures of the interface")
     commands.add_parser("bench", help="run the benchmarks; further arguments go to benchmarks/run.py")
     commands.add_parser("setup", help="only install, and print where everything is")
     return parser

@@ -13,7 +13,7 @@ from devtools import REPOSITORY, say
 from devtools.environment import Environment, state_folder
 from devtools.server import running_server
 from interface.browser import Interface, opened_interface
-from interface.stand_ins import point_at_stand_ins, save_stand_ins, write_stand_ins
+from interface.stand_ins import point_at_stand_ins, save_stand_ins, use_host, write_stand_ins
 from interface.stored import store_new_nodes
 from interface.templates import TEMPLATES
 from PIL import Image, ImageOps
@@ -47,7 +47,7 @@ def main() -> None:
     if unknown := [name for name in names if name not in TEMPLATES]:
         parser.error(f"there is no template {unknown[0]!r}. They are: {'; '.join(TEMPLATES)}")
     environment = Environment(Path(sys.executable), Path(os.environ["COMFYUI_ROOT"]), state_folder())
-    sys.path.insert(0, str(environment.host))
+    use_host(environment.host)
     FOLDER.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as temporary:
         base = Path(temporary)

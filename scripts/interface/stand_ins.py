@@ -4,6 +4,7 @@ The demo's own model has no text encoder and no VAE, so running a template on it
 """
 
 import json
+import sys
 from pathlib import Path
 
 import torch
@@ -16,6 +17,7 @@ from .browser import Interface
 
 MODEL, ENCODER, VAE = "small_flux.safetensors", "clip_l.safetensors", "tiny_vae.safetensors"
 _TEXT_WIDTH = 768
+_FITTED_SHARE = 0.48
 _CALIBRATION = "calibrations/calibration"
 # What a user would change in a template for these files: some values wherever they are, and some widgets by name.
 _REPLACED: dict[object, object] = {
@@ -27,6 +29,14 @@ _REPLACED: dict[object, object] = {
     "layers.*.feed_forward": "*_mlp",
 }
 _SET = {"width": 64, "height": 64, "steps": 2}
+
+
+def use_host(host: Path) -> None:
+    """Call this first: the files are made from ComfyUI's own classes."""
+    sys.path.insert(0, str(host))
+    import comfy.cli_args
+
+    comfy.cli_args.args.cpu = True
 
 
 def _write(module: torch.nn.Module, path: Path) -> None:
@@ -56,10 +66,6 @@ def write_flux(path: Path, double_blocks: int, single_blocks: int, width: int = 
 
 
 def write_stand_ins(models: Path, blocks: int) -> None:
-    """ComfyUI has to be on the import path."""
-    import comfy.cli_args
-
-    comfy.cli_args.args.cpu = True
     import comfy.clip_model
     import comfy.ops
     import comfy.taesd.taesd
@@ -94,4 +100,7 @@ def point_at_stand_ins(interface: Interface, encoder_layers: str = "") -> None:
         values |= {name: value for name, value in _SET.items() if name in node["values"]}
         if node["type"] == "QuantCoreQuantizeTextEncoder":
             values["target_modules"] = encoder_layers
+        if node["type"] == "QuantCoreFitToMemory":
+            model = interface.server.base / "models" / "diffusion_models" / MODEL
+            values["size_gb"] = round(_FITTED_SHARE * model.stat().st_size / 2**30, 6)
         interface.call("setValues", node["id"], values)

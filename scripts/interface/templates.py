@@ -3,6 +3,8 @@
 from .graphs import MODEL as MODEL_FILE
 from .graphs import (
     PANEL_WIDTH,
+    SAMPLER,
+    SCENE,
     Column,
     calibrate,
     calibration_prompt,
@@ -19,6 +21,7 @@ from .graphs import (
 
 FOUR_BITS = "fouroversix_nvfp4"
 SAVED = "quantized_00001_.safetensors"
+_SAMPLING = SCENE | SAMPLER
 _FILES = """
 
 **Files.** This is set up for [Z-Image Turbo](https://huggingface.co/Comfy-Org/z_image_turbo). For another model, choose
@@ -181,6 +184,45 @@ Load and Quantize then makes the calibrated model one layer at a time. A calibra
         {"calibration": ours("LoadCalibration", calibration_name="calibration_00001_.safetensors")},
         {"quantize": ours("LoadAndQuantize", model_name=MODEL_FILE, method=FOUR_BITS, calibration=["calibration", 0])},
         *generate("quantize"),
+    ],
+    "Calibrate and fit": [
+        note(
+            """## The best model of a given size
+
+Set **size_gb** to what the weights may take. Choose less than your card has, since sampling needs room too.
+
+Calibrate samples once and measures how much each layer matters. Fit to Memory then gives more bits to those that matter
+most, and Quantize Model's map shows what each one got.
+
+Calibrate has a prompt of its own, so that editing yours does not calibrate again. A new size does not either."""
+            + _FILES
+        ),
+        loaders(),
+        prompt() | calibration_prompt(),
+        {"calibrate": calibrate()},
+        {"fit": ours("FitToMemory", calibration=["calibrate", 0], size_gb=4.5)},
+        {"quantize": ours("QuantizeModel", model=["model", 0], rules=["fit", 0], calibration=["calibrate", 0])},
+        *generate("quantize"),
+    ],
+    "Compare with the original": [
+        note(
+            """## See what a method costs
+
+Press **Run**. Compare Models samples the float model and the quantized one from the same seed. The picture shows the
+first, the second, and their difference.
+
+- **PSNR** says how alike the two are. Higher is closer.
+- **Time per step** says whether the method is faster on this machine.
+- **Worst layers** are those to give more bits, with Mixed Quant Rules.
+
+Then choose another **method**, and run again."""
+            + _FILES
+        ),
+        loaders(),
+        prompt(),
+        {"quantize": ours("QuantizeModel", model=["model", 0])},
+        {"compare": ours("CompareModels", reference=["model", 0], model=["quantize", 0], vae=["vae", 0], **_SAMPLING)},
+        {"picture": node("SaveImage", (900, 420), images=["compare", 1], filename_prefix="quant_core_comparison")},
     ],
     "Calibrate the text encoder": [
         note(

@@ -83,6 +83,7 @@ def test_the_command_line_quantizes_outside_the_checkout(repository, random_flux
     assert 0 < (after - before).norm() / before.norm() < 0.02
 
 
+@pytest.mark.slow
 def test_manager_installs_the_pack_into_a_clean_host_and_leaves_torch(repository, real_host, random_flux, tmp_path):
     python, host = environment_without(BEYOND_THE_HOST, tmp_path), tmp_path / "ComfyUI"
     users_own = {"custom_nodes", "models", "input", "output", "user", ".git"}

@@ -30,6 +30,7 @@ HOSTS_OWN = re.compile(
     r"|404 .*/en\.md"  # A help page is first looked for in the user's language.
     r"|^ComfyApp graph accessed before initialization .*/assets/"  # At every start, also without this pack.
 )
+USUAL = {"Save and reload, step 1", "Calibrate and fit", "Compare with the original"}
 SILENT = {"QuantCoreMixedQuantRules", "QuantCoreDequantizeOnce", "QuantCoreDiskCache"}
 
 if not find_chromium() and not os.environ.get("QUANT_CORE_REQUIRE_BROWSER"):
@@ -40,6 +41,7 @@ expect.set_options(timeout=30_000)
 @pytest.fixture(scope="module")
 def opened(real_host, tmp_path_factory):
     base = tmp_path_factory.mktemp("interface")
+    stand_ins.use_host(real_host)
     stand_ins.write_stand_ins(base / "models", blocks=2)
     stand_ins.write_flux(base / "models" / "diffusion_models" / "deep.safetensors", 80, 70, width=128)
     with running_server(Environment(Path(sys.executable), real_host, base), base, base / "log", cpu=True) as server:
@@ -96,7 +98,9 @@ def test_the_gallery_lists_every_template_with_its_thumbnail_and_opens_one(inter
     page.wait_for_function("app.rootGraph.nodes.some((node) => node.type === 'QuantCoreQuantizeModel')")
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize(
+    "name", [name if name in USUAL else pytest.param(name, marks=pytest.mark.slow) for name in TEMPLATES]
+)
 def test_a_template_runs_reports_and_offers_its_files(interface, name):
     # In one test, so that the second renderer is served from ComfyUI's cache.
     for vue in RENDERERS.values():

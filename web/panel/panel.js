@@ -57,13 +57,17 @@ function mapViews(report, text) {
 }
 
 function reportParts(report, text) {
+  const tiles = make("div", { class: "qc-tiles" }, ...report.tiles.map(tile));
+  if (!report.layers?.length) {
+    const { parts, height } = textParts(text, []);
+    return { parts: [tiles, ...parts], height: 65 + height };
+  }
   const notes = [
     ...report.warnings.map((warning) => make("li", { class: "qc-warning" }, `Warning: ${warning}`)),
     ...report.facts.map((fact) => make("li", {}, fact)),
   ];
   const notesHeight = Math.min(heightOf(notes.map((note) => note.textContent)), 8 * LINE_HEIGHT);
-  const { parts, height } = report.layers.length ? mapViews(report, text) : { parts: [], height: 0 };
-  const tiles = make("div", { class: "qc-tiles" }, ...report.tiles.map(tile));
+  const { parts, height } = mapViews(report, text);
   return { parts: [tiles, make("ul", { class: "qc-notes" }, ...notes), ...parts], height: 75 + notesHeight + height };
 }
 

@@ -1,0 +1,86 @@
+"""Take the manual's pictures of the interface, from real runs."""
+
+import argparse
+import io
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from devtools import REPOSITORY, say
+from devtools.demo_scene import DEMO_MODEL_SIZE, trained_model
+from devtools.environment import Environment, state_folder
+from devtools.files import link_file
+from devtools.server import running_server
+from interface import stand_ins
+from interface.browser import Interface, opened_interface
+from interface.graphs import SAMPLER, SCENE, node, ours
+from PIL import Image
+
+FOLDER = REPOSITORY / "docs" / "images"
+DEMO_MODEL = "demo_flux.safetensors"
+
+
+def _write(picture: bytes, name: str) -> None:
+    with Image.open(io.BytesIO(picture)) as image:
+        image.convert("RGB").save(FOLDER / name, optimize=True)
+    say(f"Wrote {FOLDER / name}")
+
+
+def workflow_picture(interface: Interface) -> bytes:
+    """The demo's model, quantized and sampled. The demo's stand-ins for a prompt and a VAE are out of the frame."""
+    sampler = SAMPLER | {"steps": 4, "sampler_name": "euler", "control_after_generate": "fixed"}
+    columns = [
+        {
+            "positive": node("QuantCoreDemoPrompt", model=["model", 0]),
+            "negative": node("ConditioningZeroOut", conditioning=["positive", 0]),
+            "latent": node("EmptyLatentImage", width=DEMO_MODEL_SIZE, height=DEMO_MODEL_SIZE, batch_size=4),
+        },
+        {"model": node("UNETLoader", unet_name=DEMO_MODEL), "sampler": node("KSampler", **SCENE, **sampler)},
+        {"quantize": ours("QuantizeModel", model=["model", 0])},
+        {
+            "decode": node("QuantCoreDemoDecode", model=["model", 0], samples=["sampler", 0]),
+            "picture": node("PreviewImage", (400, 430), images=["decode", 0]),
+        },
+    ]
+    columns[1]["sampler"]["inputs"]["model"] = ["quantize", 0]
+    ids = interface.call("build", columns)
+    interface.run()
+    return interface.picture([ids[key] for key in ("model", "sampler", "quantize", "decode", "picture")])
+
+
+def panel_picture(interface: Interface) -> bytes:
+    """A model with as many blocks as Flux.1, under two methods."""
+    interface.set_renderer(vue=True)
+    interface.set_theme("light")
+    rules = ours("MixedQuantRules", target_modules="*_mlp", method="fouroversix_nvfp4")
+    columns = [
+        {"model": node("UNETLoader", unet_name=stand_ins.MODEL), "rules": rules},
+        {"quantize": ours("QuantizeModel", model=["model", 0], rules=["rules", 0])},
+        {"text": node("PreviewAny", source=["quantize", 1])},
+    ]
+    number = interface.call("build", columns)["quantize"]
+    interface.run()
+    interface.panel(number).get_by_role("button", name="Error").click()
+    return interface.picture([number])
+
+
+def main() -> None:
+    argparse.ArgumentParser(prog="dev.py screenshots", description=__doc__).parse_args()
+    environment = Environment(Path(sys.executable), Path(os.environ["COMFYUI_ROOT"]), state_folder())
+    stand_ins.use_host(environment.host)
+    with tempfile.TemporaryDirectory() as temporary:
+        base = Path(temporary)
+        models = base / "models" / "diffusion_models"
+        stand_ins.write_flux(models / stand_ins.MODEL, 19, 38)
+        link_file(models / DEMO_MODEL, trained_model(environment))
+        with (
+            running_server(environment, base, base / "server.log", cpu=True) as server,
+            opened_interface(server, {"width": 2200, "height": 1400}) as interface,
+        ):
+            _write(workflow_picture(interface), "interface.png")
+            _write(panel_picture(interface), "panel.png")
+
+
+if __name__ == "__main__":
+    main()
