@@ -9,7 +9,7 @@ from pathlib import Path
 import comfy_host
 import torch
 
-PARTS = ("layer", "block", "packing", "lora")
+PARTS = ("layer", "block", "packing", "lora", "startup")
 LONG_PARTS = ("file",)
 
 
@@ -51,6 +51,8 @@ def main() -> None:
         module("packing").packing_cost(methods, device, rounds)
     if "lora" in parts:
         module("block").lora_cost(device, dtype, tokens, rounds)
+    if "startup" in parts:
+        module("startup").startup_cost(rounds)
     if "file" in parts:
         module("large_file").large_file(device)
 
