@@ -27,7 +27,7 @@ class FitToMemory(io.ComfyNode):
                     default=8.0,
                     min=0.0,
                     max=4096.0,
-                    step=0.1,
+                    step=0.001,  # The interface rounds what is typed to this many decimals.
                     round=0.000001,
                     tooltip="The most that the weights may take, in GiB. Sampling needs room on the card beside them.",
                 ),
