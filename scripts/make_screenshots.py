@@ -28,25 +28,26 @@ def _write(picture: bytes, name: str) -> None:
 
 
 def workflow_picture(interface: Interface) -> bytes:
-    """The demo's model, quantized and sampled. The demo's stand-ins for a prompt and a VAE are out of the frame."""
+    """The demo's model, quantized and sampled."""
     sampler = SAMPLER | {"steps": 4, "sampler_name": "euler", "control_after_generate": "fixed"}
     columns = [
+        {"model": node("UNETLoader", unet_name=DEMO_MODEL)},
+        {"quantize": ours("QuantizeModel", model=["model", 0])},
         {
-            "positive": node("QuantCoreDemoPrompt", model=["model", 0]),
+            "sampler": node("KSampler", model=["quantize", 0], **SCENE, **sampler),
+            "positive": node("QuantCoreDemoPrompt", model=["quantize", 0]),
             "negative": node("ConditioningZeroOut", conditioning=["positive", 0]),
             "latent": node("EmptyLatentImage", width=DEMO_MODEL_SIZE, height=DEMO_MODEL_SIZE, batch_size=4),
         },
-        {"model": node("UNETLoader", unet_name=DEMO_MODEL), "sampler": node("KSampler", **SCENE, **sampler)},
-        {"quantize": ours("QuantizeModel", model=["model", 0])},
         {
-            "decode": node("QuantCoreDemoDecode", model=["model", 0], samples=["sampler", 0]),
-            "picture": node("PreviewImage", (400, 430), images=["decode", 0]),
+            "decode": node("QuantCoreDemoDecode", (520, 0), model=["quantize", 0], samples=["sampler", 0]),
+            "larger": node("ImageScaleBy", (520, 0), image=["decode", 0], scale_by=4),
+            "picture": node("PreviewImage", (520, 570), images=["larger", 0]),
         },
     ]
-    columns[1]["sampler"]["inputs"]["model"] = ["quantize", 0]
-    ids = interface.call("build", columns)
+    interface.call("build", columns)
     interface.run()
-    return interface.picture([ids[key] for key in ("model", "sampler", "quantize", "decode", "picture")])
+    return interface.picture()
 
 
 def panel_picture(interface: Interface) -> bytes:
@@ -76,7 +77,7 @@ def main() -> None:
         link_file(models / DEMO_MODEL, trained_model(environment))
         with (
             running_server(environment, base, base / "server.log", cpu=True) as server,
-            opened_interface(server, {"width": 2200, "height": 1400}) as interface,
+            opened_interface(server, {"width": 2300, "height": 1400}) as interface,
         ):
             _write(workflow_picture(interface), "interface.png")
             _write(panel_picture(interface), "panel.png")

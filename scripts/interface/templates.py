@@ -152,10 +152,10 @@ It saves memory, not time. You can use it together with Quantize Model."""
         note(
             """## A better picture at the same size
 
-Calibrate samples once with the float model and notes what each layer sees. Quantize Model then rounds so as to keep each
-layer's output. That takes longer, and helps most at 4 bits.
+Calibrate samples once with the float model and notes what each layer sees. Quantize Model then rounds so as to keep
+each layer's output. That takes longer, and helps most at 4 bits.
 
-Calibrate has a prompt of its own, so that editing yours does not calibrate again. Make it like those that you work with.
+Calibrate has a prompt of its own, so that editing yours does not calibrate again. Make it like your usual ones.
 
 The report shows a larger weight error than without. That is expected: it is the picture that gets closer.
 
@@ -173,8 +173,8 @@ The calibration is saved for the template *Reuse a calibration*."""
         note(
             """## Calibrated, without the float model
 
-Run *Calibrate and save* once, or take its file from a larger machine and put it in `models/calibrations`. Press **R** to
-refresh the list, and choose the file in Load Calibration.
+Run *Calibrate and save* once, or take its file from a larger machine and put it in `models/calibrations`. Press **R**
+to refresh the list, and choose the file in Load Calibration.
 
 Load and Quantize then makes the calibrated model one layer at a time. A calibration of another model is refused."""
             + _FILES
