@@ -24,7 +24,7 @@ _PROMPTS = Path(__file__).with_name("quality_prompts")
 _PROSE_SENTENCES = 32
 
 
-@dataclass(frozen=True)
+@dataclass
 class Point:
     label: str
     bits: float

@@ -16,6 +16,7 @@ from devtools.lint import lint
 FORWARDED = {
     "test": ("-m", "pytest"),
     "bench": (str(REPOSITORY / "benchmarks" / "run.py"),),
+    "quality": (str(REPOSITORY / "benchmarks" / "quality.py"),),
     "templates": (str(REPOSITORY / "scripts" / "make_templates.py"),),
     "screenshots": (str(REPOSITORY / "scripts" / "make_screenshots.py"),),
 }
@@ -34,6 +35,7 @@ def build_parser() -> argparse.ArgumentParser:
     commands.add_parser("templates", help="make the templates and their thumbnails in the real interface")
     commands.add_parser("screenshots", help="take the manual's pictures of the interface")
     commands.add_parser("bench", help="run the benchmarks; further arguments go to benchmarks/run.py")
+    commands.add_parser("quality", help="measure quality against size; further arguments go to benchmarks/quality.py")
     commands.add_parser("setup", help="only install, and print where everything is")
     return parser
 
