@@ -8,7 +8,6 @@ from typing import Any
 import comfy.ldm.modules.attention
 import comfy.model_management
 import comfy.ops
-from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 
 from quant_core.calibration import Calibration, LayerRecord, Recorder
@@ -16,12 +15,10 @@ from quant_core.calibration.record import sample_rows, spread
 from quant_core.calibration.recorder import PROBES
 from quant_core.cancel import cancellable
 from quant_core.errors import QuantError
-from quant_core.tensor import true_bytes
 
-from .adapters import merged_dtype, merged_shape
+from .budget import tensor_sizes
 from .describe import candidates
 from .detection import root_of
-from .patcher import compute_dtype
 from .progress import progress
 from .quantize import preset_of, survey
 from .sampling import Sampling, step_of
@@ -33,13 +30,8 @@ _PROMPTS_PROBED = 8
 
 def _blank(patcher: Any) -> Calibration:
     """The model as Quantize Model would see it."""
-    found, dtype = survey(patcher), compute_dtype(patcher)
-    sizes = {}
-    for key, tensor in found.tree.model.state_dict().items():
-        sizes[key] = true_bytes(tensor)
-        if key in patcher.patches and not isinstance(tensor, QuantizedTensor):  # Merging may widen it.
-            shape = merged_shape(key, tensor, patcher.patches[key])
-            sizes[key] = math.prod(shape) * merged_dtype(tensor, dtype).itemsize
+    found = survey(patcher)
+    sizes = tensor_sizes(patcher, found.tree)
     records, size = {}, sum(sizes.values())
     for layer in found.layers:
         own, weight = sizes.get(found.keys[layer.name], 0), found.modules[layer.name].weight

@@ -28,6 +28,7 @@ from quant_core.report import Report
 from quant_core.tensor import as_parameter, is_packed, to_float, unwrap, wrap
 
 from .adapters import Patch, merged, merged_dtype, merged_shape
+from .budget import check_budget
 from .describe import candidates, describe
 from .detection import root_of, source_metadata, widths_read
 from .layers import PackedLinear, float_layer, packed_layer
@@ -180,6 +181,7 @@ def quantize(
 
     work = [decision for decision in plan.decisions if decision.backend]
     records = {} if calibration is None else _records(calibration, [decision.layer for decision in work], modules)
+    check_budget(patcher, tree, {keys[decision.layer.name]: decision for decision in work}, rules)
     leave_the_file(tree.model, [modules[decision.layer.name] for decision in work])
     uses = []
     outcomes: dict[str, dict[str, Any]] = {d.layer.name: {"note": d.reason} for d in plan.decisions}

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from ..backends import PackedBackend
-from ..calibration import Calibration, LayerRecord
+from ..calibration import Calibration
 from ..calibration.effect import rounding_noise
 from ..calibration.record import SAMPLE_ROWS
 from ..config import MixedQuantizeConfig, QuantizeConfig
@@ -95,12 +95,15 @@ def exact_patterns(names: Sequence[str]) -> list[str]:
     return [f"re:{re.escape(head)}{number}{re.escape(tail)}" for (head, tail), number in numbers.items()]
 
 
-def _size(record: LayerRecord, decision: Decision) -> int:
-    """Some scales take the weight's dtype. That of an fp8 source is not known, so the widest is counted."""
+def planned_bytes(decision: Decision, size: int) -> int:
+    """Of a weight that takes `size` now.
+
+    Some scales take the weight's dtype. That of an fp8 source is not known, so the widest is counted.
+    """
     if decision.backend is None:
-        return record.size
-    is_half = record.size == 2 * math.prod(record.layer.shape)
-    return decision.backend.weight_bytes(record.layer.shape, torch.bfloat16 if is_half else torch.float32)
+        return size
+    is_half = size == 2 * math.prod(decision.layer.shape)
+    return decision.backend.weight_bytes(decision.layer.shape, torch.bfloat16 if is_half else torch.float32)
 
 
 def _menu(
@@ -116,13 +119,13 @@ def _menu(
     menu, fixed = {}, calibration.size
     for record, decisions in zip(calibration.layers.values(), zip(*plans, strict=True), strict=True):
         if decisions[0].claimed:
-            fixed += _size(record, decisions[0]) - record.size
+            fixed += planned_bytes(decisions[0], record.size) - record.size
         elif any(decision.backend for decision in decisions):
             fixed -= record.size
             menu[record.layer.name] = [Choice(Rule(KEEP), record.size)] + [
-                Choice(rule if rule.method == decision.method else Rule(decision.method), _size(record, decision))
-                for rule, decision in zip(formats, decisions, strict=True)
-                if decision.backend
+                Choice(rule if rule.method == d.method else Rule(d.method), planned_bytes(d, record.size))
+                for rule, d in zip(formats, decisions, strict=True)
+                if d.backend
             ]
     return menu, fixed
 
@@ -152,12 +155,12 @@ def _with_effect(
     return replace(choice, effect=sensitivity * rounding_noise(calibration, name, backend.config, device))
 
 
-def _rules(chosen: Mapping[str, Choice]) -> list[Rule]:
+def _rules(chosen: Mapping[str, Choice], budget: int) -> list[Rule]:
     distinct = {_heading(choice.rule): choice.rule for choice in chosen.values()}
     rules = []
     for heading, rule in sorted(distinct.items()):
         patterns = exact_patterns([name for name, choice in chosen.items() if _heading(choice.rule) == heading])
-        rules.append(replace(rule, targets=Names.parse("\n".join(patterns)), fitted=True))
+        rules.append(replace(rule, targets=Names.parse("\n".join(patterns)), fitted=True, budget=budget))
     return rules
 
 
@@ -214,5 +217,5 @@ def fit_to_memory(
         warnings.append(f"the effect of {some(unmeasured)} was not measured, and is taken to be the median.")
     if any(record.layer.is_quantized and not record.layer.is_fp8 for record in calibration.layers.values()):
         warnings.append("the calibrated model was already quantized. Use these rules on its float source.")
-    size, new = fixed + sum(choice.size for choice in chosen.values()), _rules(chosen)
+    size, new = fixed + sum(choice.size for choice in chosen.values()), _rules(chosen, budget)
     return Fit((*rules, *new), size, chosen, _report(size, budget, chosen, new, warnings))

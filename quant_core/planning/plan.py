@@ -37,6 +37,8 @@ class Rule:
     excludes: Names = field(default_factory=Names)
     fitted: bool = False
     """Made by Fit to Memory. Such rules may keep every layer, since a model may fit as it is."""
+    budget: int = 0
+    """The bytes that Fit to Memory promised not to exceed."""
 
     def backend(self) -> QuantBackend | None:
         """None for `keep`. Raises for an unknown method or option."""

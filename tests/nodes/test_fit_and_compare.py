@@ -54,6 +54,20 @@ def test_the_budget_holds_for_an_fp8_source_with_a_lora_and_rules(flux):
     assert 0.95 * (4 << 20) < model.model_size() <= 4 << 20 and "img_mlp\\.0" not in report
 
 
+def test_rules_are_refused_for_a_model_that_they_would_leave_over_budget(flux):
+    method = {"method": FOUR_BITS}
+    narrow = host.load_stock("flux.safetensors", "fp8_e4m3fn")
+    rules, _ = fit(host.calibrate(narrow), 4 << 20)
+    with pytest.raises(QuantError, match=r"these rules for 4\.00 MiB, but this model would take"):
+        host.run("LoadAndQuantize", model_name="flux.safetensors", method=method, rules=rules)
+    stand_in, budget = host.quantize(flux), host.quantize(flux, FOUR_BITS).model_size() + 500_000
+    rules, _ = fit(host.calibrate(stand_in), budget)
+    model = host.run("LoadAndQuantize", model_name="flux.safetensors", method=method, rules=rules)[0]
+    assert 0.95 * budget < model.model_size() <= budget
+    with pytest.raises(QuantError, match="quantized already"):
+        host.quantize(stand_in, rules=rules)
+
+
 def test_the_comparison_agrees_with_ksampler(flux):
     model = host.quantize(flux, rules=host.rules(("img_mlp.2", FOUR_BITS)))
     report, sheet = compare(flux, model, steps=3)
