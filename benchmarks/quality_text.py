@@ -44,10 +44,10 @@ def _prose() -> list[str]:
 
 
 def _encode(clip: Any, texts: Sequence[str]) -> Tensor:
-    """As one batch. The encoder masks its padding and gives zeros for it, so the padding that all share is cut."""
+    """As one batch. The encoder masks its padding and gives zeros for it."""
     rows = [clip.tokenize(text)["t5base"][0] for text in texts]
-    longest = max(sum(token != 0 for token, _ in row) for row in rows)
-    return clip.encode_from_tokens({"t5base": [row[:longest] for row in rows]}).double()
+    longest = max(map(len, rows))
+    return clip.encode_from_tokens({"t5base": [row + [(0, 1.0)] * (longest - len(row)) for row in rows]}).double()
 
 
 def _linears(clip: Any) -> dict[str, Tensor]:
@@ -60,6 +60,7 @@ class Encoder:
         self._nodes, self._sd = nodes, importlib.import_module("comfy.sd")
         self._file = hf_hub_download(MODEL, "model.safetensors")
         self._clip = self._sd.load_clip([self._file], clip_type=self._sd.CLIPType.STABLE_AUDIO)
+        self._clip.set_tokenizer_option("t5base_min_length", 1)  # Padding is masked, and would only cost time.
         self._weights = _linears(self._clip)
         self._count = sum(weight.numel() for weight in self._weights.values())
         self._texts = (_prompts("test"), _prose())
@@ -94,6 +95,7 @@ class Encoder:
             values = torch.from_numpy(gguf.dequantize(blocks, gguf.GGMLQuantizationType.Q4_0))
             state[f"{name.partition('transformer.')[2]}.weight"], size = values, size + blocks.nbytes
         clip = self._sd.load_text_encoder_state_dicts([state], clip_type=self._sd.CLIPType.STABLE_AUDIO)
+        clip.tokenizer_options = self._clip.tokenizer_options
         return self._point("GGUF Q4_0", clip, size)
 
     def _from_both_ends(self) -> Iterator[str]:

@@ -24,7 +24,7 @@ from .quantize import preset_of, survey
 from .sampling import Sampling, step_of
 from .text_encoders import encoders_of
 
-_PROMPTS_PROBED = 8
+_PROMPTS_PROBED = 16
 """More than for pictures, as a prompt has few tokens."""
 
 

@@ -18,7 +18,7 @@ from ..report import format_size
 from ..solvers.error_feedback import Inputs
 from ..tensor import true_bytes
 from .record import SAMPLE_ROWS, Calibration, LayerRecord, sample_rows, spread
-from .sensitivity import WeightAccess, measure_sensitivity, own_weight
+from .sensitivity import WeightAccess, measure_sensitivity, own_weight, without_outliers
 
 MEMORY = 7 << 30
 PROBES = 4
@@ -55,6 +55,7 @@ class Recorder:
         self._layers: Mapping[str, nn.Module] = {}
         self._paused = self._cannot_probe = False
         self._calls = 0
+        self._probes: list[dict[str, float]] = []
         shapes = {name: record.layer.shape for name, record in blank.layers.items() if record.rows is not None}
         self._sides = block_widths([shape[1] for shape in shapes.values()], memory)
         if earlier is not None:
@@ -118,14 +119,20 @@ class Recorder:
             logger.warning("Quant Core: %s", warning)
         finally:
             self._paused = False
-        for name, value in measured.items():
-            record = self._records[name]
-            self._records[name] = replace(record, sensitivity=record.sensitivity + value, probes=record.probes + 1)
+        for name in measured:
+            self._records[name] = replace(self._records[name], probes=self._records[name].probes + 1)
+        if measured:
+            self._probes.append(measured)
 
     def result(self, runs: int) -> Calibration:
         if not self._calls:
             raise QuantError("No layer saw any input. Give at least one prompt or batch, and at least one step.")
-        return replace(self._blank, layers=self._records, runs=self._runs + runs, warnings=tuple(self._warnings))
+        probes = without_outliers(self._probes)
+        records = {
+            name: replace(record, sensitivity=record.sensitivity + sum(probe.get(name, 0) for probe in probes))
+            for name, record in self._records.items()
+        }
+        return replace(self._blank, layers=records, runs=self._runs + runs, warnings=tuple(self._warnings))
 
 
 def _blank_record(name: str, layer: nn.Linear) -> LayerRecord:

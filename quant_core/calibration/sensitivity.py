@@ -6,7 +6,8 @@ independent, with a power in proportion to that of its row.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -21,6 +22,7 @@ from .replay import Replay, blocks_of, tensors_in
 
 WeightAccess = Callable[[Any, Tensor], AbstractContextManager[Tensor]]
 """Gives a layer's weight, on the device of the tensor, for as long as the context lasts."""
+_OUTLIER = 2
 
 
 def own_weight(layer: Any, like: Tensor) -> AbstractContextManager[Tensor]:
@@ -60,6 +62,18 @@ def _forward_through(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator
         del vars(module)["forward"]
         if own is not None:
             vars(module)["forward"] = own
+
+
+def without_outliers(probes: Sequence[Mapping[str, float]]) -> list[dict[str, float]]:
+    """Scale down each probe whose total is far above the median.
+
+    Now and then an input lies at a tipping point, such as a tie between two attention sinks. Its gradient is then a
+    hundred times the usual one, although the real harm levels off, and it alone would decide where the bytes go.
+    """
+    totals = [sum(probe.values()) for probe in probes]
+    most = _OUTLIER * statistics.median(totals) if totals else 0
+    shares = [most / total if total > most > 0 else 1 for total in totals]
+    return [{name: value * share for name, value in p.items()} for p, share in zip(probes, shares, strict=True)]
 
 
 def measure_sensitivity(

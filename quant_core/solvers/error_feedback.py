@@ -50,7 +50,10 @@ def regularized(inputs: Inputs, device: torch.device) -> Tensor:
     if covariance.shape[1] > 1 and (covariance.abs() >= 0.9999 * size[:, :, None] * size[:, None]).all():
         raise UnusableStatistics("its statistics are singular, as all its inputs were alike")
     shrinkage = min(0.5, 0.3 * math.sqrt(covariance.shape[1] / inputs.samples))
-    covariance.mul_(1 - shrinkage).diagonal(dim1=1, dim2=2).copy_(power + _DAMPING)
+    # A few inputs can hold most of the power. Measured by those, the damping would drown out all the others.
+    typical = power.median().clamp(min=_DAMPING)
+    evened = (power * typical).sqrt()
+    covariance.mul_(1 - shrinkage).diagonal(dim1=1, dim2=2).add_(shrinkage * evened + _DAMPING * evened.maximum(typical))
     return covariance
 
 
