@@ -18,7 +18,7 @@ NOISES = 16
 """For each subject."""
 _SHOWN = 4
 _SAMPLER = {"steps": 4, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple"}
-_VARIANTS = (
+_VARIANTS: tuple[tuple[str, str, dict[str, Any], bool], ...] = (
     ("ComfyUI's NVFP4", "comfy_kitchen_nvfp4", {}, False),
     ("Four-over-six", FOUR_BITS, {}, False),
     ("Scale search", FOUR_BITS, {"scale_search": True}, False),

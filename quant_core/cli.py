@@ -67,8 +67,8 @@ def _open_for(options: argparse.Namespace, outputs: Sequence[Path]) -> Opened:
 
 
 def _quantize(options: argparse.Namespace) -> None:
-    names = (Names.parse("\n".join(texts)) for texts in (options.target_modules, options.exclude_modules))
-    main_rule = Rule(options.method, parse_options(options.method, options.option), *names)
+    targets, excludes = (Names.parse("\n".join(texts)) for texts in (options.target_modules, options.exclude_modules))
+    main_rule = Rule(options.method, parse_options(options.method, options.option), targets, excludes)
     recipe = Recipe(main_rule, read_rules(options.rules) if options.rules else (), options.protect_sensitive)
     found = "cuda" if torch.cuda.is_available() else "cpu"
     device = usable(found if options.device == "auto" else options.device)

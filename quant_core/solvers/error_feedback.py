@@ -53,7 +53,8 @@ def regularized(inputs: Inputs, device: torch.device) -> Tensor:
     # A few inputs can hold most of the power. Measured by those, the damping would drown out all the others.
     typical = power.median().clamp(min=_DAMPING)
     evened = (power * typical).sqrt()
-    covariance.mul_(1 - shrinkage).diagonal(dim1=1, dim2=2).add_(shrinkage * evened + _DAMPING * evened.maximum(typical))
+    added = shrinkage * evened + _DAMPING * evened.maximum(typical)
+    covariance.mul_(1 - shrinkage).diagonal(dim1=1, dim2=2).add_(added)
     return covariance
 
 
