@@ -36,6 +36,10 @@ def _lacks_integers(device: torch.device) -> str | None:
     return None if native else "a card of the RTX 20 series or later, or a CPU with integer matrix instructions (VNNI)"
 
 
+def _lacks_integer_cpu(device: torch.device) -> str | None:
+    return None if device.type == "cpu" and cpu_lacks() is None else "to run on a CPU with VNNI"
+
+
 def _lacks_series(series: int, capability: tuple[int, int], device: torch.device) -> str | None:
     return lacks_capability(device, capability) and f"a card of the RTX {series} series or later"
 
@@ -49,6 +53,7 @@ FAST_WITH: dict[str, Callable[[torch.device], str | None]] = {
     "comfy_kitchen_int6_w6a8": _lacks_integers,
     "torchao_int8_w8a8": _lacks_integers,
     "bitsandbytes_int8": _lacks_integers,
+    "torchao_8da4w": _lacks_integer_cpu,
     "comfy_kitchen_fp8_w8a8": _FP8,
     "torchao_fp8_w8a8": _FP8,
     "comfy_kitchen_mxfp8": _MICROSCALED,

@@ -136,9 +136,10 @@ def test_a_saved_calibration_gives_the_librarys_weights(tmp_path, method, capsys
     calibration = calibrate(model, [torch.randn(300, 256) for _ in range(2)])
     save_calibration(calibration, saved)
     save_file(build().state_dict(), source)
-    assert quantize(source, "--calibration", saved) == 1 and "another model" in capsys.readouterr().err
+    options = ("--calibration", saved, "--method", method, "--no-protect-sensitive")
+    assert quantize(source, *options) == 1 and "another model" in capsys.readouterr().err
     save_file(model.state_dict(), source)
-    assert quantize(source, "--calibration", saved, "--method", method) == 0
+    assert quantize(source, *options) == 0
     assert "Calibration: 2 calibrated" in capsys.readouterr().out
     QuantizeConfig(method).quantize_model(model, calibration=calibration)
     written = dict(iter_dequantized(source.with_name("out.safetensors")))

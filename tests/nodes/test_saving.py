@@ -59,7 +59,7 @@ def test_the_header(flux, folder):
     assert metadata["by"] == "me" and header["format_version"] == 1 and len(header["layers"]) == 13
     assert header["layers"]["single_blocks.0.linear2"] == {
         "method": "fouroversix_nvfp4",
-        "options": {"scale_rule": "mae"},
+        "options": {"scale_rule": "mae", "scale_search": False},
         "shape": [256, 1280],
         "dtype": "float32",
     }

@@ -17,8 +17,12 @@ def test_the_workflow_of_format_version_1_runs_on_the_real_server(environment, t
         assert "kept by rule 1" in outputs["quantize"]["text"][0]
         with safe_open(server.path_of(outputs["save"]["files"][0]), "pt") as file:
             layers = json.loads(file.metadata()["quant_core"])["layers"]
-        assert layers["double_blocks.0.img_mlp.0"]["options"] == {"scale_rule": "mae"}
-        assert layers["double_blocks.0.txt_mlp.2"]["options"] == {"blocksize": 128, "compress_statistics": False}
+        options = [layers[f"double_blocks.0.{name}"]["options"] for name in ("img_mlp.0", "txt_mlp.2")]
+        unnamed = {"scale_search": False}  # An option that the workflow lacks must be off.
+        assert options == [
+            {"scale_rule": "mae", **unnamed},
+            {"blocksize": 128, "compress_statistics": False, **unnamed},
+        ]
 
         saved = server.path_of(outputs["save"]["files"][0])
         server.run(workflow)
