@@ -3,9 +3,10 @@
 import argparse
 import itertools
 import math
+import os
 import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -22,9 +23,12 @@ from .planning.rules_file import method_name, parse_options, read_rules
 from .quantize_file import Recipe, quantize_file
 from .registry import QUANT_METHODS, describe_quant_method
 from .report import format_size
+from .sources.folders import files_of
 from .sources.safetensors import read_only
 from .tensor import is_packed, true_bytes, unwrap
 from .terminal import ProgressBar, printable
+
+_ENDINGS = (".safetensors", ".sft")
 
 
 def _progress(total: int) -> Callable[[], None]:
@@ -53,16 +57,24 @@ def _inspect(options: argparse.Namespace) -> None:
     print(printable("\n".join(lines).rstrip()))
 
 
+def _is_among(path: Path, others: Iterable[Path]) -> bool:
+    """`new/../name` is `name` as soon as the folder `new` has been made for it."""
+    target = Path(os.path.realpath(path))
+    return target.exists() and any(other.exists() and target.samefile(other) for other in others)
+
+
 def _open_for(options: argparse.Namespace, outputs: Sequence[Path]) -> Opened:
     source: Path = options.input
+    inputs = [source, *files_of(source), *(source.iterdir() if source.is_dir() else ())]
     for path in outputs:
         if path.is_dir():
             raise QuantError(f"{path} is a folder. Give the name of a file.")
-        inside = source.is_dir() and path.parent.exists() and path.parent.samefile(source)
-        if path.exists() and (inside or (source.exists() and path.samefile(source))):
+        if _is_among(path, inputs):
             raise QuantError(f"{path} is the input, or part of it. Choose another name.")
         if path.exists() and not options.force:
             raise QuantError(f"{path} already exists. Choose another name, or pass --force.")
+    if outputs[0].suffix.lower() not in _ENDINGS:  # ComfyUI chooses its reader by the ending.
+        raise QuantError(f"{outputs[0]} would be a safetensors file. Give a name that ends in .safetensors.")
     return open_checkpoint(source, reader=read_only)
 
 
@@ -73,9 +85,8 @@ def _quantize(options: argparse.Namespace) -> None:
     found = "cuda" if torch.cuda.is_available() else "cpu"
     device = usable(found if options.device == "auto" else options.device)
     assert device is not None
-    for other in filter(None, (options.rules, options.calibration)):
-        if options.output.exists() and other.exists() and options.output.samefile(other):
-            raise QuantError(f"{options.output} is one of the inputs. Choose another name.")
+    if _is_among(options.output, filter(None, (options.rules, options.calibration))):
+        raise QuantError(f"{options.output} is one of the inputs. Choose another name.")
     calibration = load_calibration(options.calibration) if options.calibration else None
     opened = _open_for(options, [options.output])
     report = quantize_file(opened, options.output, recipe, device, options.force, ProgressBar(), calibration)
@@ -92,7 +103,7 @@ def _dequantize(options: argparse.Namespace) -> None:
 
 def _convert(options: argparse.Namespace) -> None:
     path: Path = options.output
-    as_folder = options.dialect == "compressed-tensors" and path.suffix.lower() not in (".safetensors", ".sft")
+    as_folder = options.dialect == "compressed-tensors" and path.suffix.lower() not in _ENDINGS
     outputs = [path / "model.safetensors", path / "config.json"] if as_folder else [path]
     opened = _open_for(options, outputs)
     convert.convert(opened, outputs[0], options.dialect, options.force, _progress(len(opened.tensors)))

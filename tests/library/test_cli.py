@@ -5,7 +5,7 @@ import sys
 import producers
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from toy import DATA, FORMATS, error
 
 from quant_core import QUANT_METHODS, iter_dequantized
@@ -88,3 +88,25 @@ def test_nothing_is_overwritten_without_force_and_the_input_never(tmp_path, caps
 def test_an_error_is_one_line_without_terminal_codes(tmp_path, capsys):
     assert run("inspect", tmp_path / "a\x1b[2Jb") == 1
     assert capsys.readouterr().err.startswith(r"error: a\x1b[2Jb cannot be read: it does not exist")
+
+
+@pytest.mark.parametrize("command", ["quantize", "dequantize"])
+@pytest.mark.parametrize("given", ["", "model.safetensors.index.json", "model-00001-of-00002.safetensors"])
+@pytest.mark.parametrize("detour", ["", "new/.."])
+def test_no_shard_of_the_input_is_replaced(tmp_path, capsys, command, given, detour):
+    names = {f"blocks.{index}.a.weight": f"model-0000{index}-of-00002.safetensors" for index in (1, 2)}
+    for key, name in names.items():
+        save_file({key: torch.randn(256, 256)}, tmp_path / name)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": names}))
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for name in names.values():
+        assert main([command, str(tmp_path / given), str(tmp_path / detour / name), "--force"]) == 1
+        assert "is the input" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.parametrize("name", ["out.gguf", "out.ckpt", "out"])
+def test_an_output_is_named_as_what_it_is(tmp_path, capsys, name):
+    save_file({"blocks.0.a.weight": torch.randn(256, 256)}, tmp_path / "in.safetensors")
+    assert main(["quantize", str(tmp_path / "in.safetensors"), str(tmp_path / name)]) == 1
+    assert "ends in .safetensors" in capsys.readouterr().err and not (tmp_path / name).exists()
