@@ -39,6 +39,8 @@ class Rule:
     """Made by Fit to Memory. Such rules may keep every layer, since a model may fit as it is."""
     budget: int = 0
     """The bytes that Fit to Memory promised not to exceed."""
+    origin: str = field(default="", compare=False)
+    """Its place in a rules file, for messages."""
 
     def backend(self) -> QuantBackend | None:
         """None for `keep`. Raises for an unknown method or option."""
@@ -66,7 +68,8 @@ class Plan:
 
 
 def _label(rule: Rule, number: int) -> str:
-    return f"rule {number} ({rule.method} on {rule.targets or 'all layers'})"
+    place = f"{rule.origin}: " if rule.origin else ""
+    return f"rule {number} ({place}{rule.method} on {rule.targets or 'all layers'})"
 
 
 def _claims(layers: Sequence[Layer], rules: Sequence[Rule], protected: Mapping[str, str]) -> dict[str, int]:
@@ -117,8 +120,8 @@ def make_plan(
             backend.validate_environment()
             backend.validate_device(device)
         if unmatched := rule.targets.unmatched(names):
-            raise QuantError("In target_modules, " + " ".join(unmatched))
-        warnings += [f"In exclude_modules, {sentence}" for sentence in rule.excludes.unmatched(names)]
+            raise QuantError(f"In {rule.origin or 'target_modules'}, " + " ".join(unmatched))
+        warnings += [f"In {rule.origin or 'exclude_modules'}, {text}" for text in rule.excludes.unmatched(names)]
 
     reasons = {x.name: preset.protects(x.name, x.shape) for x in layers if preset and not x.is_table}
     protected = {name: reason for name, reason in reasons.items() if reason}

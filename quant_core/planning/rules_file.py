@@ -12,7 +12,8 @@ from .names import Names
 from .plan import KEEP, Rule
 
 _LARGEST = 16 << 20
-_TYPED = str.maketrans({"\ufeff": None, "\u200b": None, "\x1a": None, "\uff1a": ":"})
+_TYPED = str.maketrans({"\ufeff": None, "\u200b": None, "\x1a": None, "\0": None, "\uff1a": ":"})
+"""Windows PowerShell's `>>` appends UTF-16 to a file of any encoding, which leaves a zero byte after each letter."""
 _QUOTES = "\"'`\u2018\u2019\u201c\u201d"
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
@@ -39,14 +40,15 @@ def parse_options(method: str, items: Iterable[str]) -> dict[str, Any]:
     return options
 
 
-def _rule(line: str) -> Rule:
+def _rule(line: str, origin: str) -> Rule:
     head, colon, tail = line.partition(":")
     words = re.sub(r"\s*=\s*", "=", head.replace(",", " ")).split()
     if not colon or not words:
         raise QuantError("A rule is a method, a colon and layer names, such as 'keep: final_layer, img_in'.")
     method = method_name(words[0])
     targets, *excludes = re.split(r"(?:^|\s)except\s", tail, maxsplit=1, flags=re.IGNORECASE)
-    rule = Rule(method, parse_options(method, words[1:]), Names.parse(targets), Names.parse("".join(excludes)))
+    options = parse_options(method, words[1:])
+    rule = Rule(method, options, Names.parse(targets), Names.parse("".join(excludes)), origin=origin)
     rule.backend()
     return rule
 
@@ -56,7 +58,7 @@ def parse_rules(text: str) -> list[Rule]:
     for number, line in enumerate(text.translate(_TYPED).splitlines(), 1):
         if line := re.sub(r"(^|\s)#.*", "", line).strip():
             try:
-                rules.append(_rule(line))
+                rules.append(_rule(line, f"line {number} of the rules"))
             except QuantError as error:
                 raise QuantError(f"line {number}: {error}") from error
     return rules

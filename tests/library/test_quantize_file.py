@@ -144,3 +144,19 @@ def test_a_saved_calibration_gives_the_librarys_weights(tmp_path, method, capsys
     QuantizeConfig(method).quantize_model(model, calibration=calibration)
     written = dict(iter_dequantized(source.with_name("out.safetensors")))
     assert torch.equal(written["2.weight"], model[2].weight.dequantize())
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [("keep: blocks.7", "matches no layer"), ("keep: head", "overlap"), ("keep: a except a", "No layer is left")],
+)
+def test_a_rule_that_does_not_suit_the_model_is_named_by_its_line(source, line, cause, capsys):
+    source.with_name("rules").write_text(f"# Mine\n\nkeep: head\n{line}")
+    assert quantize(source, "--rules", source.with_name("rules")) == 1
+    message = capsys.readouterr().err
+    assert "line 4 of the rules" in message and cause in message
+
+
+def test_a_rules_file_that_powershell_appended_to(tmp_path):
+    (tmp_path / "rules").write_bytes(b"keep: a\r\n" + "keep: b\r\n".encode("utf-16-le"))
+    assert read_rules(tmp_path / "rules") == parse_rules("keep: a\nkeep: b")
