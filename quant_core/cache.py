@@ -67,13 +67,14 @@ class Cache:
         return self.folder / f"{key}.safetensors"
 
     def find(self, key: str) -> tuple[Path, Any] | None:
-        """The entry's file and its notes. A damaged entry is removed."""
+        """The entry's file and its notes. A damaged entry is removed, and so are others past the limit."""
         path = self._path(key)
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             record = json.loads(path.with_suffix(".json").read_bytes())
             if record["checksum"] == _checksum(path, record["notes"]):
                 with contextlib.suppress(OSError):
                     os.utime(path.with_suffix(".json"))
+                    self._make_room(path.stat().st_size, keep=path)
                 return path, record["notes"]
         self.discard(key)
         return None

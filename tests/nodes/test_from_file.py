@@ -113,6 +113,17 @@ def test_the_cache_keeps_to_its_limit_and_clears_up_after_a_crash(models, entrie
     assert first.exists()
 
 
+def test_a_hit_also_applies_a_lower_limit_and_clears_up(models, entries):
+    from_file(size_gb=1)
+    [first] = entries.glob("*.safetensors")
+    from_file(size_gb=1, options={"convrot": False})
+    left = entries / f".{'0' * 32}.part"
+    left.write_bytes(b"x")
+    os.utime(left, (0, 0))
+    assert "Cache: loaded" in from_file(size_gb=1.5 * first.stat().st_size / 2**30)[1]
+    assert set(entries.iterdir()) == {first, first.with_suffix(".json")}
+
+
 def test_a_cache_that_cannot_be_written_is_only_a_warning(models, entries):
     entries.write_text("a file is in the way")
     assert "Warning: the model was not cached" in from_file(size_gb=1)[1]
