@@ -52,9 +52,8 @@ def regularized(inputs: Inputs, device: torch.device) -> Tensor:
     shrinkage = min(0.5, 0.3 * math.sqrt(covariance.shape[1] / inputs.samples))
     # A few inputs can hold most of the power. Measured by those, the damping would drown out all the others.
     typical = power.median().clamp(min=_DAMPING)
-    evened = (power * typical).sqrt()
-    added = shrinkage * evened + _DAMPING * evened.maximum(typical)
-    covariance.mul_(1 - shrinkage).diagonal(dim1=1, dim2=2).add_(added)
+    damping = _DAMPING * (power * typical).sqrt().maximum(typical)
+    covariance.mul_(1 - shrinkage).diagonal(dim1=1, dim2=2).add_(shrinkage * typical + damping)
     return covariance
 
 
