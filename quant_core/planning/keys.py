@@ -52,14 +52,14 @@ def _layer(name: str, tensors: Mapping[str, Tensor], preset: Preset, first_conte
     weight, last = tensors[f"{name}.weight"], name.rpartition(".")[2]
     is_table = preset is TEXT_ENCODER and last in TOKEN_TABLES
     other_table = not is_table and (last in TOKEN_TABLES or _TABLE.fullmatch(last)) and f"{name}.bias" not in tensors
-    shape = (weight.shape[0], weight.shape[1])
+    shape, obstacle = (weight.shape[0], weight.shape[1]), "named like a look-up table" if other_table else ""
     return Layer(
         name,
         shape,
         is_table,
         is_fp8=unwrap(weight).layout == FP8 if is_packed(weight) else weight.dtype.itemsize == 1,
         is_quantized=isinstance(weight, QuantizedTensor),
-        obstacle="named like a look-up table" if other_table else "",
+        obstacle=obstacle if weight.dtype.is_floating_point else "it holds whole numbers",
         # Any layer outside the blocks may be one by which ComfyUI recognises a model that it knows.
         width_is_read=preset in PRESETS and (name == first_context or bool(preset.protects(name, (1 << 30, 1 << 30)))),
     )

@@ -160,3 +160,10 @@ def test_a_rule_that_does_not_suit_the_model_is_named_by_its_line(source, line, 
 def test_a_rules_file_that_powershell_appended_to(tmp_path):
     (tmp_path / "rules").write_bytes(b"keep: a\r\n" + "keep: b\r\n".encode("utf-16-le"))
     assert read_rules(tmp_path / "rules") == parse_rules("keep: a\nkeep: b")
+
+
+def test_a_matrix_of_whole_numbers_is_copied(source):
+    indices = torch.randint(1 << 40, (256, 256))
+    save_file(load_file(source) | {"blocks.0.route.weight": indices}, source.with_name("more.safetensors"))
+    assert quantize(source.with_name("more.safetensors")) == 0
+    assert torch.equal(load_file(source.with_name("out.safetensors"))["blocks.0.route.weight"], indices)
