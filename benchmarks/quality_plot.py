@@ -18,7 +18,8 @@ def draw_quality(curves: Mapping[str, Sequence[Place]], marks: Mapping[str, Plac
     """Each mark is labelled on its left."""
     places = [*marks.values(), *(place for curve in curves.values() for place in curve)]
     first, last = min(bits for bits, _ in places) - 0.9, max(bits for bits, _ in places) + 0.15
-    low, high = 5 * math.floor(min(y for _, y in places) / 5), 5 * math.ceil(max(y for _, y in places) / 5)
+    low = 5 * math.floor((min(y for _, y in places) - 3) / 5)  # Room for the labels, which are pushed down.
+    high = 5 * math.ceil(max(y for _, y in places) / 5)
     image = Image.new("RGB", (2 * (LEFT + WIDTH + 30), 2 * (TOP + HEIGHT + 66)), "white")  # Halved, to smooth it.
     draw, font, small = ImageDraw.Draw(image), ImageFont.load_default(34), ImageFont.load_default(28)
 
