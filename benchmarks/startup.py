@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import importlib
+import logging
 import os
 import shutil
 import statistics
@@ -22,7 +23,9 @@ async def _load(pack: str) -> float:
     importlib.import_module("utils.install_util")  # As in main.py: later, `utils` would be found in `comfy/`.
     nodes = importlib.import_module("nodes")
     importlib.import_module("server")
+    logging.disable(logging.WARNING)  # One stock node warns that no server is running.
     await nodes.init_extra_nodes(init_custom_nodes=False, init_api_nodes=False)
+    logging.disable(logging.NOTSET)
     sys.dont_write_bytecode = False
     start = time.perf_counter()
     if not await nodes.load_custom_node(pack):
