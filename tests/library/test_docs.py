@@ -35,7 +35,8 @@ def test_the_command_lines_examples_run(tmp_path, monkeypatch, capsys):
 
 def test_links_lead_somewhere():
     for page in [DOCS.parent / "README.md", *DOCS.glob("*.md")]:
-        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
             target = page.parent / path.replace("%20", " ") if path else page
             assert target.exists(), f"{page.name} links to {path}"
             if anchor:
