@@ -45,7 +45,7 @@ def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
     codes = checkpoint.take(prefix + "weight").flatten().view(torch.uint8).reshape(math.ceil(rows * columns / 2), 1)
     parts = {
         "absmax": checkpoint.take(prefix + "weight.absmax", blocks).flatten(),
-        "quant_map": checkpoint.take(prefix + "weight.quant_map", 16).float(),
+        "quant_map": checkpoint.take(prefix + "weight.quant_map", 16).float().flatten(),
     }
     if (parts["absmax"].dtype == torch.uint8) != ("nested_offset" in state):
         raise ValueError("its absmax and its quant_state disagree about double quantization")
@@ -54,8 +54,8 @@ def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
     else:
         settings["nested_blocksize"] = int(state["nested_blocksize"])
         nested_blocks = math.ceil(blocks / settings["nested_blocksize"])
-        parts["nested_absmax"] = checkpoint.take(prefix + "weight.nested_absmax", nested_blocks).float()
-        parts["nested_quant_map"] = checkpoint.take(prefix + "weight.nested_quant_map", 256).float()
+        parts["nested_absmax"] = checkpoint.take(prefix + "weight.nested_absmax", nested_blocks).float().flatten()
+        parts["nested_quant_map"] = checkpoint.take(prefix + "weight.nested_quant_map", 256).float().flatten()
         parts["offset"] = torch.tensor(float(state["nested_offset"]), dtype=torch.float32, device=codes.device)
     return Packed(BNB_4BIT, (rows, columns), float_dtype(state["dtype"]), codes, parts, settings)
 

@@ -132,6 +132,13 @@ def test_damage_that_would_still_decode(name, key, change, tmp_path):
         dict(iter_dequantized(changed(name, tmp_path, key, change)))
 
 
+@pytest.mark.parametrize("table", ["absmax", "quant_map", "nested_absmax", "nested_quant_map"])
+def test_a_table_of_bitsandbytes_may_have_a_spare_dimension(table, tmp_path):
+    decoded = dict(iter_dequantized(changed("bnb_nf4_dq", tmp_path, f"weight.{table}", lambda tensor: tensor[None])))
+    whole = dict(iter_dequantized(DATA / "formats" / "bnb_nf4_dq"))
+    assert torch.equal(decoded[LAYER + "weight"], whole[LAYER + "weight"])
+
+
 def test_plain_fp8_may_lie_beside_scaled_fp8():
     tensors = load_file(DATA / "formats" / "comfy_legacy_scaled_fp8" / "model.safetensors")
     plain = {"other.weight": torch.randn(8, 8), "shared.weight": torch.full((8, 8), 448.0)}
