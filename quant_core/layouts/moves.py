@@ -32,7 +32,8 @@ def _padded(data: Tensor, multiple: int) -> Tensor:
 
 
 def swap_halves(data: Tensor) -> Tensor:
-    return data << 4 | data >> 4
+    # In place: a second temporary for each layer leaves over 1 GB of holes in the heap on a model of Flux.1's size.
+    return (data << 4).bitwise_or_(data >> 4)
 
 
 def nvfp4(like: Packed, low_first: Tensor, blocks: Tensor, scale: Tensor, weight_only: bool, **extra: Tensor) -> Packed:
