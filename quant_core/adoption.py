@@ -12,6 +12,7 @@ from .backends import PackedBackend, QuantBackend
 from .dialects import Checkpoint
 from .dialects.base import json_tensor
 from .dialects.comfyui import COMFYUI
+from .layouts.narrow_int8 import NARROW_INT8
 from .packed import Packed, shape_of
 from .registry import QUANT_METHODS, build_backend
 from .tensor import wrap
@@ -27,7 +28,6 @@ _KITCHEN_FORMATS = {
 _NEAREST_METHODS = {
     "int8": "comfy_kitchen_int8_w8a8",
     "rotated_int4": "comfy_kitchen_int4_w4a4",
-    "narrow_int8": "comfy_kitchen_int8_w8a8",
     "fp8": "comfy_kitchen_fp8_w8a8",
     "mxfp8": "comfy_kitchen_mxfp8",
     "nvfp4": "fouroversix_nvfp4",
@@ -65,6 +65,8 @@ def adopt(
 
 def _nearest_method(old: Packed) -> QuantBackend:
     """For a weight that another program made. A weight-only layer stays one."""
+    if old.layout == NARROW_INT8:
+        return build_backend("comfy_kitchen_int{bits}_w{bits}a8".format_map(old.settings), {})
     bits = 8 * old.nbytes / (old.shape[0] * old.shape[1])
     name = _NEAREST_METHODS.get(old.layout)
     if name is None or (old.settings.get("full_precision") and "int" in old.layout):

@@ -49,7 +49,9 @@ _MICROSCALED = functools.partial(_lacks_series, 50, (10, 0))
 FAST_WITH: dict[str, Callable[[torch.device], str | None]] = {
     "comfy_kitchen_int8_w8a8": _lacks_integers,
     "comfy_kitchen_int4_w4a4": _lacks_integers,
+    "comfy_kitchen_int3_w3a8": _lacks_integers,
     "comfy_kitchen_int4_w4a8": _lacks_integers,
+    "comfy_kitchen_int5_w5a8": _lacks_integers,
     "comfy_kitchen_int6_w6a8": _lacks_integers,
     "torchao_int8_w8a8": _lacks_integers,
     "bitsandbytes_int8": _lacks_integers,

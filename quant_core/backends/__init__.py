@@ -1,11 +1,14 @@
 """Backends: adapters for the libraries behind the methods. Importing a module registers its methods."""
 
-from . import comfy_kitchen, fouroversix
+from . import comfy_kitchen, ladder
 from .base import BackendConfig, QuantBackend
 from .packed import Method, PackedBackend
 
 # isort: split
 # The order of registration is the order of the nodes' list, which starts with the methods that ComfyUI can open.
+from . import fouroversix
+
+# isort: split
 from . import bitsandbytes, torchao
 
 # isort: split
@@ -20,5 +23,6 @@ __all__ = [
     "comfy_kitchen",
     "compressed_tensors",
     "fouroversix",
+    "ladder",
     "torchao",
 ]

@@ -1,8 +1,6 @@
 """comfy-kitchen's methods, whose files open in ComfyUI without this pack."""
 
-import inspect
 from dataclasses import dataclass
-from typing import ClassVar
 
 import comfy_kitchen as ck
 import torch
@@ -12,7 +10,7 @@ from torch import Tensor
 from ..errors import QuantError
 from ..layouts.codes import pack_nibbles, swizzle, swizzled_bytes
 from ..layouts.float8 import FP8
-from ..layouts.integer import INT8, NARROW_INT8, ROTATED_INT4
+from ..layouts.integer import INT8, ROTATED_INT4
 from ..layouts.microscaled import MXFP8, NVFP4
 from ..layouts.rotation import fitting_group
 from ..packed import Packed, shape_of
@@ -21,7 +19,7 @@ from ..solvers.by_slabs import by_slabs
 from ..solvers.grids import Integers, Microscaled, Nvfp4Grid
 from ..solvers.scale_search import Solver
 from .base import option
-from .packed import Method, PackedBackend, method, search_option
+from .packed import Method, PackedBackend, float_activations_option, method, search_option
 
 BACKEND = "comfy_kitchen"
 _GROUP_HELP = "Columns that are rotated together. A layer that it does not divide gets the next smaller size."
@@ -45,6 +43,7 @@ class Int8(Method):
     per_channel: bool = option(True, "A scale for each row, instead of one for the layer.")
     convrot: bool = option(True, "Rotate weights and activations to spread their outliers. Needs per_channel.")
     convrot_groupsize: int = option(256, _GROUP_HELP, (16, 64, 256, 1024))
+    float_activations: bool = float_activations_option()
 
     def __post_init__(self) -> None:
         if self.convrot and not self.per_channel:
@@ -132,6 +131,7 @@ class Nvfp4Method(Method):
 @dataclass(frozen=True)
 class Nvfp4(Nvfp4Method):
     scale_search: bool = search_option()
+    float_activations: bool = float_activations_option()
 
     def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
         scale = _scale(weight, 448 * 6)
@@ -173,38 +173,3 @@ class Int4(Method):
 
     def weight_bytes(self, rows: int, columns: int) -> int:
         return rows * columns // 2 + 4 * rows
-
-
-_NARROW_LAYOUT = getattr(ck.tensor, "AsymW4A8Int8Layout", None)
-
-
-@dataclass(frozen=True)
-class W4a8(Method):
-    sides = (1, 64)
-    narrows = True
-    bits: ClassVar[int] = 4
-
-    def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
-        assert _NARROW_LAYOUT is not None
-        group = fitting_group(weight.shape[1], 256)
-        width = {} if self.bits == 4 else {"bits": self.bits}
-        codes, params = _NARROW_LAYOUT.quantize(weight.float(), convrot_groupsize=group, **width)
-        parts = {"scale": params.s_channel, "group_scale": params.scale.view(torch.uint8)}
-        if params.codebook is not None:
-            parts["codebook"] = params.codebook.clone()
-        return Packed(NARROW_INT8, shape_of(weight), dtype, codes, parts, {"bits": self.bits, "group": group})
-
-    def weight_bytes(self, rows: int, columns: int) -> int:
-        return rows * (columns * self.bits // 8 + columns // 16 + 4) + (4 * 16 if self.bits == 4 else 0)
-
-
-@dataclass(frozen=True)
-class W6a8(W4a8):
-    bits = 6
-
-
-# These two arrived in later releases of comfy-kitchen than the oldest that ComfyUI may pin.
-if _NARROW_LAYOUT is not None:
-    method("comfy_kitchen_int4_w4a8", BACKEND, "4.5 bits: rotated 4-bit weights on the int8 product")(W4a8)
-    if "bits" in inspect.signature(_NARROW_LAYOUT.quantize).parameters:
-        method("comfy_kitchen_int6_w6a8", BACKEND, "6.5 bits: rotated 6-bit weights on the int8 product")(W6a8)

@@ -14,7 +14,7 @@ from ..solvers.grids import Microscaled
 from ..solvers.scale_search import Solver
 from .base import option
 from .comfy_kitchen import Nvfp4Method
-from .packed import Method, PackedBackend, method, search_option
+from .packed import Method, PackedBackend, float_activations_option, method, search_option
 
 BACKEND = "fouroversix"
 
@@ -31,6 +31,7 @@ class FourOverSixNvfp4(Nvfp4Method):
         "mse", "How a block chooses to land its largest value on 4 or on 6: by an error, or always one.", SCALE_RULES
     )
     scale_search: bool = search_option()
+    float_activations: bool = float_activations_option()
 
     def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
         codes, blocks, scale = solve_nvfp4(weight, self.scale_rule)

@@ -61,6 +61,10 @@ class Method(BackendConfig):
         """What the device would need, if the method's library refuses it."""
         return None
 
+    def drawback(self, columns: int) -> str:
+        """What a layer of this many inputs loses that others do not, for a warning."""
+        return ""
+
     def pack(self, weight: Tensor, dtype: torch.dtype) -> Packed:
         return self._pack(search if getattr(self, "scale_search", False) else None, weight, dtype)
 
@@ -80,12 +84,19 @@ class Method(BackendConfig):
         with torch.no_grad():
             weight = weight.contiguous()
             packed = self.solve(weight, dtype) if solver is None else self.solve_with(solver, weight, dtype)
+        if getattr(self, "float_activations", False):
+            packed = dataclasses.replace(packed, settings={**packed.settings, "full_precision": True})
         return dataclasses.replace(packed, method=self.name, options=dataclasses.asdict(self))
 
 
 def search_option() -> Any:
     """The field `scale_search`. Each method declares it itself, so that it comes after the method's older options."""
     return option(False, "Try several scales for each block and keep the best. Less error, but slower to pack.")
+
+
+def float_activations_option() -> Any:
+    """The field `float_activations`, which a file stores as ComfyUI's `full_precision_matrix_mult`."""
+    return option(False, "Do not round the layer's input. Less error, but it saves only memory, and no time.")
 
 
 def method(name: str, backend: str, label: str) -> Callable[[M], M]:

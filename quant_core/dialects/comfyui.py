@@ -8,8 +8,9 @@ from torch import Tensor
 
 from ..layouts.codes import round_up
 from ..layouts.float8 import DTYPES, FP8
-from ..layouts.integer import INT8, NARROW_INT8, ROTATED_INT4
+from ..layouts.integer import INT8, ROTATED_INT4
 from ..layouts.microscaled import MXFP8, NVFP4
+from ..layouts.narrow_int8 import CODEBOOK_BITS, NARROW_INT8
 from ..layouts.rotation import GROUPS
 from ..packed import Packed, shape_of
 from .base import KEY_PREFIXES, UNSTATED_DTYPE, Checkpoint, Dialect, Stored, json_tensor, register_dialect
@@ -17,7 +18,7 @@ from .base import KEY_PREFIXES, UNSTATED_DTYPE, Checkpoint, Dialect, Stored, jso
 HEADER = "_quantization_metadata"
 _FP8_FORMATS = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 _STORAGE = dict.fromkeys((*_FP8_FORMATS, "mxfp8"), tuple(DTYPES.values()))
-_NARROW_FORMATS = {4: "asym_w4a8_int8", 6: "w6a8_int8"}
+_NARROW_FORMATS = {3: "w3a8_int8", 4: "asym_w4a8_int8", 5: "w5a8_int8", 6: "w6a8_int8"}
 _FORMATS = {NVFP4: "nvfp4", MXFP8: "mxfp8", INT8: "int8_tensorwise", ROTATED_INT4: "convrot_w4a4"}
 
 
@@ -81,21 +82,28 @@ def _group(marker: dict[str, Any], width: int) -> int:
 
 
 def _read_narrow(checkpoint: Checkpoint, prefix: str, codes: Tensor, marker: dict[str, Any]) -> Packed:
+    """The bits follow from the width of a row, as in comfy-kitchen, whose one class holds all four formats."""
     scales = checkpoint.take(prefix + "weight_s_rel")
-    if len(scales) != len(codes):
+    if scales.ndim != 2 or len(scales) != len(codes):
         raise ValueError(f"its group scales of shape {tuple(scales.shape)} do not fit {len(codes)} rows")
     rows, columns = len(codes), scales.shape[1] * marker.get("group_size", 16)
     bits = codes.shape[1] * 8 / columns
     if bits not in _NARROW_FORMATS or prefix + "weight_correction" in checkpoint.tensors:
-        raise ValueError("of these formats, this release reads only 4 and 6 bits without zero points")
+        raise ValueError("of these formats, this release reads only 3 to 6 bits without zero points")
     parts = {
         "scale": checkpoint.take(prefix + "weight_s_channel", rows).float().flatten(),
         "group_scale": scales.view(torch.uint8) if scales.element_size() == 1 else scales.float(),
     }
-    if prefix + "weight_codebook" in checkpoint.tensors:
-        parts["codebook"] = checkpoint.take(prefix + "weight_codebook", 16).float()
-    settings = {"bits": int(bits), "group": _group(marker, columns)}
+    if bits == 3 or prefix + "weight_codebook" in checkpoint.tensors:
+        if bits not in CODEBOOK_BITS:
+            raise ValueError(f"it has a codebook, which codes of {bits:g} bits never have")
+        parts["codebook"] = checkpoint.take(prefix + "weight_codebook", 1 << int(bits)).float().flatten()
+    settings = {"bits": int(bits), "group": _group(marker, columns), **_full_precision(marker)}
     return Packed(NARROW_INT8, (rows, columns), UNSTATED_DTYPE, codes.view(torch.int8), parts, settings)
+
+
+def _full_precision(marker: dict[str, Any]) -> dict[str, bool]:
+    return {"full_precision": True} if marker.get("full_precision_matrix_mult") else {}
 
 
 def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
@@ -136,9 +144,7 @@ def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
         raise ValueError(f"its format {name!r} is not one that this release reads")
     if prefix + "input_scale" in checkpoint.tensors:
         parts["input_scale"] = checkpoint.take(prefix + "input_scale", 1).float().reshape(())
-    if marker.get("full_precision_matrix_mult"):
-        settings["full_precision"] = True
-    return Packed(layout, (rows, columns), UNSTATED_DTYPE, codes, parts, settings)
+    return Packed(layout, (rows, columns), UNSTATED_DTYPE, codes, parts, settings | _full_precision(marker))
 
 
 def format_of(weight: Packed) -> str:

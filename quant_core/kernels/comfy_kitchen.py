@@ -7,12 +7,17 @@ import torch
 from comfy_kitchen.scaled_mm_v2 import scaled_mm_v2
 from torch import Tensor
 
-from ..devices import lacks_capability
+from ..devices import CPU, lacks_capability
 from ..layouts.float8 import DTYPES, FP8
-from ..layouts.integer import INT8, NARROW_INT8, ROTATED_INT4, as_int8
+from ..layouts.integer import INT8, ROTATED_INT4
 from ..layouts.microscaled import MXFP8, NVFP4
+from ..layouts.narrow_int8 import CODEBOOK_BITS, FAST_ROTATION, NARROW_INT8, as_int8
+from ..layouts.rotation import rotate
 from ..packed import Packed
 from .choice import Kernel, register_kernel
+from .decoded import decoded_product
+
+_FEW_TOKENS = 64
 
 
 def _widened(x: Tensor) -> Tensor:
@@ -34,9 +39,30 @@ def int4_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
     )
 
 
+@functools.cache
+def kitchen_has(bits: int) -> bool:
+    """The widths came in several releases. Each refuses a weight of a width that it does not know."""
+    codes, scales = torch.zeros(1, 8 * bits, dtype=torch.int8, device=CPU), torch.ones(1, 4, device=CPU)
+    codebook = torch.ones(1 << bits, device=CPU) if bits in CODEBOOK_BITS else None
+    try:
+        ck.tensor.dequantize_w4a8_int8_weight(codes, scales, scales[:, 0], codebook, convrot_groupsize=64)
+    except (AttributeError, ValueError):
+        return False
+    return True
+
+
+def _is_native(weight: Packed) -> bool:
+    """With another rotation, comfy-kitchen would run its reference code."""
+    return weight.settings["group"] == FAST_ROTATION and kitchen_has(weight.settings["bits"])
+
+
+def expanded_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+    return int8_product(x, as_int8(weight), bias)
+
+
 def narrow_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
-    if not hasattr(ck, "w4a8_int8_linear"):  # An older comfy-kitchen can still multiply the expanded weight.
-        return int8_product(x, as_int8(weight), bias)
+    if not _is_native(weight):
+        return expanded_product(x, weight, bias)
     x, parts = _widened(x), weight.parts
     scales = parts["group_scale"]
     return ck.w4a8_int8_linear(
@@ -50,6 +76,23 @@ def narrow_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
         convrot_groupsize=weight.settings["group"],
         out_dtype=x.dtype,
     )
+
+
+def unrounded_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+    """Float activations for an int8 or narrow weight. With few tokens, decoding would be nearly all of the cost.
+
+    So each token goes through the integer product as two: the part that int8 holds exactly, and the remainder.
+    That leaves an error of about one part in 10,000, far less than half precision has.
+    """
+    if len(x) > _FEW_TOKENS:
+        return decoded_product(x, weight, bias)
+    rotated = rotate(x.float(), weight.settings["group"])
+    step = (rotated.abs().amax(1, keepdim=True) / 127).clamp_(min=1e-30)
+    exact = (rotated / step).round_().mul_(step)
+    halves = rotate(torch.cat((exact, rotated - exact)), weight.settings["group"])
+    product = narrow_product if weight.layout == NARROW_INT8 else int8_product
+    output = product(halves, weight, None).unflatten(0, (2, -1)).sum(0)
+    return output if bias is None else output.add_(bias)
 
 
 def fp8_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
@@ -100,14 +143,29 @@ def _one_scale(weight: Packed, device: torch.device) -> bool:
     return weight.layout != FP8 or weight.parts["scale"].numel() == 1
 
 
-for _layout, _product in ((INT8, int8_product), (NARROW_INT8, narrow_product), (ROTATED_INT4, int4_product)):
+def _on_a_gpu(weight: Packed, device: torch.device) -> bool:
+    return device.type != "cpu"
+
+
+def _natively_on_a_gpu(weight: Packed, device: torch.device) -> bool:
+    return _on_a_gpu(weight, device) and _is_native(weight)
+
+
+for _layout, _name, _product, _applies in (
+    (INT8, "comfy-kitchen integer product", int8_product, _on_a_gpu),
+    (ROTATED_INT4, "comfy-kitchen integer product", int4_product, _on_a_gpu),
+    (NARROW_INT8, "comfy-kitchen integer product", narrow_product, _natively_on_a_gpu),
+    (NARROW_INT8, "expand to int8, then comfy-kitchen's integer product", expanded_product, _on_a_gpu),
+):
+    register_kernel(_layout, Kernel(_name, _product, _applies, rounds_input=True))
+
+for _layout in (INT8, NARROW_INT8):
     register_kernel(
         _layout,
         Kernel(
-            "comfy-kitchen integer product",
-            _product,
-            applies=lambda weight, device: device.type != "cpu",
-            rounds_input=True,
+            f"comfy-kitchen integer product in two parts, or decoding above {_FEW_TOKENS} tokens",
+            unrounded_product,
+            lambda weight, device: device.type == "cuda" and bool(weight.settings.get("full_precision")),
         ),
     )
 

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..layouts.codes import unpack_int4
-from ..layouts.integer import INT8, NARROW_INT8, ROTATED_INT4, as_int8
+from ..layouts.integer import INT8, ROTATED_INT4
+from ..layouts.narrow_int8 import NARROW_INT8, as_int8
 from ..layouts.rotation import rotate
 from ..layouts.slabs import slabs
 from ..packed import Packed
@@ -87,11 +88,13 @@ def _round_rows(x: Tensor, bits: int) -> tuple[Tensor, Tensor]:
 def _int8_codes(weight: Packed) -> Tensor:
     if weight.layout == INT8:
         return weight.codes
+    if weight.layout == NARROW_INT8:
+        return as_int8(weight).codes
     codes = weight.codes.new_empty(weight.shape, dtype=torch.int8)
     rows = slab_rows(weight) if codes.is_cpu else len(codes)
     pieces = slabs(weight, rows)
     for slab, target in zip(pieces, codes.split([slab.shape[0] for slab in pieces]), strict=True):
-        target.copy_(as_int8(slab).codes if weight.layout == NARROW_INT8 else unpack_int4(slab.codes))
+        target.copy_(unpack_int4(slab.codes))
     return codes
 
 

@@ -1,6 +1,6 @@
 """Layouts: how packed bytes stand for a matrix. Importing a module registers its layouts."""
 
-from . import affine, bitsandbytes, float8, gguf, integer, microscaled, stacked, torchao
+from . import affine, bitsandbytes, float8, gguf, integer, microscaled, narrow_int8, stacked, torchao
 from .base import LAYOUTS, Layout, decode, decode_rows, label, register_layout
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "integer",
     "label",
     "microscaled",
+    "narrow_int8",
     "register_layout",
     "stacked",
     "torchao",

@@ -7,20 +7,20 @@ from torch import Tensor
 from ..packed import Packed
 from .base import COLUMN_PARTS, LAYOUTS
 from .bitsandbytes import BNB_4BIT, block_scales
-from .integer import NARROW_INT8
 from .microscaled import MXFP8, NVFP4
+from .narrow_int8 import NARROW_INT8
 from .torchao import TORCHAO
 
 TILE = 128
 """Swizzled scales come in tiles of this many rows, so a slab starts on a multiple of it."""
-_SHARED = (*COLUMN_PARTS, "codebook", "pre_scale", "act_pre_scale", "act_quant_scale", "act_quant_zero_point")
+SHARED_PARTS = (*COLUMN_PARTS, "codebook", "pre_scale", "act_pre_scale", "act_quant_scale", "act_quant_zero_point")
 
 
 def _cut(weight: Packed, name: str, tensor: Tensor, rows: int) -> list[Tensor] | None:
     """Each slab's share of one tensor, or None if it cannot be told."""
     total, data = weight.shape[0], weight.settings.get("_data", {})
     count = -(-total // rows)
-    if tensor.numel() == 1 or name in _SHARED:
+    if tensor.numel() == 1 or name in SHARED_PARTS:
         return [tensor] * count
     if (name == "block_scale" and weight.layout in (NVFP4, MXFP8)) or (
         name == "scale" and data.get("is_swizzled_scales")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..cancel import check_cancel
-from ..layouts.slabs import TILE
+from ..layouts.slabs import SHARED_PARTS, TILE
 from ..packed import Packed, shape_of
 
 _CPU_VALUES = 1 << 20
@@ -19,7 +19,7 @@ def slab_values(weight: Tensor) -> int:
 
 
 def by_slabs(weight: Tensor, solve: Callable[[Tensor], Packed]) -> Packed:
-    """For a solver whose rows do not depend on one another. Its scalar parts must be the same for every slab."""
+    """For a solver whose rows do not depend on one another. Its shared parts must be the same for every slab."""
     pieces = []
     for slab in weight.split(max(1, slab_values(weight) // weight.shape[1] // TILE) * TILE):
         check_cancel()
@@ -27,7 +27,7 @@ def by_slabs(weight: Tensor, solve: Callable[[Tensor], Packed]) -> Packed:
     if len(pieces) == 1:
         return pieces[0]
     parts = {
-        name: torch.cat([piece.parts[name] for piece in pieces]) if part.ndim else part
+        name: torch.cat([piece.parts[name] for piece in pieces]) if part.ndim and name not in SHARED_PARTS else part
         for name, part in pieces[0].parts.items()
     }
     return replace(pieces[0], shape=shape_of(weight), codes=torch.cat([piece.codes for piece in pieces]), parts=parts)

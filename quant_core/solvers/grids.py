@@ -15,13 +15,13 @@ from .given_scales import as_bytes
 _SMALLEST_SCALE = 1e-30
 
 
-def _along_first(values: list[float], like: Tensor) -> Tensor:
+def along_first(values: list[float], like: Tensor) -> Tensor:
     return torch.tensor(values, dtype=like.dtype, device=like.device).view(-1, *[1] * like.ndim)
 
 
 def _ratios(first: float, last: float, count: int, like: Tensor) -> Tensor:
     """1, which is the library's own choice, and then evenly spaced factors."""
-    return _along_first([1.0, *(first + (last - first) * step / (count - 1) for step in range(count))], like)
+    return along_first([1.0, *(first + (last - first) * step / (count - 1) for step in range(count))], like)
 
 
 def _storable(scales: Tensor, dtype: torch.dtype) -> Tensor:
@@ -75,7 +75,7 @@ class Microscaled(Grid):
     def candidates(self, groups: Tensor) -> Tensor:
         wanted = groups.abs().amax(0) / (6 if self.bits == 4 else 448)
         unclipped = (wanted.view(torch.int32) + 0x7FFFFF) >> 23
-        return ((unclipped + _along_first([0, -1, 1], unclipped)).clamp_(1, 254) << 23).view(torch.float32)[None]
+        return ((unclipped + along_first([0, -1, 1], unclipped)).clamp_(1, 254) << 23).view(torch.float32)[None]
 
     def encode(self, rounded: Rounded) -> tuple[Tensor, Tensor]:
         """The codes [O, I] and the scales [O, groups in a row], each one to a byte."""
@@ -104,7 +104,7 @@ class Nvfp4Grid(Microscaled):
         """Neighbouring e4m3 values, which put the largest weight anywhere from about 3.5 to 7."""
         wanted = (groups.abs().amax(0) / (6 * self.unit)).clamp_(max=448)
         middle = wanted.to(torch.float8_e4m3fn).view(torch.uint8).int()
-        codes = (middle + _along_first([0, -2, -1, 1, 2, 3, 4, 5, 6], middle)).clamp_(1, 126)
+        codes = (middle + along_first([0, -2, -1, 1, 2, 3, 4, 5, 6], middle)).clamp_(1, 126)
         return codes.to(torch.uint8).view(torch.float8_e4m3fn).float().mul_(self.unit)[None]
 
     def _scale_bytes(self, scales: Tensor) -> Tensor:
@@ -153,8 +153,8 @@ class ShiftedIntegers(Integers):
             low, high = low.clamp(max=0), high.clamp(min=0)
         cut = (0.003 if self.high > 7 else 0.02 if self.group <= 64 else 0.04) * (high - low)
         ends = [(below, above) for below in range(4) for above in range(4)]
-        low = low + cut * _along_first([below for below, _ in ends], cut)
-        high = high - cut * _along_first([above for _, above in ends], cut)
+        low = low + cut * along_first([below for below, _ in ends], cut)
+        high = high - cut * along_first([above for _, above in ends], cut)
         scale = _storable((high - low) / (self.high - self.low), self.dtype)
         if self.zero_point:
             return torch.stack((scale, (self.low - low / scale).round_().clamp_(self.low, self.high) * -scale))

@@ -1,0 +1,128 @@
+"""comfy-kitchen's 3 to 6 bit layout: narrow codes that expand to a rotated int8 weight.
+
+A code is an index into `codebook` or, without one, an integer offset by half its range. Times its `group_scale` (e4m3
+or float32), it rounds to an int8 value. `scale` [O] and the rotation are then as for int8.
+
+A row holds one or two bit planes, the codes' low bits first. Within a byte, the first column has the lowest bits.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..packed import Packed
+from .base import LAYOUTS, Layout, register_layout
+from .codes import fp8_to_float, scale_groups
+from .integer import INT8
+
+PLANES = {3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2)}
+"""The bits that each plane holds of a code, by the code's width."""
+CODEBOOK_BITS = (3, 4)
+GROUP_SIZE, FAST_ROTATION = 16, 256
+"""comfy-kitchen's compiled kernels are made for these."""
+_CPU_VALUES, _GPU_VALUES = 3 << 18, 1 << 24
+"""Weights that are expanded at a time. On a CPU the temporaries then stay in cache; on a GPU this bounds them."""
+_INTEGERS = {16: torch.int16, 32: torch.int32, 64: torch.int64}
+
+
+def _repeated(pattern: int, period: int, bits: int) -> int:
+    return sum(pattern << shift for shift in range(0, bits, period))
+
+
+def _spread(plane: Tensor, width: int, slot: int) -> Tensor:
+    """Give each field of `width` bits a slot of `slot` bits. Each step moves the upper half of every run of fields."""
+    if width == slot:
+        return plane
+    fields = 8 // width
+    bits = fields * slot
+    wide = plane.to(_INTEGERS[bits], memory_format=torch.contiguous_format)
+    while fields := fields // 2:
+        wide |= wide << fields * (slot - width)
+        wide &= _repeated((1 << fields * width) - 1, fields * slot, bits)
+    return wide.view(torch.uint8)
+
+
+def _codes(data: Tensor, bits: int, slot: int) -> Tensor:
+    """The codes of some stored rows as uint8: one to a byte for a `slot` of 8, and two for a `slot` of 4."""
+    widths = PLANES[bits]
+    planes = data.view(torch.uint8).split([data.shape[1] * width // bits for width in widths], dim=1)
+    low, *high = (_spread(plane, width, slot) for plane, width in zip(planes, widths, strict=True))
+    return low.add_(high[0], alpha=1 << widths[0]) if high else low
+
+
+def pack_planes(codes: Tensor, bits: int) -> Tensor:
+    """The rows as they are stored, from uint8 codes [O, I]."""
+    planes = []
+    for width in PLANES[bits]:
+        plane, codes, step = codes & (1 << width) - 1, codes >> width, width
+        while step < 8:
+            plane, step = plane[:, 0::2] | plane[:, 1::2] << step, 2 * step
+        planes.append(plane)
+    return torch.cat(planes, dim=1).view(torch.int8)
+
+
+def whole_levels(bits: int, device: torch.device) -> Tensor:
+    """What the codes stand for where there is no codebook."""
+    return torch.arange(-(1 << bits - 1), 1 << bits - 1, dtype=torch.float32, device=device)
+
+
+def int8_levels(levels: Tensor) -> Tensor:
+    """[256, codes]: what each code expands to under each e4m3 scale, in float32."""
+    scales = fp8_to_float(torch.arange(256, dtype=torch.int32, device=levels.device), "e4m3")
+    return (scales[:, None] * levels).nan_to_num_(0).round_().clamp_(-127, 127)
+
+
+def _by_table(weight: Packed, output: Tensor, rows: int) -> None:
+    """One look-up, by a scale's byte and a byte of two codes, gives two int8 values."""
+    parts, bits = weight.parts, weight.settings["bits"]
+    levels = parts["codebook"] if "codebook" in parts else whole_levels(bits, output.device)
+    values = int8_levels(levels.repeat(16 >> bits)).to(torch.int16)
+    pairs = torch.add(values[:, None] & 255, values[:, :, None], alpha=256).view(1, -1)
+    scratch = [
+        output.new_empty(rows, output.shape[1] // 2, dtype=dtype) for dtype in (torch.int32,) * 2 + (torch.int64,)
+    ]
+    for data, scales, target in zip(
+        *(t.split(rows) for t in (weight.codes, parts["group_scale"], output)), strict=True
+    ):
+        low, high, index = (buffer[: len(data)] for buffer in scratch)
+        # Multiplying copies a scale to the eight bytes of its group, several times faster than a broadcast does.
+        high.copy_(scales.long().mul_(_repeated(1, 8, 64)).view(torch.uint8))
+        index.copy_(low.copy_(_codes(data, bits, 4)).add_(high, alpha=256))
+        torch.gather(pairs.expand(len(data), -1), 1, index, out=target.view(torch.int16))
+
+
+def _by_arithmetic(weight: Packed, output: Tensor, rows: int) -> None:
+    parts, bits = weight.parts, weight.settings["bits"]
+    scales = parts["group_scale"]
+    scales = fp8_to_float(scales, "e4m3") if scales.dtype == torch.uint8 else scales
+    scratch = output.new_empty(rows, output.shape[1], dtype=torch.float32)
+    for data, scale, target in zip(*(t.split(rows) for t in (weight.codes, scales, output)), strict=True):
+        codes, values = _codes(data, bits, 8), scratch[: len(data)]
+        if "codebook" in parts:
+            torch.index_select(parts["codebook"], 0, codes.flatten().int(), out=values.view(-1))
+        else:
+            values.copy_(codes.view(torch.int8).sub_(1 << bits - 1))
+        target.copy_(scale_groups(values, scale).round_().clamp_(-127, 127))
+
+
+def as_int8(weight: Packed) -> Packed:
+    """The int8 weight that this one stands for."""
+    (rows, columns), scales = weight.shape, weight.parts["group_scale"]
+    usual = scales.dtype == torch.uint8 and scales.shape[1] * GROUP_SIZE == columns
+    expand = _by_table if usual and weight.settings["bits"] <= 4 else _by_arithmetic
+    codes = weight.codes.new_empty(rows, columns, dtype=torch.int8)
+    expand(weight, codes, min(rows, max(1, (_CPU_VALUES if codes.is_cpu else _GPU_VALUES) // columns)))
+    return replace(weight, layout=INT8, codes=codes, parts={"scale": weight.parts["scale"].reshape(-1, 1)})
+
+
+def _decode(weight: Packed) -> Tensor:
+    return LAYOUTS[INT8].decode(as_int8(weight))
+
+
+def _group_scales(weight: Packed) -> list[Tensor]:
+    scales = weight.parts["group_scale"]
+    return [fp8_to_float(scales, "e4m3")] if scales.dtype == torch.uint8 else []
+
+
+NARROW_INT8 = register_layout(Layout("narrow_int8", _decode, byte_scales=_group_scales, label="W{bits}A8"))
