@@ -5,9 +5,11 @@ from typing import Any
 import comfy.model_management
 from comfy_api.latest import io
 
-from quant_core.planning.fit import ALL_FORMATS, STOCK_FORMATS, fit_to_memory
+from quant_core.planning.fit import fit_to_memory
+from quant_core.planning.formats import offer
 
 from . import inputs
+from .host.detection import has_format_of
 from .host.progress import progress
 
 
@@ -36,7 +38,8 @@ class FitToMemory(io.ComfyNode):
                     "stock_formats_only",
                     default=True,
                     optional=True,
-                    tooltip="Off also allows NF4, which is smaller, but then the saved file needs Load Prequantized.",
+                    tooltip="Only formats that this ComfyUI opens by itself. Off allows all of 3 to 6 bits, which "
+                    "lose less at the same size, but then the saved file needs Load Prequantized.",
                 ),
             ],
             outputs=[
@@ -50,8 +53,15 @@ class FitToMemory(io.ComfyNode):
     def execute(
         cls, calibration: Any, size_gb: float = 8.0, rules: Any = None, stock_formats_only: bool = True
     ) -> io.NodeOutput:
-        budget, formats = inputs.gib_to_bytes("size_gb", size_gb), STOCK_FORMATS if stock_formats_only else ALL_FORMATS
-        device = comfy.model_management.get_torch_device()
+        budget, device = inputs.gib_to_bytes("size_gb", size_gb), comfy.model_management.get_torch_device()
+        offered, advice = offer(device, has_format_of if stock_formats_only else None), ""
+        if offered.withheld:
+            advice = (
+                f"Turn stock_formats_only off to allow {', '.join(rule.method for rule in offered.withheld)}, "
+                "which this ComfyUI opens only with this pack."
+            )
         with progress(len(calibration.layers)) as advance:
-            fit = fit_to_memory(calibration, budget, rules or (), formats, device, lambda share: advance())
+            fit = fit_to_memory(
+                calibration, budget, rules or (), offered.formats, device, lambda _: advance(), offered.reserve, advice
+            )
         return io.NodeOutput(fit.rules, fit.report, ui={"text": [fit.report]})

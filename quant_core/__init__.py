@@ -8,6 +8,7 @@ from .errors import QuantError
 from .layers import QuantLinear
 from .loading import load_prequantized
 from .planning.fit import fit_to_memory
+from .planning.formats import LADDER
 from .registry import (
     QUANT_BACKENDS,
     QUANT_METHODS,
@@ -17,6 +18,7 @@ from .registry import (
 )
 
 __all__ = [
+    "LADDER",
     "QUANT_BACKENDS",
     "QUANT_METHODS",
     "BackendConfig",

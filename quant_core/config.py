@@ -17,6 +17,7 @@ from .errors import QuantError, some
 from .layers import QuantLinear, has_stock_forward, replace_module
 from .measure import check_finite
 from .planning import Names
+from .planning.plan import drawbacks
 from .registry import build_backend
 from .tensor import is_plain, true_bytes
 
@@ -80,7 +81,7 @@ class _Config:
     ) -> M:
         """Pack the selected layers in place, one at a time. A device of None means where the layer is.
 
-        With a calibration, the 4-bit and int8 methods round so as to keep each layer's output.
+        With a calibration, the methods of 3 to 6 bits and int8 round so as to keep each layer's output.
         """
         if self.load_prequantized:
             return model
@@ -88,13 +89,16 @@ class _Config:
         for config in self._children():
             config.backend.validate_environment()
         assigned = self._assign(model)
+        layers: dict[str, Any] = {name: model.get_submodule(name) for name in assigned}
         for name in assigned:
-            check_finite(name, model.get_submodule(name).weight)
+            check_finite(name, layers[name].weight)
+        for warning in drawbacks((name, layers[name].in_features, b) for name, b in assigned.items()):
+            logger.warning("Quant Core: %s", warning)
         records = (
             {} if calibration is None else calibration.match({n: model.get_parameter(f"{n}.weight") for n in assigned})
         )
         for name, backend in assigned.items():
-            layer: Any = model.get_submodule(name)
+            layer = layers.pop(name)  # So that each float weight is freed in its turn.
             new: nn.Linear
             if name in records and isinstance(backend, PackedBackend):
                 new, note = backend.create_calibrated_linear(layer, records[name].inputs, compute_device, model_device)

@@ -26,6 +26,7 @@ from .planning import GENERIC, TEXT_ENCODER, Decision, Rule, make_plan
 from .planning.keys import Outline, outline
 from .planning.presets import harm_warnings, preset_line
 from .report import Report, Row
+from .stock import is_unreleased, opens_with
 from .tensor import is_packed, to_float, true_bytes, unwrap, wrap
 
 
@@ -73,7 +74,10 @@ def _pack(
 
 
 def _stock_runs(weight: Packed) -> bool:
-    return weight.layout in COMFYUI.layouts and not (weight.layout == FP8 and weight.parts["scale"].numel() > 1)
+    """In its newest release. An older one fails with the name of a format that it lacks."""
+    if weight.layout == FP8 and weight.parts["scale"].numel() > 1:
+        return False
+    return weight.layout in COMFYUI.layouts and not is_unreleased(weight)
 
 
 def _guard(model: Outline, work: Mapping[str, Decision], forms: Mapping[str, Tensor]) -> guard.Guard | None:
@@ -94,11 +98,11 @@ def _guard(model: Outline, work: Mapping[str, Decision], forms: Mapping[str, Ten
     return guard.by_decoy()
 
 
-def _opens_with(model: Outline, stock: bool) -> str:
+def _opens_with(model: Outline, forms: Mapping[str, Tensor], stock: bool) -> str:
     own, theirs = (guard.MODEL_NODE, "Load Diffusion Model")
     if model.preset is TEXT_ENCODER:
         own, theirs = guard.ENCODER_NODE, "Load CLIP"
-    return f"The file opens with {own}, and without this pack in {theirs}." if stock else f"The file needs {own}."
+    return opens_with(forms.values(), stock, theirs, own, "The file")
 
 
 def quantize_file(
@@ -149,7 +153,7 @@ def quantize_file(
         rows.append(Row(decision.layer.name, decision.layer.shape, true_bytes(forms[key]), method, error, note))
     report = Report(rows, sum(map(true_bytes, forms.values())), sum(form.numel() for form in forms.values()))
     report.size_before = sum(map(true_bytes, tensors.values()))
-    report.facts = [preset_line(model.preset, recipe.protect), _opens_with(model, protection is None)]
+    report.facts = [preset_line(model.preset, recipe.protect), _opens_with(model, forms, protection is None)]
     if calibration:
         report.facts.append(summarize(filter(None, notes)))
     report.warnings = plan.warnings + harm_warnings(model.preset, (decision.method for decision in work.values()))

@@ -1,6 +1,5 @@
 """Calibrate a MODEL or a CLIP while ComfyUI runs it, wherever ComfyUI keeps its weights."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -10,8 +9,8 @@ import comfy.model_management
 import comfy.ops
 from torch import Tensor
 
-from quant_core.calibration import Calibration, LayerRecord, Recorder
-from quant_core.calibration.record import sample_rows, spread
+from quant_core.calibration import Calibration, Recorder
+from quant_core.calibration.record import blank_record, spread
 from quant_core.calibration.recorder import PROBES
 from quant_core.cancel import cancellable
 from quant_core.errors import QuantError
@@ -35,11 +34,8 @@ def _blank(patcher: Any) -> Calibration:
     records, size = {}, sum(sizes.values())
     for layer in found.layers:
         own, weight = sizes.get(found.keys[layer.name], 0), found.modules[layer.name].weight
-        if layer.is_quantized and not layer.is_fp8:  # It stands in for the float model, which may not fit.
-            size += math.prod(layer.shape) * weight.dtype.itemsize - own
-            own = math.prod(layer.shape) * weight.dtype.itemsize
-        rows = None if layer.is_table or not all(layer.shape) else sample_rows(weight, layer.shape)
-        records[layer.name] = LayerRecord(layer, own, rows)
+        records[layer.name] = blank_record(layer, weight, own)
+        size += records[layer.name].size - own
     return Calibration(records, size, preset_of(patcher).name)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from quant_core.kernels import describe_kernel
 from quant_core.layouts import label
 from quant_core.report import Report, Row
+from quant_core.stock import opens_with
 from quant_core.tensor import is_packed, true_bytes, unwrap
 
 from .detection import has_stock_layouts, opens_in_stock, root_of, source_metadata
@@ -50,10 +51,10 @@ def describe(patcher: Any, outcomes: Mapping[str, dict[str, Any]]) -> Report:
     report = Report(rows, patcher.model_size(), sum(t.numel() for t in tensors.values()), facts=list(kernels))
     if patcher.is_clip:
         report.stock = all(_encoder_opens(encoder.transformer) for encoder in encoders_of(root).values())
-        report.facts.append(opens_with(report.stock, "Load CLIP", "Load Prequantized Text Encoder"))
+        report.facts.append(opens_with(tensors.values(), report.stock, "Load CLIP", "Load Prequantized Text Encoder"))
     else:
         report.stock = opens_in_stock(root.state_dict(), source_metadata(patcher))
-        report.facts.append(opens_with(report.stock, "Load Diffusion Model", "Load Prequantized"))
+        report.facts.append(opens_with(tensors.values(), report.stock, "Load Diffusion Model", "Load Prequantized"))
     return report
 
 
@@ -65,9 +66,3 @@ def _encoder_opens(transformer: nn.Module) -> bool:
 def encoder_opens_in_stock(tensors: Mapping[str, Tensor]) -> bool:
     """`tensors` has the keys of the file."""
     return not any(map(is_packed, tensors.values())) or (has_stock_layouts(tensors) and reads_markers(tensors))
-
-
-def opens_with(stock: bool, stock_node: str, own_node: str) -> str:
-    if stock:
-        return f"The saved file opens with {own_node}, and without this pack in {stock_node}."
-    return f"The saved file opens only with {own_node}."

@@ -12,10 +12,12 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
 from quant_core import state
+from quant_core.backends import PackedBackend
 from quant_core.dialects.comfyui import format_of
 from quant_core.errors import QuantError
 from quant_core.layouts.float8 import FP8
 from quant_core.packed import Packed
+from quant_core.planning import Rule
 from quant_core.sources import open_source
 from quant_core.tensor import is_packed, unwrap
 
@@ -98,6 +100,13 @@ def _stock_runs(weight: Packed) -> bool:
     if weight.layout == FP8 and weight.parts["scale"].numel() > 1:
         return False
     return format_of(weight) in comfy.quant_ops.QUANT_ALGOS
+
+
+def has_format_of(rule: Rule) -> bool:
+    """Whether this ComfyUI runs what a built-in method makes."""
+    backend = rule.backend()
+    assert isinstance(backend, PackedBackend)
+    return _stock_runs(backend.config.pack(torch.zeros(32, 256, device="cpu"), torch.float32))
 
 
 def has_stock_layouts(tensors: Mapping[str, Tensor]) -> bool:

@@ -16,11 +16,10 @@ from quant_core.adoption import adopt
 from quant_core.backends import PackedBackend, QuantBackend
 from quant_core.backends.packed import COMPUTE_DTYPES, NOT_CALIBRATED
 from quant_core.calibration import Calibration, LayerRecord
-from quant_core.calibration.record import sample_rows, summarize
+from quant_core.calibration.record import is_fp8, sample_rows, summarize
 from quant_core.devices import CPU, on_device_or_cpu
 from quant_core.errors import QuantError
 from quant_core.layers import has_stock_forward
-from quant_core.layouts.float8 import FP8
 from quant_core.measure import check_finite, packing_error, relative_error
 from quant_core.planning import TEXT_ENCODER, Layer, Preset, Rule, make_plan, preset_for
 from quant_core.planning.presets import harm_warnings, preset_line
@@ -62,8 +61,7 @@ def _inspect(name: str, key: str, module: Any, patches: Sequence[Patch], width_i
     if not (isinstance(module, comfy.ops.CastWeightBiasOp) if is_table else has_stock_forward(module)):
         obstacle = "the model gives it a forward of its own"
     rows, columns = merged_shape(key, weight, patches)
-    is_fp8 = unwrap(weight).layout == FP8 if is_packed(weight) else weight.dtype.itemsize == 1
-    return Layer(name, (rows, columns), is_table, is_fp8, quantized, obstacle, width_is_read)
+    return Layer(name, (rows, columns), is_table, is_fp8(weight), quantized, obstacle, width_is_read)
 
 
 def _is_stock(module: Any, quantized: bool) -> bool:

@@ -19,10 +19,11 @@ from quant_core.devices import CPU, on_device_or_cpu
 from quant_core.errors import QuantError, some
 from quant_core.guard import Guard, guarded
 from quant_core.report import format_size
+from quant_core.stock import opens_with
 from quant_core.tensor import as_parameter, is_packed, unwrap
 
 from .adapters import merged, merged_dtype, merged_shape
-from .describe import encoder_opens_in_stock, opens_with
+from .describe import encoder_opens_in_stock
 from .detection import builds, opens_in_stock, root_of, source_metadata
 from .guard import encoder_guard, model_guard
 from .layers import is_linear
@@ -189,7 +190,8 @@ def save_model(patcher: Any, filename_prefix: str) -> Saved:
     written = write_model(patcher, model, paths.numbered(target))
     lines = _lines(written.path, written.contents, "Quantize Model")
     if written.builds:
-        lines.append(opens_with(written.opens_in_stock, "Load Diffusion Model", "Load Prequantized"))
+        forms = written.contents.forms.values()
+        lines.append(opens_with(forms, written.opens_in_stock, "Load Diffusion Model", "Load Prequantized"))
     else:
         lines.append("Warning: ComfyUI will not build this same model from the file's tensors. Keep the original file.")
     return Saved([written.path], lines + _unsaved(patcher, model, (root_of(model)[1],)))
@@ -218,7 +220,7 @@ def save_text_encoders(clip: Any, filename_prefix: str) -> Saved:
                 metadata = source_metadata(patcher)
                 written.append(_write(paths.numbered(path), contents, names, extra, metadata, guard, advance))
                 lines += _lines(written[-1], contents, "Quantize Text Encoder")
-                lines.append(opens_with(stock, "Load CLIP", "Load Prequantized Text Encoder"))
+                lines.append(opens_with(forms.values(), stock, "Load CLIP", "Load Prequantized Text Encoder"))
     except BaseException:
         for path in written:
             path.unlink()

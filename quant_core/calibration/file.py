@@ -1,4 +1,7 @@
-"""A calibration as a safetensors file: two tensors a layer, and the rest as JSON in the header."""
+"""A calibration as a safetensors file: up to three tensors a layer, and the rest as JSON in the header.
+
+A file of format 1 may lack `tokens`, `most_tokens` and `stand_in_bits`.
+"""
 
 import json
 import math
@@ -16,7 +19,7 @@ from ..files import write_file
 from ..planning import Layer
 from ..solvers.error_feedback import Inputs
 from ..sources import open_source
-from .record import SAMPLE_ROWS, Calibration, LayerRecord
+from .record import SAMPLE_ROWS, SAMPLE_TOKENS, Calibration, LayerRecord
 
 HEADER = "quant_core_calibration"
 VERSION = 1
@@ -30,9 +33,12 @@ def save_calibration(
     for name, record in calibration.layers.items():
         samples = record.inputs.samples if record.inputs else 0
         measured = {"samples": samples, "sensitivity": record.sensitivity, "probes": record.probes}
+        measured |= {"most_tokens": record.most_tokens, "stand_in_bits": record.stand_in_bits}
         layers.append({"layer": asdict(record.layer), "size": record.size, **measured})
         if record.rows is not None:
             tensors[f"{name}.rows"] = record.rows
+        if record.tokens is not None:
+            tensors[f"{name}.tokens"] = record.tokens
         if record.inputs:
             tensors[f"{name}.covariance"] = record.inputs.covariance
     facts = {name: getattr(calibration, name) for name in ("size", "preset", "runs", "warnings")}
@@ -46,7 +52,11 @@ def _record(entry: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> LayerRec
     layer = Layer(**{**entry["layer"], "name": str(entry["layer"]["name"]), "shape": (outputs, width)})
     size, samples, probes = (int(entry[name]) for name in ("size", "samples", "probes"))
     sensitivity, rows, inputs = float(entry["sensitivity"]), tensors.get(f"{layer.name}.rows"), None
-    fits = all(0 <= number < math.inf for number in (outputs, width, size, samples, probes, sensitivity))
+    tokens = tensors.get(f"{layer.name}.tokens")
+    most, bits = int(entry.get("most_tokens", 0)), float(entry.get("stand_in_bits", 0))
+    fits = all(0 <= number < math.inf for number in (outputs, width, size, samples, probes, sensitivity, most, bits))
+    if tokens is not None:
+        fits &= tokens.shape == (SAMPLE_TOKENS, width) and tokens.dtype == torch.bfloat16
     if rows is not None:
         fits &= rows.shape == (SAMPLE_ROWS, width) and rows.dtype == torch.bfloat16
     if samples:
@@ -55,7 +65,7 @@ def _record(entry: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> LayerRec
         fits &= (blocks * side, other_side, inputs.covariance.dtype) == (width, side, torch.float32)
     if not fits:
         raise ValueError(f"the statistics of {layer.name} do not fit that layer")
-    return LayerRecord(layer, size, rows, inputs, sensitivity, probes)
+    return LayerRecord(layer, size, rows, inputs, sensitivity, probes, tokens, most, bits)
 
 
 def load_calibration(path: str | PathLike[str]) -> Calibration:

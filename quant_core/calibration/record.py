@@ -1,6 +1,7 @@
 """A calibration, and the check that it belongs to a model."""
 
 import hashlib
+import math
 import re
 import statistics
 from collections.abc import Callable, Iterable, Mapping
@@ -13,12 +14,13 @@ from torch import Tensor
 
 from ..errors import QuantError, some
 from ..layouts import decode_rows
+from ..layouts.float8 import FP8
 from ..planning import Layer
 from ..report import format_size
 from ..solvers.error_feedback import Inputs
 from ..tensor import is_packed, unwrap
 
-SAMPLE_ROWS = 32
+SAMPLE_ROWS, SAMPLE_TOKENS = 32, 16
 _LAYERS_COMPARED = 16
 _LEAST_LIKENESS = 0.8
 """The mean cosine between two models' weights. LoRAs and rounding leave it near 1; unrelated weights near 0."""
@@ -53,6 +55,25 @@ class LayerRecord:
     sensitivity: float = 0.0
     """Noise in the model's output per unit of noise in this weight, both as shares of power. Summed over probes."""
     probes: int = 0
+    tokens: Tensor | None = None
+    """A random sample of the inputs, on which Fit to Memory tries the rounding of activations."""
+    most_tokens: int = 0
+    """In one call of the layer."""
+    stand_in_bits: float = 0.0
+    """For each weight, if the layer stood in for its float source. 0 if it did not, or if that was not noted."""
+
+
+def blank_record(layer: Layer, weight: Tensor, size: int) -> LayerRecord:
+    """Of a weight that takes `size` bytes. A quantized one stands in for the float model, which may not fit."""
+    rows = None if layer.is_table or not all(layer.shape) else sample_rows(weight, layer.shape)
+    if not layer.is_stand_in:
+        return LayerRecord(layer, size, rows)
+    count = math.prod(layer.shape)
+    return LayerRecord(layer, count * weight.dtype.itemsize, rows, stand_in_bits=8 * size / count)
+
+
+def is_fp8(weight: Tensor) -> bool:
+    return unwrap(weight).layout == FP8 if is_packed(weight) else weight.dtype.itemsize == 1
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -71,8 +92,10 @@ class Calibration:
 
     @property
     def nbytes(self) -> int:
-        rows = sum(record.rows.nbytes for record in self.layers.values() if record.rows is not None)
-        return rows + sum(record.inputs.covariance.nbytes for record in self.layers.values() if record.inputs)
+        samples = [part for record in self.layers.values() for part in (record.rows, record.tokens) if part is not None]
+        return sum(part.nbytes for part in samples) + sum(
+            record.inputs.covariance.nbytes for record in self.layers.values() if record.inputs
+        )
 
     def match(self, weights: Mapping[str, Tensor]) -> dict[str, LayerRecord]:
         """The record for each of these Linear weights, given by layer name. Raises if they are another model's.

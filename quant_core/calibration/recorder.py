@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
 from ..cancel import check_cancel
@@ -17,7 +18,7 @@ from ..planning import Layer
 from ..report import format_size
 from ..solvers.error_feedback import Inputs
 from ..tensor import true_bytes
-from .record import SAMPLE_ROWS, Calibration, LayerRecord, sample_rows, spread
+from .record import SAMPLE_ROWS, SAMPLE_TOKENS, Calibration, LayerRecord, blank_record, is_fp8, spread
 from .sensitivity import WeightAccess, measure_sensitivity, own_weight, without_outliers
 
 MEMORY = 7 << 30
@@ -37,10 +38,18 @@ def block_widths(widths: Sequence[int], memory: int) -> dict[int, int]:
     """The side of the covariance's diagonal blocks for each width of input, so that a calibration fits in `memory`."""
     for limit in _BLOCK_LIMITS:
         sides = {width: _block(width, limit) for width in set(widths)}
-        needed = sum(width * (4 * sides[width] + 2 * SAMPLE_ROWS) for width in widths)
+        needed = sum(width * (4 * sides[width] + 2 * (SAMPLE_ROWS + SAMPLE_TOKENS)) for width in widths)
         if needed <= memory:
             return sides
     raise QuantError(f"The statistics of this model take at least {format_size(needed)}. Allow them that much memory.")
+
+
+def _resampled(tokens: Tensor | None, seen: int, x: Tensor) -> Tensor:
+    """Keep the sample even over all tokens so far: `seen` earlier ones, and `x`."""
+    seen, generator = 0 if tokens is None else seen, torch.Generator("cpu").manual_seed(seen)
+    drawn = torch.randint(-seen, len(x), (SAMPLE_TOKENS,), generator=generator, device="cpu")
+    new = x[drawn.clamp(min=0).to(x.device)].to("cpu", torch.bfloat16)
+    return new if tokens is None else torch.where(drawn[:, None] < 0, tokens, new)
 
 
 class Recorder:
@@ -62,9 +71,8 @@ class Recorder:
             self._runs = earlier.runs
             for name, old in earlier.match_shapes(shapes, lambda name: blank.layers[name].rows).items():
                 inputs = old.inputs and Inputs(old.inputs.covariance.clone(), old.inputs.samples)
-                self._records[name] = replace(
-                    blank.layers[name], inputs=inputs, sensitivity=old.sensitivity, probes=old.probes
-                )
+                measured = {field: getattr(old, field) for field in ("sensitivity", "probes", "tokens", "most_tokens")}
+                self._records[name] = replace(blank.layers[name], inputs=inputs, **measured)
 
     @contextmanager
     def recording(self, layers: Mapping[str, nn.Module]) -> Iterator[None]:
@@ -100,7 +108,12 @@ class Recorder:
                 f"The input of {name} holds NaN or infinite values, so there is nothing to calibrate on. Check that "
                 "the float model works with these prompts and settings; if it overflows in float16, run it in bfloat16."
             )
-        self._records[name] = replace(record, inputs=Inputs(inputs.covariance, inputs.samples + len(x)))
+        self._records[name] = replace(
+            record,
+            inputs=Inputs(inputs.covariance, inputs.samples + len(x)),
+            tokens=_resampled(record.tokens, inputs.samples, x),
+            most_tokens=max(record.most_tokens, len(x)),
+        )
         self._calls += 1
 
     def probe(self, model: nn.Module, args: Any, kwargs: Any, seed: int, weight_of: WeightAccess = own_weight) -> None:
@@ -139,8 +152,9 @@ def _blank_record(name: str, layer: nn.Linear) -> LayerRecord:
     if layer.weight is None or layer.weight.is_meta:
         raise QuantError(f"{name} has no weight yet. Load the model's weights before calibrating it.")
     obstacle = "" if has_stock_forward(layer) else "it has a forward of its own"
-    described = Layer(name, (layer.out_features, layer.in_features), obstacle=obstacle)
-    return LayerRecord(described, true_bytes(layer.weight), sample_rows(layer.weight))
+    shape, quantized = (layer.out_features, layer.in_features), isinstance(layer.weight, QuantizedTensor)
+    described = Layer(name, shape, False, is_fp8(layer.weight), quantized, obstacle)
+    return blank_record(described, layer.weight, true_bytes(layer.weight))
 
 
 def calibrate(
@@ -159,7 +173,9 @@ def calibrate(
     if not layers:
         raise QuantError("The model holds no Linear layer, so there is nothing to calibrate.")
     records = {name: _blank_record(name, layer) for name, layer in layers.items()}
-    recorder = Recorder(Calibration(records, sum(map(true_bytes, model.state_dict().values()))), add_to, memory)
+    size = sum(map(true_bytes, model.state_dict().values()))
+    size += sum(records[name].size - true_bytes(layer.weight) for name, layer in layers.items())
+    recorder = Recorder(Calibration(records, size), add_to, memory)
     batches = list(batches)
     with recorder.recording(layers), torch.no_grad():
         for index, batch in enumerate(batches):

@@ -1,7 +1,7 @@
 """Kernels: how `x @ W.T` is computed on a device. A layout's kernels are tried in the order they were registered."""
 
 from . import bitsandbytes, comfy_kitchen, grouped_integer, integer, stacked, torchao, triton_decoders
-from .choice import Kernel, describe_kernel, multiply, register_kernel
+from .choice import Kernel, describe_kernel, multiply, register_kernel, rounds_input
 from .product import linear
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "linear",
     "multiply",
     "register_kernel",
+    "rounds_input",
     "stacked",
     "torchao",
     "triton_decoders",

@@ -119,6 +119,11 @@ def multiply(x: Tensor, weight: Packed, bias: Tensor | None, weight_only: bool =
     return output.to(x.dtype).reshape(*x.shape[:-1], rows)
 
 
+def rounds_input(weight: Packed, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the kernel that would run rounds the activations."""
+    return next(kernel for kernel, reason in _candidates(weight, device, dtype, False) if reason is None).rounds_input
+
+
 def describe_kernel(weight: Packed, device: torch.device, dtype: torch.dtype, weight_only: bool = False) -> str:
     """The kernel that would run, and why any faster one would not."""
     passed = []

@@ -5,7 +5,7 @@ import math
 import re
 import statistics
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -17,14 +17,16 @@ from ..calibration.record import SAMPLE_ROWS
 from ..config import MixedQuantizeConfig, QuantizeConfig
 from ..devices import CPU, Device, usable
 from ..errors import QuantError, some
+from ..registry import method_options
 from ..report import format_size
+from .formats import ALL_FORMATS as ALL_FORMATS
+from .formats import STOCK_FORMATS
 from .names import Names
-from .plan import DEFAULT_METHOD, KEEP, Decision, Rule, make_plan
+from .plan import KEEP, Decision, Rule, drawbacks, make_plan
 from .presets import GENERIC, PRESETS, TEXT_ENCODER
 
-STOCK_FORMATS = (Rule("fouroversix_nvfp4", {"scale_search": True}), Rule(DEFAULT_METHOD))
-"""Not W4A4, whose error lies mostly in the rounding of activations, which is not measured."""
-ALL_FORMATS = (Rule("bitsandbytes_nf4", {"scale_search": True}), *STOCK_FORMATS)
+_LARGEST_BATCH = 64
+_STAND_IN_BITS = 8
 
 
 @dataclass(frozen=True)
@@ -106,15 +108,39 @@ def planned_bytes(decision: Decision, size: int) -> int:
     return decision.backend.weight_bytes(decision.layer.shape, torch.bfloat16 if is_half else torch.float32)
 
 
+def _one_token_layers(calibration: Calibration) -> set[str]:
+    """Those that see one vector for each picture, such as modulation. No layer sees fewer: that is the batch size."""
+    counts = {name: record.most_tokens for name, record in calibration.layers.items() if record.most_tokens}
+    batch, most = min(counts.values(), default=0), max(counts.values(), default=0)
+    if batch > 1 and (batch == most or batch > _LARGEST_BATCH):
+        return set()
+    return {name for name, count in counts.items() if count == batch}
+
+
+def _unrounded(rule: Rule) -> Rule:
+    """With float activations, if the method has that option and the rule leaves it open."""
+    if all(option.name != "float_activations" for option in method_options(rule.method)):
+        return rule
+    return replace(rule, options={"float_activations": True, **rule.options})
+
+
+def _is_encoder(calibration: Calibration) -> bool:
+    """A text encoder's activations are never rounded."""
+    return calibration.preset == TEXT_ENCODER.name
+
+
 def _menu(
     calibration: Calibration, rules: Sequence[Rule], formats: Sequence[Rule]
 ) -> tuple[dict[str, list[Choice]], int]:
     """The choices for each free layer, without their effects yet; and the bytes of everything else."""
     preset = {preset.name: preset for preset in (*PRESETS, GENERIC, TEXT_ENCODER)}.get(calibration.preset)
-    # A quantized model stands in for its float source.
     layers = [
-        replace(r.layer, is_quantized=r.layer.is_quantized and r.layer.is_fp8) for r in calibration.layers.values()
+        replace(r.layer, is_quantized=False) if r.layer.is_stand_in else r.layer for r in calibration.layers.values()
     ]
+    # One token takes the time of reading the weight, so rounding it would only add error.
+    unrounded = set() if _is_encoder(calibration) else _one_token_layers(calibration)
+    for backend in filter(None, (rule.backend() for rule in formats)):
+        backend.validate_environment()
     plans = [make_plan(layers, replace(rule, fitted=True), rules, preset, None).decisions for rule in formats]
     menu, fixed = {}, calibration.size
     for record, decisions in zip(calibration.layers.values(), zip(*plans, strict=True), strict=True):
@@ -122,12 +148,29 @@ def _menu(
             fixed += planned_bytes(decisions[0], record.size) - record.size
         elif any(decision.backend for decision in decisions):
             fixed -= record.size
-            menu[record.layer.name] = [Choice(Rule(KEEP), record.size)] + [
+            choices = [
                 Choice(rule if rule.method == d.method else Rule(d.method), planned_bytes(d, record.size))
                 for rule, d in zip(formats, decisions, strict=True)
                 if d.backend
             ]
+            if record.layer.name in unrounded:
+                choices = [replace(choice, rule=_unrounded(choice.rule)) for choice in choices]
+            menu[record.layer.name] = [Choice(Rule(KEEP), record.size), *choices]
     return menu, fixed
+
+
+def _smallest(menu: Mapping[str, Sequence[Choice]], fixed: int) -> int:
+    return fixed + sum(min(choice.size for choice in choices) for choices in menu.values())
+
+
+def _refuse_coarse_stand_in(calibration: Calibration, names: Iterable[str]) -> None:
+    records = (calibration.layers[name] for name in names)
+    if coarse := [record.layer.name for record in records if 0 < record.stand_in_bits < _STAND_IN_BITS]:
+        raise QuantError(
+            f"The calibrated model was already quantized to fewer than {_STAND_IN_BITS} bits ({some(coarse, 2)}), so "
+            "it cannot tell what rounding costs its float source. Calibrate the float model or an int8 copy of it. "
+            "This calibration still serves the nodes that quantize."
+        )
 
 
 def _sensitivities(calibration: Calibration, names: Sequence[str]) -> tuple[dict[str, float], list[str]]:
@@ -152,7 +195,8 @@ def _with_effect(
         return choice
     if not isinstance(backend, PackedBackend) or backend.unfit((SAMPLE_ROWS, calibration.layers[name].layer.shape[1])):
         raise QuantError(f"Fit to Memory cannot try {choice.rule.method}. Give it built-in methods only.")
-    return replace(choice, effect=sensitivity * rounding_noise(calibration, name, backend.config, device))
+    noise = rounding_noise(calibration, name, backend.config, device, _is_encoder(calibration))
+    return replace(choice, effect=sensitivity * noise)
 
 
 def _rules(chosen: Mapping[str, Choice], budget: int) -> list[Rule]:
@@ -175,7 +219,7 @@ def _report(size: int, budget: int, chosen: Mapping[str, Choice], new: Sequence[
         f"Layers: {', '.join(f'{count} {method}' for method, count in counts.items()) or 'none is free'}",
     ]
     if noise := sum(choice.effect for choice in chosen.values()):
-        lines.append(f"Predicted signal to noise in the output, from their weights: {-10 * math.log10(noise):.1f} dB")
+        lines.append(f"Predicted signal to noise in the output: {-10 * math.log10(noise):.1f} dB")
     lines += [*(f"Warning: {warning}" for warning in warnings), ""]
     if new:
         lines.append("# The rules. The command line reads these lines as a rules file.")
@@ -189,22 +233,27 @@ def fit_to_memory(
     formats: Sequence[Rule] = STOCK_FORMATS,
     compute_device: Device = None,
     advance: Callable[[float], None] = lambda share: None,
+    reserve: Sequence[Rule] = (),
+    advice: str = "",
 ) -> Fit:
     """Rules under which the whole model takes at most `budget` bytes. Plans the layers that `rules` leave free.
 
-    Each gets one of `formats` or stays as it is. `advance` is told what share of the work is done.
+    Each gets one of `formats` or stays as it is. If that cannot fit, the slower formats in `reserve` are allowed too,
+    and `advice` is added to the warning or the error. The activations are rounded as on `compute_device`. `advance`
+    is told what share of the work is done.
     """
-    device = usable(compute_device) or CPU
-    for rule in formats:
-        if backend := rule.backend():
-            backend.validate_environment()
+    device, warnings = usable(compute_device) or CPU, []
     menu, fixed = _menu(calibration, rules, formats)
-    smallest = fixed + sum(min(choice.size for choice in choices) for choices in menu.values())
-    if smallest > budget:
+    if reserve and _smallest(menu, fixed) > budget:
+        menu, fixed = _menu(calibration, rules, (*formats, *reserve))
+        names = " or ".join(rule.method for rule in reserve)
+        warnings.append(f"to fit, layers may get {names}, which saves memory here but not time. {advice}".rstrip())
+    _refuse_coarse_stand_in(calibration, menu)
+    if (smallest := _smallest(menu, fixed)) > budget:
         step = 10 ** (math.floor(math.log10(smallest / 2**30)) - 3)
         raise QuantError(
             f"The model does not fit in {format_size(budget)}. The smallest possible size is {format_size(smallest)}: "
-            f"give a size_gb of {math.ceil(smallest / 2**30 / step) * step:.4g} or more."
+            f"give a size_gb of {math.ceil(smallest / 2**30 / step) * step:.4g} or more. {advice}".rstrip()
         )
     sensitivities, unmeasured = _sensitivities(calibration, list(menu))
     for index, (name, choices) in enumerate(menu.items()):
@@ -212,10 +261,12 @@ def fit_to_memory(
         advance((index + 1) / len(menu))
     chosen = allocate(menu, budget - fixed)
 
-    warnings = []
+    warnings += drawbacks(
+        (name, calibration.layers[name].layer.shape[1], c.rule.backend()) for name, c in chosen.items()
+    )
     if unmeasured:
         warnings.append(f"the effect of {some(unmeasured)} was not measured, and is taken to be the median.")
-    if any(record.layer.is_quantized and not record.layer.is_fp8 for record in calibration.layers.values()):
+    if any(record.layer.is_stand_in for record in calibration.layers.values()):
         warnings.append("the calibrated model was already quantized. Use these rules on its float source.")
     size, new = fixed + sum(choice.size for choice in chosen.values()), _rules(chosen, budget)
     return Fit((*rules, *new), size, chosen, _report(size, budget, chosen, new, warnings))

@@ -1,12 +1,12 @@
 """Turn rules and a preset into a decision for every layer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from ..backends import QuantBackend
+from ..backends import PackedBackend, QuantBackend
 from ..errors import QuantError, some
 from ..registry import build_backend
 from .names import Names
@@ -27,6 +27,11 @@ class Layer:
     """Why no method can take the layer, if so."""
     width_is_read: bool = False
     """ComfyUI recognises the model by this weight's stored width."""
+
+    @property
+    def is_stand_in(self) -> bool:
+        """Quantized in a way that no method starts from, so that a plan for it is meant for its float source."""
+        return self.is_quantized and not self.is_fp8
 
 
 @dataclass(frozen=True)
@@ -132,7 +137,7 @@ def make_plan(
         rule, backend = (main, backends[-1]) if index is None else (rules[index], backends[index])
         if layer.obstacle:
             decision = Decision(layer, reason=layer.obstacle)
-        elif layer.is_quantized and not layer.is_fp8:
+        elif layer.is_stand_in:
             decision = Decision(layer, reason="already quantized; use Dequantize Once to start again")
         elif backend is None:
             decision = Decision(layer, reason="kept" if index is None else f"kept by rule {index + 1}")
@@ -151,7 +156,16 @@ def make_plan(
         raise QuantError(_nothing_left(decisions))
     if from_fp8 := [d.layer.name for d in decisions if d.backend and d.layer.is_fp8]:
         warnings.append(f"{len(from_fp8)} layers start from fp8, and their error is measured against that.")
-    return Plan(decisions, warnings)
+    return Plan(decisions, warnings + drawbacks((d.layer.name, d.layer.shape[1], d.backend) for d in decisions))
+
+
+def drawbacks(layers: Iterable[tuple[str, int, QuantBackend | None]]) -> list[str]:
+    """Warnings, from each layer's name, number of inputs and backend."""
+    found: dict[str, list[str]] = {}
+    for name, columns, backend in layers:
+        if isinstance(backend, PackedBackend) and (drawback := backend.config.drawback(columns)):
+            found.setdefault(drawback, []).append(name)
+    return [f"in {some(names, 2)}, {drawback}." for drawback, names in found.items()]
 
 
 def _nothing_left(decisions: Sequence[Decision]) -> str:

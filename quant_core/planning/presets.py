@@ -98,4 +98,4 @@ def preset_line(preset: Preset, protect: bool) -> str:
 
 def harm_warnings(preset: Preset, methods: Iterable[str]) -> list[str]:
     harmful = sorted(set(methods) & set(preset.harmed_by))
-    return [f"{method} is reported to ruin models of this family. Try fouroversix_nvfp4." for method in harmful]
+    return [f"{method} is reported to ruin models of this family. Try comfy_kitchen_int4_w4a8." for method in harmful]
