@@ -1,20 +1,23 @@
-"""Measure quality against size on two small trained models. Prints Markdown tables, and draws a plot and pictures."""
+"""Measure quality against size on small trained models. Prints Markdown tables, and draws plots and pictures."""
 
 import argparse
+import functools
 import importlib
 import logging
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import comfy_host
 import torch
-from quality_plot import draw_quality
+from quality_plot import Curves, draw_quality
 
-PARTS = ("pictures", "methods", "prompts", "fit")
-BUDGETS = (5.0, 5.5, 6.5, 7.5)
+PARTS = ("diffusion", "t5", "llm", "flux")
+PLANS = (4.0, 4.5, 5.5, 6.5)
 """In bits for each weight."""
 FEWER_PROMPTS = (4, 16, 64)
+module = importlib.import_module
 
 
 def _heading(*columns: str) -> None:
@@ -22,68 +25,101 @@ def _heading(*columns: str) -> None:
 
 
 def _row(point: Any) -> Any:
-    print(f"| {point.label} | {point.bits:.2f} | {point.prompts:.1f} dB | {point.prose:.1f} dB |", flush=True)
+    print(f"| {point.label} | {point.bits:.2f} | {' | '.join(f'{score:.1f}' for score in point.scores)} |", flush=True)
     return point
 
 
-def _pictures(nodes: Any, output: Path) -> None:
-    sys.path.append(str(comfy_host.ROOT / "scripts"))
-    module = importlib.import_module
+def _places(points: Sequence[Any]) -> list[tuple[float, float]]:
+    return [(point.bits, point.scores[0]) for point in points]
+
+
+def _formats(subject: Any) -> Curves:
+    """Each format on all layers."""
+    shared, calibration = module("quality_subject"), subject.calibration
+    print(f"\n{subject.title}, in dB\n{calibration}")
+    _heading("Method", "Bits", *subject.columns)
+
+    def rounded(label: str, rounding: Any, kind: object) -> Any:
+        return _row(subject.rounded(label, functools.partial(rounding, kind)))
+
+    def method(label: str, name: str, calibration: Any = None) -> Any:
+        return _row(subject.method(label, name, calibration))
+
+    curves = {
+        "Calibrated ladder": [
+            *(method(f"W{bits}A8, calibrated", name, calibration) for bits, name in shared.RUNGS.items()),
+            method("int8, calibrated", shared.INT8, calibration),
+        ],
+        "The ladder as ComfyUI rounds it": [
+            *(rounded(f"ComfyUI's W{bits}A8", shared.as_kitchen, bits) for bits in shared.RUNGS),
+            method("ComfyUI's int8", shared.INT8),
+        ],
+        "GGUF": [rounded(f"GGUF {kind}", shared.as_gguf, kind) for kind in ("Q4_0", "Q5_0", "Q8_0")],
+        "ComfyUI's NVFP4": [method("ComfyUI's NVFP4", "comfy_kitchen_nvfp4")],
+        "Calibrated NVFP4": [method("NVFP4, calibrated", "fouroversix_nvfp4", calibration)],
+    }
+    method("W4A8", shared.RUNGS[4])
+    method("Four-over-six NVFP4", "fouroversix_nvfp4")
+    _row(subject.method("NF4", "bitsandbytes_nf4", compress_statistics=False))
+    return {name: _places(points) for name, points in curves.items()}
+
+
+def _plans(subject: Any, sizes: Sequence[float], suffix: str = "") -> Curves:
+    return {"Fit to Memory": _places([_row(subject.fitted(f"Plan for {bits} bits{suffix}", bits)) for bits in sizes])}
+
+
+def _diffusion(nodes: Any, output: Path) -> tuple[str, Curves]:
+    subject, shared = module("quality_diffusion").Diffusion(), module("quality_subject")
+    curves = _formats(subject) | _plans(subject, PLANS[:3])
+    subject.draw_sheet(("ComfyUI's NVFP4", "W3A8, calibrated", "W4A8, calibrated"), output / "diffusion.png")
+    subject.include_shortcuts()
+    _row(subject.method("ComfyUI's int8, with the shortcuts", shared.INT8))
+    _row(subject.method("W5A8, calibrated, with the shortcuts", shared.RUNGS[5], subject.calibration))
+    _plans(subject, (4.5, 5.5), ", with the shortcuts")
+    return subject.title, curves
+
+
+def _t5(nodes: Any, output: Path) -> tuple[str, Curves]:
+    subject, four_bits = module("quality_text").Encoder(nodes), module("quality_subject").RUNGS[4]
+    curves = _formats(subject) | _plans(subject, PLANS)
+    for bits in PLANS[2:]:
+        _row(subject.fitted_as_by_position(f"Plan for {bits} bits, of W4A8 and int8", bits))
+        _row(subject.by_position(f"By position for {bits} bits", bits))
+    for count in FEWER_PROMPTS:
+        _row(subject.method(f"W4A8, calibrated on {count} prompts", four_bits, subject.calibrate(count)))
+    return subject.title, curves
+
+
+def _llm(nodes: Any, output: Path) -> tuple[str, Curves]:
+    subject = module("quality_llm").Decoder()
+    return subject.title, _formats(subject) | _plans(subject, PLANS[:3])
+
+
+def _flux(nodes: Any) -> None:
     file = module("devtools.demo_scene").trained_model(module("devtools.environment").prepare())
     results = module("quality_pictures").measure(nodes, file)
     _heading("The demo's Flux", "Size", "PSNR")
     for result in results[1:]:
-        print(f"| {result.label} | {result.size / 2**20:.2f} MiB | {result.psnr:.1f} dB |", flush=True)
-    module("quality_pictures").draw_sheet(results, output / "calibration.png")
-
-
-def _text(nodes: Any, parts: set[str], output: Path) -> None:
-    text = importlib.import_module("quality_text")
-    encoder = text.Encoder(nodes)
-    calibration, points = encoder.calibrate(), []
-    print(f"\n{text.MODEL}\n{calibration}")
-    _heading("Method", "Bits", "Prompts", "Prose")
-    if "methods" in parts:
-        points = [
-            _row(encoder.method("ComfyUI's NVFP4", "comfy_kitchen_nvfp4")),
-            _row(encoder.q4_0()),
-            _row(encoder.method("NF4", "bitsandbytes_nf4", compress_statistics=False)),
-            _row(encoder.method("Four-over-six", text.FOUR_BITS)),
-            _row(encoder.method("Scale search", text.FOUR_BITS, scale_search=True)),
-            _row(encoder.method("Calibrated", text.FOUR_BITS, calibration)),
-            _row(encoder.method("int8", text.INT8)),
-            _row(encoder.method("Calibrated int8", text.INT8, calibration)),
-        ]
-    if "prompts" in parts:
-        for count in FEWER_PROMPTS:
-            _row(encoder.method(f"Calibrated on {count} prompts", text.FOUR_BITS, encoder.calibrate(count)))
-    if "fit" in parts:
-        curves: dict[str, list[Any]] = {}
-        for rounding, suffix in ((calibration, ", calibrated"), (None, ", scale search")):
-            for bits in BUDGETS:
-                for point in (encoder.fitted(bits, calibration, rounding), encoder.by_position(bits, rounding)):
-                    point.label += suffix
-                    curves.setdefault(point.label, []).append((_row(point).bits, point.prompts))
-        marks = {point.label: (point.bits, point.prompts) for point in points}
-        title = "T5-base encoder: signal-to-noise ratio of its output on the test prompts"
-        draw_quality(curves, marks, title, output / "quality.png")
+        print(f"| {result.label} | {result.size / 2**20:.2f} MiB | {result.psnr:.1f} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--only", nargs="+", choices=PARTS, default=PARTS, help="all but pictures download T5-base, 0.9 GB")
+    add("--only", nargs="+", choices=PARTS, default=PARTS, help="all but flux download a model, 1.3 GB together")
     add("--output", type=Path, default=comfy_host.ROOT / "benchmark_output", metavar="FOLDER")
     options = parser.parse_args()
     options.output.mkdir(parents=True, exist_ok=True)
     nodes = comfy_host.start(torch.device("cpu"))  # This also makes the library importable.
+    sys.path.append(str(comfy_host.ROOT / "scripts"))
     logging.disable(logging.WARNING)
-    importlib.import_module("comfy.utils").set_progress_bar_enabled(False)
+    module("comfy.utils").set_progress_bar_enabled(False)
     with torch.inference_mode():
-        if "pictures" in options.only:
-            _pictures(nodes, options.output)
-        if parts := set(options.only) - {"pictures"}:
-            _text(nodes, parts, options.output)
+        for name, measure in {"diffusion": _diffusion, "t5": _t5, "llm": _llm}.items():
+            if name in options.only:
+                draw_quality(*measure(nodes, options.output), options.output / f"quality_{name}.png")
+        if "flux" in options.only:
+            _flux(nodes)
     print(f"\nThe images are in {options.output}")
 
 

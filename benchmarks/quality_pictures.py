@@ -11,18 +11,16 @@ from demo_pack import codec, sheet
 from demo_pack.subjects import SIDE, SUBJECTS
 from demo_pack.train import PROMPT_WIDTH
 
-FOUR_BITS = "fouroversix_nvfp4"
 CALIBRATED_ON, TESTED_ON = ("house", "boat"), ("flower", "fish")
 CALIBRATION_SEED, TEST_SEED = 100, 1
 NOISES = 16
 """For each subject."""
-_SHOWN = 4
 _SAMPLER = {"steps": 4, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple"}
-_VARIANTS: tuple[tuple[str, str, dict[str, Any], bool], ...] = (
-    ("ComfyUI's NVFP4", "comfy_kitchen_nvfp4", {}, False),
-    ("Four-over-six", FOUR_BITS, {}, False),
-    ("Scale search", FOUR_BITS, {"scale_search": True}, False),
-    ("Calibrated", FOUR_BITS, {}, True),
+_VARIANTS = (
+    ("ComfyUI's NVFP4", "comfy_kitchen_nvfp4", False),
+    ("NVFP4, calibrated", "fouroversix_nvfp4", True),
+    ("W4A8", "comfy_kitchen_int4_w4a8", False),
+    ("W4A8, calibrated", "comfy_kitchen_int4_w4a8", True),
 )
 
 
@@ -53,24 +51,9 @@ def measure(nodes: Any, file: Path) -> list[Pictures]:
     source = importlib.import_module("comfy.sd").load_diffusion_model(str(file))
     calibration = nodes["QuantCoreCalibrate"].execute(source, **_sampling(CALIBRATED_ON, CALIBRATION_SEED))[0]
     results = [Pictures("Float", source.model_size(), _draw(nodes, source), float("inf"))]
-    for label, method, options, calibrated in _VARIANTS:
-        inputs = {"method": {"method": method, **options}, "calibration": calibration if calibrated else None}
+    for label, method, calibrated in _VARIANTS:
+        inputs = {"method": {"method": method}, "calibration": calibration if calibrated else None}
         model = nodes["QuantCoreQuantizeModel"].execute(source, **inputs)[0]
         pixels = _draw(nodes, model)
         results.append(Pictures(label, model.model_size(), pixels, sheet.psnr(results[0].pixels, pixels)))
     return results
-
-
-def draw_sheet(results: list[Pictures], path: Path) -> None:
-    """The first few pictures in float, in 4 bits and calibrated. The figures are those of all pictures."""
-    reference = results[0].pixels[:_SHOWN]
-    columns = [[sheet.panel("Float", ["reference"], reference)]]
-    for result in (results[2], results[-1]):
-        shown, gain = result.pixels[:_SHOWN], sheet.DIFFERENCE_GAIN
-        columns.append(
-            [
-                sheet.panel(result.label, [f"{FOUR_BITS}, PSNR {result.psnr:.1f} dB"], shown),
-                sheet.panel(f"difference from float, x {gain}", [], sheet.difference(reference, shown)),
-            ]
-        )
-    sheet.lay_out(columns).save(path, optimize=True)

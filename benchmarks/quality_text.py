@@ -1,50 +1,27 @@
-"""The trained T5-base encoder: how much of its output survives each method, through the pack's nodes."""
+"""The trained T5-base encoder, through the pack's nodes."""
 
 import importlib
-import math
-import re
+import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import gguf
 import torch
-from comfy_host import ROOT
 from huggingface_hub import hf_hub_download
+from quality_subject import INT8, RUNGS, Point, Rounding, Subject, prompts, prose, signal_to_noise
 from torch import Tensor
 
-from quant_core.tensor import true_bytes
+import quant_core
+from quant_core.planning import Rule
+from quant_core.tensor import to_float, true_bytes
 
 MODEL = "google-t5/t5-base"
-FOUR_BITS, INT8 = "fouroversix_nvfp4", "comfy_kitchen_int8_w8a8"
 TABLE = "shared"
 """The token table. It stays in float, so that the figures are those of the Linear layers."""
-_PROMPTS = Path(__file__).with_name("quality_prompts")
-_PROSE_SENTENCES = 32
-
-
-@dataclass
-class Point:
-    label: str
-    bits: float
-    """For each weight of the Linear layers, scales included."""
-    prompts: float
-    prose: float
-    """The output's signal-to-noise ratio in dB, on the test prompts and on text of another kind."""
-
-
-def _prompts(name: str) -> list[str]:
-    return (_PROMPTS / f"{name}.txt").read_text("utf-8").splitlines()
-
-
-def _prose() -> list[str]:
-    sentences = re.split(r"(?<=\.) ", " ".join((ROOT / "LICENSE").read_text("utf-8").split()))
-    return [sentence for sentence in sentences if 15 <= len(sentence.split()) <= 35][:_PROSE_SENTENCES]
 
 
 def _encode(clip: Any, texts: Sequence[str]) -> Tensor:
     """As one batch. The encoder masks its padding and gives zeros for it."""
+    clip.set_tokenizer_option("t5base_min_length", 1)  # Padding would only cost time.
     rows = [clip.tokenize(text)["t5base"][0] for text in texts]
     longest = max(map(len, rows))
     return clip.encode_from_tokens({"t5base": [row + [(0, 1.0)] * (longest - len(row)) for row in rows]}).double()
@@ -55,74 +32,91 @@ def _linears(clip: Any) -> dict[str, Tensor]:
     return {name: module.weight for name, module in modules if hasattr(module, "in_features")}
 
 
-class Encoder:
+class Encoder(Subject):
+    title = "T5-base: signal to noise of its output"
+    columns = ("Prompts", "Prose")
+
     def __init__(self, nodes: Any) -> None:
         self._nodes, self._sd = nodes, importlib.import_module("comfy.sd")
         self._file = hf_hub_download(MODEL, "model.safetensors")
         self._clip = self._sd.load_clip([self._file], clip_type=self._sd.CLIPType.STABLE_AUDIO)
-        self._clip.set_tokenizer_option("t5base_min_length", 1)  # Padding is masked, and would only cost time.
-        self._weights = _linears(self._clip)
-        self._count = sum(weight.numel() for weight in self._weights.values())
-        self._texts = (_prompts("test"), _prose())
+        self.weights = _linears(self._clip)
+        self._texts = (prompts("test"), prose())
         self._expected = [_encode(self._clip, texts) for texts in self._texts]
+        self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self.calibration = self.calibrate()
 
     def _run(self, node: str, **inputs: Any) -> Any:
-        return self._nodes[f"QuantCore{node}"].execute(**inputs)[0]
+        return self._nodes[f"QuantCore{node}"].execute(**inputs)
 
     def _rule(self, method: str, targets: str, rules: Any = None) -> Any:
-        return self._run("MixedQuantRules", target_modules=targets, method={"method": method}, rules=rules)
+        return self._run("MixedQuantRules", target_modules=targets, method={"method": method}, rules=rules)[0]
 
     def _point(self, label: str, clip: Any, size: int | None = None) -> Point:
-        ratios = [
-            10 * math.log10(expected.square().sum() / (_encode(clip, texts) - expected).square().sum())
-            for texts, expected in zip(self._texts, self._expected, strict=True)
+        scores = [
+            signal_to_noise(e, _encode(clip, texts)) for e, texts in zip(self._expected, self._texts, strict=True)
         ]
-        return Point(label, 8 * (size or sum(map(true_bytes, _linears(clip).values()))) / self._count, *ratios)
+        return Point(label, self.bits(size or sum(map(true_bytes, _linears(clip).values()))), scores)
+
+    def _quantized(self, method: str, calibration: Any, rules: Any = None, **options: Any) -> Any:
+        inputs = {"rules": rules or self._rule("keep", TABLE), "calibration": calibration}
+        return self._run("QuantizeTextEncoder", clip=self._clip, method={"method": method, **options}, **inputs)[0]
 
     def calibrate(self, count: int | None = None) -> Any:
-        return self._run("CalibrateTextEncoder", clip=self._clip, prompts="\n".join(_prompts("calibration")[:count]))
+        return self._run("CalibrateTextEncoder", clip=self._clip, prompts="\n".join(prompts("calibration")[:count]))[0]
 
-    def method(self, label: str, method: str, calibration: Any = None, rules: Any = None, **options: Any) -> Point:
-        inputs = {"rules": rules or self._rule("keep", TABLE), "calibration": calibration}
-        clip = self._run("QuantizeTextEncoder", clip=self._clip, method={"method": method, **options}, **inputs)
-        return self._point(label, clip)
+    def method(self, label: str, method: str, calibration: Any = None, **options: Any) -> Point:
+        return self._point(label, self._quantized(method, calibration, **options))
 
-    def q4_0(self) -> Point:
-        """The pack only reads GGUF, so the gguf package rounds the weights."""
-        state, size = importlib.import_module("comfy.utils").load_torch_file(self._file), 0
-        for name, weight in self._weights.items():
-            blocks = gguf.quantize(weight.float().cpu().numpy(), gguf.GGMLQuantizationType.Q4_0)
-            values = torch.from_numpy(gguf.dequantize(blocks, gguf.GGMLQuantizationType.Q4_0))
-            state[f"{name.partition('transformer.')[2]}.weight"], size = values, size + blocks.nbytes
+    def rounded(self, label: str, rounding: Rounding) -> Point:
+        state, total = importlib.import_module("comfy.utils").load_torch_file(self._file), 0
+        for name, weight in self.weights.items():
+            values, size = rounding(weight)
+            state[f"{name.partition('transformer.')[2]}.weight"], total = to_float(values, torch.float32), total + size
         clip = self._sd.load_text_encoder_state_dicts([state], clip_type=self._sd.CLIPType.STABLE_AUDIO)
-        clip.tokenizer_options = self._clip.tokenizer_options
-        return self._point("GGUF Q4_0", clip, size)
+        return self._point(label, clip, total)
 
     def _from_both_ends(self) -> Iterator[str]:
         """The layers of the first block, of the last, of the second, and so on."""
         blocks: dict[str, list[str]] = {}
-        for name in self._weights:
+        for name in self.weights:
             blocks.setdefault(name.partition(".layer.")[0], []).append(name)
         left = list(blocks.values())
         while left:
             yield from left.pop(0)
             left.reverse()
 
-    def by_position(self, bits: float, calibration: Any) -> Point:
-        """It gets the layer that crosses the budget too, so it is never smaller than what it is compared with."""
-        names, room = [], (bits - 4.5) * self._count
+    def by_position(self, label: str, bits: float) -> Point:
+        """4 bits, and int8 from both ends. It gets the layer that crosses the size too, so it is never smaller."""
+        names, room = [], (bits - 4.5) * sum(weight.numel() for weight in self.weights.values())
         for name in self._from_both_ends():
             if room > 0:
                 names.append(name)
-                room -= (8 - 4.5) * self._weights[name].numel()
+                room -= (8 - 4.5) * self.weights[name].numel()
         rules = self._rule(INT8, "\n".join(names), self._rule("keep", TABLE))
-        return self.method("By position", FOUR_BITS, calibration, rules, scale_search=True)
+        return self._point(label, self._quantized(RUNGS[4], self.calibration, rules))
 
-    def fitted(self, bits: float, measured: Any, calibration: Any) -> Point:
-        others = measured.size - sum(map(true_bytes, self._weights.values()))
-        size_gb = (others + bits * self._count / 8) / 2**30
-        rules = self._run("FitToMemory", calibration=measured, size_gb=size_gb, rules=self._rule("keep", TABLE))
-        point = self.method("Fit to Memory", FOUR_BITS, calibration, rules)
+    def fitted_as_by_position(self, label: str, bits: float) -> Point:
+        """With only the two formats that `by_position` has."""
+        formats = (Rule(RUNGS[4]), Rule(INT8))
+        fit = quant_core.fit_to_memory(self.calibration, self.budget(bits), self._rule("keep", TABLE), formats)
+        return self._point(label, self._quantized(RUNGS[4], self.calibration, fit.rules))
+
+    def _reloaded(self, clip: Any) -> Any:
+        paths = importlib.import_module("folder_paths")
+        paths.set_output_directory(self._folder.name)
+        paths.add_model_folder_path("text_encoders", self._folder.name)
+        name = self._run("SaveQuantizedTextEncoder", clip=clip, filename_prefix="t5").ui["files"][0]["filename"]
+        return self._run("LoadPrequantizedTextEncoder", clip_name=name, type="stable_audio")[0]
+
+    def fitted(self, label: str, bits: float) -> Point:
+        """The encoder is saved and loaded again, and must then give the same output."""
+        inputs = {"size_gb": self.budget(bits) / 2**30, "rules": self._rule("keep", TABLE), "stock_formats_only": False}
+        rules = self._run("FitToMemory", calibration=self.calibration, **inputs)[0]
+        clip = self._quantized(RUNGS[4], self.calibration, rules)
+        point = self._point(label, clip)
         if point.bits > bits:
             raise SystemExit(f"Fit to Memory took {point.bits} bits a weight, and was allowed {bits}.")
+        if self._point(label, self._reloaded(clip)) != point:
+            raise SystemExit("The encoder gave another output after it was saved and loaded again.")
         return point

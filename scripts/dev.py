@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from devtools import REPOSITORY, DevError, say
 from devtools.demo import demo
 from devtools.demo_options import add_demo_options, check_demo_options
-from devtools.drift import drift
+from devtools.drift import drift, newest_kitchen
 from devtools.environment import prepare
 from devtools.lint import lint
 
@@ -20,6 +20,8 @@ FORWARDED = {
     "templates": (str(REPOSITORY / "scripts" / "make_templates.py"),),
     "screenshots": (str(REPOSITORY / "scripts" / "make_screenshots.py"),),
 }
+# They compare with comfy-kitchen's own quantizer for 3 to 6 bits, which the pinned release lacks.
+WITH_NEWEST_KITCHEN = ("bench", "quality")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -30,7 +32,7 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     add_demo_options(commands.add_parser("demo", help="compare float, int8 and 4-bit pictures in a real ComfyUI"))
     commands.add_parser("test", help="run the tests; further arguments go to pytest")
-    commands.add_parser("drift", help="run the library's tests against the newest comfy-kitchen")
+    commands.add_parser("drift", help="run the tests that touch comfy-kitchen against its newest release")
     commands.add_parser("lint", help="run ruff, mypy and deno's linter")
     commands.add_parser("templates", help="make the templates and their thumbnails in the real interface")
     commands.add_parser("screenshots", help="take the manual's pictures of the interface")
@@ -41,6 +43,9 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def dispatch(arguments: Sequence[str]) -> int:
+    if arguments and arguments[0] in WITH_NEWEST_KITCHEN:
+        with newest_kitchen(prepare()) as newest:
+            return newest.run(*FORWARDED[arguments[0]], *arguments[1:])
     if arguments and arguments[0] in FORWARDED:
         return prepare().run(*FORWARDED[arguments[0]], *arguments[1:])
     options = build_parser().parse_args(arguments)

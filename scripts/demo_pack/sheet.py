@@ -57,13 +57,21 @@ def panel(title: str, notes: Sequence[str], pictures: np.ndarray) -> Image.Image
     return image
 
 
+def column(
+    title: str, notes: Sequence[str], pictures: np.ndarray, reference: np.ndarray, name: str
+) -> list[Image.Image]:
+    """The pictures, above their difference from the reference that has this name."""
+    below = panel(f"difference from {name}, x {DIFFERENCE_GAIN}", [], difference(reference, pictures))
+    return [panel(title, notes, pictures), below]
+
+
 def lay_out(columns: Sequence[Sequence[Image.Image]]) -> Image.Image:
     width = columns[0][0].width
-    height = max(sum(image.height for image in column) for column in columns)
+    height = max(sum(image.height for image in panels) for panels in columns)
     sheet = Image.new("RGB", (GAP + len(columns) * width, GAP + height), "white")
-    for index, column in enumerate(columns):
+    for index, panels in enumerate(columns):
         top = GAP
-        for image in column:
+        for image in panels:
             sheet.paste(image, (GAP + index * width, top))
             top += image.height
     return sheet
@@ -73,16 +81,13 @@ def main() -> None:
     requested = json.load(sys.stdin)
     reference = read_pictures(requested[0]["pictures"])
     columns, scores = [], []
-    for index, column in enumerate(requested):
-        pictures = read_pictures(column["pictures"])
+    for index, entry in enumerate(requested):
+        pictures = read_pictures(entry["pictures"])
         score = psnr(reference, pictures) if index else None
-        equal = np.array_equal(pictures, read_pictures(column["reloaded"])) if column["reloaded"] else None
+        equal = np.array_equal(pictures, read_pictures(entry["reloaded"])) if entry["reloaded"] else None
         verdict = "reference" if score is None else f"PSNR {score:.1f} dB"
-        panels = [panel(column["title"], [*column["notes"], verdict], pictures)]
-        if index:
-            title = f"difference from {requested[0]['title']}, x {DIFFERENCE_GAIN}"
-            panels.append(panel(title, [], difference(reference, pictures)))
-        columns.append(panels)
+        panels = column(entry["title"], [*entry["notes"], verdict], pictures, reference, requested[0]["title"])
+        columns.append(panels if index else panels[:1])
         scores.append({"psnr": score, "reload_equal": equal})
     lay_out(columns).save(Path(sys.argv[1]), optimize=True)
     json.dump(scores, sys.stdout)

@@ -24,10 +24,13 @@ class Environment:
     python: Path
     host: Path
     home: Path
+    overlay: Path | None = None
+    """A folder of packages that take the place of the installed ones."""
 
     def variables(self) -> dict[str, str]:
         switches = dict.fromkeys(("PYTHONDONTWRITEBYTECODE", "PYTHONUTF8", "DENO_NO_UPDATE_CHECK"), "1")
-        return {**os.environ, "COMFYUI_ROOT": str(self.host), **switches}
+        overlay = {"PYTHONPATH": str(self.overlay)} if self.overlay else {}
+        return {**os.environ, "COMFYUI_ROOT": str(self.host), **switches, **overlay}
 
     def run(self, *arguments: str | Path) -> int:
         """Run the interpreter in the repository root, and give its exit status."""

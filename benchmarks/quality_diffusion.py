@@ -1,0 +1,86 @@
+"""A trained diffusion model: a DDPM of CIFAR-10, whose convolutions run as Linear layers over patches."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from demo_pack import sheet
+from diffusers import DDIMScheduler, UNet2DModel
+from quality_subject import LibrarySubject
+from torch import Tensor, nn
+
+MODEL = "google/ddpm-cifar10-32"
+STEPS = 10
+CALIBRATION_SEEDS, TEST_SEEDS = range(1000, 1008), range(32)
+_BATCH, _SHOWN = 4, 16
+_SHORTCUT = "conv_shortcut"
+
+
+class OverPatches(nn.Module):
+    """The same function as the convolution."""
+
+    def __init__(self, convolution: nn.Conv2d) -> None:
+        super().__init__()
+        self.side, self.stride = convolution.kernel_size[0], convolution.stride[0]
+        self.padding, matrix = int(convolution.padding[0]), convolution.weight.detach().flatten(1)
+        self.linear = nn.Linear(matrix.shape[1], matrix.shape[0], device="meta")
+        self.linear.load_state_dict({"weight": matrix, "bias": convolution.bias}, assign=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        patches = nn.functional.pad(x, [self.padding] * 4).unfold(2, self.side, self.stride)
+        patches = patches.unfold(3, self.side, self.stride).permute(0, 2, 3, 1, 4, 5)
+        return self.linear(patches.flatten(3)).permute(0, 3, 1, 2).contiguous()
+
+
+class Diffusion(LibrarySubject):
+    title = "DDPM of CIFAR-10: PSNR of its pictures"
+    columns = ("PSNR",)
+
+    def __init__(self) -> None:
+        model: Any = UNet2DModel.from_pretrained(MODEL)
+        self._scheduler: Any = DDIMScheduler.from_pretrained(MODEL)
+        self._scheduler.set_timesteps(STEPS)
+        for name, module in list(model.named_modules()):
+            if isinstance(module, nn.Conv2d) and "block" in name:
+                model.set_submodule(name, OverPatches(module))
+        self._names = [name for name, m in model.named_modules() if isinstance(m, nn.Linear) and "block" in name]
+        super().__init__(model, [name for name in self._names if _SHORTCUT not in name])
+        self.pictures: dict[str, np.ndarray] = {}
+
+    def include_shortcuts(self) -> None:
+        """The 1 x 1 convolutions, some of which rotation harms."""
+        self.choose(self._names)
+
+    def _sample(self, model: nn.Module, seeds: range) -> tuple[np.ndarray, list[tuple[Tensor, Tensor]]]:
+        """8-bit pictures, and the model's arguments on the way."""
+        noise = torch.stack([torch.randn(3, 32, 32, generator=torch.Generator().manual_seed(seed)) for seed in seeds])
+        pictures, calls = [], []
+        for x in noise.split(_BATCH):
+            for time in self._scheduler.timesteps:
+                calls.append((x, time))
+                x = self._scheduler.step(model(x, time).sample, time, x).prev_sample
+            pictures.append(((x.clamp(-1, 1) + 1) * 127.5).round().to(torch.uint8).permute(0, 2, 3, 1))
+        return torch.cat(pictures).numpy(), calls
+
+    @cached_property
+    def _reference(self) -> np.ndarray:
+        return self._sample(self.model, TEST_SEEDS)[0]
+
+    def batches(self) -> list[Any]:
+        return self._sample(self.model, CALIBRATION_SEEDS)[1]
+
+    def scores(self, label: str, model: nn.Module) -> Sequence[float]:
+        self.pictures[label] = self._sample(model, TEST_SEEDS)[0]
+        return [sheet.psnr(self._reference, self.pictures[label])]
+
+    def draw_sheet(self, labels: Sequence[str], path: Path) -> None:
+        """The first pictures of these earlier runs. The figures are those of all pictures."""
+        reference = self._reference[:_SHOWN]
+        columns = [[sheet.panel("Float", ["reference"], reference)]]
+        for label in labels:
+            shown, score = self.pictures[label][:_SHOWN], sheet.psnr(self._reference, self.pictures[label])
+            columns.append(sheet.column(label, [f"PSNR {score:.1f} dB"], shown, reference, "float"))
+        sheet.lay_out(columns).save(path, optimize=True)
