@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
-from peers import ours, peer_of
+from peers import INT8, RUNGS, ours, peer_of
 from timing import medians, print_table
 from torch import nn
 
@@ -15,6 +15,7 @@ from quant_core.tensor import unwrap
 WIDTH = 3072
 HOPELESS = 0.1
 """A peer below this share of float's speed is left out of the longer runs."""
+_LIMIT = "`torch._int_mm` alone"
 
 
 @dataclass
@@ -33,6 +34,10 @@ class Speeds:
 
 def pair(own: float, peer: float | None) -> str:
     return f"{own:.2f}" if peer is None else f"{own:.2f} ({peer:.2f})"
+
+
+def _heading(tokens: Sequence[int]) -> list[str]:
+    return ["Method", *(f"{count} token{'s' * (count > 1)}" for count in tokens)]
 
 
 def _measure(method: str, layer: nn.Linear, tokens: Sequence[int], rounds: int) -> Speeds:
@@ -62,10 +67,30 @@ def layer_speeds(
     results = {method: _measure(method, layer, tokens, rounds) for method in methods}
     print_table(
         f"Linear {WIDTH} x {WIDTH}: speed as a multiple of float's, with the peer's in brackets",
-        ["Method", *(f"{count} token{'s' * (count > 1)}" for count in tokens), "Peer", "Kernel"],
+        [*_heading(tokens), "Peer", "Kernel"],
         [
             [f"`{method}`", *(pair(s.own[count], s.peer.get(count)) for count in tokens), s.peer_name, s.kernel]
             for method, s in results.items()
         ],
     )
     return results
+
+
+def integer_limit(
+    methods: Sequence[str], device: torch.device, dtype: torch.dtype, tokens: Sequence[int], rounds: int
+) -> None:
+    """The ladder beside the product that it is built on. All rows take turns, so they compare with each other."""
+    layer = nn.Linear(WIDTH, WIDTH, device=device, dtype=dtype).requires_grad_(False)
+    layers = {f"`{method}`": ours(method, layer) for method in (INT8, *RUNGS) if method in methods}
+    if not layers:
+        return
+    codes = torch.randint(-127, 128, (WIDTH, WIDTH), dtype=torch.int8, device=device)
+    rows = {name: [name] for name in (_LIMIT, *layers)}
+    for count in tokens:
+        x = torch.randn(count, WIDTH, device=device, dtype=dtype)
+        rounded = codes[:1].repeat(count if device.type == "cpu" else max(count, 32), 1)  # CUDA refuses few rows.
+        jobs = {name: functools.partial(module, x) for name, module in {"float": layer, **layers}.items()}
+        times = medians(jobs | {_LIMIT: functools.partial(torch._int_mm, rounded, codes.t())}, device, 3 * rounds)
+        for name, row in rows.items():
+            row.append(f"{times['float'] / times[name]:.2f}")
+    print_table("The ladder and its limit, as multiples of float's speed", _heading(tokens), list(rows.values()))

@@ -9,10 +9,11 @@ import psutil
 import torch
 from layer import WIDTH
 from memory import watching
-from peers import GGUF_TYPES, ours
+from peers import GGUF_TYPES, RUNGS, kitchen_rounded, ours
 from timing import medians, print_table
-from torch import nn
+from torch import Tensor, nn
 
+from quant_core.adoption import adopt
 from quant_core.measure import packing_error
 from quant_core.tensor import unwrap
 
@@ -30,17 +31,25 @@ def _peak(work: Callable[[], object], device: torch.device) -> int:
     return max(0, peak.bytes - peak.start)
 
 
+def _packed(method: str, layer: nn.Linear) -> Tensor:
+    return ours(method, layer).weight
+
+
 def packing_cost(methods: Sequence[str], device: torch.device, rounds: int) -> None:
     layer = nn.Linear(WIDTH, WIDTH, bias=False, device=device, dtype=torch.bfloat16).requires_grad_(False)
     layer.weight.copy_(torch.distributions.StudentT(6).sample((WIDTH, WIDTH)) * 0.02)
-    jobs = {method: functools.partial(ours, method, layer) for method in methods}
+    jobs: dict[str, Callable[[], Tensor]] = {}
+    for method in methods:
+        jobs[method] = functools.partial(_packed, method, layer)
+        if method in RUNGS:
+            jobs[f"{method}, by comfy-kitchen"] = functools.partial(kitchen_rounded, layer.weight, RUNGS[method])
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     times = medians({method: job for method, job in jobs.items() if method not in GGUF_TYPES}, device, rounds)
     torch.set_num_threads(threads)
     rows = []
     for method, job in jobs.items():
-        packed, size = unwrap(job().weight), layer.weight.nbytes
+        packed, size = unwrap(adopt(job())), layer.weight.nbytes
         rows.append(
             [f"`{method}`", f"{packed.nbytes / size:.1%}", f"{packing_error(layer.weight, packed):.2%}", "", ""]
         )

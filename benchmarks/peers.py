@@ -8,15 +8,20 @@ from typing import Any
 
 import gguf
 import torch
+from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
 from quant_core import QUANT_METHODS, QuantError, QuantizeConfig, state
 from quant_core.dialects.comfyui import COMFYUI
 from quant_core.layers import QuantLinear
 from quant_core.layouts.gguf import GGUF
+from quant_core.layouts.narrow_int8 import NARROW_INT8
+from quant_core.layouts.rotation import fitting_group
 from quant_core.packed import Packed, shape_of
 from quant_core.tensor import unwrap, wrap
 
+INT8 = "comfy_kitchen_int8_w8a8"
+RUNGS = {f"comfy_kitchen_int{bits}_w{bits}a8": bits for bits in (3, 4, 5, 6)}
 GGUF_TYPES = {"GGUF Q8_0": "Q8_0", "GGUF Q4_0": "Q4_0"}
 """These are only read, so the gguf package packs them."""
 Peer = tuple[str, Callable[[Any, Any], nn.Module]]
@@ -53,6 +58,20 @@ def _stock(layer: nn.Linear, packed: Any) -> nn.Module:
     return theirs.to(device)
 
 
+def kitchen_rounded(weight: Tensor, bits: int) -> Tensor:
+    """By comfy-kitchen's own quantizer, which is what ComfyUI rounds with."""
+    rotation = fitting_group(weight.shape[1], 256)
+    return QuantizedTensor.from_float(weight, "AsymW4A8Int8Layout", bits=bits, convrot_groupsize=rotation)
+
+
+def _kitchen(layer: nn.Linear, packed: Any) -> nn.Module:
+    """The tensor that ComfyUI's layer holds, where the host is too old to load one."""
+    theirs = copy.deepcopy(layer)
+    weight = kitchen_rounded(layer.weight, unwrap(packed.weight).settings["bits"])
+    theirs.weight = nn.Parameter(weight, requires_grad=False)
+    return theirs
+
+
 def _bitsandbytes(layer: nn.Linear, packed: Any) -> nn.Module:
     bnb, kind = importlib.import_module("bitsandbytes"), unwrap(packed.weight).settings.get("quant_type")
     sides = (layer.in_features, layer.out_features)
@@ -87,6 +106,8 @@ class _Gguf(nn.Module):
 
 def peer_of(packed: Any) -> Peer | None:
     layout = unwrap(packed.weight).layout
+    if layout == NARROW_INT8:
+        return "comfy-kitchen", _kitchen
     if layout in COMFYUI.layouts:
         return "stock ComfyUI", _stock
     peers: dict[str, Peer] = {

@@ -11,11 +11,11 @@ import gguf
 import torch
 from comfy_host import ROOT
 from comfy_kitchen.tensor import QuantizedTensor
+from peers import kitchen_rounded
 from torch import Tensor, nn
 
 import quant_core
 from quant_core.adoption import adopt
-from quant_core.layouts.rotation import fitting_group
 from quant_core.planning import Names, Rule
 from quant_core.planning.fit import exact_patterns
 from quant_core.tensor import true_bytes
@@ -57,11 +57,7 @@ def as_gguf(kind: str, weight: Tensor) -> tuple[Tensor, int]:
 
 
 def as_kitchen(bits: int, weight: Tensor) -> tuple[Tensor, int]:
-    """By comfy-kitchen's own quantizer, which is what ComfyUI rounds with."""
-    rotation = fitting_group(weight.shape[1], 256)
-    packed = adopt(
-        QuantizedTensor.from_float(weight.float(), "AsymW4A8Int8Layout", bits=bits, convrot_groupsize=rotation)
-    )
+    packed = adopt(kitchen_rounded(weight.float(), bits))
     return packed, true_bytes(packed)
 
 

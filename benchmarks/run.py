@@ -9,7 +9,7 @@ from pathlib import Path
 import comfy_host
 import torch
 
-PARTS = ("layer", "block", "packing", "lora", "startup")
+PARTS = ("layer", "ladder", "block", "packing", "lora", "startup")
 LONG_PARTS = ("file",)
 
 
@@ -45,6 +45,8 @@ def main() -> None:
         title = f"Speed against {str(dtype).removeprefix('torch.')}: Linear 3072 x 3072, {tokens} tokens, {name}"
         module("speed_plot").draw_speeds(speeds, tokens, title, options.plot)
         print(f"\nThe plot is {options.plot}")
+    if "ladder" in parts:
+        module("layer").integer_limit(methods, device, dtype, (1, tokens, 4 * tokens), rounds)
     if "block" in parts:
         module("block").block_speeds(speeds, device, dtype, tokens, rounds)
     if "packing" in parts:

@@ -19,7 +19,12 @@ from .files import exclusive
 from .server import Outputs, Server, running_server
 from .workflows import Scene
 
-VARIANTS = {"float": None, "int8": "comfy_kitchen_int8_w8a8", "4-bit": "fouroversix_nvfp4"}
+VARIANTS = {
+    "float": None,
+    "int8": "comfy_kitchen_int8_w8a8",
+    "4-bit": "fouroversix_nvfp4",
+    "calibrated": "comfy_kitchen_int4_w4a8",
+}
 # A variant is timed this many times, or until its runs have taken this many seconds.
 TIMED_RUNS = 7
 TIMED_SECONDS = 10.0
@@ -82,7 +87,8 @@ def _has_gpu(environment: Environment) -> bool:
 
 def _measure(server: Server, scene: Scene, label: str, method: str | None, output: Path) -> Result:
     say(f"{label}: sampling" if method is None else f"{label}: quantizing with {method}, sampling, saving, reloading")
-    model = workflows.load_float(scene.model) if method is None else workflows.quantize(scene.model, method)
+    calibrate_on = scene if label == "calibrated" else None
+    model = workflows.quantize(scene.model, method, calibrate_on) if method else workflows.load_float(scene.model)
     prefix = f"{SUBFOLDER}/{label}"
     # The user's own runs of this workflow save outside SUBFOLDER, which the next demo empties.
     _write(output / f"{label}.json", json.dumps(model | workflows.sample(scene, label), indent=2))

@@ -8,6 +8,7 @@ from .server import Workflow
 SEED = 1
 # Every workflow here has a node with the id "model", whose first output is the MODEL under test.
 MODEL = ["model", 0]
+_SOURCE = ["source", 0]
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,20 @@ def load_float(name: str) -> Workflow:
     return {"model": _node("UNETLoader", unet_name=name, weight_dtype="default")}
 
 
-def quantize(name: str, method: str) -> Workflow:
-    selection = {"target_modules": "", "exclude_modules": "", "protect_sensitive": True, "compute_device": "auto"}
-    return {
-        "source": load_float(name)["model"],
-        "model": _node("QuantCoreQuantizeModel", model=["source", 0], **selection, method=method),
-    }
+def quantize(name: str, method: str, calibrate_on: Scene | None = None) -> Workflow:
+    settings: dict[str, Any] = {"target_modules": "", "exclude_modules": "", "protect_sensitive": True}
+    nodes = {"source": load_float(name)["model"]}
+    if calibrate_on:
+        nodes |= _calibrate(calibrate_on)
+        settings["calibration"] = ["calibrate", 0]
+    quantizer = _node("QuantCoreQuantizeModel", model=_SOURCE, **settings, compute_device="auto", method=method)
+    return {**nodes, "model": quantizer}
+
+
+def _calibrate(scene: Scene) -> Workflow:
+    """On the float model, and from other noise than the pictures start from."""
+    nodes, inputs = _sampler_inputs(scene, _SOURCE, "calibration ", SEED + 1)
+    return {**nodes, "calibrate": _node("QuantCoreCalibrate", **inputs)}
 
 
 def load_prequantized(name: str) -> Workflow:
@@ -49,37 +58,44 @@ def save(prefix: str) -> Workflow:
     return {"save": _node("QuantCoreSaveQuantized", model=MODEL, filename_prefix=prefix)}
 
 
+def _sampler_inputs(scene: Scene, model: list[Any], prefix: str, seed: int) -> tuple[Workflow, dict[str, Any]]:
+    """The nodes that feed a sampler, with ids that begin with `prefix`, and the sampler's inputs."""
+    positive, negative, latent = (f"{prefix}{name}" for name in ("positive", "negative", "latent"))
+    count = [positive, 1] if scene.is_demo_model else 1
+    nodes = {
+        **_prompt(scene, model, positive),
+        negative: _node("ConditioningZeroOut", conditioning=[positive, 0]),
+        latent: _node("EmptyLatentImage", width=scene.size, height=scene.size, batch_size=count),
+    }
+    links = {"model": model, "positive": [positive, 0], "negative": [negative, 0], "latent_image": [latent, 0]}
+    settings = {"seed": seed, "steps": scene.steps, "cfg": scene.cfg, "sampler_name": "euler", "scheduler": "simple"}
+    return nodes, {**links, **settings, "denoise": 1.0}
+
+
 def sample(scene: Scene, prefix: str, run: int | None = None) -> Workflow:
     """Sample and save pictures. With `run`, a number not used before, the node "stop" reports KSampler's time."""
-    conditioning = {"positive": ["positive", 0], "negative": ["negative", 0]}
-    count = ["positive", 1] if scene.is_demo_model else 1
-    settings = {"seed": SEED, "steps": scene.steps, "cfg": scene.cfg, "sampler_name": "euler", "scheduler": "simple"}
-    nodes = {
-        **_prompt(scene),
-        "negative": _node("ConditioningZeroOut", conditioning=["positive", 0]),
-        "latent": _node("EmptyLatentImage", width=scene.size, height=scene.size, batch_size=count),
-    }
-    empty, sampled = ["latent", 0], ["sampler", 0]
+    (nodes, inputs), sampled = _sampler_inputs(scene, MODEL, "", SEED), ["sampler", 0]
     if run is not None:
-        nodes["start"] = _node("QuantCoreDemoStartClock", model=MODEL, **conditioning, latent_image=empty, run=run)
+        links = {name: inputs[name] for name in ("model", "positive", "negative", "latent_image")}
+        nodes["start"] = _node("QuantCoreDemoStartClock", **links, run=run)
         nodes["stop"] = _node("QuantCoreDemoStopClock", model=MODEL, samples=sampled)
-        empty, sampled = ["start", 0], ["stop", 0]
+        inputs["latent_image"], sampled = ["start", 0], ["stop", 0]
     return {
         **nodes,
-        "sampler": _node("KSampler", model=MODEL, **conditioning, latent_image=empty, **settings, denoise=1.0),
+        "sampler": _node("KSampler", **inputs),
         **_decode(scene, sampled),
         "pictures": _node("SaveImage", images=["decode", 0], filename_prefix=prefix),
     }
 
 
-def _prompt(scene: Scene) -> Workflow:
+def _prompt(scene: Scene, model: list[Any], node_id: str) -> Workflow:
     if not scene.clips:
-        return {"positive": _node("QuantCoreDemoPrompt", model=MODEL, subjects=scene.prompt)}
+        return {node_id: _node("QuantCoreDemoPrompt", model=model, subjects=scene.prompt)}
     if len(scene.clips) == 1:
         loader = _node("CLIPLoader", clip_name=scene.clips[0], type=scene.clip_type)
     else:
         loader = _node("DualCLIPLoader", clip_name1=scene.clips[0], clip_name2=scene.clips[1], type=scene.clip_type)
-    return {"clip": loader, "positive": _node("CLIPTextEncode", clip=["clip", 0], text=scene.prompt)}
+    return {"clip": loader, node_id: _node("CLIPTextEncode", clip=["clip", 0], text=scene.prompt)}
 
 
 def _decode(scene: Scene, samples: list[Any]) -> Workflow:

@@ -8,7 +8,7 @@ from comfy_kitchen.tensor import QuantizedTensor
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
-from toy import NEED_A_GPU, Toy, error, is_four_bit, quantized_layer
+from toy import NEED_A_GPU, Toy, bits_of, error, quantized_layer
 
 from quant_core import QUANT_METHODS, QuantError, QuantizeConfig, estimate_size
 
@@ -40,7 +40,7 @@ def test_output_is_close_to_the_float_layers(method, dtype):
     assert isinstance(packed, nn.Linear) and isinstance(packed.weight, QuantizedTensor)
     assert (packed.weight.dtype, packed.weight.shape, packed.weight.requires_grad) == (dtype, (96, 256), False)
     assert packed(x).dtype == dtype
-    assert 0 < error(packed(x), layer(x)) < (0.25 if is_four_bit(method) else 0.05)
+    assert 0 < error(packed(x), layer(x)) < {3: 0.25, 4: 0.25, 5: 0.06, 6: 0.04, 8: 0.05}[bits_of(method)]
     assert packed(x[0, 0, 0]).shape == (96,)
 
 
@@ -50,7 +50,7 @@ def test_a_flux_sized_layer_takes_its_share_of_bf16(method):
     packed = quantized_layer(method, layer)
     held = sum(tensor.untyped_storage().nbytes() for tensor in stored(packed.weight))
     assert held == estimate == packed.state_dict()["weight"].nbytes
-    assert held <= (0.29 if is_four_bit(method) else 0.52) * layer.weight.nbytes
+    assert held <= {3: 0.22, 4: 0.29, 5: 0.35, 6: 0.41, 8: 0.52}[bits_of(method)] * layer.weight.nbytes
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -87,7 +87,7 @@ def test_dequantized_layers_carry_the_rounding_error(method):
     config.dequantize_model(config.quantize_model(model), torch.float32)
     layer = model.blocks[0].up
     assert type(layer) is nn.Linear and type(layer.weight) is nn.Parameter
-    assert 0 < error(layer.weight, original) < (0.2 if is_four_bit(method) else 0.04)
+    assert 0 < error(layer.weight, original) < {3: 0.2, 4: 0.2, 5: 0.05, 6: 0.03, 8: 0.04}[bits_of(method)]
 
 
 def test_gradients_reach_the_input(method):

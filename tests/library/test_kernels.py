@@ -95,14 +95,10 @@ def test_a_wrong_input_sets_no_kernel_aside(caplog):
     [
         ("comfy_kitchen_int8_w8a8", kitchen.int8_product, 0.02),
         ("comfy_kitchen_int4_w4a4", kitchen.int4_product, 0.2),
-        ("comfy_kitchen_int4_w4a8", kitchen.narrow_product, 0.02),
-        ("comfy_kitchen_int6_w6a8", kitchen.narrow_product, 0.02),
         ("comfy_kitchen_fp8_w8a8", kitchen.fp8_product, 0.05),
     ],
 )
 def test_the_gpu_calls_are_right_on_comfy_kitchens_reference_backend(method, product, tolerance):
-    if method not in QUANT_METHODS:
-        pytest.skip("needs a newer comfy-kitchen")
     layer, x = quantized_layer(method, nn.Linear(256, 96)), torch.randn(21, 256)
     expected = nn.functional.linear(x, layer.weight.dequantize(), layer.bias)
     assert error(product(x, unwrap(layer.weight), layer.bias), expected) < tolerance

@@ -30,8 +30,6 @@ def flat(method, packed):
     [
         ("comfy_kitchen_int8_w8a8", "TensorWiseINT8Layout", {"per_channel": True, "convrot": True}),
         ("comfy_kitchen_int4_w4a4", "TensorCoreConvRotW4A4Layout", {}),
-        ("comfy_kitchen_int4_w4a8", "AsymW4A8Int8Layout", {}),
-        ("comfy_kitchen_int6_w6a8", "AsymW4A8Int8Layout", {"bits": 6}),
         ("comfy_kitchen_fp8_w8a8", "TensorCoreFP8Layout", {"scale": "recalculate"}),
         ("comfy_kitchen_mxfp8", "TensorCoreMXFP8Layout", {}),
         ("comfy_kitchen_nvfp4", "TensorCoreNVFP4Layout", {}),
@@ -39,8 +37,6 @@ def flat(method, packed):
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_comfy_kitchen(method, layout, options, dtype):
-    if method not in QUANT_METHODS:
-        pytest.skip("needs a newer comfy-kitchen")
     layer, x = nn.Linear(512, 96), torch.randn(2, 40, 512).to(dtype)
     theirs = kitchen.QuantizedTensor.from_float(layer.weight.detach(), layout, **options)
     packed = quantized_layer(method, layer)

@@ -57,7 +57,7 @@ def form(packed):
 
 
 def test_the_four_bit_and_int8_methods_take_a_calibration():
-    wanted = {name for name in METHODS if (is_four_bit(name) or "int8" in name) and not name.endswith("int4_w4a8")}
+    wanted = {name for name in METHODS if is_four_bit(name) or "_int" in name}
     assert wanted <= {name for name, _ in CALIBRATING}
 
 

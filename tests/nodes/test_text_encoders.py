@@ -53,7 +53,12 @@ def t5():
 
 @pytest.mark.parametrize(
     ("method", "largest_error", "share"),
-    [("comfy_kitchen_int8_w8a8", 0.03, 0.52), ("fouroversix_nvfp4", 0.3, 0.35), ("bitsandbytes_nf4", 0.3, 0.35)],
+    [
+        ("comfy_kitchen_int8_w8a8", 0.03, 0.52),
+        ("comfy_kitchen_int4_w4a8", 0.25, 0.35),
+        ("fouroversix_nvfp4", 0.3, 0.35),
+        ("bitsandbytes_nf4", 0.3, 0.35),
+    ],
 )
 def test_the_trained_t5(t5, method, largest_error, share):
     expected = encode(t5)

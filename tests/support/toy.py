@@ -11,7 +11,11 @@ DATA = Path(__file__).resolve().parent.parent / "data"
 FORMATS = sorted(path for path in (DATA / "formats").iterdir() if path.is_dir())
 NEED_A_GPU = ["torchao_fp8_w8a8", "torchao_int4_w4a8", "torchao_nvfp4_w4a4"]
 METHODS = [name for name in quant_core.QUANT_METHODS if name not in NEED_A_GPU]
-STOCK_METHODS = [name for name in METHODS if name.startswith("comfy_kitchen") or name == "fouroversix_nvfp4"]
+RUNGS = {bits: f"comfy_kitchen_int{bits}_w{bits}a8" for bits in (3, 4, 5, 6)}
+STOCK_METHODS = [
+    name for name in METHODS if name.startswith(("comfy_kitchen", "fouroversix_nvfp4")) and name not in RUNGS.values()
+]
+"""Those whose files every supported ComfyUI opens."""
 WEIGHT_ONLY = [
     name for name in METHODS if name.endswith(("a16", "nf4", "_fp4")) or name.startswith(("four", "compressed"))
 ]
@@ -20,6 +24,11 @@ ONE_OF_EACH = ["comfy_kitchen_int8_w8a8", "fouroversix_nvfp4", "bitsandbytes_nf4
 
 def is_four_bit(method):
     return "4" in method
+
+
+def bits_of(method):
+    """Of a code, without the scales."""
+    return next((bits for bits, name in RUNGS.items() if name == method), 4 if is_four_bit(method) else 8)
 
 
 def error(got, wanted):

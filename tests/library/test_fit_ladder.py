@@ -1,0 +1,144 @@
+"""Fit to Memory over the ladder: what it predicts against what is then measured, on inputs that it did not see."""
+
+import copy
+import math
+
+import pytest
+import torch
+from torch import nn
+from toy import RUNGS, error
+
+from quant_core import (
+    LADDER,
+    QuantError,
+    QuantizeConfig,
+    calibrate,
+    devices,
+    fit_to_memory,
+    guidance,
+    load_calibration,
+    save_calibration,
+)
+from quant_core.layouts.rotation import rotate
+from quant_core.planning import Rule
+from quant_core.planning.formats import offer
+from quant_core.tensor import true_bytes
+
+INT8 = "comfy_kitchen_int8_w8a8"
+
+
+class Parallel(nn.Module):
+    def __init__(self, gains=(0.03, 1.0, 0.1, 0.3)):
+        super().__init__()
+        self.gains, self.blocks = gains, nn.ModuleList(nn.Linear(256, 256, bias=False) for _ in gains)
+
+    def forward(self, x):
+        return sum(gain * block(x) for gain, block in zip(self.gains, self.blocks, strict=True))
+
+
+def batches(count=4):
+    return [torch.randn(512, 256) for _ in range(count)]
+
+
+def budget(model, bits):
+    return int(bits / 8 * sum(parameter.numel() for parameter in model.parameters()))
+
+
+def predicted(fit):
+    return -10 * math.log10(sum(choice.effect for choice in fit.choices.values()))
+
+
+def measured(model, fit, calibration, *inputs):
+    packed = fit.config().quantize_model(copy.deepcopy(model), calibration=calibration)
+    assert sum(map(true_bytes, packed.state_dict().values())) == fit.size
+    return -20 * math.log10(error(packed(*inputs), model(*inputs)))
+
+
+def test_the_rungs_follow_the_layers_effect_and_beat_one_rung_everywhere():
+    model, x = Parallel(), torch.randn(512, 256)
+    calibration = calibrate(model, batches())
+    even = fit_to_memory(calibration, budget(model, 4.7), formats=[Rule(RUNGS[4])])
+    fit = fit_to_memory(calibration, even.size, formats=LADDER)
+    sizes = [choice.size for choice in fit.choices.values()]
+    assert fit.size <= even.size and sizes[0] <= sizes[2] < sizes[3] <= sizes[1]
+    assert measured(model, fit, calibration, x) > measured(model, even, calibration, x) + 3
+
+
+@pytest.mark.parametrize(
+    ("method", "options", "bits"),
+    [
+        ("comfy_kitchen_int4_w4a4", {}, 4.2),
+        (INT8, {}, 8.2),
+        (INT8, {"float_activations": True}, 8.2),
+        *((name, {}, bits + 0.7) for bits, name in RUNGS.items()),
+    ],
+)
+def test_the_prediction_counts_the_rounding_of_activations(method, options, bits):
+    model = Parallel()
+    calibration = calibrate(model, batches())
+    fit = fit_to_memory(calibration, budget(model, bits), formats=[Rule(method, options)])
+    assert predicted(fit) == pytest.approx(measured(model, fit, calibration, torch.randn(512, 256)), abs=1)
+
+
+def test_a_layer_that_rotation_harms_gets_no_rotation():
+    """Its inputs are such that the rotation gathers most of a token's power in one value."""
+
+    class TwoInputs(Parallel):
+        def forward(self, x):
+            loud = x.clone()
+            loud[:, 0] *= 300
+            return self.blocks[0](x) + self.blocks[1](rotate(loud, 256))
+
+    model = TwoInputs((1, 1))
+    model.blocks[1].weight.data = rotate(model.blocks[1].weight.data * (torch.arange(256) > 0), 256)
+    calibration, x = calibrate(model, batches()), torch.randn(512, 256)
+    rotated = fit_to_memory(calibration, budget(model, 8.2), formats=[Rule(INT8)])
+    fit = fit_to_memory(calibration, budget(model, 8.2), formats=LADDER)
+    assert fit.choices["blocks.1"].rule.options == {"convrot": False}
+    assert measured(model, fit, calibration, x) > measured(model, rotated, calibration, x) + 6
+
+
+def test_a_layer_that_sees_one_token_keeps_float_activations():
+    class Modulated(Parallel):
+        def forward(self, x, vector):
+            return self.blocks[0](x) * (1 + self.blocks[1](vector)[:, None])
+
+    model = Modulated((1, 1))
+    calibration = calibrate(model, [(torch.randn(2, 200, 256), torch.randn(2, 256)) for _ in range(4)])
+    choices = fit_to_memory(calibration, budget(model, 5), formats=LADDER).choices
+    assert [choice.rule.options for choice in choices.values()] == [{}, {"float_activations": True}]
+
+
+@pytest.mark.parametrize("method", [RUNGS[4], "fouroversix_nvfp4", "bitsandbytes_nf4"])
+def test_a_calibration_of_a_four_bit_model_rounds_but_does_not_plan(method, tmp_path):
+    model = Parallel()
+    save_calibration(calibrate(QuantizeConfig(method).quantize_model(copy.deepcopy(model)), batches()), tmp_path / "c")
+    calibration = load_calibration(tmp_path / "c")
+    with pytest.raises(QuantError, match=r"fewer than 8 bits .* Calibrate the float model or an int8 copy"):
+        fit_to_memory(calibration, budget(model, 5), formats=LADDER)
+    QuantizeConfig(RUNGS[4]).quantize_model(model, calibration=calibration)
+
+
+@pytest.mark.parametrize("bits", [4.7, 8.2])
+def test_an_int8_stand_in_predicts_for_its_float_source(bits):
+    model = Parallel()
+    calibration = calibrate(QuantizeConfig(INT8).quantize_model(copy.deepcopy(model)), batches())
+    fit = fit_to_memory(calibration, budget(model, bits), formats=LADDER)
+    assert predicted(fit) == pytest.approx(measured(model, fit, calibration, torch.randn(512, 256)), abs=1.5)
+
+
+def test_a_saved_calibration_gives_the_same_plan(tmp_path):
+    model = Parallel()
+    calibration = calibrate(model, batches())
+    save_calibration(calibration, tmp_path / "c")
+    fits = [fit_to_memory(c, budget(model, 6), formats=LADDER) for c in (calibration, load_calibration(tmp_path / "c"))]
+    assert fits[0].choices == fits[1].choices
+
+
+@pytest.mark.parametrize(("capability", "nvfp4_is_fast"), [((7, 5), False), ((8, 9), False), ((12, 0), True)])
+def test_what_is_offered_is_fast_on_a_pretend_card(capability, nvfp4_is_fast, monkeypatch):
+    for module in (devices, guidance):
+        monkeypatch.setattr(module, "nvidia_capability", lambda device: capability)
+    offered = offer(torch.device("cuda", 0))
+    assert offered.formats[: len(LADDER)] == LADDER
+    assert [rule.method for rule in offered.formats[len(LADDER) :]] == ["fouroversix_nvfp4"] * nvfp4_is_fast
