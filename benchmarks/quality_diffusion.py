@@ -1,7 +1,7 @@
 """A trained diffusion model: a DDPM of CIFAR-10, whose convolutions run as Linear layers over patches."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,14 @@ _BATCH, _SHOWN = 4, 16
 _SHORTCUT = "conv_shortcut"
 
 
+@cache
+def _patch_index(shape: torch.Size, side: int, stride: int) -> Tensor:
+    """[down, across, inputs]. Gathering by it is several times faster than copying the unfolded picture."""
+    with torch.inference_mode(False):  # The calibration takes gradients through it.
+        places = torch.arange(shape.numel()).view(shape).unfold(1, side, stride).unfold(2, side, stride)
+        return places.permute(1, 2, 0, 3, 4).flatten(2).contiguous()
+
+
 class OverPatches(nn.Module):
     """The same function as the convolution."""
 
@@ -30,9 +38,10 @@ class OverPatches(nn.Module):
         self.linear.load_state_dict({"weight": matrix, "bias": convolution.bias}, assign=True)
 
     def forward(self, x: Tensor) -> Tensor:
-        patches = nn.functional.pad(x, [self.padding] * 4).unfold(2, self.side, self.stride)
-        patches = patches.unfold(3, self.side, self.stride).permute(0, 2, 3, 1, 4, 5)
-        return self.linear(patches.flatten(3)).permute(0, 3, 1, 2).contiguous()
+        x = nn.functional.pad(x, [self.padding] * 4)
+        index = _patch_index(x.shape[1:], self.side, self.stride)
+        patches = x.flatten(1).gather(1, index.view(1, -1).expand(len(x), -1)).unflatten(1, index.shape)
+        return self.linear(patches).permute(0, 3, 1, 2).contiguous()
 
 
 class Diffusion(LibrarySubject):

@@ -62,8 +62,8 @@ def method_input(with_keep: bool = False) -> Any:
         for name in offered_methods()
     ]
     tooltip = (
-        "How the layers are packed. The default halves their size with little loss; fouroversix_nvfp4 brings them to "
-        "28%. Diffusion models made with these, or any comfy_kitchen method, open in ComfyUI without this pack."
+        "How the layers are packed. The default halves their size with little loss. comfy_kitchen_int4_w4a8 brings "
+        "them to 28%, and is best calibrated. The report says whether the saved file opens without this pack."
     )
     if with_keep:
         choices.append(io.DynamicCombo.Option(KEEP, []))
@@ -105,7 +105,7 @@ def quantize_inputs(*own: Any) -> list[Any]:
         Calibration.Input(
             "calibration",
             optional=True,
-            tooltip="From a Calibrate node. The 4-bit and int8 methods then round so as to keep each layer's output.",
+            tooltip="From a Calibrate node. 3 to 6 bits and int8 then round so as to keep each layer's output.",
         ),
     ]
 

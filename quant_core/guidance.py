@@ -70,6 +70,10 @@ FAST_WITH: dict[str, Callable[[torch.device], str | None]] = {
 """What a device lacks to run the method natively. Every other built-in method multiplies in float everywhere."""
 
 
+def _bits(backend: QuantBackend) -> float:
+    return 8 * backend.weight_bytes(_SHAPE, torch.bfloat16) / (_SHAPE[0] * _SHAPE[1])
+
+
 def _judge(name: str, backend: QuantBackend, device: torch.device) -> tuple[str, str]:
     library = getattr(backend, "library", "").partition(".")[0]
     if library and importlib.util.find_spec(library) is None:
@@ -78,19 +82,20 @@ def _judge(name: str, backend: QuantBackend, device: torch.device) -> tuple[str,
         backend.validate_device(device)
     except QuantError as refusal:
         return UNAVAILABLE, str(refusal)
+    faster = "comfy_kitchen_int4_w4a8" if _bits(backend) < 6 else "comfy_kitchen_int8_w8a8"
+    instead = "" if _lacks_integers(device) else f" At this size, {faster} is fast here."
     if name in FAST_WITH:
         if lacking := FAST_WITH[name](device):
-            return EMULATED, f"It saves memory, but not time. To be fast it needs {lacking}."
+            return EMULATED, f"It saves memory, but not time. To be fast it needs {lacking}.{instead}"
         return FAST, "It saves memory, and this device multiplies it natively."
     if isinstance(backend, PackedBackend) and type(backend.config).__module__.startswith(f"{__package__}."):
-        return EMULATED, "It saves memory, but not time: every device multiplies it in float."
+        return EMULATED, f"It saves memory, but not time: every device multiplies it in float.{instead}"
     return UNKNOWN, "It comes from another pack, which decides how it runs."
 
 
 def guidance(name: str, device: torch.device) -> Guidance:
     """For the method with its default options."""
     backend = build_backend(name, {})
-    bits = 8 * backend.weight_bytes(_SHAPE, torch.bfloat16) / (_SHAPE[0] * _SHAPE[1])
     summary = re.sub(r"^[\d.]+ bits: ", "", find_method(name).label)
     # To an eighth of a bit, which drops a scale for each row and keeps a scale for each block.
-    return Guidance(round(8 * bits) / 8, summary, *_judge(name, backend, device))
+    return Guidance(round(8 * _bits(backend)) / 8, summary, *_judge(name, backend, device))

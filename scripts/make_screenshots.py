@@ -54,7 +54,7 @@ def panel_picture(interface: Interface) -> bytes:
     """A model with as many blocks as Flux.1, under two methods."""
     interface.set_renderer(vue=True)
     interface.set_theme("light")
-    rules = ours("MixedQuantRules", target_modules="*_mlp", method="fouroversix_nvfp4")
+    rules = ours("MixedQuantRules", target_modules="*_mlp", method="comfy_kitchen_int4_w4a8")
     columns = [
         {"model": node("UNETLoader", unet_name=stand_ins.MODEL), "rules": rules},
         {"quantize": ours("QuantizeModel", model=["model", 0], rules=["rules", 0])},

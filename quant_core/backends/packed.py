@@ -84,9 +84,10 @@ class Method(BackendConfig):
         with torch.no_grad():
             weight = weight.contiguous()
             packed = self.solve(weight, dtype) if solver is None else self.solve_with(solver, weight, dtype)
-        if getattr(self, "float_activations", False):
-            packed = dataclasses.replace(packed, settings={**packed.settings, "full_precision": True})
-        return dataclasses.replace(packed, method=self.name, options=dataclasses.asdict(self))
+        options, settings = dataclasses.asdict(self), dict(packed.settings)
+        if options.pop("float_activations", False):  # Recorded only when on, as older releases would refuse it.
+            options["float_activations"] = settings["full_precision"] = True
+        return dataclasses.replace(packed, settings=settings, method=self.name, options=options)
 
 
 def search_option() -> Any:

@@ -106,7 +106,7 @@ def _decide(layer: Layer, rule: Rule, backend: QuantBackend, named: bool) -> Dec
     if layer.is_fp8 and layer.is_quantized and "fp8" in rule.method:
         return Decision(layer, reason="already quantized to fp8")
     if layer.width_is_read and not named and getattr(backend.config, "narrows", False):
-        return Decision(layer, reason="ComfyUI recognises the model by this layer's width, which 4 bits would halve")
+        return Decision(layer, reason="ComfyUI recognises the model by this layer's width, which packing would change")
     return Decision(layer, rule.method, backend)
 
 

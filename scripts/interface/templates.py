@@ -19,7 +19,7 @@ from .graphs import (
     prompt,
 )
 
-FOUR_BITS = "fouroversix_nvfp4"
+FOUR_BITS = "comfy_kitchen_int4_w4a8"
 SAVED = "quantized_00001_.safetensors"
 _SAMPLING = SCENE | SAMPLER
 _FILES = """
@@ -40,8 +40,9 @@ Then read its report:
 - **Weight error** is how far rounding moved the weights. About 1% is usual at 8 bits.
 - The **map** has a cell for each layer. Grey layers were left alone; point at one to see why.
 
-Still too large for your card? Set **method** to `fouroversix_nvfp4`, which gives about a quarter of the size and
-changes the picture more."""
+Still too large for your card? Set **method** to `comfy_kitchen_int4_w4a8`, which gives about a quarter of the
+size. It is made for the RTX 20 series and later, and for AMD. It changes the picture more; the template *Calibrate and
+save* wins most of that back."""
             + _FILES
         ),
         loaders(),
@@ -153,7 +154,7 @@ It saves memory, not time. You can use it together with Quantize Model."""
             """## A better picture at the same size
 
 Calibrate samples once with the float model and notes what each layer sees. Quantize Model then rounds so as to keep
-each layer's output. That takes longer, and helps most at 4 bits.
+each layer's output. That takes longer, and helps most at 3 to 6 bits.
 
 Calibrate has a prompt of its own, so that editing yours does not calibrate again. Make it like your usual ones.
 
@@ -194,13 +195,16 @@ Set **size_gb** to what the weights may take. Choose less than your card has, si
 Calibrate samples once and measures how much each layer matters. Fit to Memory then gives more bits to those that matter
 most, and Quantize Model's map shows what each one got.
 
-Calibrate has a prompt of its own, so that editing yours does not calibrate again. A new size does not either."""
+Calibrate has a prompt of its own, so that editing yours does not calibrate again. A new size does not either.
+
+**stock_formats_only** is off, so that each layer can get anything from 3 to 8 bits. Turn it on for a saved file that
+opens without this pack."""
             + _FILES
         ),
         loaders(),
         prompt() | calibration_prompt(),
         {"calibrate": calibrate()},
-        {"fit": ours("FitToMemory", calibration=["calibrate", 0], size_gb=4.5)},
+        {"fit": ours("FitToMemory", calibration=["calibrate", 0], size_gb=4.5, stock_formats_only=False)},
         {"quantize": ours("QuantizeModel", model=["model", 0], rules=["fit", 0], calibration=["calibrate", 0])},
         *generate("quantize"),
     ],

@@ -1,4 +1,4 @@
-"""The 3 to 6 bit methods. comfy-kitchen is the oracle: its stored output everywhere, and itself where it is new enough."""
+"""The 3 to 6 bit methods. comfy-kitchen is the oracle: its stored output, and itself where it is new enough."""
 
 import json
 

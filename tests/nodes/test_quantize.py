@@ -11,7 +11,7 @@ import pytest
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from safetensors.torch import load_file, save_file
-from toy import METHODS, NEED_A_GPU, ONE_OF_EACH, error, is_four_bit
+from toy import METHODS, NEED_A_GPU, ONE_OF_EACH, bits_of, error
 
 import quant_core
 from quant_core import QuantError
@@ -30,7 +30,7 @@ def line_for(report, name):
 def test_the_quantized_model_samples_and_the_float_one_is_untouched(flux, method):
     before = host.sample(flux)
     model, report = host.quantize_with_report(flux, method)
-    assert 0 < error(host.sample(model), before) < (0.2 if is_four_bit(method) else 0.04)
+    assert 0 < error(host.sample(model), before) < (0.2 if bits_of(method) <= 4 else 0.04)
     assert torch.equal(host.sample(flux), before)
     assert not packed_names(flux) and len(packed_names(model)) == 13
     assert not {id(p) for p in flux.model.parameters()} & {id(p) for p in model.model.parameters()}
