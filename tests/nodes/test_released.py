@@ -4,6 +4,7 @@ import json
 import shutil
 
 import host
+import pins
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -11,6 +12,7 @@ from toy import DATA, error
 
 RELEASED = DATA / "format_1"
 INTERFACE = json.loads((RELEASED / "interface.json").read_text())
+NODES = json.loads((DATA / "release_0_1" / "interface.json").read_text())["nodes"]
 
 
 def test_a_file_of_format_version_1(folder):
@@ -23,12 +25,13 @@ def test_a_file_of_format_version_1(folder):
         assert error(weights[key].dequantize() @ torch.linspace(-1, 1, weights[key].shape[1]), product) < 1e-5
 
 
-@pytest.mark.parametrize("node_id", INTERFACE["nodes"])
+@pytest.mark.parametrize("node_id", NODES)
 def test_inputs_and_outputs_are_only_ever_appended(node_id):
-    node, released = host.stock.NODE_CLASS_MAPPINGS[node_id], INTERFACE["nodes"][node_id]
+    node, released = host.stock.NODE_CLASS_MAPPINGS[node_id], NODES[node_id]
+    now, count = pins.node(node), len(released["inputs"])
+    assert now["inputs"][:count] == released["inputs"] and not any(required for *_, required in now["inputs"][count:])
+    assert now["outputs"][: len(released["outputs"])] == released["outputs"]
     inputs = node.INPUT_TYPES()["required"] | node.INPUT_TYPES().get("optional", {})
-    assert list(inputs)[: len(released["inputs"])] == released["inputs"]
-    assert list(node.RETURN_TYPES)[: len(released["outputs"])] == released["outputs"]
     assert node.CATEGORY == "quantization" and all(spec[1].get("tooltip") for spec in inputs.values())
 
 
