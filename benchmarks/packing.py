@@ -14,8 +14,8 @@ from timing import medians, print_table
 from torch import Tensor, nn
 
 from quant_core.adoption import adopt
-from quant_core.measure import packing_error
-from quant_core.tensor import unwrap
+from quant_core.measure import weight_error
+from quant_core.tensor import true_bytes
 
 
 def _peak(work: Callable[[], object], device: torch.device) -> int:
@@ -49,9 +49,9 @@ def packing_cost(methods: Sequence[str], device: torch.device, rounds: int) -> N
     torch.set_num_threads(threads)
     rows = []
     for method, job in jobs.items():
-        packed, size = unwrap(adopt(job())), layer.weight.nbytes
+        packed, size = adopt(job()), layer.weight.nbytes
         rows.append(
-            [f"`{method}`", f"{packed.nbytes / size:.1%}", f"{packing_error(layer.weight, packed):.2%}", "", ""]
+            [f"`{method}`", f"{true_bytes(packed) / size:.1%}", f"{weight_error(layer.weight, packed):.2%}", "", ""]
         )
         if method in times:
             rows[-1][-2:] = f"{WIDTH * WIDTH / times[method] / 1e6:.0f}", f"{_peak(job, device) / size:.1f}"

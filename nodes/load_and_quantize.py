@@ -4,7 +4,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from quant_core.quantize_file import Recipe
+from quant_core.planning import Recipe
 
 from . import inputs
 from .disk_cache import CacheSocket

@@ -4,6 +4,8 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from quant_core.planning import Recipe
+
 from . import inputs
 from .host.quantize import quantize
 from .panel import with_report
@@ -43,7 +45,6 @@ class QuantizeModel(io.ComfyNode):
         calibration: Any = None,
     ) -> io.NodeOutput:
         rule = inputs.parse_rule(inputs.as_sent(cls, method), target_modules, exclude_modules)
-        patcher, report = quantize(
-            model, rule, rules or (), protect_sensitive, inputs.on_cpu(compute_device), calibration
-        )
+        recipe = Recipe(rule, rules or (), protect_sensitive)
+        patcher, report = quantize(model, recipe, inputs.on_cpu(compute_device), calibration)
         return with_report(patcher, report)

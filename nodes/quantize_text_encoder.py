@@ -4,6 +4,8 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from quant_core.planning import Recipe
+
 from . import inputs
 from .host.quantize import quantize
 from .host.text_encoders import with_patcher
@@ -44,7 +46,6 @@ class QuantizeTextEncoder(io.ComfyNode):
         calibration: Any = None,
     ) -> io.NodeOutput:
         rule = inputs.parse_rule(inputs.as_sent(cls, method), target_modules, exclude_modules)
-        patcher, report = quantize(
-            clip.patcher, rule, rules or (), protect_sensitive, inputs.on_cpu(compute_device), calibration
-        )
+        recipe = Recipe(rule, rules or (), protect_sensitive)
+        patcher, report = quantize(clip.patcher, recipe, inputs.on_cpu(compute_device), calibration)
         return with_report(with_patcher(clip, patcher), report)

@@ -1,5 +1,6 @@
 """Quantize the Linear layers of any `nn.Module`, save them and load them again. Never imports ComfyUI."""
 
+from . import aliases
 from .backends import BackendConfig, QuantBackend
 from .calibration import Calibration, calibrate, load_calibration, save_calibration
 from .checkpoint import iter_dequantized
@@ -39,3 +40,5 @@ __all__ = [
     "register_quant_method",
     "save_calibration",
 ]
+
+aliases.install()

@@ -39,8 +39,6 @@ def naming(name: str) -> Iterator[None]:
     try:
         yield
     except QuantError as error:
-        if str(error).startswith((f"{name} ", f"{name}:")):
-            raise
         raise type(error)(f"{name}: {error}") from error
 
 

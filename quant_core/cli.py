@@ -15,14 +15,13 @@ from . import convert
 from .calibration import load_calibration
 from .checkpoint import Opened, open_checkpoint, packed_if_fp8
 from .devices import usable
-from .errors import QuantError
+from .errors import QuantError, format_size
 from .layouts import label
-from .planning import Names, Rule
+from .planning import Names, Recipe, Rule
 from .planning.plan import DEFAULT_METHOD
 from .planning.rules_file import method_name, parse_options, read_rules
-from .quantize_file import Recipe, quantize_file
+from .quantize_file import quantize_file
 from .registry import QUANT_METHODS, describe_quant_method
-from .report import format_size
 from .sources.folders import files_of
 from .sources.safetensors import read_only
 from .tensor import is_packed, true_bytes, unwrap
@@ -63,7 +62,7 @@ def _is_among(path: Path, others: Iterable[Path]) -> bool:
     return target.exists() and any(other.exists() and target.samefile(other) for other in others)
 
 
-def _open_for(options: argparse.Namespace, outputs: Sequence[Path]) -> Opened:
+def _open_for(options: argparse.Namespace, outputs: Sequence[Path], fast: bool = False) -> Opened:
     source: Path = options.input
     inputs = [source, *files_of(source), *(source.iterdir() if source.is_dir() else ())]
     for path in outputs:
@@ -75,7 +74,7 @@ def _open_for(options: argparse.Namespace, outputs: Sequence[Path]) -> Opened:
             raise QuantError(f"{path} already exists. Choose another name, or pass --force.")
     if outputs[0].suffix.lower() not in _ENDINGS:  # ComfyUI chooses its reader by the ending.
         raise QuantError(f"{outputs[0]} would be a safetensors file. Give a name that ends in .safetensors.")
-    return open_checkpoint(source, reader=read_only)
+    return open_checkpoint(source, fast, reader=read_only)
 
 
 def _quantize(options: argparse.Namespace) -> None:
@@ -88,7 +87,7 @@ def _quantize(options: argparse.Namespace) -> None:
     if _is_among(options.output, filter(None, (options.rules, options.calibration))):
         raise QuantError(f"{options.output} is one of the inputs. Choose another name.")
     calibration = load_calibration(options.calibration) if options.calibration else None
-    opened = _open_for(options, [options.output])
+    opened = _open_for(options, [options.output], fast=True)  # As Load and Quantize does.
     report = quantize_file(opened, options.output, recipe, device, options.force, ProgressBar(), calibration)
     print(printable(str(report) if options.layers else str(report).partition("\n\n")[0]))
     print(f"Wrote {options.output} ({format_size(options.output.stat().st_size)}).")

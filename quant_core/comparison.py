@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .report import format_size
+from .errors import format_size
 
 DIFFERENCE_GAIN = 8
 _WORST_LAYERS = 10

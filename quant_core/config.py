@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
@@ -10,20 +10,28 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
 from .backends import PackedBackend, QuantBackend
-from .backends.packed import CALIBRATED, NOT_CALIBRATED
 from .calibration import Calibration
 from .devices import Device, usable
-from .errors import QuantError, some
-from .layers import QuantLinear, has_stock_forward, replace_module
+from .errors import QuantError
+from .layers import ModuleSlots, QuantLinear
 from .measure import check_finite
-from .planning import Names
-from .planning.plan import drawbacks
+from .pipeline.loop import Outcome, run
+from .pipeline.survey import survey_linears
+from .planning import Layer, Names, Plan, Reason, Rule, make_plan
+from .planning.plan import KEEP
 from .registry import build_backend
-from .tensor import is_plain, true_bytes
+from .report import Report
+from .solvers.error_feedback import Rounding
+from .tensor import true_bytes
 
 M = TypeVar("M", bound=nn.Module)
 MODES = ("dynamic", "dequant_once")
 logger = logging.getLogger("quant_core")
+
+
+def _assigned(model: nn.Module, plan: Plan) -> Iterator[tuple[Any, QuantBackend]]:
+    """Each layer that will be replaced, with its backend. They are fetched in turn, so that each can be freed."""
+    return ((model.get_submodule(d.layer.name), d.backend) for d in plan.decisions if d.backend)
 
 
 class _Config:
@@ -35,42 +43,22 @@ class _Config:
     def _children(self) -> "Sequence[QuantizeConfig]":
         raise NotImplementedError
 
-    def _assign(self, model: nn.Module) -> dict[str, QuantBackend]:
-        """The backend for each layer that will be replaced. Raises before anything has changed."""
-        linears = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear) and name}
-        if not linears:
-            raise QuantError("The model holds no Linear layer. If it is one itself, wrap it in nn.Sequential.")
-        owners: dict[str, QuantizeConfig] = {}
-        for config in self._children():
-            selected = config._select(list(linears))
-            if shared := [name for name in selected if name in owners]:
-                raise QuantError(
-                    f"The configs for {owners[shared[0]].method} and {config.method} overlap: both select "
-                    f"{some(shared)}. Narrow one's target_modules, or add those layers to its exclude_modules."
-                )
-            owners.update(dict.fromkeys(selected, config))
-        assigned = {}
-        for name, config in owners.items():
-            if reason := self._obstacle(linears[name], config.backend):
-                logger.warning("Quant Core: %s is left as it is: %s.", name, reason)
-            else:
-                assigned[name] = config.backend
-        return assigned
-
-    def _obstacle(self, layer: nn.Linear, backend: QuantBackend) -> str | None:
-        if (
-            isinstance(layer, QuantLinear)
-            or isinstance(layer.weight, QuantizedTensor)
-            or self.is_quantized_linear(layer)
-        ):
-            return "it is already quantized"
-        if layer.weight is not None and (not is_plain(layer.weight) or not layer.weight.is_floating_point()):
-            return "another library has already quantized it"
-        if layer.state_dict().keys() - {"weight", "bias"}:
-            return "it holds more than a weight and a bias"
-        if not has_stock_forward(layer):
-            return "it has a forward of its own"
-        return backend.unfit((layer.out_features, layer.in_features))
+    def _plan(self, model: nn.Module) -> Plan:
+        """Raises before anything has changed. No preset applies, and no quantized layer is taken as a source."""
+        layers = []
+        for layer in survey_linears(model):
+            module: Any = model.get_submodule(layer.name)
+            is_done = (
+                isinstance(module, QuantLinear)
+                or isinstance(module.weight, QuantizedTensor)
+                or self.is_quantized_linear(module)
+            )
+            layers.append(replace(layer, skip_reason=Reason.QUANTIZED) if is_done else layer)
+        plan = make_plan(layers, Rule(KEEP), [config._rule() for config in self._children()], None, None)
+        left = [f"{d.layer.name} is left as it is: {d.note}." for d in plan.decisions if d.claimed and not d.backend]
+        for warning in (*plan.warnings, *left):
+            logger.warning("Quant Core: %s", warning)
+        return plan
 
     def quantize_model(
         self,
@@ -88,25 +76,35 @@ class _Config:
         compute_device, model_device = usable(compute_device), usable(model_device)
         for config in self._children():
             config.backend.validate_environment()
-        assigned = self._assign(model)
-        layers: dict[str, Any] = {name: model.get_submodule(name) for name in assigned}
-        for name in assigned:
-            check_finite(name, layers[name].weight)
-        for warning in drawbacks((name, layers[name].in_features, b) for name, b in assigned.items()):
-            logger.warning("Quant Core: %s", warning)
-        records = (
-            {} if calibration is None else calibration.match({n: model.get_parameter(f"{n}.weight") for n in assigned})
-        )
-        for name, backend in assigned.items():
-            layer = layers.pop(name)  # So that each float weight is freed in its turn.
+        plan = self._plan(model)
+
+        def weight_of(layer: Layer, device: Device = None) -> Any:
+            return model.get_submodule(layer.name).weight
+
+        for decision in plan.work:
+            check_finite(decision.layer.name, weight_of(decision.layer))
+        inputs_of = None if calibration is None else calibration.inputs_for(plan, weight_of)
+        reports, slots, outcomes = logger.isEnabledFor(logging.DEBUG), ModuleSlots(model), {}
+        size_before = sum(map(true_bytes, model.state_dict().values())) if reports else 0
+        built_in = replace(plan, decisions=[d for d in plan.work if isinstance(d.backend, PackedBackend)])
+        results = run(built_in, weight_of, inputs_of, compute_device, measure=reports)
+        for decision, (old, backend) in zip(plan.work, _assigned(model, plan), strict=True):
             new: nn.Linear
-            if name in records and isinstance(backend, PackedBackend):
-                new, note = backend.create_calibrated_linear(layer, records[name].inputs, compute_device, model_device)
-            else:
-                new, note = backend.create_quantized_linear(layer, compute_device, model_device), NOT_CALIBRATED
-            if name in records and note != CALIBRATED:
-                logger.warning("Quant Core: %s: %s.", name, note)
-            replace_module(model, layer, new)
+            if isinstance(backend, PackedBackend):
+                result = next(results)
+                new, outcome = backend.around(result.weight, old, model_device or old.weight.device), result.outcome
+            else:  # Its layers may be of any kind.
+                new = backend.create_quantized_linear(old, compute_device, model_device)
+                outcome = Outcome(rounding=Rounding.NOT_CALIBRATED if inputs_of else None)
+            if outcome.fallback or outcome.rounding not in (None, Rounding.CALIBRATED):
+                logger.warning("Quant Core: %s: %s.", decision.layer.name, outcome.note)
+            slots.replace(old, new)
+            outcomes[decision.layer.name] = outcome
+        if reports:
+            weights = {d.layer.name: getattr(model.get_submodule(d.layer.name), "weight", None) for d in plan.decisions}
+            report = Report.of(weights, model.state_dict().values())
+            report.add_work(plan, outcomes, size_before)
+            logger.debug("%s", report)
         return model
 
     def dequantize_model(
@@ -120,18 +118,19 @@ class _Config:
         if self.mode != "dequant_once":
             return model
         compute_device, model_device = usable(compute_device), usable(model_device)
+        slots = ModuleSlots(model)
         for backend in self._backends():
             for name in [name for name, module in model.named_modules() if backend.is_quantized_linear(module)]:
                 layer: Any = model.get_submodule(name)
                 plain = backend.dequantize_to_linear(layer, compute_dtype, compute_device, model_device)
-                replace_module(model, layer, plain)
+                slots.replace(layer, plain)
         return model
 
     def prepare_for_prequantized_load(self, model: M, compute_dtype: torch.dtype = torch.bfloat16) -> M:
         """Swap in empty shells for `load_state_dict(assign=True)` to fill. No float weight is allocated."""
-        for name, backend in self._assign(model).items():
-            layer: Any = model.get_submodule(name)
-            replace_module(model, layer, backend.create_quantized_linear_shell(layer, compute_dtype))
+        slots = ModuleSlots(model)
+        for layer, backend in _assigned(model, self._plan(model)):
+            slots.replace(layer, backend.create_quantized_linear_shell(layer, compute_dtype))
         return model
 
     def is_quantized_linear(self, module: nn.Module) -> bool:
@@ -188,18 +187,10 @@ class QuantizeConfig(_Config):
     def _children(self) -> "Sequence[QuantizeConfig]":
         return [self]
 
-    def _select(self, names: list[str]) -> list[str]:
-        targets, excludes = Names.exact(self.target_modules or ()), Names.exact(self.exclude_modules or ())
-        if unmatched := targets.unmatched(names):
-            raise QuantError("In target_modules, " + " ".join(unmatched))
-        for sentence in excludes.unmatched(names):
-            logger.warning("Quant Core: in exclude_modules, %s", sentence)
-        selected = [n for n in names if (self.target_modules is None or targets.matches(n)) and not excludes.matches(n)]
-        if not selected:
-            raise QuantError(
-                f"The selection for {self.method} leaves no layer. Widen target_modules, or shorten exclude_modules."
-            )
-        return selected
+    def _rule(self) -> Rule:
+        # To a rule, no targets means all layers.
+        excludes = ["*"] if self.target_modules == [] else self.exclude_modules or ()
+        return Rule(self.method, {}, Names.exact(self.target_modules or ()), Names.exact(excludes), built=self.backend)
 
 
 @dataclass
@@ -226,8 +217,7 @@ class MixedQuantizeConfig(_Config):
 def estimate_size(model: nn.Module, config: QuantizeConfig | MixedQuantizeConfig) -> int:
     """The bytes of the model's parameters and saved buffers once it is quantized. Works on the meta device."""
     size, replaced = 0, set()
-    for name, backend in config._assign(model).items():
-        layer: Any = model.get_submodule(name)
+    for layer, backend in _assigned(model, config._plan(model)):
         dtype = torch.bfloat16 if layer.weight is None else layer.weight.dtype
         size += backend.weight_bytes((layer.out_features, layer.in_features), dtype)
         replaced.add(id(layer))

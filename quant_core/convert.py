@@ -15,7 +15,8 @@ from .dialects import Dialect, compressed_config
 from .dialects.comfyui import COMFYUI
 from .dialects.compressed_tensors import COMPRESSED_TENSORS
 from .errors import QuantError, some
-from .layouts import label
+from .layouts import comfy_format_of, label
+from .layouts.affine import AFFINE
 from .layouts.moves import to_comfyui, to_compressed_tensors
 from .packed import Packed
 from .sources import open_source
@@ -27,7 +28,8 @@ Progress = Callable[[], None]
 def _for_comfyui(weight: Packed) -> Packed | None:
     if weight.layout not in COMFYUI.layouts:
         return to_comfyui(weight, any_means=True)
-    return None if weight.layout == "fp8" and weight.parts["scale"].numel() > 1 else weight
+    form = comfy_format_of(weight)
+    return weight if form and not form.is_misread(weight) else None
 
 
 @dataclass(frozen=True)
@@ -67,15 +69,18 @@ def convert(opened: Opened, path: Path, dialect: str, overwrite: bool, advance: 
     """Store every quantized layer in the dialect, with the same codes and scales, or refuse."""
     target, forms = TARGETS[dialect], dict(opened.tensors)
     refused: dict[str, list[str]] = {}
+    has_integers = False
     for key in opened.dialects:
         if (moved := _moved(target, opened.tensors[key])) is None:
-            refused.setdefault(label(unwrap(opened.tensors[key])), []).append(key.removesuffix(".weight"))
+            weight = unwrap(opened.tensors[key])
+            refused.setdefault(label(weight), []).append(key.removesuffix(".weight"))
+            has_integers |= (to_compressed_tensors(weight) or weight).layout == AFFINE
         else:
             forms[key] = wrap(_on_meta(moved))  # Moved again when its turn comes, so that only one is in memory.
     if refused:
         causes = "; ".join(f"{some(names, 2)} ({kind})" for kind, names in refused.items())
         why = " ComfyUI's int8 always rounds activations, so a weight-only layer cannot move there." * (
-            dialect == "comfyui" and any("int" in kind.lower() for kind in refused)
+            target.dialect is COMFYUI and has_integers
         )
         raise QuantError(
             f"{opened.name} cannot be converted to {dialect} without loss: it has no layout for {causes}.{why} "

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from enum import Enum
 
 
 class QuantError(ValueError):
@@ -26,3 +27,16 @@ def nearest(name: str, candidates: Iterable[str], limit: int = 4) -> list[str]:
 def first_line(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:200]}" if lines else type(error).__name__
+
+
+def format_size(size: int) -> str:
+    for unit, name in ((1 << 30, "GiB"), (1 << 20, "MiB")):
+        if size >= unit:
+            return f"{size / unit:.2f} {name}"
+    return f"{size / 1024:.1f} KiB"
+
+
+class Wording(str, Enum):
+    """A fact that code compares by its member, and that a report shows as its text."""
+
+    __str__ = str.__str__

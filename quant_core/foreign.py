@@ -23,7 +23,7 @@ _FORMATS = (
     (r"\.(svd_up|svd_down)$", "SDNQ"),
 )
 _STRAY = re.compile(
-    r"(^|\.)(weight_(scale|packed|zero_point|global_scale|g_idx|shape|s_rel|s_channel|blocks|format)\w*|_weight_\w+|"
+    r"(^|\.)(weight_(scale|packed|zero_point|global_scale|g_idx|shape|s_rel|s_channel|blocks|format|codes|part_)\w*|_weight_\w+|"
     r"scale_(weight|input)|input_(global_)?scale|pre_quant_scale|SCB|"
     r"quantized_weight_\w+|weight\.(\w+absmax|absmax|\w*quant_\w+).*)$"
 )

@@ -126,22 +126,19 @@ class QuantEmbedding(PackedModule, nn.Embedding):
         return look_up(self.loaded_weight(), input, self.weight.dtype)
 
 
-def has_bias(layer: nn.Module) -> bool:
-    """ComfyUI's lazily built Linear has a bias of None until it is loaded."""
-    return getattr(layer, "bias", None) is not None or bool(getattr(layer, "comfy_need_lazy_init_bias", False))
+class ModuleSlots:
+    """Where each module of a model is held, so that replacing one does not search the model."""
 
+    def __init__(self, model: nn.Module) -> None:
+        self._slots: dict[int, list[tuple[nn.Module, str]]] = {}
+        for parent in model.modules():
+            for name, child in parent._modules.items():
+                self._slots.setdefault(id(child), []).append((parent, name))
 
-def has_stock_forward(layer: nn.Module) -> bool:
-    """Whether a packed layer would do all that this Linear does. Some models make their routers Linear subclasses."""
-    plain = isinstance(layer, PackedModule) or type(layer).forward.__module__ in ("comfy.ops", nn.Linear.__module__)
-    return plain and "forward" not in vars(layer)
-
-
-def replace_module(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
-    """Put `new` in every place that holds `old`, so that a shared layer stays shared. It keeps its hooks."""
-    new.train(old.training)
-    vars(new).update({name: hooks for name, hooks in vars(old).items() if name.startswith("_forward_")})
-    for parent in list(model.modules()):
-        for name, child in parent._modules.items():
-            if child is old:
-                parent._modules[name] = new
+    def replace(self, old: nn.Module, new: nn.Module) -> None:
+        """Put `new` in every slot of `old`, so that a shared layer stays shared. It keeps its hooks."""
+        new.train(old.training)
+        vars(new).update({name: hooks for name, hooks in vars(old).items() if name.startswith("_forward_")})
+        slots = self._slots[id(new)] = self._slots.pop(id(old), [])
+        for parent, name in slots:
+            parent._modules[name] = new

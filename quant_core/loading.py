@@ -7,11 +7,12 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
 from .checkpoint import Location, naming, open_checkpoint, packed_if_fp8
+from .comfy_format.modules import has_stock_forward
+from .comfy_format.prefixes import KEY_PREFIXES
 from .devices import CPU
-from .dialects.base import KEY_PREFIXES
 from .errors import QuantError, some
 from .foreign import mistaken_kind
-from .layers import QuantEmbedding, QuantLinear, fitted, has_stock_forward, replace_module
+from .layers import ModuleSlots, QuantEmbedding, QuantLinear, fitted
 from .registry import QUANT_METHODS
 from .tensor import as_parameter, is_packed, to_float, unwrap
 
@@ -21,7 +22,7 @@ _TOKENIZERS = ("spiece_model", "tekken_model")
 
 
 def _fitting(tensors: dict[str, Tensor], wanted: Collection[str]) -> dict[str, Tensor]:
-    prefix = max(KEY_PREFIXES, key=lambda prefix: sum(prefix + key in tensors for key in wanted))
+    prefix = max(reversed(KEY_PREFIXES), key=lambda prefix: sum(prefix + key in tensors for key in wanted))
     return {key.removeprefix(prefix): value for key, value in tensors.items()}
 
 
@@ -82,5 +83,6 @@ def _fill(model: nn.Module, current: dict[str, Tensor], tensors: dict[str, Tenso
             setattr(layer, name, value.requires_grad_(like.requires_grad))
         else:
             setattr(layer, name, value.data)
+    slots = ModuleSlots(model)
     for layer, weight in layers:
-        replace_module(model, layer, _packed_layer(layer, weight))
+        slots.replace(layer, _packed_layer(layer, weight))

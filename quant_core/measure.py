@@ -9,7 +9,7 @@ from .cancel import check_cancel
 from .errors import QuantError
 from .layouts import decode
 from .layouts.slabs import TILE, slabs
-from .packed import Packed
+from .tensor import is_packed, to_float, unwrap
 
 _PIECE = 1 << 22
 
@@ -27,15 +27,16 @@ def check_finite(name: str, weight: object) -> None:
             )
 
 
-def relative_error(original: Tensor, decoded: Tensor) -> float:
-    """The norm of the difference, as a share of the original's norm."""
-    return _error(zip(original.reshape(-1).split(_PIECE), decoded.reshape(-1).split(_PIECE), strict=True))
-
-
-def packing_error(original: Tensor, packed: Packed) -> float:
-    """The relative error of a packed weight, which is decoded a slab at a time."""
-    pieces = slabs(packed, max(1, _PIECE // packed.shape[1] // TILE) * TILE)
+def weight_error(original: Tensor, weight: Tensor) -> float:
+    """The norm of what quantizing changed, as a share of the original's norm. It decodes a slab at a time."""
+    if not is_packed(weight):
+        return relative_error(original, to_float(weight, torch.float32))
+    pieces = slabs(unwrap(weight), max(1, _PIECE // weight.shape[1] // TILE) * TILE)
     return _error(zip(original.split([piece.shape[0] for piece in pieces]), map(decode, pieces), strict=True))
+
+
+def relative_error(wanted: Tensor, got: Tensor) -> float:
+    return _error(zip(wanted.reshape(-1).split(_PIECE), got.reshape(-1).split(_PIECE), strict=True))
 
 
 def _error(pairs: Iterable[tuple[Tensor, Tensor]]) -> float:

@@ -18,6 +18,8 @@ class QuantMethodSpec:
     config_factory: Callable[[dict[str, Any]], Any]
     """Takes the user's options, and gives the config that the backend is built from."""
     label: str = ""
+    priority: int = 100
+    """Lists show the methods from the lowest number up."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +34,13 @@ QUANT_BACKENDS: "dict[str, type[QuantBackend]]" = {}
 QUANT_METHODS: dict[str, QuantMethodSpec] = {}
 
 
+def insert_by_priority(table: dict[str, Any], name: str, entry: Any) -> None:
+    """Keep the table in the order of its entries' `priority`. Those of one priority stay in the order they came."""
+    entries = sorted({**table, name: entry}.items(), key=lambda item: item[1].priority)
+    table.clear()
+    table.update(entries)
+
+
 def register_quant_backend(name: str) -> Callable[[B], B]:
     """A decorator for a subclass of `QuantBackend`."""
 
@@ -44,9 +53,9 @@ def register_quant_backend(name: str) -> Callable[[B], B]:
 
 
 def register_quant_method(
-    name: str, backend: str, config_factory: Callable[[dict[str, Any]], Any], label: str = ""
+    name: str, backend: str, config_factory: Callable[[dict[str, Any]], Any], label: str = "", priority: int = 100
 ) -> None:
-    QUANT_METHODS[name] = QuantMethodSpec(backend, config_factory, label)
+    insert_by_priority(QUANT_METHODS, name, QuantMethodSpec(backend, config_factory, label, priority))
 
 
 def find_method(name: object) -> QuantMethodSpec:

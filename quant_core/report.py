@@ -2,7 +2,19 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from comfy_kitchen.tensor import QuantizedTensor
+from torch import Tensor
+
+from .errors import format_size as format_size
+from .layouts import label
+from .pipeline.loop import Outcome
+from .planning import Plan
+from .solvers.error_feedback import Rounding
+from .tensor import is_packed, true_bytes, unwrap
 
 
 @dataclass(frozen=True)
@@ -23,11 +35,17 @@ class Row:
         return ", ".join(part for part in (self.method, error, self.note) if part)
 
 
-def format_size(size: int) -> str:
-    for unit, name in ((1 << 30, "GiB"), (1 << 20, "MiB")):
-        if size >= unit:
-            return f"{size / unit:.2f} {name}"
-    return f"{size / 1024:.1f} KiB"
+def method_of(weight: Any) -> str:
+    """Empty for a float weight."""
+    if is_packed(weight):
+        return unwrap(weight).method or label(unwrap(weight))
+    return weight._layout_cls if isinstance(weight, QuantizedTensor) else ""
+
+
+def summarize(notes: Iterable[str]) -> str:
+    """One line for a report, from the notes of `Method.pack_calibrated`."""
+    counts = Counter(sorted(Rounding(note).heading for note in notes))
+    return "Calibration: " + ", ".join(f"{count} {heading}" for heading, count in counts.items())
 
 
 @dataclass
@@ -41,6 +59,29 @@ class Report:
     warnings: list[str] = field(default_factory=list)
     stock: bool | None = None
     """Whether ComfyUI opens the saved file without this pack. None if that is not known."""
+
+    @classmethod
+    def of(cls, weights: Mapping[str, Tensor | None], tensors: Collection[Tensor]) -> "Report":
+        """On a model as it is: the weight of each layer that is listed, and all of its tensors."""
+        rows = [
+            Row(name, (0, 0), 0) if w is None else Row(name, (w.shape[0], w.shape[-1]), true_bytes(w), method_of(w))
+            for name, w in weights.items()
+        ]
+        return cls(rows, sum(map(true_bytes, tensors)), sum(tensor.numel() for tensor in tensors))
+
+    def amend(self, fields: Mapping[str, Mapping[str, Any]]) -> None:
+        """Set further fields of each named layer's row."""
+        self.rows = [replace(row, **fields.get(row.name, {})) for row in self.rows]
+
+    def add_work(self, plan: Plan, outcomes: Mapping[str, Outcome], size_before: int) -> None:
+        """Say how the model came about."""
+        self.amend({decision.layer.name: {"note": decision.note} for decision in plan.decisions})
+        self.amend({decision.layer.name: {"method": decision.method} for decision in plan.work})
+        self.amend({name: {"error": outcome.error, "note": outcome.note} for name, outcome in outcomes.items()})
+        roundings = [outcome.rounding for outcome in outcomes.values() if outcome.rounding]
+        self.facts[:0] = [plan.preset_line, *([summarize(roundings)] if roundings else [])]
+        self.warnings += plan.warnings
+        self.size_before = size_before
 
     @property
     def packed(self) -> list[Row]:

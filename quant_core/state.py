@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -12,8 +12,9 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 
 from .cancel import check_cancel
+from .comfy_format.stock_loader import StockLoader
 from .dialects import DIALECTS, Checkpoint, Dialect, comfyui, compressed_config, dialect_for, torchao
-from .dialects.base import dtype_name, float_dtype
+from .dialects.base import dtype_name, float_dtype, parents
 from .errors import QuantError, first_line, some
 from .layers import fitted
 from .layouts import LAYOUTS
@@ -64,6 +65,19 @@ def header_entry(state_dict: Mapping[str, Tensor], **extra: Any) -> dict[str, st
         for name, w in weights.items()
     }
     return {HEADER: json.dumps({"format_version": FORMAT_VERSION, "layers": layers, **extra})}
+
+
+def guarded(
+    tensors: Mapping[str, Tensor], loader: StockLoader, linears: Iterable[str]
+) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """A file's tensors and its header entries about quantization, with a guard if the stock loader would misread it."""
+    if loader.opens is not False:
+        return dict(tensors), header_entry(tensors)
+    keys = (key for name in linears if (key := f"{name}.weight") in tensors)
+    guard = loader.guard(
+        next((key.removesuffix(".weight") for key in keys if key in store(key, tensors[key])[0]), None)
+    )
+    return {**tensors, **guard.decoys}, header_entry(tensors, guard=list(guard.decoys)) | guard.metadata
 
 
 def flatten(state_dict: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -140,7 +154,7 @@ def read_layers(
     Also gives each packed weight's dialect. With `only_listed`, layers that the header does not list are left.
     """
     metadata, header = dict(metadata), read_header(metadata)
-    records, listed = header["layers"], tuple(f"{name}." for name in header["layers"])
+    records, listed = header["layers"], set(header["layers"])
     checkpoint, dialects = Checkpoint(dict(tensors), metadata, config), {}
     if "guard" in header:
         metadata.pop(comfyui.HEADER, None)
@@ -152,7 +166,7 @@ def read_layers(
             checkpoint.config = dict(json.loads(metadata[compressed_config.HEADER]))
     for dialect in DIALECTS.values():
         with reading("The header"):
-            prefixes = [prefix for prefix in dialect.find(checkpoint) if not only_listed or prefix.startswith(listed)]
+            prefixes = [p for p in dialect.find(checkpoint) if not only_listed or not listed.isdisjoint(parents(p))]
         for prefix in prefixes:
             check_cancel()
             name, key = prefix.rstrip("."), prefix + "weight"

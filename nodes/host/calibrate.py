@@ -16,11 +16,11 @@ from quant_core.cancel import cancellable
 from quant_core.errors import QuantError
 
 from .budget import tensor_sizes
-from .describe import candidates
-from .detection import root_of
+from .describe import listed_layers
+from .model import component_of, root_of
 from .progress import progress
-from .quantize import preset_of, survey
 from .sampling import Sampling, step_of
+from .survey import survey
 from .text_encoders import encoders_of
 
 _PROMPTS_PROBED = 16
@@ -36,7 +36,7 @@ def _blank(patcher: Any) -> Calibration:
         own, weight = sizes.get(found.keys[layer.name], 0), found.modules[layer.name].weight
         records[layer.name] = blank_record(layer, weight, own)
         size += records[layer.name].size - own
-    return Calibration(records, size, preset_of(patcher).name)
+    return Calibration(records, size, found.preset.name)
 
 
 @contextmanager
@@ -66,7 +66,7 @@ def _torch_attention(chosen: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _with_layers(recorder: Recorder, patcher: Any) -> Any:
-    return recorder.recording(candidates(root_of(patcher.model)[0], with_tables=False))
+    return recorder.recording(listed_layers(root_of(patcher.model)[0], component_of(patcher)))
 
 
 def calibrate_model(model: Any, sampling: Sampling, earlier: Calibration | None, memory: int) -> Calibration:

@@ -23,8 +23,8 @@ from quant_core.comparison import Comparison, Run
 from quant_core.errors import QuantError
 from quant_core.measure import relative_error
 
-from .describe import candidates
-from .detection import root_of
+from .describe import listed_layers
+from .model import component_of, root_of
 from .sampling import Sampling, step_of
 
 _KEY = "quant_core_compare"
@@ -103,7 +103,7 @@ def _watched(patcher: Any, sampling: Sampling, trace: _Trace, hook: Any) -> dict
 
 
 def _layers(patcher: Any) -> dict[str, Any]:
-    return candidates(root_of(patcher.model)[0], with_tables=False)
+    return listed_layers(root_of(patcher.model)[0], component_of(patcher))
 
 
 def _preview(patcher: Any, samples: Tensor) -> Tensor:

@@ -12,8 +12,7 @@ import folder_paths
 
 from quant_core.cache import Cache, fingerprint, key_for
 from quant_core.errors import QuantError
-from quant_core.planning import Rule
-from quant_core.quantize_file import Recipe
+from quant_core.planning import Recipe, Rule
 from quant_core.report import Report
 from quant_core.sources.folders import files_of
 
@@ -73,7 +72,7 @@ def _key(path: Path, recipe: Recipe, on_cpu: bool) -> str:
 
 def _notes(patcher: Any, report: Report) -> dict[str, Any]:
     """What the report says that the saved file does not."""
-    plain = describe(patcher, {})
+    plain = describe(patcher)
     return {
         "outcomes": {row.name: {"error": row.error, "note": row.note} for row in report.rows},
         "size_before": report.size_before,
@@ -83,8 +82,8 @@ def _notes(patcher: Any, report: Report) -> dict[str, Any]:
 
 
 def _from_entry(path: Path, notes: dict[str, Any]) -> tuple[Any, Report]:
-    patcher = load_model_at(path)[0]
-    report = describe(patcher, notes["outcomes"])
+    patcher, report = load_model_at(path)
+    report.amend(notes["outcomes"])
     report.size_before = notes["size_before"]
     report.facts = [*notes["facts"], *report.facts, "Cache: loaded from the disk cache."]
     report.warnings += notes["warnings"]
@@ -110,7 +109,7 @@ def load_and_quantize(
         except QuantError:
             cache.discard(key)
     source, facts = load_waiting(path)
-    patcher, report = quantize(source, recipe.main, recipe.rules, recipe.protect, on_cpu, calibration)
+    patcher, report = quantize(source, recipe, on_cpu, calibration)
     report.facts += facts
     if cache:
         try:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from quant_core.checkpoint import packed_if_fp8
-from quant_core.dialects.base import KEY_PREFIXES
+from quant_core.comfy_format.prefixes import KEY_PREFIXES
 from quant_core.errors import QuantError
 from quant_core.layouts.stacked import as_packed, stack
 from quant_core.tensor import is_packed, unwrap, wrap
@@ -77,7 +77,7 @@ def in_comfyui_names(
 
     With `waits`, float weights that have to be joined come as stand-ins.
     """
-    for prefix in sorted(KEY_PREFIXES, key=len, reverse=True):
+    for prefix in KEY_PREFIXES:
         inside = {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
         outside = [key for key in tensors if not key.startswith(prefix)]
         if inside and (detect(inside, metadata) is not None or _is_diffusers_unet(inside)):

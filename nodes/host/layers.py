@@ -10,10 +10,10 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
 from quant_core.adoption import adopt
+from quant_core.comfy_format.modules import has_stock_forward
 from quant_core.errors import QuantError
 from quant_core.kernels import linear
-from quant_core.layers import PackedModule, QuantLinear, has_stock_forward, look_up
-from quant_core.planning.presets import TOKEN_TABLES as TOKEN_TABLES
+from quant_core.layers import PackedModule, QuantLinear, look_up
 from quant_core.tensor import as_parameter, is_packed
 
 from .adapters import Adapter, Merger

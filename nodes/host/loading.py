@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from quant_core.checkpoint import Opened, naming, open_checkpoint
+from quant_core.comfy_format.prefixes import protective_prefix
 from quant_core.errors import QuantError, some
 from quant_core.foreign import mistaken_kind
 from quant_core.report import Report
@@ -70,8 +71,7 @@ def _build_model(opened: Opened, waits: bool = False) -> tuple[Any, list[str]]:
     """The patcher, and what the report should say of the file."""
     inside, outside = in_comfyui_names(opened.tensors, opened.metadata, waits)
     ledger, patcher = Ledger(waits), None
-    # ComfyUI takes these beginnings for a prefix, unless there is a longer one in front.
-    outer = "model.diffusion_model." if any(key.startswith(("model.", "net.")) for key in inside) else ""
+    outer = protective_prefix(inside)
     markers = {key: opened.tensors[key] for key in outside if key.startswith(_MARKERS)}
     tensors = {outer + key: value for key, value in _for_any_module(markers | inside).items()}
     if inside:
@@ -106,7 +106,7 @@ def load_model_at(path: Path) -> tuple[Any, Report]:
     with naming(opened.name):
         patcher, facts = _build_model(opened)
     patcher = _finish(patcher, opened.metadata)
-    report = describe(patcher, {})
+    report = describe(patcher)
     report.facts += facts
     return patcher, report
 
@@ -160,7 +160,7 @@ def load_text_encoders(names: Sequence[str], kind: str) -> tuple[Any, Report]:
         comfy.utils.set_attr_param(model, key, torch.zeros_like(model.get_parameter(key), device="cpu"))
     empty = [name for name, module in model.named_modules() if isinstance(module, Deferred) and module.is_empty]
     patcher = _finish(clip.patcher, files[0].metadata if len(files) == 1 else {})
-    report = describe(patcher, {})
+    report = describe(patcher)
     if empty:
         report.warnings.append(f"the files lack {some(empty)}, which are left at zero.")
     if unused := [key for key in ledger.unexpected() if key not in ("spiece_model", "tekken_model")]:

@@ -7,10 +7,12 @@ import comfy.ops
 from torch import Tensor, nn
 
 from quant_core.checkpoint import packed_if_fp8
-from quant_core.layers import fitted, has_stock_forward
+from quant_core.comfy_format.components import TEXT_ENCODER
+from quant_core.comfy_format.modules import has_stock_forward
+from quant_core.layers import fitted
 from quant_core.tensor import as_parameter, is_packed, to_float
 
-from .layers import TOKEN_TABLES, PackedLinear, packed_layer
+from .layers import PackedLinear, packed_layer
 from .waiting import wait_for
 
 
@@ -46,7 +48,7 @@ class Deferred(nn.Module):
         missing += [prefix + name for name in names if prefix + name not in tensors]
         is_table = isinstance(self, nn.Embedding)
         # Other tables, and layers with a forward of their own, read their weight directly.
-        stays_packed = prefix.rstrip(".").rpartition(".")[2] in TOKEN_TABLES if is_table else has_stock_forward(self)
+        stays_packed = TEXT_ENCODER.is_token_table(prefix.rstrip(".")) if is_table else has_stock_forward(self)
         for name in (name for name in names if prefix + name in tensors):
             current, value = getattr(self, name), tensors[prefix + name]
             value = fitted(packed_if_fp8(value) if stays_packed else value, tuple(current.shape), prefix + name)

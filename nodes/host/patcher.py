@@ -17,22 +17,15 @@ from quant_core.errors import QuantError
 from quant_core.kernels.choice import warn_once
 
 from .adapters import Merger, Patch, build_adapter, merged
+from .contents import state_for_stock_save
 from .layers import HostLayer, PackedLinear, is_linear
+from .model import component_of, compute_dtype
 from .tree import Source, Tree
 
 _DENSE_BYTES_PER_WEIGHT = 12
 """A decoded float32 weight, a patch of that size, and their sum."""
 _CACHED_HOOK_SETS = 4
 _CALLBACK_KEY = "quant_core"
-
-
-def compute_dtype(patcher: Any) -> torch.dtype:
-    """The dtype of the activations."""
-    cast = patcher.object_patches.get("manual_cast_dtype", getattr(patcher.model, "manual_cast_dtype", None))
-    if "manual_cast_dtype" not in patcher.object_patches:
-        cast = patcher.object_patches_backup.get("manual_cast_dtype", cast)
-    dtype = cast if isinstance(cast, torch.dtype) else patcher.model_dtype()
-    return dtype if dtype in (torch.float16, torch.bfloat16) else torch.float32
 
 
 def packed_layers(model: nn.Module) -> dict[str, HostLayer]:
@@ -177,8 +170,6 @@ class PackedPatcher(ModelPatcher):
                 layer.hook_adapter = None
 
     def model_state_dict_for_saving(self, model: nn.Module | None = None, prefix: str = "") -> dict[str, Tensor]:
-        from .saving import state_for_stock_save  # That module builds on this one.
-
         return state_for_stock_save(self, prefix)
 
 
@@ -262,5 +253,5 @@ def derive(patcher: Any, tree: Tree, patches: dict[str, list[Patch]]) -> Any:
         new.add_callback_with_key(CallbacksMP.ON_CLONE, _CALLBACK_KEY, _restore_class)
         for layer in layers.values():
             if isinstance(layer, PackedLinear):
-                layer.weight_only = new.is_clip
+                layer.weight_only = component_of(new).float_activations
     return new

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from quant_core.errors import QuantError
 from quant_core.files import ALIGNMENT
-from quant_core.layers import replace_module
+from quant_core.layers import ModuleSlots
 from quant_core.tensor import as_parameter, is_plain
 
 from .layers import HostLayer, adopted_layers
@@ -60,6 +60,8 @@ class Tree:
                 if name not in ("_modules", "_parameters", "_buffers"):
                     vars(module)[name] = self.rebound(value)
             self._reset(module)
+        self._slots = ModuleSlots(self.model)
+        self._originals = {id(copy): original for original, copy in self._copies.items()}
         for old, new in adopted_layers(self.model):
             self.replace(old, new)
 
@@ -130,8 +132,9 @@ class Tree:
 
     def replace(self, old: nn.Module, new: nn.Module) -> None:
         if new is not old:
-            replace_module(self.model, old, new)
-            self._copies.update({key: new for key, copy in self._copies.items() if copy is old})
+            self._slots.replace(old, new)
+            original = self._originals[id(new)] = self._originals.pop(id(old))
+            self._copies[original] = new
 
     def settle(self, device: torch.device, share: bool, align: bool = False) -> None:
         """Put every tensor on the device. Without `share`, float tensors get storage of their own.

@@ -7,16 +7,17 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from ..kernels import hardware
 from ..layouts.bitsandbytes import BLOCK_SIZES, BNB_4BIT, BNB_INT8
 from ..layouts.codes import pack_nibbles
 from ..libraries import require
 from ..packed import Packed, shape_of
 from ..registry import register_quant_backend
 from ..solvers.by_slabs import slab_values
-from ..solvers.grids import Integers, Table
+from ..solvers.grids import Integers, Rounded, Table
 from ..solvers.scale_search import Solver, search_frames
 from .base import option
-from .packed import Method, PackedBackend, method, search_option
+from .packed import GridMethod, Method, PackedBackend, method, search_option
 
 BACKEND = "bitsandbytes"
 
@@ -24,11 +25,13 @@ BACKEND = "bitsandbytes"
 @register_quant_backend(BACKEND)
 class BitsAndBytesBackend(PackedBackend):
     library = "bitsandbytes"
+    priority = 30
 
 
-@method("bitsandbytes_nf4", BACKEND, "4.1 bits: NF4 weights, float activations")
+@method("bitsandbytes_nf4", BACKEND, "NF4 weights, float activations", 4.1)
 @dataclass(frozen=True)
 class Nf4(Method):
+    fast_on = staticmethod(hardware.nowhere)
     quant_type: ClassVar[str] = "nf4"
     takes_calibration = True
 
@@ -84,16 +87,16 @@ class Nf4(Method):
         return math.ceil(rows * columns / 2) + 4 * 16 + scales
 
 
-@method("bitsandbytes_fp4", BACKEND, "4.1 bits: FP4 weights, float activations")
+@method("bitsandbytes_fp4", BACKEND, "FP4 weights, float activations", 4.1)
 @dataclass(frozen=True)
 class Fp4(Nf4):
     quant_type = "fp4"
 
 
-@method("bitsandbytes_int8", BACKEND, "8 bits: LLM.int8, with outlying activations kept in float")
+@method("bitsandbytes_int8", BACKEND, "LLM.int8, with outlying activations kept in float", 8)
 @dataclass(frozen=True)
-class LlmInt8(Method):
-    takes_calibration = True
+class LlmInt8(GridMethod):
+    fast_on = staticmethod(hardware.integer_product)
 
     threshold: float = option(6.0, "Input columns with a value this large are multiplied in float. 0 turns that off.")
 
@@ -101,10 +104,9 @@ class LlmInt8(Method):
         codes, absmax, _ = require("bitsandbytes.functional").int8_vectorwise_quant(weight.clamp(-65504, 65504).half())
         return Packed(BNB_INT8, shape_of(weight), dtype, codes, {"absmax": absmax}, {"threshold": self.threshold})
 
-    def solve_with(self, solver: Solver, weight: Tensor, dtype: torch.dtype) -> Packed:
-        rounded = solver(weight, Integers(weight.shape[1], -127, 127))
-        codes, parts = rounded.levels.to(torch.int8), {"absmax": rounded.frames[0] * 127}
-        return Packed(BNB_INT8, shape_of(weight), dtype, codes, parts, {"threshold": self.threshold})
+    def grid(self, columns: int) -> Integers:
+        return Integers(columns, -127, 127)
 
-    def weight_bytes(self, rows: int, columns: int) -> int:
-        return rows * columns + 4 * rows
+    def encode(self, rounded: Rounded, dtype: torch.dtype) -> Packed:
+        codes, parts = rounded.levels.to(torch.int8), {"absmax": rounded.frames[0] * 127}
+        return Packed(BNB_INT8, shape_of(codes), dtype, codes, parts, {"threshold": self.threshold})

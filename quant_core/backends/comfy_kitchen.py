@@ -8,6 +8,8 @@ from comfy_kitchen.tensor import TensorCoreConvRotW4A4Layout, TensorWiseINT8Layo
 from torch import Tensor
 
 from ..errors import QuantError
+from ..kernels import hardware
+from ..layouts import ROTATION
 from ..layouts.codes import pack_nibbles, swizzle, swizzled_bytes
 from ..layouts.float8 import FP8
 from ..layouts.integer import INT8, ROTATED_INT4
@@ -16,10 +18,10 @@ from ..layouts.rotation import fitting_group
 from ..packed import Packed, shape_of
 from ..registry import register_quant_backend
 from ..solvers.by_slabs import by_slabs
-from ..solvers.grids import Integers, Microscaled, Nvfp4Grid
+from ..solvers.grids import Integers, Microscaled, Nvfp4Grid, Rounded
 from ..solvers.scale_search import Solver
 from .base import option
-from .packed import Method, PackedBackend, float_activations_option, method, search_option
+from .packed import GridMethod, Method, PackedBackend, float_activations_option, method, search_option
 
 BACKEND = "comfy_kitchen"
 _GROUP_HELP = "Columns that are rotated together. A layer that it does not divide gets the next smaller size."
@@ -27,7 +29,7 @@ _GROUP_HELP = "Columns that are rotated together. A layer that it does not divid
 
 @register_quant_backend(BACKEND)
 class ComfyKitchenBackend(PackedBackend):
-    pass
+    priority = 10
 
 
 def _scale(weight: Tensor, largest_code: float) -> Tensor:
@@ -35,9 +37,10 @@ def _scale(weight: Tensor, largest_code: float) -> Tensor:
     return (weight.abs().amax().float() / largest_code).clamp(min=1e-30)
 
 
-@method("comfy_kitchen_int8_w8a8", BACKEND, "8 bits: rotated int8 weights and activations; fast on most cards")
+@method("comfy_kitchen_int8_w8a8", BACKEND, "rotated int8 weights and activations; fast on most cards", 8)
 @dataclass(frozen=True)
 class Int8(Method):
+    fast_on = staticmethod(hardware.integer_product)
     takes_calibration = True
 
     per_channel: bool = option(True, "A scale for each row, instead of one for the layer.")
@@ -53,33 +56,38 @@ class Int8(Method):
         return (1, 16 if self.convrot else 1)
 
     def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
-        group = fitting_group(weight.shape[1], self.convrot_groupsize) if self.convrot else 0
+        rotation = fitting_group(weight.shape[1], self.convrot_groupsize) if self.convrot else 0
 
         def solve(rows: Tensor) -> Packed:
             codes, params = TensorWiseINT8Layout.quantize(
-                rows.float(), per_channel=self.per_channel, convrot=bool(group), convrot_groupsize=group or 256
+                rows.float(), per_channel=self.per_channel, convrot=bool(rotation), convrot_groupsize=rotation or 256
             )
-            return Packed(INT8, shape_of(rows), dtype, codes, {"scale": params.scale}, {"group": group})
+            return Packed(INT8, shape_of(rows), dtype, codes, {"scale": params.scale}, {ROTATION: rotation})
 
         return by_slabs(weight, solve) if self.per_channel else solve(weight)
 
     def solve_with(self, solver: Solver, weight: Tensor, dtype: torch.dtype) -> Packed:
-        group = fitting_group(weight.shape[1], self.convrot_groupsize) if self.convrot else 0
+        rotation = fitting_group(weight.shape[1], self.convrot_groupsize) if self.convrot else 0
         if self.per_channel:
-            rounded = solver(weight, Integers(weight.shape[1], -127, 127), rotation=group)
+            rounded = solver(weight, Integers(weight.shape[1], -127, 127), rotation=rotation)
             scale = rounded.by_row()
         else:
             scale = _scale(weight, 127)
             rounded = solver(weight, Integers(weight.shape[1], -127, 127), frames=scale.expand(1, len(weight)))
-        return Packed(INT8, shape_of(weight), dtype, rounded.levels.to(torch.int8), {"scale": scale}, {"group": group})
+        return Packed(
+            INT8, shape_of(weight), dtype, rounded.levels.to(torch.int8), {"scale": scale}, {ROTATION: rotation}
+        )
 
     def weight_bytes(self, rows: int, columns: int) -> int:
         return rows * columns + 4 * (rows if self.per_channel else 1)
 
 
-@method("comfy_kitchen_fp8_w8a8", BACKEND, "8 bits: fp8 with one scale; fast from the RTX 40 series")
+@method("comfy_kitchen_fp8_w8a8", BACKEND, "fp8 with one scale; fast from the RTX 40 series", 8)
 @dataclass(frozen=True)
 class Fp8(Method):
+    is_fp8 = True
+    fast_on = staticmethod(hardware.fp8_product)
+
     def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
         scale = _scale(weight, 448)
         codes = ck.quantize_per_tensor_fp8(weight.float(), scale, torch.float8_e4m3fn)
@@ -89,9 +97,11 @@ class Fp8(Method):
         return rows * columns + 4
 
 
-@method("comfy_kitchen_mxfp8", BACKEND, "8.25 bits: fp8 with a scale per 32; fast from the RTX 50 series")
+@method("comfy_kitchen_mxfp8", BACKEND, "fp8 with a scale per 32; fast from the RTX 50 series", 8.25)
 @dataclass(frozen=True)
 class Mxfp8(Method):
+    is_fp8 = True
+    fast_on = staticmethod(hardware.microscaled_product)
     sides = (32, 32)
 
     scale_search: bool = search_option()
@@ -113,8 +123,9 @@ class Mxfp8(Method):
 
 @dataclass(frozen=True)
 class Nvfp4Method(Method):
+    layout = NVFP4
+    fast_on = staticmethod(hardware.microscaled_product)
     sides = (16, 16)
-    narrows = True
     takes_calibration = True
 
     def solve_with(self, solver: Solver, weight: Tensor, dtype: torch.dtype) -> Packed:
@@ -127,7 +138,7 @@ class Nvfp4Method(Method):
         return rows * columns // 2 + swizzled_bytes(rows, columns // 16) + 4
 
 
-@method("comfy_kitchen_nvfp4", BACKEND, "4.5 bits: NVFP4 as ComfyUI rounds it; fast from the RTX 50 series")
+@method("comfy_kitchen_nvfp4", BACKEND, "NVFP4 as ComfyUI rounds it; fast from the RTX 50 series", 4.5)
 @dataclass(frozen=True)
 class Nvfp4(Nvfp4Method):
     scale_search: bool = search_option()
@@ -145,31 +156,32 @@ class Nvfp4(Nvfp4Method):
         return by_slabs(weight, solve)
 
 
-@method("comfy_kitchen_int4_w4a4", BACKEND, "4 bits: rotated int4 weights and activations; the roughest method")
+@method("comfy_kitchen_int4_w4a4", BACKEND, "rotated int4 weights and activations; the roughest method", 4)
 @dataclass(frozen=True)
-class Int4(Method):
+class Int4(GridMethod):
+    layout = ROTATED_INT4
+    fast_on = staticmethod(hardware.integer_product)
     sides = (1, 64)
-    narrows = True
-    takes_calibration = True
 
     convrot_groupsize: int = option(256, _GROUP_HELP, (16, 64, 256))
     scale_search: bool = search_option()
 
     def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
-        group = fitting_group(weight.shape[1], self.convrot_groupsize)
+        rotation = self.rotation(weight.shape[1])
 
         def solve(rows: Tensor) -> Packed:
-            codes, params = TensorCoreConvRotW4A4Layout.quantize(rows.float(), convrot_groupsize=group)
-            return Packed(ROTATED_INT4, shape_of(rows), dtype, codes, {"scale": params.scale}, {"group": group})
+            codes, params = TensorCoreConvRotW4A4Layout.quantize(rows.float(), convrot_groupsize=rotation)
+            return Packed(ROTATED_INT4, shape_of(rows), dtype, codes, {"scale": params.scale}, {ROTATION: rotation})
 
         return by_slabs(weight, solve)
 
-    def solve_with(self, solver: Solver, weight: Tensor, dtype: torch.dtype) -> Packed:
-        group = fitting_group(weight.shape[1], self.convrot_groupsize)
-        rounded = solver(weight, Integers(weight.shape[1], -7, 7), rotation=group)
-        codes = pack_nibbles(rounded.levels.to(torch.int8), high_first=False).view(torch.int8)
-        parts = {"scale": rounded.by_row().flatten()}
-        return Packed(ROTATED_INT4, shape_of(weight), dtype, codes, parts, {"group": group})
+    def grid(self, columns: int) -> Integers:
+        return Integers(columns, -7, 7)
 
-    def weight_bytes(self, rows: int, columns: int) -> int:
-        return rows * columns // 2 + 4 * rows
+    def rotation(self, columns: int) -> int:
+        return fitting_group(columns, self.convrot_groupsize)
+
+    def encode(self, rounded: Rounded, dtype: torch.dtype) -> Packed:
+        shape, codes = shape_of(rounded.levels), pack_nibbles(rounded.levels.to(torch.int8), high_first=False)
+        parts, settings = {"scale": rounded.by_row().flatten()}, {ROTATION: self.rotation(shape[1])}
+        return Packed(ROTATED_INT4, shape, dtype, codes.view(torch.int8), parts, settings)

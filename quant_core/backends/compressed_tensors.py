@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from ..kernels import hardware
 from ..layouts.affine import AFFINE, BLOCK_FP8, pack_bits
 from ..layouts.codes import round_up
 from ..packed import Packed, shape_of
@@ -22,6 +23,8 @@ BACKEND = "compressed_tensors"
 
 @register_quant_backend(BACKEND)
 class CompressedTensorsBackend(PackedBackend):
+    priority = 50
+
     def weight_bytes(self, shape: tuple[int, int], dtype: torch.dtype) -> int:
         assert isinstance(self.config, BlockMethod)
         scale_size = dtype.itemsize if dtype.itemsize in (2, 4) else 2 if dtype.itemsize == 1 else 4
@@ -31,6 +34,8 @@ class CompressedTensorsBackend(PackedBackend):
 @dataclass(frozen=True)
 class BlockMethod(Method):
     """Scales have the model's dtype, so `weight_bytes` leaves them to the backend."""
+
+    fast_on = staticmethod(hardware.nowhere)
 
     def block(self, rows: int, columns: int) -> list[int]:
         raise NotImplementedError
@@ -62,7 +67,7 @@ def _scale(span: Tensor, steps: float, dtype: torch.dtype) -> Tensor:
     return torch.where(scale == 0, torch.finfo(dtype).tiny, scale)
 
 
-@method("compressed_tensors_int4", BACKEND, "4.1 bits: int4 weights in groups, float activations")
+@method("compressed_tensors_int4", BACKEND, "int4 weights in groups, float activations", 4.1)
 @dataclass(frozen=True)
 class Int4(BlockMethod):
     bits: ClassVar[int] = 4
@@ -103,15 +108,17 @@ class Int4(BlockMethod):
         return rows * round_up(columns * self.bits, 32) // 8 + (0 if self.symmetric else self.blocks(rows, columns))
 
 
-@method("compressed_tensors_int8", BACKEND, "8.1 bits: int8 weights in groups, float activations")
+@method("compressed_tensors_int8", BACKEND, "int8 weights in groups, float activations", 8.1)
 @dataclass(frozen=True)
 class Int8(Int4):
     bits = 8
 
 
-@method("compressed_tensors_fp8", BACKEND, "8 bits: fp8 weights, float activations")
+@method("compressed_tensors_fp8", BACKEND, "fp8 weights, float activations", 8)
 @dataclass(frozen=True)
 class Fp8(BlockMethod):
+    is_fp8 = True
+
     strategy: str = option(
         "channel",
         "One scale for the layer, for each row, or for each block of 128 x 128.",

@@ -5,26 +5,26 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..kernels import hardware
 from ..layouts.codes import pack_nibbles, swizzle
 from ..layouts.microscaled import MXFP4, NVFP4
 from ..packed import Packed, shape_of
 from ..registry import register_quant_backend
 from ..solvers.four_over_six import MX_SCALE_RULES, SCALE_RULES, solve_mxfp4, solve_nvfp4
-from ..solvers.grids import Microscaled
-from ..solvers.scale_search import Solver
+from ..solvers.grids import Microscaled, Rounded
 from .base import option
 from .comfy_kitchen import Nvfp4Method
-from .packed import Method, PackedBackend, float_activations_option, method, search_option
+from .packed import GridMethod, PackedBackend, float_activations_option, method, search_option
 
 BACKEND = "fouroversix"
 
 
 @register_quant_backend(BACKEND)
 class FourOverSixBackend(PackedBackend):
-    pass
+    priority = 20
 
 
-@method("fouroversix_nvfp4", BACKEND, "4.5 bits: NVFP4 with less error; fast from the RTX 50 series")
+@method("fouroversix_nvfp4", BACKEND, "NVFP4 with less error; fast from the RTX 50 series", 4.5)
 @dataclass(frozen=True)
 class FourOverSixNvfp4(Nvfp4Method):
     scale_rule: str = option(
@@ -39,11 +39,11 @@ class FourOverSixNvfp4(Nvfp4Method):
         return Packed(NVFP4, shape_of(weight), dtype, pack_nibbles(codes, high_first=True), parts)
 
 
-@method("fouroversix_mxfp4", BACKEND, "4.25 bits: MXFP4 weights, float activations")
+@method("fouroversix_mxfp4", BACKEND, "MXFP4 weights, float activations", 4.25)
 @dataclass(frozen=True)
-class FourOverSixMxfp4(Method):
+class FourOverSixMxfp4(GridMethod):
+    fast_on = staticmethod(hardware.nowhere)
     sides = (1, 32)
-    takes_calibration = True
 
     scale_rule: str = option(
         "static_6",
@@ -56,10 +56,9 @@ class FourOverSixMxfp4(Method):
         codes, blocks = solve_mxfp4(weight, self.scale_rule)
         return Packed(MXFP4, shape_of(weight), dtype, pack_nibbles(codes, high_first=False), {"block_scale": blocks})
 
-    def solve_with(self, solver: Solver, weight: Tensor, dtype: torch.dtype) -> Packed:
-        grid = Microscaled(32)
-        codes, blocks = grid.encode(solver(weight, grid))
-        return Packed(MXFP4, shape_of(weight), dtype, pack_nibbles(codes, high_first=False), {"block_scale": blocks})
+    def grid(self, columns: int) -> Microscaled:
+        return Microscaled(32)
 
-    def weight_bytes(self, rows: int, columns: int) -> int:
-        return rows * columns // 2 + rows * columns // 32
+    def encode(self, rounded: Rounded, dtype: torch.dtype) -> Packed:
+        codes, blocks = Microscaled(32).encode(rounded)
+        return Packed(MXFP4, shape_of(codes), dtype, pack_nibbles(codes, high_first=False), {"block_scale": blocks})

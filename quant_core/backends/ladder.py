@@ -6,6 +6,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from ..kernels import hardware
+from ..layouts import ROTATION
 from ..layouts.narrow_int8 import CODEBOOK_BITS, FAST_ROTATION, GROUP_SIZE, NARROW_INT8, as_int8, pack_planes
 from ..layouts.rotation import fitting_group, rotate
 from ..packed import Packed, shape_of
@@ -19,8 +21,9 @@ from .packed import Method, float_activations_option, method
 
 @dataclass(frozen=True)
 class Rung(Method):
+    layout = NARROW_INT8
+    fast_on = staticmethod(hardware.integer_product)
     sides = (1, 64)
-    narrows = True
     takes_calibration = True
     bits: ClassVar[int]
 
@@ -51,7 +54,10 @@ class Rung(Method):
         parts = {"scale": scales.flatten(), "group_scale": scale_bytes(rounded.by_row()).to(torch.uint8)}
         if self.bits in CODEBOOK_BITS:
             parts["codebook"] = grid.codebook
-        codes, settings = pack_planes(rounded.levels.to(torch.uint8), self.bits), {"bits": self.bits, "group": rotation}
+        codes, settings = (
+            pack_planes(rounded.levels.to(torch.uint8), self.bits),
+            {"bits": self.bits, ROTATION: rotation},
+        )
         return Packed(NARROW_INT8, shape_of(rounded.levels), dtype, codes, parts, settings)
 
     def weight_bytes(self, rows: int, columns: int) -> int:
@@ -67,25 +73,25 @@ class Rung(Method):
         )
 
 
-@method("comfy_kitchen_int3_w3a8", BACKEND, "3.5 bits: rotated 3-bit weights on the int8 product; calibrate it")
+@method("comfy_kitchen_int3_w3a8", BACKEND, "rotated 3-bit weights on the int8 product; calibrate it", 3.5)
 @dataclass(frozen=True)
 class W3a8(Rung):
     bits = 3
 
 
-@method("comfy_kitchen_int4_w4a8", BACKEND, "4.5 bits: rotated 4-bit weights on the int8 product")
+@method("comfy_kitchen_int4_w4a8", BACKEND, "rotated 4-bit weights on the int8 product", 4.5)
 @dataclass(frozen=True)
 class W4a8(Rung):
     bits = 4
 
 
-@method("comfy_kitchen_int5_w5a8", BACKEND, "5.5 bits: rotated 5-bit weights on the int8 product")
+@method("comfy_kitchen_int5_w5a8", BACKEND, "rotated 5-bit weights on the int8 product", 5.5)
 @dataclass(frozen=True)
 class W5a8(Rung):
     bits = 5
 
 
-@method("comfy_kitchen_int6_w6a8", BACKEND, "6.5 bits: rotated 6-bit weights on the int8 product")
+@method("comfy_kitchen_int6_w6a8", BACKEND, "rotated 6-bit weights on the int8 product", 6.5)
 @dataclass(frozen=True)
 class W6a8(Rung):
     bits = 6

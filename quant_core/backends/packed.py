@@ -10,22 +10,21 @@ import torch
 from torch import Tensor, nn
 
 from .. import state
+from ..comfy_format.modules import has_bias
 from ..devices import CPU, Device, on_device_or_cpu, usable
 from ..errors import UnavailableError
-from ..layers import QuantLinear, has_bias
+from ..layers import QuantLinear
 from ..libraries import require
 from ..packed import Packed
-from ..registry import register_quant_method
-from ..solvers.error_feedback import Inputs, UnusableStatistics, with_feedback
+from ..registry import QUANT_BACKENDS, register_quant_method
+from ..solvers.error_feedback import Inputs, Rounding, UnusableStatistics, with_feedback
+from ..solvers.grids import Grid, Rounded
 from ..solvers.scale_search import Solver, search
-from ..tensor import as_parameter, to_float, wrap
+from ..tensor import as_parameter, is_plain, to_float, wrap
 from .base import BackendConfig, QuantBackend, option
 
 M = TypeVar("M", bound="type[Method]")
-T = TypeVar("T")
 COMPUTE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-CALIBRATED = "calibrated"
-NOT_CALIBRATED = "not calibrated: the method takes no calibration"
 logger = logging.getLogger("quant_core")
 
 
@@ -34,12 +33,17 @@ class Method(BackendConfig):
     """A layout and a solver. The dataclass fields are its options."""
 
     name: ClassVar[str]
+    summary: ClassVar[str]
+    layout: ClassVar[str] = ""
+    """Needed only if it is one that `changes_stock_width`."""
+    fast_on: ClassVar[Any] = None
+    """A function of `kernels.hardware`, as a staticmethod. None if that is not known."""
+    is_fp8: ClassVar[bool] = False
+    """It gains nothing on a layer that is scaled fp8 already."""
     sides: ClassVar[tuple[int, int]] = (1, 1)
     """The outputs and the inputs must be multiples of these."""
     substitute: ClassVar[str] = "comfy_kitchen_int8_w8a8"
     """The nearest method that runs everywhere."""
-    narrows: ClassVar[bool] = False
-    """Stored for ComfyUI's own loader, under `weight` but at half the width."""
     takes_calibration: ClassVar[bool] = False
     """Given a calibration, `solve_with` gets the error feedback solver."""
 
@@ -53,6 +57,11 @@ class Method(BackendConfig):
 
     def weight_bytes(self, rows: int, columns: int) -> int:
         raise NotImplementedError
+
+    def empty(self, shape: tuple[int, int], dtype: torch.dtype) -> Packed:
+        """The form of a packed weight, on the meta device. Scalars stay real, since a file's header may hold them."""
+        packed = self.pack(torch.ones(shape, dtype=dtype, device=CPU), dtype)
+        return packed.map(lambda part: part.to("meta") if part.ndim else part)
 
     def multiples(self) -> tuple[int, int]:
         return self.sides
@@ -68,16 +77,16 @@ class Method(BackendConfig):
     def pack(self, weight: Tensor, dtype: torch.dtype) -> Packed:
         return self._pack(search if getattr(self, "scale_search", False) else None, weight, dtype)
 
-    def pack_calibrated(self, weight: Tensor, dtype: torch.dtype, inputs: Inputs | None) -> tuple[Packed, str]:
-        """Pack with error feedback. The note is `CALIBRATED`, or else says what was done instead, and why."""
+    def pack_calibrated(self, weight: Tensor, dtype: torch.dtype, inputs: Inputs | None) -> tuple[Packed, Rounding]:
+        """Pack with GPTQ. The note says whether that was done, or what was done instead."""
         if not self.takes_calibration:
-            return self.pack(weight, dtype), NOT_CALIBRATED
-        try:
-            if inputs is None:
-                raise UnusableStatistics("the layer saw no input")
-            return self._pack(functools.partial(with_feedback, inputs), weight, dtype), CALIBRATED
-        except UnusableStatistics as problem:
-            note = f"scale search only: {problem}"
+            return self.pack(weight, dtype), Rounding.NOT_CALIBRATED
+        note = Rounding.NO_INPUT
+        if inputs is not None:
+            try:
+                return self._pack(functools.partial(with_feedback, inputs), weight, dtype), Rounding.CALIBRATED
+            except UnusableStatistics as problem:
+                note = problem.args[0]
         return self._pack(search, weight, dtype), note
 
     def _pack(self, solver: Solver | None, weight: Tensor, dtype: torch.dtype) -> Packed:
@@ -90,6 +99,45 @@ class Method(BackendConfig):
         return dataclasses.replace(packed, settings=settings, method=self.name, options=options)
 
 
+@dataclasses.dataclass(frozen=True)
+class GridMethod(Method):
+    """A grid with one scale to a group, and an encoder. Its size, scale search and calibration follow from them."""
+
+    takes_calibration = True
+
+    def grid(self, columns: int) -> Grid:
+        raise NotImplementedError
+
+    def rotation(self, columns: int) -> int:
+        return 0
+
+    def encode(self, rounded: Rounded, dtype: torch.dtype) -> Packed:
+        """It must also work on meta tensors."""
+        raise NotImplementedError
+
+    def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
+        return self.solve_with(search, weight, dtype)
+
+    def solve_with(self, solver: Solver, weight: Tensor, dtype: torch.dtype) -> Packed:
+        return self.encode(solver(weight, self.grid(weight.shape[1]), self.rotation(weight.shape[1])), dtype)
+
+    def weight_bytes(self, rows: int, columns: int) -> int:
+        return _encoded_bytes(self, rows, columns)
+
+
+@functools.lru_cache(maxsize=1024)
+def _encoded_bytes(config: GridMethod, rows: int, columns: int) -> int:
+    levels = torch.empty(rows, columns, dtype=torch.float32, device="meta")
+    scales = levels.new_empty(1, rows * columns // config.grid(columns).group)
+    return config.encode(Rounded(levels, scales), torch.bfloat16).nbytes
+
+
+def as_source(weight: Tensor, device: torch.device) -> Tensor:
+    """A weight as a method takes it: in its own dtype if that is one to compute in, and else decoded to float32."""
+    is_ready = is_plain(weight) and weight.dtype in COMPUTE_DTYPES
+    return weight.detach().to(device) if is_ready else to_float(weight, torch.float32, device)
+
+
 def search_option() -> Any:
     """The field `scale_search`. Each method declares it itself, so that it comes after the method's older options."""
     return option(False, "Try several scales for each block and keep the best. Less error, but slower to pack.")
@@ -100,10 +148,15 @@ def float_activations_option() -> Any:
     return option(False, "Do not round the layer's input. Less error, but it saves only memory, and no time.")
 
 
-def method(name: str, backend: str, label: str) -> Callable[[M], M]:
+def method(name: str, backend: str, label: str, bits: float | None = None) -> Callable[[M], M]:
+    """Register a `Method`. `bits` is for each weight, with its default options."""
+
     def register(cls: M) -> M:
-        cls.name = name
-        register_quant_method(name, backend, cls.from_kwargs, label)
+        cls.name, cls.summary = name, label
+        shown = label if bits is None else f"{bits} bits: {label}"
+        register_quant_method(
+            name, backend, cls.from_kwargs, shown, getattr(QUANT_BACKENDS.get(backend), "priority", 100)
+        )
         return cls
 
     return register
@@ -112,6 +165,8 @@ def method(name: str, backend: str, label: str) -> Callable[[M], M]:
 class PackedBackend(QuantBackend):
     config: Method
     library: ClassVar[str] = ""
+    priority: ClassVar[int] = 100
+    """Of its methods in a list, which starts with those that ComfyUI can open."""
 
     def capabilities(self) -> dict[str, bool]:
         return super().capabilities() | {"is_serializable": True, "is_differentiable": True, "is_compileable": True}
@@ -142,33 +197,17 @@ class PackedBackend(QuantBackend):
     def create_quantized_linear(
         self, linear: nn.Linear, compute_device: Device = None, model_device: Device = None
     ) -> QuantLinear:
-        return self._create(linear, compute_device, model_device, lambda *args: (self.config.pack(*args), ""))[0]
+        weight, target = linear.weight, usable(model_device) or linear.weight.device
+        dtype = weight.dtype if weight.dtype in COMPUTE_DTYPES else torch.bfloat16
+        packed = _or_on_cpu(
+            lambda on: wrap(self.config.pack(as_source(weight, on), dtype)), usable(compute_device) or weight.device
+        )
+        return self.around(packed, linear, target)
 
-    def create_calibrated_linear(
-        self, linear: nn.Linear, inputs: Inputs | None, compute_device: Device = None, model_device: Device = None
-    ) -> tuple[QuantLinear, str]:
-        """A new layer, and the note of `Method.pack_calibrated`."""
-        solve = functools.partial(self.config.pack_calibrated, inputs=inputs)
-        return self._create(linear, compute_device, model_device, solve)
-
-    def _create(
-        self,
-        linear: nn.Linear,
-        compute_device: Device,
-        model_device: Device,
-        solve: Callable[[Tensor, torch.dtype], tuple[Packed, str]],
-    ) -> tuple[QuantLinear, str]:
-        weight = linear.weight.detach()
-        target = usable(model_device) or weight.device
-        dtype = weight.dtype if weight.dtype.itemsize > 1 else torch.bfloat16
-        working = dtype if dtype in COMPUTE_DTYPES else torch.float32
-
-        def pack(device: torch.device) -> tuple[Packed, str]:
-            packed, note = solve(weight.to(device).to(working), working)
-            return dataclasses.replace(packed, dtype=dtype).to(target), note
-
-        packed, note = _streamed(pack, usable(compute_device) or weight.device)
-        return QuantLinear(wrap(packed), None if linear.bias is None else linear.bias.to(target), self.name), note
+    def around(self, packed: Tensor, linear: nn.Linear, device: torch.device) -> QuantLinear:
+        """A layer that stands for `linear`, with this weight."""
+        weight = as_parameter(packed, device, linear.weight.dtype if linear.weight.dtype.itemsize > 1 else None)
+        return QuantLinear(weight, None if linear.bias is None else linear.bias.to(device), self.name)
 
     def create_quantized_linear_shell(self, linear: nn.Linear, compute_dtype: torch.dtype) -> QuantLinear:
         weight = torch.empty(linear.out_features, linear.in_features, dtype=compute_dtype, device="meta")
@@ -181,7 +220,7 @@ class PackedBackend(QuantBackend):
         target = usable(model_device) or weight.device
         plain = nn.Linear(module.in_features, module.out_features, bias=False, device="meta")
         plain.weight = as_parameter(
-            _streamed(
+            _or_on_cpu(
                 lambda device: to_float(weight, compute_dtype, device).to(target),
                 usable(compute_device) or weight.device,
             )
@@ -203,7 +242,7 @@ class PackedBackend(QuantBackend):
         return state.unflatten(state_dict, metadata)
 
 
-def _streamed(work: Callable[[torch.device], T], device: torch.device) -> T:
+def _or_on_cpu(work: Callable[[torch.device], Tensor], device: torch.device) -> Tensor:
     result, note = on_device_or_cpu(work, device)
     if note:
         logger.warning("Quant Core: a layer was %s.", note)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..devices import lacks_capability
+from ..kernels import hardware
 from ..kernels.torchao import lacks_mslk
 from ..layouts.codes import pack_nibbles, swizzle, swizzled_bytes
 from ..layouts.integer import GROUPED_INT4
@@ -34,6 +35,7 @@ _GROUP_SIZES = (32, 64, 128, 256)
 @register_quant_backend(BACKEND)
 class TorchaoBackend(PackedBackend):
     library = _SERIAL
+    priority = 40
 
 
 @dataclass(frozen=True)
@@ -74,9 +76,10 @@ def _per_row() -> Any:
     return require("torchao.quantization").PerRow()
 
 
-@method("torchao_int8_w8a16", BACKEND, "8 bits: int8 weights, float activations")
+@method("torchao_int8_w8a16", BACKEND, "int8 weights, float activations", 8)
 @dataclass(frozen=True)
 class Int8WeightOnly(TensorMethod):
+    fast_on = staticmethod(hardware.nowhere)
     takes_calibration = True
 
     def tensor(self, weight: Tensor, ao: Any) -> Tensor:
@@ -90,9 +93,11 @@ class Int8WeightOnly(TensorMethod):
         return rows * columns + 5 * rows
 
 
-@method("torchao_int8_w8a8", BACKEND, "8 bits: int8 weights and activations, without rotation")
+@method("torchao_int8_w8a8", BACKEND, "int8 weights and activations, without rotation", 8)
 @dataclass(frozen=True)
 class Int8Dynamic(Int8WeightOnly):
+    fast_on = staticmethod(hardware.integer_product)
+
     def tensor(self, weight: Tensor, ao: Any) -> Tensor:
         return ao.Int8Tensor.from_hp(weight, _per_row(), act_quant_kwargs=ao.QuantizeTensorToInt8Kwargs(_per_row()))
 
@@ -102,9 +107,12 @@ def _float8(weight: Tensor, ao: Any, **kwargs: Any) -> Tensor:
     return ao.Float8Tensor.from_hp(weight, torch.float8_e4m3fn, _per_row(), hp_value_lb=1e-12, **kwargs)
 
 
-@method("torchao_fp8_w8a16", BACKEND, "8 bits: fp8 weights with a scale per row, float activations")
+@method("torchao_fp8_w8a16", BACKEND, "fp8 weights with a scale per row, float activations", 8)
 @dataclass(frozen=True)
 class Fp8WeightOnly(TensorMethod):
+    is_fp8 = True
+    fast_on = staticmethod(hardware.nowhere)
+
     def tensor(self, weight: Tensor, ao: Any) -> Tensor:
         return _float8(weight, ao)
 
@@ -112,9 +120,10 @@ class Fp8WeightOnly(TensorMethod):
         return rows * columns + 4 * rows
 
 
-@method("torchao_fp8_w8a8", BACKEND, "8 bits: fp8 weights and activations per row; needs the RTX 40 series")
+@method("torchao_fp8_w8a8", BACKEND, "fp8 weights and activations per row; needs the RTX 40 series", 8)
 @dataclass(frozen=True)
 class Fp8Dynamic(Fp8WeightOnly):
+    fast_on = staticmethod(hardware.fp8_product)
     sides = (16, 16)
     substitute = "torchao_fp8_w8a16"
 
@@ -138,9 +147,10 @@ class GroupedInt4(Method):
         return rows * columns // 2 + 4 * rows * columns // self.group_size
 
 
-@method("torchao_int4_w4a16", BACKEND, "4.25 bits: int4 weights in groups, float activations")
+@method("torchao_int4_w4a16", BACKEND, "int4 weights in groups, float activations", 4.25)
 @dataclass(frozen=True)
 class Int4WeightOnly(GroupedInt4, TensorMethod):
+    fast_on = staticmethod(lacks_mslk)
     takes_calibration = True
 
     scale_search: bool = search_option()
@@ -163,9 +173,10 @@ class Int4WeightOnly(GroupedInt4, TensorMethod):
         return self.refilled(weight, dtype, _nibbles(rounded.levels), scale=scale, zero_point=zero)
 
 
-@method("torchao_int4_w4a8", BACKEND, "4.25 bits: int4 weights, fp8 activations; needs mslk and an H100 or later")
+@method("torchao_int4_w4a8", BACKEND, "int4 weights, fp8 activations; needs mslk and an H100 or later", 4.25)
 @dataclass(frozen=True)
 class Int4Fp8(GroupedInt4, TensorMethod):
+    fast_on = staticmethod(lacks_mslk)
     substitute = "torchao_8da4w"
 
     def lacks(self, device: torch.device) -> str | None:
@@ -175,9 +186,11 @@ class Int4Fp8(GroupedInt4, TensorMethod):
         return ao.Int4Tensor.from_hp(weight.bfloat16(), [1, self.group_size], torch.float8_e4m3fn)
 
 
-@method("torchao_mxfp8_w8a8", BACKEND, "8.25 bits: MXFP8 weights and activations; emulated before the RTX 50 series")
+@method("torchao_mxfp8_w8a8", BACKEND, "MXFP8 weights and activations; emulated before the RTX 50 series", 8.25)
 @dataclass(frozen=True)
 class Mxfp8(TensorMethod):
+    is_fp8 = True
+    fast_on = staticmethod(hardware.microscaled_product)
     sides = (1, 32)
     by_rows = True
     element: ClassVar[str] = "float8_e4m3fn"
@@ -205,17 +218,19 @@ class Mxfp8(TensorMethod):
         return rows * columns * self.bits // 8 + swizzled_bytes(rows, columns // 32)
 
 
-@method("torchao_mxfp4_w4a4", BACKEND, "4.25 bits: MXFP4 weights and activations; emulated before the RTX 50 series")
+@method("torchao_mxfp4_w4a4", BACKEND, "MXFP4 weights and activations; emulated before the RTX 50 series", 4.25)
 @dataclass(frozen=True)
 class Mxfp4(Mxfp8):
+    is_fp8 = False
     element = "float4_e2m1fn_x2"
     bits = 4
     takes_calibration = True
 
 
-@method("torchao_nvfp4_w4a16", BACKEND, "4.5 bits: NVFP4 weights, float activations")
+@method("torchao_nvfp4_w4a16", BACKEND, "NVFP4 weights, float activations", 4.5)
 @dataclass(frozen=True)
 class Nvfp4WeightOnly(TensorMethod):
+    fast_on = staticmethod(hardware.nowhere)
     sides = (16, 16)
     takes_calibration = True
 
@@ -244,9 +259,10 @@ class Nvfp4WeightOnly(TensorMethod):
         return rows * columns // 2 + swizzled_bytes(rows, columns // 16) + 4
 
 
-@method("torchao_nvfp4_w4a4", BACKEND, "4.5 bits: NVFP4 weights and activations; needs the RTX 50 series")
+@method("torchao_nvfp4_w4a4", BACKEND, "NVFP4 weights and activations; needs the RTX 50 series", 4.5)
 @dataclass(frozen=True)
 class Nvfp4Dynamic(Nvfp4WeightOnly):
+    fast_on = staticmethod(hardware.microscaled_product)
     substitute = "torchao_nvfp4_w4a16"
 
     def lacks(self, device: torch.device) -> str | None:
@@ -258,9 +274,10 @@ class Nvfp4Dynamic(Nvfp4WeightOnly):
         )
 
 
-@method("torchao_8da4w", BACKEND, "4.25 bits: int4 weights in groups, int8 activations, as ExecuTorch runs them")
+@method("torchao_8da4w", BACKEND, "int4 weights in groups, int8 activations, as ExecuTorch runs them", 4.25)
 @dataclass(frozen=True)
 class Int8DynamicInt4(GroupedInt4):
+    fast_on = staticmethod(hardware.integer_cpu)
     takes_calibration = True
 
     scale_search: bool = search_option()

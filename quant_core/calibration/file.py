@@ -6,7 +6,6 @@ A file of format 1 may lack `tokens`, `most_tokens` and `stand_in_bits`.
 import json
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -16,13 +15,27 @@ from torch import Tensor
 
 from ..errors import QuantError, first_line
 from ..files import write_file
-from ..planning import Layer
+from ..planning import Layer, Reason
 from ..solvers.error_feedback import Inputs
 from ..sources import open_source
 from .record import SAMPLE_ROWS, SAMPLE_TOKENS, Calibration, LayerRecord
 
 HEADER = "quant_core_calibration"
 VERSION = 1
+_FLAGS = ("is_table", "is_fp8", "is_quantized", "width_is_read")
+_REASONS = {reason.value: reason for reason in Reason} | {"": None}
+
+
+def _written(layer: Layer) -> dict[str, Any]:
+    flags = {name: getattr(layer, name) for name in _FLAGS}
+    return {"name": layer.name, "shape": layer.shape, "obstacle": layer.skip_reason or "", **flags}
+
+
+def _read(fields: Mapping[str, Any]) -> Layer:
+    outputs, width = map(int, fields["shape"])
+    flags: dict[str, Any] = {name: bool(fields.get(name)) for name in _FLAGS}
+    reason = _REASONS.get(fields.get("obstacle", ""), Reason.OWN_FORWARD)  # That one has had another wording.
+    return Layer(str(fields["name"]), (outputs, width), skip_reason=reason, **flags)
 
 
 def save_calibration(
@@ -34,7 +47,7 @@ def save_calibration(
         samples = record.inputs.samples if record.inputs else 0
         measured = {"samples": samples, "sensitivity": record.sensitivity, "probes": record.probes}
         measured |= {"most_tokens": record.most_tokens, "stand_in_bits": record.stand_in_bits}
-        layers.append({"layer": asdict(record.layer), "size": record.size, **measured})
+        layers.append({"layer": _written(record.layer), "size": record.size, **measured})
         if record.rows is not None:
             tensors[f"{name}.rows"] = record.rows
         if record.tokens is not None:
@@ -48,8 +61,8 @@ def save_calibration(
 
 
 def _record(entry: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> LayerRecord:
-    outputs, width = map(int, entry["layer"]["shape"])
-    layer = Layer(**{**entry["layer"], "name": str(entry["layer"]["name"]), "shape": (outputs, width)})
+    layer = _read(entry["layer"])
+    outputs, width = layer.shape
     size, samples, probes = (int(entry[name]) for name in ("size", "samples", "probes"))
     sensitivity, rows, inputs = float(entry["sensitivity"]), tensors.get(f"{layer.name}.rows"), None
     tokens = tensors.get(f"{layer.name}.tokens")

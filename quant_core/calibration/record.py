@@ -2,9 +2,8 @@
 
 import hashlib
 import math
-import re
 import statistics
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,11 +11,12 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 
-from ..errors import QuantError, some
+from ..comfy_format.prefixes import without_wrapper
+from ..errors import QuantError, format_size, some
 from ..layouts import decode_rows
-from ..layouts.float8 import FP8
-from ..planning import Layer
-from ..report import format_size
+from ..pipeline.loop import InputsOf, WeightOf
+from ..planning import Layer, Plan
+from ..report import summarize as summarize
 from ..solvers.error_feedback import Inputs
 from ..tensor import is_packed, unwrap
 
@@ -24,8 +24,6 @@ SAMPLE_ROWS, SAMPLE_TOKENS = 32, 16
 _LAYERS_COMPARED = 16
 _LEAST_LIKENESS = 0.8
 """The mean cosine between two models' weights. LoRAs and rounding leave it near 1; unrelated weights near 0."""
-_WRAPPER = re.compile(r"^(.*\.)?(diffusion_model|transformer)\.")
-"""What ComfyUI and all-in-one files put in front of a layer's name."""
 
 
 def spread(count: int, wanted: int) -> set[int]:
@@ -72,10 +70,6 @@ def blank_record(layer: Layer, weight: Tensor, size: int) -> LayerRecord:
     return LayerRecord(layer, count * weight.dtype.itemsize, rows, stand_in_bits=8 * size / count)
 
 
-def is_fp8(weight: Tensor) -> bool:
-    return unwrap(weight).layout == FP8 if is_packed(weight) else weight.dtype.itemsize == 1
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Calibration:
     """Never changed once it is made, since ComfyUI hands the same one to several nodes."""
@@ -105,16 +99,23 @@ class Calibration:
         shapes = {name: tuple(weight.shape) for name, weight in weights.items()}
         return self.match_shapes(shapes, lambda name: sample_rows(weights[name]))
 
+    def inputs_for(self, plan: Plan, weight_of: WeightOf) -> InputsOf:
+        """What the loop needs to calibrate the plan's layers. Raises if they are another model's."""
+        layers = {decision.layer.name: decision.layer for decision in plan.work if not decision.layer.is_table}
+        shapes = {name: layer.shape for name, layer in layers.items()}
+        records = self.match_shapes(shapes, lambda name: sample_rows(weight_of(layers[name], None), shapes[name]))
+        return lambda layer: records[layer.name].inputs
+
     def match_shapes(
         self, shapes: Mapping[str, tuple[int, ...]], rows_of: Callable[[str], Tensor | None]
     ) -> dict[str, LayerRecord]:
         """The same, from each weight's shape and a function that gives its `sample_rows`."""
         by_name: dict[str, list[LayerRecord]] = {}
         for name, record in self.layers.items():
-            by_name.setdefault(_WRAPPER.sub("", name), []).append(record)
+            by_name.setdefault(without_wrapper(name), []).append(record)
         found, likenesses, compared = {}, [], spread(len(shapes), _LAYERS_COMPARED)
         for index, (name, shape) in enumerate(shapes.items()):
-            named = [self.layers[name]] if name in self.layers else by_name.get(_WRAPPER.sub("", name), [])
+            named = [self.layers[name]] if name in self.layers else by_name.get(without_wrapper(name), [])
             fitting = [record for record in named if record.rows is not None and record.layer.shape == shape]
             if len(fitting) > 1 or (fitting and index in compared):
                 cosines = [_cosine(rows_of(name), record.rows) for record in fitting]
@@ -152,12 +153,6 @@ class Calibration:
             lines.append(f"Covariances: {'whole' if whole else f'diagonal blocks of up to {widest} inputs'}")
             lines.append(f"Tokens: {statistics.median_high(inputs.samples for inputs in seen)} in a typical layer")
         return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])
-
-
-def summarize(notes: Iterable[str]) -> str:
-    """One line for a report, from the notes of `Method.pack_calibrated`."""
-    kinds = [note.partition(":")[0] for note in notes]
-    return "Calibration: " + ", ".join(f"{kinds.count(kind)} {kind}" for kind in sorted(set(kinds)))
 
 
 def _cosine(rows: Any, others: Any) -> float:

@@ -5,20 +5,17 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
-from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
 from ..cancel import check_cancel
-from ..errors import QuantError, first_line
-from ..layers import has_stock_forward
-from ..planning import Layer
-from ..report import format_size
+from ..errors import QuantError, first_line, format_size
+from ..pipeline.survey import survey_linears
 from ..solvers.error_feedback import Inputs
 from ..tensor import true_bytes
-from .record import SAMPLE_ROWS, SAMPLE_TOKENS, Calibration, LayerRecord, blank_record, is_fp8, spread
+from .record import SAMPLE_ROWS, SAMPLE_TOKENS, Calibration, blank_record, spread
 from .sensitivity import WeightAccess, measure_sensitivity, own_weight, without_outliers
 
 MEMORY = 7 << 30
@@ -120,7 +117,7 @@ class Recorder:
         """One more forward pass, and a backward one, to measure each layer's effect. Call it while recording."""
         if self._cannot_probe:
             return
-        layers = {name: layer for name, layer in self._layers.items() if not self._records[name].layer.obstacle}
+        layers = {name: layer for name, layer in self._layers.items() if not self._records[name].layer.skip_reason}
         seed += sum(record.probes for record in self._records.values())  # Another direction each time.
         self._paused = True
         try:
@@ -148,15 +145,6 @@ class Recorder:
         return replace(self._blank, layers=records, runs=self._runs + runs, warnings=tuple(self._warnings))
 
 
-def _blank_record(name: str, layer: nn.Linear) -> LayerRecord:
-    if layer.weight is None or layer.weight.is_meta:
-        raise QuantError(f"{name} has no weight yet. Load the model's weights before calibrating it.")
-    obstacle = "" if has_stock_forward(layer) else "it has a forward of its own"
-    shape, quantized = (layer.out_features, layer.in_features), isinstance(layer.weight, QuantizedTensor)
-    described = Layer(name, shape, False, is_fp8(layer.weight), quantized, obstacle)
-    return blank_record(described, layer.weight, true_bytes(layer.weight))
-
-
 def calibrate(
     model: nn.Module,
     batches: Iterable[Any],
@@ -169,10 +157,12 @@ def calibrate(
 
     `memory` bounds the bytes of the statistics. On `probes` of the batches a backward pass measures sensitivity.
     """
-    layers = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear) and name}
-    if not layers:
-        raise QuantError("The model holds no Linear layer, so there is nothing to calibrate.")
-    records = {name: _blank_record(name, layer) for name, layer in layers.items()}
+    layers, records = {}, {}
+    for layer in survey_linears(model):
+        module = layers[layer.name] = cast(nn.Linear, model.get_submodule(layer.name))
+        if module.weight is None or module.weight.is_meta:
+            raise QuantError(f"{layer.name} has no weight yet. Load the model's weights before calibrating it.")
+        records[layer.name] = blank_record(layer, module.weight, true_bytes(module.weight))
     size = sum(map(true_bytes, model.state_dict().values()))
     size += sum(records[name].size - true_bytes(layer.weight) for name, layer in layers.items())
     recorder = Recorder(Calibration(records, size), add_to, memory)

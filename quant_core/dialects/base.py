@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import QuantError
 from ..limits import MARKER_BYTES
 from ..packed import Packed
+from ..registry import insert_by_priority
 
 
 @dataclass
@@ -72,35 +72,28 @@ class Dialect:
     write: Callable[[Packed], Stored]
     finish: Callable[[list[str], dict[str, str]], dict[str, str]] = lambda keys, entries: entries
     """Completes the header entries of a whole file, given all its keys."""
+    priority: int = 80
+    """Dialects are asked from the lowest number up, and the first may claim keys that a later one also uses."""
 
 
 DIALECTS: dict[str, Dialect] = {}
-KEY_PREFIXES = (
-    "",
-    "model.diffusion_model.",
-    "diffusion_model.",
-    "model.model.",
-    "model.",
-    "net.",
-    "transformer.",
-    "unet.",
-)
-"""What tools put in front of a model's keys."""
 UNSTATED_DTYPE = torch.bfloat16
 """The dtype that a weight presents when its file names none."""
 
 
 def register_dialect(dialect: Dialect) -> Dialect:
-    DIALECTS[dialect.name] = dialect
+    insert_by_priority(DIALECTS, dialect.name, dialect)
     return dialect
 
 
 def dialect_for(layout: str) -> Dialect:
-    """The dialect that a layout is saved in: the first one registered that can hold it."""
-    for dialect in DIALECTS.values():
-        if layout in dialect.layouts:
-            return dialect
-    raise QuantError(f"No dialect can store the layout {layout}. Quantize with a built-in method to save the model.")
+    """The dialect that a layout is saved in: the first that lists it, or else the pack's own."""
+    return next((dialect for dialect in DIALECTS.values() if layout in dialect.layouts), DIALECTS["quant-core"])
+
+
+def parents(key: str) -> list[str]:
+    """What stands before each of the key's dots."""
+    return [key[:index] for index, letter in enumerate(key) if letter == "."]
 
 
 def json_tensor(value: Mapping[str, Any], width: int = 0) -> Tensor:

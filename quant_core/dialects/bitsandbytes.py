@@ -72,4 +72,4 @@ def _write(weight: Packed) -> Stored:
     return Stored(tensors | {_STATE + settings["quant_type"]: json_tensor(state, _STATE_WIDTH)})
 
 
-register_dialect(Dialect("bitsandbytes", (BNB_4BIT, BNB_INT8), _find, _read, _write))
+register_dialect(Dialect("bitsandbytes", (BNB_4BIT, BNB_INT8), _find, _read, _write, priority=10))

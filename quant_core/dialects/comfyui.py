@@ -6,24 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..comfy_format.guard import HEADER as HEADER
+from ..comfy_format.prefixes import tails
+from ..layouts import LAYOUTS, ROTATION, ComfyFormat, comfy_format_of, rotation_of
 from ..layouts.codes import round_up
 from ..layouts.float8 import DTYPES, FP8
 from ..layouts.integer import INT8, ROTATED_INT4
 from ..layouts.microscaled import MXFP8, NVFP4
-from ..layouts.narrow_int8 import CODEBOOK_BITS, NARROW_INT8
+from ..layouts.narrow_int8 import CODEBOOK_BITS, NARROW_INT8, PLANES
 from ..layouts.rotation import GROUPS
 from ..packed import Packed, shape_of
-from .base import KEY_PREFIXES, UNSTATED_DTYPE, Checkpoint, Dialect, Stored, json_tensor, register_dialect
+from .base import UNSTATED_DTYPE, Checkpoint, Dialect, Stored, json_tensor, register_dialect
 
-HEADER = "_quantization_metadata"
-_FP8_FORMATS = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
-_STORAGE = dict.fromkeys((*_FP8_FORMATS, "mxfp8"), tuple(DTYPES.values()))
-_NARROW_FORMATS = {3: "w3a8_int8", 4: "asym_w4a8_int8", 5: "w5a8_int8", 6: "w6a8_int8"}
-_FORMATS = {NVFP4: "nvfp4", MXFP8: "mxfp8", INT8: "int8_tensorwise", ROTATED_INT4: "convrot_w4a4"}
-
-
-def _without_prefix(name: str) -> list[str]:
-    return [name.removeprefix(prefix) for prefix in KEY_PREFIXES if name.startswith(prefix)]
+Marker = dict[str, Any]
+Contents = tuple[int, dict[str, Tensor], dict[str, Any]]
+"""A layer's true width, its parts and its settings."""
 
 
 def _apply_scale(checkpoint: Checkpoint, prefix: str) -> None:
@@ -42,11 +39,11 @@ def _find(checkpoint: Checkpoint) -> list[str]:
     tensors = checkpoint.tensors
     if HEADER in checkpoint.metadata:
         markers = dict(json.loads(checkpoint.metadata[HEADER])["layers"])
-        by_tail = {tail: marker for name, marker in markers.items() for tail in _without_prefix(name)}
+        by_tail = {tail: marker for name, marker in markers.items() for tail in tails(name)}
         for prefix in checkpoint.layers_with("weight"):
             # The header's names may lack a prefix that the keys have, or the reverse. A stale one may name floats.
-            tails = _without_prefix(prefix.rstrip("."))
-            marker = markers.get(tails[0]) or next((by_tail[tail] for tail in tails if tail in by_tail), None)
+            names = tails(prefix.rstrip("."))
+            marker = markers.get(names[0]) or next((by_tail[tail] for tail in names if tail in by_tail), None)
             if marker is not None and tensors[prefix + "weight"].element_size() == 1:
                 tensors.setdefault(prefix + "comfy_quant", json_tensor(marker))
     flags = {root: tensors.pop(root + "scaled_fp8").numel() == 2 for root in checkpoint.layers_with("scaled_fp8")}
@@ -74,121 +71,113 @@ def _block_scales(checkpoint: Checkpoint, key: str, rows: int, blocks: int) -> T
     return checkpoint.take_bytes(key, (round_up(rows, 128), round_up(blocks, 4)))
 
 
-def _group(marker: dict[str, Any], width: int) -> int:
-    group = marker.get("convrot_groupsize", 256)
-    if group not in GROUPS or width % group:
-        raise ValueError(f"a rotation group of {group!r} does not fit {width} inputs")
-    return int(group)
+def _rotation(marker: Marker, width: int) -> int:
+    size = marker.get("convrot_groupsize", 256)
+    if size not in GROUPS or width % size:
+        raise ValueError(f"a rotation group of {size!r} does not fit {width} inputs")
+    return int(size)
 
 
-def _read_narrow(checkpoint: Checkpoint, prefix: str, codes: Tensor, marker: dict[str, Any]) -> Packed:
+def _fp8(checkpoint: Checkpoint, prefix: str, codes: Tensor, marker: Marker) -> Contents:
+    kind = next((kind for kind, dtype in DTYPES.items() if codes.dtype == dtype), None)  # It outranks the marker.
+    return (
+        codes.shape[1],
+        {"scale": _row_scales(checkpoint, prefix + "weight_scale", len(codes))},
+        {"kind": kind} if kind else {},
+    )
+
+
+def _nvfp4(checkpoint: Checkpoint, prefix: str, codes: Tensor, marker: Marker) -> Contents:
+    parts = {
+        "scale": checkpoint.take(prefix + "weight_scale_2", 1).float().reshape(()),
+        "block_scale": _block_scales(checkpoint, prefix + "weight_scale", len(codes), codes.shape[1] // 8),
+    }
+    if prefix + "pre_quant_scale" in checkpoint.tensors:
+        parts["pre_scale"] = checkpoint.take(prefix + "pre_quant_scale").flatten()
+    return codes.shape[1] * 2, parts, {}
+
+
+def _mxfp8(checkpoint: Checkpoint, prefix: str, codes: Tensor, marker: Marker) -> Contents:
+    rows, columns = codes.shape
+    return columns, {"block_scale": _block_scales(checkpoint, prefix + "weight_scale", rows, columns // 32)}, {}
+
+
+def _int8(checkpoint: Checkpoint, prefix: str, codes: Tensor, marker: Marker) -> Contents:
+    rows, columns = codes.shape
+    settings = {ROTATION: _rotation(marker, columns) if marker.get("convrot") else 0}
+    return columns, {"scale": _row_scales(checkpoint, prefix + "weight_scale", rows)}, settings
+
+
+def _int4(checkpoint: Checkpoint, prefix: str, codes: Tensor, marker: Marker) -> Contents:
+    columns, product = codes.shape[1] * 2, marker.get("linear_dtype", "int4")
+    settings = {ROTATION: _rotation(marker, columns)} | ({} if product == "int4" else {"linear_dtype": product})
+    return columns, {"scale": checkpoint.take(prefix + "weight_scale", len(codes)).float().flatten()}, settings
+
+
+def _narrow(checkpoint: Checkpoint, prefix: str, codes: Tensor, marker: Marker) -> Contents:
     """The bits follow from the width of a row, as in comfy-kitchen, whose one class holds all four formats."""
     scales = checkpoint.take(prefix + "weight_s_rel")
     if scales.ndim != 2 or len(scales) != len(codes):
         raise ValueError(f"its group scales of shape {tuple(scales.shape)} do not fit {len(codes)} rows")
-    rows, columns = len(codes), scales.shape[1] * marker.get("group_size", 16)
+    columns = scales.shape[1] * marker.get("group_size", 16)
     bits = codes.shape[1] * 8 / columns
-    if bits not in _NARROW_FORMATS or prefix + "weight_correction" in checkpoint.tensors:
+    if bits not in PLANES or prefix + "weight_correction" in checkpoint.tensors:
         raise ValueError("of these formats, this release reads only 3 to 6 bits without zero points")
     parts = {
-        "scale": checkpoint.take(prefix + "weight_s_channel", rows).float().flatten(),
+        "scale": checkpoint.take(prefix + "weight_s_channel", len(codes)).float().flatten(),
         "group_scale": scales.view(torch.uint8) if scales.element_size() == 1 else scales.float(),
     }
     if bits == 3 or prefix + "weight_codebook" in checkpoint.tensors:
         if bits not in CODEBOOK_BITS:
             raise ValueError(f"it has a codebook, which codes of {bits:g} bits never have")
         parts["codebook"] = checkpoint.take(prefix + "weight_codebook", 1 << int(bits)).float().flatten()
-    settings = {"bits": int(bits), "group": _group(marker, columns), **_full_precision(marker)}
-    return Packed(NARROW_INT8, (rows, columns), UNSTATED_DTYPE, codes.view(torch.int8), parts, settings)
+    return columns, parts, {"bits": int(bits), ROTATION: _rotation(marker, columns)}
 
 
-def _full_precision(marker: dict[str, Any]) -> dict[str, bool]:
-    return {"full_precision": True} if marker.get("full_precision_matrix_mult") else {}
+_READERS = {INT8: _int8, NARROW_INT8: _narrow, ROTATED_INT4: _int4, FP8: _fp8, MXFP8: _mxfp8, NVFP4: _nvfp4}
+FORMATS: dict[str, tuple[str, ComfyFormat]] = {
+    form.name: (layout, form) for layout in _READERS for form in LAYOUTS[layout].comfy_formats
+}
 
 
 def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
     marker = checkpoint.take_json(prefix + "comfy_quant")
     marker = {**(marker.get("params") or {}), **marker}
-    stored = checkpoint.tensors.get(prefix + "weight")
-    codes = checkpoint.take_bytes(prefix + "weight")
-    (rows, columns), name, scale_key = shape_of(codes), marker["format"], prefix + "weight_scale"
-    settings: dict[str, Any] = {}
-    if stored is not None and stored.dtype not in (torch.uint8, *_STORAGE.get(name, (torch.int8,))):
-        raise ValueError(f"a weight of {stored.dtype} does not fit the format {name!r}")
-    if name in _NARROW_FORMATS.values():
-        return _read_narrow(checkpoint, prefix, codes, marker)
-    if name in _FP8_FORMATS:
-        kinds = [kind for kind, dtype in DTYPES.items() if stored is not None and stored.dtype == dtype]
-        layout, settings = FP8, {"kind": kinds[0] if kinds else _FP8_FORMATS[name]}
-        parts = {"scale": _row_scales(checkpoint, scale_key, rows)}
-    elif name == "nvfp4":
-        layout, columns = NVFP4, columns * 2
-        parts = {
-            "scale": checkpoint.take(prefix + "weight_scale_2", 1).float().reshape(()),
-            "block_scale": _block_scales(checkpoint, scale_key, rows, columns // 16),
-        }
-        if prefix + "pre_quant_scale" in checkpoint.tensors:
-            parts["pre_scale"] = checkpoint.take(prefix + "pre_quant_scale").flatten()
-    elif name == "mxfp8":
-        layout, parts = MXFP8, {"block_scale": _block_scales(checkpoint, scale_key, rows, columns // 32)}
-    elif name == "int8_tensorwise":
-        layout, codes, parts = INT8, codes.view(torch.int8), {"scale": _row_scales(checkpoint, scale_key, rows)}
-        settings = {"group": _group(marker, columns) if marker.get("convrot") else 0}
-    elif name == "convrot_w4a4":
-        layout, codes, columns = ROTATED_INT4, codes.view(torch.int8), columns * 2
-        parts = {"scale": checkpoint.take(scale_key, rows).float().flatten()}
-        settings = {"group": _group(marker, columns)}
-        if marker.get("linear_dtype", "int4") != "int4":
-            settings["linear_dtype"] = marker["linear_dtype"]
-    else:
-        raise ValueError(f"its format {name!r} is not one that this release reads")
+    if marker["format"] not in FORMATS:
+        raise ValueError(f"its format {marker['format']!r} is not one that this release reads")
+    (layout, form), codes = FORMATS[marker["format"]], checkpoint.take(prefix + "weight")
+    if codes.dtype not in (torch.uint8, *(DTYPES.values() if form.codes.is_floating_point else [torch.int8])):
+        raise ValueError(f"a weight of {codes.dtype} does not fit the format {form.name!r}")
+    rows, _ = shape_of(codes)
+    columns, parts, settings = _READERS[layout](checkpoint, prefix, codes, marker)
     if prefix + "input_scale" in checkpoint.tensors:
         parts["input_scale"] = checkpoint.take(prefix + "input_scale", 1).float().reshape(())
-    return Packed(layout, (rows, columns), UNSTATED_DTYPE, codes, parts, settings | _full_precision(marker))
-
-
-def format_of(weight: Packed) -> str:
-    """ComfyUI's name for the layout; empty if it has none."""
-    if weight.layout == FP8:
-        return next(name for name, kind in _FP8_FORMATS.items() if kind == weight.settings["kind"])
-    return _NARROW_FORMATS[weight.settings["bits"]] if weight.layout == NARROW_INT8 else _FORMATS.get(weight.layout, "")
+    settings = {**form.settings, **settings} | (
+        {"full_precision": True} if marker.get("full_precision_matrix_mult") else {}
+    )
+    held = torch.uint8 if form.codes.is_floating_point else form.codes
+    return Packed(layout, (rows, columns), UNSTATED_DTYPE, codes.view(held), parts, settings)
 
 
 def _write(weight: Packed) -> Stored:
-    parts, settings = weight.parts, weight.settings
-    marker: dict[str, Any] = {"format": format_of(weight)}
-    tensors = {"weight": weight.codes}
-    if weight.layout == NVFP4:
-        tensors |= {"weight_scale": parts["block_scale"].view(torch.float8_e4m3fn), "weight_scale_2": parts["scale"]}
-    elif weight.layout == MXFP8:
-        # The scales stay bytes: the reader that DynamicVRAM uses does not know the E8M0 dtype.
-        tensors = {"weight": weight.codes.view(torch.float8_e4m3fn), "weight_scale": parts["block_scale"]}
-    elif weight.layout == NARROW_INT8:
-        scales = parts["group_scale"]
-        tensors["weight_s_rel"] = scales.view(torch.float8_e4m3fn) if scales.dtype == torch.uint8 else scales
-        tensors["weight_s_channel"] = parts["scale"]
-        marker["group_size"] = weight.shape[1] // scales.shape[1]
-    else:
-        tensors["weight_scale"] = parts["scale"]
-    if weight.layout == FP8:
-        tensors["weight"] = weight.codes.view(DTYPES[settings["kind"]])
-    if settings.get("group"):
+    form, settings = comfy_format_of(weight), weight.settings
+    assert form is not None
+    tensors = {"weight": weight.codes.view(form.codes)}
+    for name, (key, dtype) in {**form.keys, "input_scale": ("input_scale", None)}.items():
+        if (part := weight.parts.get(name)) is not None:
+            tensors[key] = part.view(dtype) if dtype and part.dtype == torch.uint8 else part
+    marker: Marker = {"format": form.name}
+    if "group_scale" in weight.parts:
+        marker["group_size"] = weight.shape[1] // weight.parts["group_scale"].shape[1]
+    if rotation := rotation_of(weight):
         marker |= {"convrot": True} if weight.layout != ROTATED_INT4 else {}
-        marker["convrot_groupsize"] = settings["group"]
+        marker["convrot_groupsize"] = rotation
     if "linear_dtype" in settings:
         marker["linear_dtype"] = settings["linear_dtype"]
     if settings.get("full_precision"):
         marker["full_precision_matrix_mult"] = True
-    for part, name in (
-        ("input_scale", "input_scale"),
-        ("pre_scale", "pre_quant_scale"),
-        ("codebook", "weight_codebook"),
-    ):
-        if part in parts:
-            tensors[name] = parts[part]
     return Stored(tensors | {"comfy_quant": json_tensor(marker)})
 
 
-COMFYUI = register_dialect(
-    Dialect("comfyui", (INT8, NARROW_INT8, ROTATED_INT4, FP8, MXFP8, NVFP4), _find, _read, _write)
-)
+# Before compressed-tensors, which has a `weight_scale` too.
+COMFYUI = register_dialect(Dialect("comfyui", tuple(_READERS), _find, _read, _write, priority=20))

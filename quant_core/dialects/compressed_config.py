@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from .base import KEY_PREFIXES
+from ..comfy_format.prefixes import tails
 
 HEADER = "quantization_config"
 """The key in config.json. A single file carries the same JSON in its header under this name."""
@@ -16,8 +16,7 @@ def _names(target: str, layer: str) -> bool:
     """The keys may have gained a prefix."""
     if not target.startswith("re:"):
         return layer == target or layer.endswith("." + target)
-    names = (layer.removeprefix(prefix) for prefix in KEY_PREFIXES if layer.startswith(prefix))
-    return any(re.match(target.removeprefix("re:"), name) for name in names)
+    return any(re.match(target.removeprefix("re:"), name) for name in tails(layer))
 
 
 def _with_whole_numbers(group: Mapping[str, Any]) -> dict[str, Any]:

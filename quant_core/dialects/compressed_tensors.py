@@ -259,4 +259,6 @@ def _write(weight: Packed) -> Stored:
     return Stored(tensors, {SCHEME: json.dumps(scheme)})
 
 
-COMPRESSED_TENSORS = register_dialect(Dialect("compressed-tensors", (AFFINE, BLOCK_FP8), _find, _read, _write, gather))
+COMPRESSED_TENSORS = register_dialect(
+    Dialect("compressed-tensors", (AFFINE, BLOCK_FP8), _find, _read, _write, gather, priority=30)
+)

@@ -46,4 +46,4 @@ def _write(weight: Packed) -> Stored:
     return Stored({"weight": unpack_int4(weight.codes), "scales": scales, "zeros": torch.zeros_like(scales)})
 
 
-register_dialect(Dialect("executorch", (GROUPED_INT4,), _find, _read, _write))
+register_dialect(Dialect("executorch", (GROUPED_INT4,), _find, _read, _write, priority=40))

@@ -70,4 +70,6 @@ def _write(weight: Packed) -> Stored:
     )
 
 
-register_dialect(Dialect("fouroversix", (MXFP4,), lambda checkpoint: checkpoint.layers_with(_VALUES), _read, _write))
+register_dialect(
+    Dialect("fouroversix", (MXFP4,), lambda checkpoint: checkpoint.layers_with(_VALUES), _read, _write, priority=50)
+)

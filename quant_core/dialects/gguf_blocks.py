@@ -37,4 +37,6 @@ def _write(weight: Packed) -> Stored:
     return Stored(block_tensors(weight.codes, weight.settings["type"], weight.shape))
 
 
-register_dialect(Dialect("gguf", (GGUF,), lambda checkpoint: checkpoint.layers_with("weight_gguf"), _read, _write))
+register_dialect(
+    Dialect("gguf", (GGUF,), lambda checkpoint: checkpoint.layers_with("weight_gguf"), _read, _write, priority=60)
+)

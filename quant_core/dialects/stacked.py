@@ -8,7 +8,7 @@ from .base import Checkpoint, Dialect, Stored, dialect_for, json_tensor, registe
 
 
 def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
-    """This dialect is registered last, so the pieces have been read."""
+    """This dialect is asked last, so the pieces have been read."""
     marker, pieces = checkpoint.take_json(prefix + "weight_pieces"), []
     for number, shape in enumerate(marker["shapes"]):
         key = f"{prefix}piece_{number}.weight"
@@ -34,5 +34,7 @@ def _write(weight: Packed) -> Stored:
 
 
 register_dialect(
-    Dialect("stacked", (STACKED,), lambda checkpoint: checkpoint.layers_with("weight_pieces"), _read, _write)
+    Dialect(
+        "stacked", (STACKED,), lambda checkpoint: checkpoint.layers_with("weight_pieces"), _read, _write, priority=100
+    )
 )

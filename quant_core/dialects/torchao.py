@@ -89,5 +89,5 @@ def own_entries(metadata: Mapping[str, str]) -> set[str]:
 
 
 register_dialect(
-    Dialect("torchao", (TORCHAO,), lambda checkpoint: checkpoint.layers_with(_CODES), _read, _write, _with_index)
+    Dialect("torchao", (TORCHAO,), lambda checkpoint: checkpoint.layers_with(_CODES), _read, _write, _with_index, 70)
 )

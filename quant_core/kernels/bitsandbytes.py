@@ -6,7 +6,7 @@ from torch import Tensor
 from ..layouts.bitsandbytes import BNB_4BIT, BNB_INT8
 from ..libraries import require
 from ..packed import Packed
-from .choice import Kernel, register_kernel
+from .choice import NATIVE, Kernel, register_kernel
 
 
 def _four_bit(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
@@ -49,5 +49,7 @@ def _llm_int8(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
     return operators.int8_scaled_mm(codes, weight.codes, absmax, scales, bias=bias, dtype=x.dtype)
 
 
-register_kernel(BNB_4BIT, Kernel("bitsandbytes 4-bit product", _four_bit, _whole_blocks, decodes_whole=True))
-register_kernel(BNB_INT8, Kernel("bitsandbytes LLM.int8 product", _llm_int8, rounds_input=True))
+register_kernel(
+    BNB_4BIT, Kernel("bitsandbytes 4-bit product", _four_bit, _whole_blocks, decodes_whole=True, priority=NATIVE)
+)
+register_kernel(BNB_INT8, Kernel("bitsandbytes LLM.int8 product", _llm_int8, rounds_input=True, priority=NATIVE))

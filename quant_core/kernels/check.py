@@ -5,14 +5,19 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..layouts import decode
+from ..layouts import LAYOUTS, decode, rotation_of
 from ..layouts.rotation import rotate
 from ..layouts.slabs import TILE, slabs
 from ..packed import Packed
 
 _TOKENS = 32
 _TOLERANCE = 0.04
-_STATIC_SCALES = ("input_scale", "act_quant_scale", "act_per_tensor_scale")
+_GAINS = (1, 1 / 64, 64)
+"""For the probe, to bring the product of a large or small weight into the range of float16."""
+
+
+class CannotTell(Exception):
+    """The weight's product says nothing of a kernel, as when it is all zero."""
 
 
 def _probe(weight: Packed, dtype: torch.dtype) -> Tensor:
@@ -22,11 +27,11 @@ def _probe(weight: Packed, dtype: torch.dtype) -> Tensor:
     """
     generator = torch.Generator("cpu").manual_seed(0)
     signs = torch.randint(-1, 2, (_TOKENS, weight.shape[1]), generator=generator, device="cpu")
-    x = rotate(signs.to(weight.codes.device, torch.float32), weight.settings.get("group", 0))
+    x = rotate(signs.to(weight.codes.device, torch.float32), rotation_of(weight))
     for name, part in weight.parts.items():
-        if name in _STATIC_SCALES:
+        if name in LAYOUTS[weight.layout].input_scales:
             x = x * (24 * part.float().mean())
-        elif name.endswith("pre_scale"):
+        elif name in LAYOUTS[weight.layout].input_factors:
             x = x / torch.where(part == 0, 1, part.float())
     return x.to(dtype)
 
@@ -34,14 +39,18 @@ def _probe(weight: Packed, dtype: torch.dtype) -> Tensor:
 def disagreement(
     run: Callable[[Tensor, Packed, Tensor | None], Tensor], weight: Packed, device: torch.device, dtype: torch.dtype
 ) -> str | None:
-    """What is wrong with the kernel's product for the weight's first rows, if anything. Raises as the kernel does."""
-    weight = slabs(weight, TILE)[0].to(device).map(Tensor.contiguous)
-    x = _probe(weight, dtype)
-    product = torch.nn.functional.linear(x, decode(weight, dtype)).float()
-    bias = product[0].to(dtype)
-    expected = product + bias
-    size = expected.abs().amax().item()
-    if not 100 * torch.finfo(dtype).tiny < size < torch.finfo(dtype).max / 100:
-        return None  # This weight cannot tell.
-    error = (((run(x, weight, bias).float() - expected) / size).norm() / (expected / size).norm()).item()
-    return None if error < _TOLERANCE else f"disagreed with the plain decoder by {error:.0%}"
+    """What is wrong with the kernel's product for some of the weight's rows, if anything. Raises as the kernel does."""
+    pieces = slabs(weight, TILE)
+    has_fixed_scale = any(name in weight.parts for name in LAYOUTS[weight.layout].input_scales)
+    for index in sorted({0, len(pieces) // 2, len(pieces) - 1}):
+        slab = pieces[index].to(device).map(Tensor.contiguous)
+        for gain in _GAINS[: 1 if has_fixed_scale else None]:
+            x = _probe(slab, dtype) * gain
+            product = torch.nn.functional.linear(x, decode(slab, dtype)).float()
+            bias = product[0].to(dtype)
+            expected = product + bias
+            size = expected.abs().amax().item()
+            if 100 * torch.finfo(dtype).tiny < size < torch.finfo(dtype).max / 100:
+                error = (((run(x, slab, bias).float() - expected) / size).norm() / (expected / size).norm()).item()
+                return None if error < _TOLERANCE else f"disagreed with the plain decoder by {error:.0%}"
+    raise CannotTell

@@ -1,5 +1,6 @@
 """Choose a kernel, and fall back to the next when it fails or is wrong."""
 
+import bisect
 import functools
 import logging
 from collections.abc import Callable, Iterator
@@ -11,10 +12,12 @@ from torch import Tensor
 from ..devices import is_out_of_memory
 from ..errors import first_line
 from ..packed import Packed
-from .check import disagreement
+from .check import CannotTell, disagreement
 from .decoded import decoded_product, in_slabs
 
 logger = logging.getLogger("quant_core")
+NATIVE, STAND_IN, DECODING = 10, 20, 30
+"""Priorities: a library's own product, the same sums in plain torch, and a faster way to decode."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Kernel:
     rounds_input: bool = False
     decodes_whole: bool = False
     """It makes the whole float weight, and so gives way where decoding in slabs is faster."""
+    priority: int = 100
+    """A layout's kernels are tried from the lowest number up."""
 
 
 DECODE = Kernel("decode, then multiply", decoded_product)
@@ -40,7 +45,7 @@ PASSED: set[tuple[object, ...]] = set()
 
 
 def register_kernel(layout: str, kernel: Kernel) -> None:
-    KERNELS.setdefault(layout, []).append(kernel)
+    bisect.insort(KERNELS.setdefault(layout, []), kernel, key=lambda kernel: kernel.priority)
 
 
 def _key(kernel: Kernel, weight: Packed, device: torch.device, dtype: torch.dtype) -> tuple[object, ...]:
@@ -54,6 +59,8 @@ def _verdict(kernel: Kernel, weight: Packed, device: torch.device, dtype: torch.
         try:
             with torch.no_grad():
                 fault = disagreement(kernel.run, weight, device, dtype)
+        except CannotTell:
+            raise
         except Exception as error:
             if is_out_of_memory(error):
                 return None
@@ -81,7 +88,11 @@ def _candidates(
             continue
         if kernel.applies(weight, device):
             lacking = kernel.lacks(device)
-            yield kernel, f"needs {lacking}" if lacking else _verdict(kernel, weight, device, dtype)
+            try:
+                reason = f"needs {lacking}" if lacking else _verdict(kernel, weight, device, dtype)
+            except CannotTell:  # It waits for a layer of this kind that can vouch for it.
+                continue
+            yield kernel, reason
 
 
 @functools.cache

@@ -8,13 +8,14 @@ from comfy_kitchen.scaled_mm_v2 import scaled_mm_v2
 from torch import Tensor
 
 from ..devices import CPU, lacks_capability
+from ..layouts import ROTATION
 from ..layouts.float8 import DTYPES, FP8
 from ..layouts.integer import INT8, ROTATED_INT4
 from ..layouts.microscaled import MXFP8, NVFP4
 from ..layouts.narrow_int8 import CODEBOOK_BITS, FAST_ROTATION, NARROW_INT8, as_int8
 from ..layouts.rotation import rotate
 from ..packed import Packed
-from .choice import Kernel, register_kernel
+from .choice import DECODING, NATIVE, Kernel, register_kernel
 from .decoded import decoded_product
 
 _FEW_TOKENS = 64
@@ -26,16 +27,16 @@ def _widened(x: Tensor) -> Tensor:
 
 
 def int8_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
-    x, group = _widened(x), weight.settings["group"]
+    x, rotation = _widened(x), weight.settings[ROTATION]
     bias = None if bias is None else bias.to(x.dtype)
-    return ck.int8_linear(x, weight.codes, weight.parts["scale"], bias, x.dtype, bool(group), group or 256)
+    return ck.int8_linear(x, weight.codes, weight.parts["scale"], bias, x.dtype, bool(rotation), rotation or 256)
 
 
 def int4_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
     x, settings = _widened(x), weight.settings
     bias = None if bias is None else bias.to(x.dtype)
     return ck.convrot_w4a4_linear(
-        x, weight.codes, weight.parts["scale"], bias, settings["group"], 64, settings.get("linear_dtype", "int4")
+        x, weight.codes, weight.parts["scale"], bias, settings[ROTATION], 64, settings.get("linear_dtype", "int4")
     )
 
 
@@ -53,7 +54,7 @@ def kitchen_has(bits: int) -> bool:
 
 def _is_native(weight: Packed) -> bool:
     """With another rotation, comfy-kitchen would run its reference code."""
-    return weight.settings["group"] == FAST_ROTATION and kitchen_has(weight.settings["bits"])
+    return weight.settings[ROTATION] == FAST_ROTATION and kitchen_has(weight.settings["bits"])
 
 
 def expanded_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
@@ -73,7 +74,7 @@ def narrow_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
         codebook=parts.get("codebook"),
         bias=None if bias is None else bias.to(x.dtype),
         group_size=weight.shape[1] // scales.shape[1],
-        convrot_groupsize=weight.settings["group"],
+        convrot_groupsize=weight.settings[ROTATION],
         out_dtype=x.dtype,
     )
 
@@ -86,10 +87,10 @@ def unrounded_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
     """
     if len(x) > _FEW_TOKENS:
         return decoded_product(x, weight, bias)
-    rotated = rotate(x.float(), weight.settings["group"])
+    rotated = rotate(x.float(), weight.settings[ROTATION])
     step = (rotated.abs().amax(1, keepdim=True) / 127).clamp_(min=1e-30)
     exact = (rotated / step).round_().mul_(step)
-    halves = rotate(torch.cat((exact, rotated - exact)), weight.settings["group"])
+    halves = rotate(torch.cat((exact, rotated - exact)), weight.settings[ROTATION])
     product = narrow_product if weight.layout == NARROW_INT8 else int8_product
     output = product(halves, weight, None).unflatten(0, (2, -1)).sum(0)
     return output if bias is None else output.add_(bias)
@@ -157,7 +158,7 @@ for _layout, _name, _product, _applies in (
     (NARROW_INT8, "comfy-kitchen integer product", narrow_product, _natively_on_a_gpu),
     (NARROW_INT8, "expand to int8, then comfy-kitchen's integer product", expanded_product, _on_a_gpu),
 ):
-    register_kernel(_layout, Kernel(_name, _product, _applies, rounds_input=True))
+    register_kernel(_layout, Kernel(_name, _product, _applies, rounds_input=True, priority=NATIVE))
 
 for _layout in (INT8, NARROW_INT8):
     register_kernel(
@@ -166,6 +167,7 @@ for _layout in (INT8, NARROW_INT8):
             f"comfy-kitchen integer product in two parts, or decoding above {_FEW_TOKENS} tokens",
             unrounded_product,
             lambda weight, device: device.type == "cuda" and bool(weight.settings.get("full_precision")),
+            priority=NATIVE,
         ),
     )
 
@@ -175,7 +177,12 @@ for _layout, _product, _capability in (
     (MXFP8, mxfp8_product, (10, 0)),
 ):
     _lacks = functools.partial(lacks_capability, needed=_capability)
-    register_kernel(_layout, Kernel(f"comfy-kitchen {_layout} product", _product, _one_scale, _lacks, True))
     register_kernel(
-        _layout, Kernel("comfy-kitchen decode, then multiply", _decoded_product, _one_scale, decodes_whole=True)
+        _layout, Kernel(f"comfy-kitchen {_layout} product", _product, _one_scale, _lacks, True, priority=NATIVE)
+    )
+    register_kernel(
+        _layout,
+        Kernel(
+            "comfy-kitchen decode, then multiply", _decoded_product, _one_scale, decodes_whole=True, priority=DECODING
+        ),
     )

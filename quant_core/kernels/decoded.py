@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..layouts import decode
+from ..layouts import ROTATION, decode, rotation_of
 from ..layouts.rotation import rotate
 from ..layouts.slabs import TILE, slabs
 from ..packed import Packed
@@ -26,9 +26,9 @@ def slab_rows(weight: Packed) -> int:
 def decoded_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
     if not in_slabs(weight, x.device):
         return torch.nn.functional.linear(x, decode(weight, x.dtype), bias)
-    if weight.settings.get("group") and len(x) < weight.shape[0] and x.dtype == torch.float32:
-        x = rotate(x, weight.settings["group"])  # The same product, for the smaller rotation.
-        weight = replace(weight, settings={**weight.settings, "group": 0})
+    if rotation_of(weight) and len(x) < weight.shape[0] and x.dtype == torch.float32:
+        x = rotate(x, weight.settings[ROTATION])  # The same product, for the smaller rotation.
+        weight = replace(weight, settings={**weight.settings, ROTATION: 0})
     output, start = x.new_empty(len(x), weight.shape[0]), 0
     for slab in slabs(weight, slab_rows(weight)):
         rows = slice(start, start := start + slab.shape[0])

@@ -6,7 +6,7 @@ from torch import Tensor
 from ..layouts.codes import unpack_int4
 from ..layouts.integer import GROUPED_INT4
 from ..packed import Packed
-from .choice import Kernel, register_kernel
+from .choice import NATIVE, Kernel, register_kernel
 from .decoded import in_slabs
 from .integer import cpu_lacks
 
@@ -58,5 +58,8 @@ def _applies(weight: Packed, device: torch.device) -> bool:
 
 
 register_kernel(
-    GROUPED_INT4, Kernel("grouped integer product", _product, _applies, lambda device: cpu_lacks(), rounds_input=True)
+    GROUPED_INT4,
+    Kernel(
+        "grouped integer product", _product, _applies, lambda device: cpu_lacks(), rounds_input=True, priority=NATIVE
+    ),
 )

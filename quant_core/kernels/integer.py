@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..layouts import ROTATION
 from ..layouts.codes import unpack_int4
 from ..layouts.integer import INT8, ROTATED_INT4
 from ..layouts.narrow_int8 import NARROW_INT8, as_int8
 from ..layouts.rotation import rotate
 from ..layouts.slabs import slabs
 from ..packed import Packed
-from .choice import Kernel, register_kernel
+from .choice import STAND_IN, Kernel, register_kernel
 from .decoded import slab_rows
 
 Product = Callable[[Tensor, Tensor], Tensor]
@@ -102,7 +103,7 @@ def _run(product: Product, bits: int, x: Tensor, weight: Packed, bias: Tensor | 
     dtype = x.dtype
     if dtype == torch.float16:  # The rotation can take large values past its range.
         x = x.float()
-    codes, row_scales = _round_rows(rotate(x, weight.settings["group"]), bits)
+    codes, row_scales = _round_rows(rotate(x, weight.settings[ROTATION]), bits)
     sums = product(codes, _int8_codes(weight))
     column_scales = weight.parts["scale"].reshape(1, -1)
     # The result overwrites the sums where their sizes agree: fresh pages cost as much as the arithmetic.
@@ -127,8 +128,15 @@ for _layout, _bits in ((INT8, 8), (NARROW_INT8, 8), (ROTATED_INT4, 4)):
             applies=lambda weight, device: device.type == "cpu",
             lacks=lambda device: cpu_lacks(),
             rounds_input=True,
+            priority=STAND_IN,
         ),
     )
     register_kernel(
-        _layout, Kernel("float product of the codes", functools.partial(_run, float_product, _bits), rounds_input=True)
+        _layout,
+        Kernel(
+            "float product of the codes",
+            functools.partial(_run, float_product, _bits),
+            rounds_input=True,
+            priority=STAND_IN,
+        ),
     )

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..layouts.stacked import STACKED, pieces_of, select
 from ..packed import Packed
-from .choice import Kernel, multiply, register_kernel
+from .choice import NATIVE, Kernel, multiply, register_kernel
 
 
 def _product(weight_only: bool, x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
@@ -16,5 +16,9 @@ def _product(weight_only: bool, x: Tensor, weight: Packed, bias: Tensor | None) 
     return output if bias is None else output.add_(bias)
 
 
-register_kernel(STACKED, Kernel("each piece's own", functools.partial(_product, False), rounds_input=True))
-register_kernel(STACKED, Kernel("each piece's own, with float activations", functools.partial(_product, True)))
+register_kernel(
+    STACKED, Kernel("each piece's own", functools.partial(_product, False), rounds_input=True, priority=NATIVE)
+)
+register_kernel(
+    STACKED, Kernel("each piece's own, with float activations", functools.partial(_product, True), priority=NATIVE)
+)

@@ -12,7 +12,7 @@ from ..layouts.integer import GROUPED_INT4
 from ..layouts.torchao import TORCHAO, rounds_input, to_parts
 from ..libraries import require
 from ..packed import Packed
-from .choice import Kernel, multiply, register_kernel
+from .choice import NATIVE, STAND_IN, Kernel, multiply, register_kernel
 from .integer import FloatSums, cpu_lacks
 
 
@@ -53,16 +53,17 @@ def _product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
         return torch.nn.functional.linear(x, _rebuild(weight, x.dtype, x.device), bias)
 
 
-def _register(name: str, kinds: tuple[str, ...], rounds: bool, lacks: Any = lambda device: None) -> None:
+def _register(name: str, kinds: tuple[str, ...], rounds: bool, lacks: Any = lambda device: None, **facts: Any) -> None:
     def applies(weight: Packed, device: torch.device) -> bool:
         return weight.settings["_type"] in kinds and rounds_input(weight) == rounds
 
-    register_kernel(TORCHAO, Kernel(name, _product, applies, lacks, rounds, name == _WEIGHT_ONLY))
+    register_kernel(TORCHAO, Kernel(name, _product, applies, lacks, rounds, priority=NATIVE, **facts))
 
 
-_WEIGHT_ONLY = "torchao weight-only product"
 _INTEGER = ("Int8Tensor", "IntxUnpackedToInt8Tensor")
-_register(_WEIGHT_ONLY, (*_INTEGER, "Float8Tensor", "MXTensor", "NVFP4Tensor"), False)
+_register(
+    "torchao weight-only product", (*_INTEGER, "Float8Tensor", "MXTensor", "NVFP4Tensor"), False, decodes_whole=True
+)
 _register("torchao integer product", _INTEGER, True)
 _register("torchao fp8 product", ("Float8Tensor",), True, lambda device: lacks_capability(device, (8, 9)))
 _register("torchao nvfp4 product", ("NVFP4Tensor",), True, lambda device: lacks_capability(device, (10, 0)))
@@ -79,4 +80,4 @@ def _dynamic_int8(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
     return multiply(rounded, weight, bias, weight_only=True)
 
 
-register_kernel(GROUPED_INT4, Kernel("torchao 8da4w emulation", _dynamic_int8, rounds_input=True))
+register_kernel(GROUPED_INT4, Kernel("torchao 8da4w emulation", _dynamic_int8, rounds_input=True, priority=STAND_IN))

@@ -14,7 +14,7 @@ from ..layouts.gguf import GGUF
 from ..layouts.integer import GROUPED_INT4
 from ..layouts.microscaled import MXFP4
 from ..packed import Packed
-from .choice import Kernel, register_kernel
+from .choice import DECODING, Kernel, register_kernel
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -51,7 +51,7 @@ def _product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
     return torch.nn.functional.linear(x, decode(weight, x.dtype), bias)
 
 
-TRITON_DECODE = Kernel("Triton decode, then multiply", _product, _applies, lacks_triton)
+TRITON_DECODE = Kernel("Triton decode, then multiply", _product, _applies, lacks_triton, priority=DECODING)
 
 for _layout in (GGUF, AFFINE, GROUPED_INT4, MXFP4):
     register_kernel(_layout, TRITON_DECODE)

@@ -1,22 +1,32 @@
 """Layouts: how packed bytes stand for a matrix. Importing a module registers its layouts."""
 
-from . import affine, bitsandbytes, float8, gguf, integer, microscaled, narrow_int8, stacked, torchao
-from .base import LAYOUTS, Layout, decode, decode_rows, label, register_layout
+from . import affine, bitsandbytes, float8, gguf, integer, microscaled, narrow_int8, stacked, torchao  # noqa: F401
+from .base import (
+    LAYOUTS,
+    OLDEST_HOST,
+    ROTATION,
+    Axis,
+    ComfyFormat,
+    Layout,
+    comfy_format_of,
+    decode,
+    decode_rows,
+    label,
+    register_layout,
+    rotation_of,
+)
 
 __all__ = [
     "LAYOUTS",
+    "OLDEST_HOST",
+    "ROTATION",
+    "Axis",
+    "ComfyFormat",
     "Layout",
-    "affine",
-    "bitsandbytes",
+    "comfy_format_of",
     "decode",
     "decode_rows",
-    "float8",
-    "gguf",
-    "integer",
     "label",
-    "microscaled",
-    "narrow_int8",
     "register_layout",
-    "stacked",
-    "torchao",
+    "rotation_of",
 ]

@@ -4,11 +4,13 @@ The setting `block` is a block's rows and columns; those at the edges may be par
 description of how inputs were rounded, if they were. It is kept for saving; these layouts multiply in float.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from ..packed import Packed
-from .base import Layout, register_layout
+from .base import Axis, Layout, register_layout
 from .codes import fp8_to_float, round_up
 
 
@@ -66,5 +68,14 @@ def _fp8(weight: Packed) -> Tensor:
     return scale_blocks(fp8_to_float(weight.codes, weight.settings["kind"]), weight)
 
 
-AFFINE = register_layout(Layout("grouped_int", _integer, by_row=True, label="int{bits}, blocks of {block}"))
-BLOCK_FP8 = register_layout(Layout("block_fp8", _fp8, by_row=True, label="fp8, blocks of {block}"))
+_layout = partial(
+    Layout,
+    by_row=True,
+    axis=lambda weight, part: Axis(rows=weight.settings["block"][0]),
+    shared_parts=("g_idx", "input_zero_point"),
+    input_scales=("input_scale",),
+)
+AFFINE = register_layout(_layout("grouped_int", _integer, label="int{bits}, blocks of {block}"))
+BLOCK_FP8 = register_layout(
+    _layout("block_fp8", _fp8, label="fp8, blocks of {block}", nearest_method="compressed_tensors_fp8")
+)

@@ -1,12 +1,46 @@
 """The table of layouts."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..packed import Packed
+
+OLDEST_HOST = (0, 30)
+ROTATION = "group"
+"""The setting that holds a rotated layout's rotation size, or 0. Pickled models hold it under this name."""
+
+
+@dataclass(frozen=True)
+class ComfyFormat:
+    """How ComfyUI names and stores a layout."""
+
+    name: str
+    kitchen_class: str
+    codes: torch.dtype
+    keys: Mapping[str, tuple[str, torch.dtype | None]]
+    """For each part its key in a file, and the dtype that it has there if it is held as bytes."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """Those that the name stands for."""
+    since: tuple[int, int] | None = OLDEST_HOST
+    """The oldest release of ComfyUI that opens it. None if none is known to."""
+    always_rounds: bool = False
+    """ComfyUI rounds the layer's input even if the file says not to."""
+    is_misread: Callable[[Packed], bool] = lambda weight: False
+    """True for a weight that ComfyUI would load and then multiply wrongly."""
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Where the rows of the matrix lie in one of its parts."""
+
+    dim: int = 0
+    rows: int = 1
+    """Of the matrix, for each index along `dim`."""
+    swizzled: bool = False
 
 
 @dataclass(frozen=True)
@@ -22,11 +56,29 @@ class Layout:
     """The scales that are held as bytes, decoded, so that a file's can be checked."""
     label: str = ""
     """A name for reports, with settings in braces."""
+    axis: Callable[[Packed, str], Axis] | None = None
+    """Of each part, where it is not simply the first. With neither this nor `by_row`, a weight is never cut."""
+    split: Callable[[Packed, int], list[Packed]] | None = None
+    """Cuts a weight into slabs of so many rows, where axes cannot say how."""
+    shared_parts: tuple[str, ...] = ()
+    """Those that all rows share, besides the two kinds below."""
+    input_scales: tuple[str, ...] = ()
+    """Parts that hold a fixed scale for rounding the input."""
+    input_factors: tuple[str, ...] = ()
+    """Parts that multiply each column of the input."""
+    is_rotated: bool = False
+    """Weights and inputs are rotated, in runs of as many columns as the setting `ROTATION` says."""
+    comfy_formats: tuple[ComfyFormat, ...] = ()
+    changes_stock_width: bool = False
+    """ComfyUI's format stores the codes under `weight`, but with fewer columns than the matrix has."""
+    nearest_method: str = ""
+    """Packs new values for a weight that another program made. May have settings in braces."""
+
+    def is_shared(self, part: str) -> bool:
+        return part in (*self.shared_parts, *self.input_scales, *self.input_factors)
 
 
 LAYOUTS: dict[str, Layout] = {}
-COLUMN_PARTS = ("g_idx", "input_scale", "input_zero_point")
-"""Parts that all rows share."""
 
 
 def register_layout(layout: Layout) -> str:
@@ -41,8 +93,9 @@ def decode(packed: Packed, dtype: torch.dtype = torch.float32) -> Tensor:
 
 def decode_rows(packed: Packed, rows: Tensor, dtype: torch.dtype) -> Tensor:
     """The given rows of the matrix. A layout that is stored by row decodes no others."""
-    own = {name: part for name, part in packed.parts.items() if part.numel() > 1 and name not in COLUMN_PARTS}
-    if not LAYOUTS[packed.layout].by_row or any(len(t) != packed.shape[0] for t in (packed.codes, *own.values())):
+    layout = LAYOUTS[packed.layout]
+    own = {name: part for name, part in packed.parts.items() if part.numel() > 1 and not layout.is_shared(name)}
+    if not layout.by_row or any(len(t) != packed.shape[0] for t in (packed.codes, *own.values())):
         return decode(packed, dtype).index_select(0, rows)
     if not len(rows):
         return packed.codes.new_empty((0, packed.shape[1]), dtype=dtype)
@@ -53,3 +106,12 @@ def decode_rows(packed: Packed, rows: Tensor, dtype: torch.dtype) -> Tensor:
 
 def label(packed: Packed) -> str:
     return LAYOUTS[packed.layout].label.format_map(packed.settings) or packed.layout
+
+
+def rotation_of(packed: Packed) -> int:
+    return packed.settings[ROTATION] if LAYOUTS[packed.layout].is_rotated else 0
+
+
+def comfy_format_of(packed: Packed) -> ComfyFormat | None:
+    formats = LAYOUTS[packed.layout].comfy_formats
+    return next((form for form in formats if form.settings.items() <= packed.settings.items()), None)

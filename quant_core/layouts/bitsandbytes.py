@@ -1,5 +1,7 @@
 """The layouts of bitsandbytes."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -39,5 +41,28 @@ def _llm_int8(weight: Packed) -> Tensor:
     return weight.codes.float().mul_(weight.parts["absmax"].unsqueeze(1)).mul_(1 / 127)
 
 
-BNB_4BIT = register_layout(Layout("bitsandbytes_4bit", _four_bit, label="bitsandbytes {quant_type}"))
-BNB_INT8 = register_layout(Layout("bitsandbytes_int8", _llm_int8, by_row=True, label="LLM.int8"))
+def _split(weight: Packed, rows: int) -> list[Packed]:
+    """The blocks run across rows, and the nested scales across blocks."""
+    (total, columns), block = weight.shape, weight.settings["blocksize"]
+    if rows * columns % block:
+        return [weight]
+    scales, pieces = block_scales(weight).split(rows * columns // block), weight.codes.split(rows * columns // 2)
+    table = {"quant_map": weight.parts["quant_map"]}
+    return [
+        replace(weight, shape=(min(rows, total - start), columns), codes=codes, parts={"absmax": absmax, **table})
+        for start, codes, absmax in zip(range(0, total, rows), pieces, scales, strict=True)
+    ]
+
+
+BNB_4BIT = register_layout(
+    Layout(
+        "bitsandbytes_4bit",
+        _four_bit,
+        label="bitsandbytes {quant_type}",
+        split=_split,
+        nearest_method="bitsandbytes_nf4",
+    )
+)
+BNB_INT8 = register_layout(
+    Layout("bitsandbytes_int8", _llm_int8, by_row=True, label="LLM.int8", nearest_method="bitsandbytes_int8")
+)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..packed import Packed
-from .base import Layout, register_layout
+from .base import ComfyFormat, Layout, register_layout
 from .codes import fp8_to_float
 
 DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
@@ -15,4 +15,31 @@ def _fp8(weight: Packed) -> Tensor:
     return fp8_to_float(weight.codes, weight.settings["kind"]).mul_(weight.parts["scale"])
 
 
-FP8 = register_layout(Layout("fp8", _fp8, by_row=True))
+def is_plain_fp8(weight: Packed) -> bool:
+    """A matrix that a file holds simply in an fp8 dtype, as `packed_if_fp8` presents it."""
+    is_unrounded = weight.layout == FP8 and weight.settings.get("full_precision") and not weight.method
+    return bool(is_unrounded and (weight.parts["scale"] == 1).all())
+
+
+def _format(name: str, kind: str) -> ComfyFormat:
+    keys = {"scale": ("weight_scale", None)}
+    return ComfyFormat(
+        name,
+        "TensorCoreFP8Layout",
+        DTYPES[kind],
+        keys,
+        {"kind": kind},
+        is_misread=lambda weight: weight.parts["scale"].numel() > 1,
+    )
+
+
+FP8 = register_layout(
+    Layout(
+        "fp8",
+        _fp8,
+        by_row=True,
+        input_scales=("input_scale",),
+        comfy_formats=(_format("float8_e4m3fn", "e4m3"), _format("float8_e5m2", "e5m2")),
+        nearest_method="comfy_kitchen_fp8_w8a8",
+    )
+)

@@ -1,22 +1,25 @@
 """Symmetric integers."""
 
+from functools import partial
+
+import torch
 from torch import Tensor
 
 from ..packed import Packed
-from .base import Layout, register_layout
+from .base import ROTATION, ComfyFormat, Layout, register_layout
 from .codes import scale_groups, unpack_int4
 from .rotation import rotate
 
 
 def _int8(weight: Packed) -> Tensor:
-    """Codes int8 [O, I]; `scale` scalar or [O, 1]; the setting `group` is the rotation's, or 0."""
-    return rotate(weight.codes.float().mul_(weight.parts["scale"]), weight.settings["group"])
+    """Codes int8 [O, I]; `scale` scalar or [O, 1]."""
+    return rotate(weight.codes.float().mul_(weight.parts["scale"]), weight.settings[ROTATION])
 
 
 def _rotated_int4(weight: Packed) -> Tensor:
     """Codes [O, I/2], two's complement, low half first; `scale` [O]."""
     values = unpack_int4(weight.codes).float().mul_(weight.parts["scale"].reshape(-1, 1))
-    return rotate(values, weight.settings["group"])
+    return rotate(values, weight.settings[ROTATION])
 
 
 def _grouped_int4(weight: Packed) -> Tensor:
@@ -24,6 +27,23 @@ def _grouped_int4(weight: Packed) -> Tensor:
     return scale_groups(unpack_int4(weight.codes).float(), weight.parts["scale"])
 
 
-INT8 = register_layout(Layout("int8", _int8, by_row=True))
-ROTATED_INT4 = register_layout(Layout("rotated_int4", _rotated_int4, by_row=True))
-GROUPED_INT4 = register_layout(Layout("grouped_int4", _grouped_int4, by_row=True))
+_format = partial(ComfyFormat, codes=torch.int8, keys={"scale": ("weight_scale", None)}, always_rounds=True)
+_rotated = partial(Layout, by_row=True, is_rotated=True, input_scales=("input_scale",))
+INT8 = register_layout(
+    _rotated(
+        "int8",
+        _int8,
+        comfy_formats=(_format("int8_tensorwise", "TensorWiseINT8Layout"),),
+        nearest_method="comfy_kitchen_int8_w8a8",
+    )
+)
+ROTATED_INT4 = register_layout(
+    _rotated(
+        "rotated_int4",
+        _rotated_int4,
+        comfy_formats=(_format("convrot_w4a4", "TensorCoreConvRotW4A4Layout"),),
+        changes_stock_width=True,
+        nearest_method="comfy_kitchen_int4_w4a4",
+    )
+)
+GROUPED_INT4 = register_layout(Layout("grouped_int4", _grouped_int4, by_row=True, nearest_method="torchao_8da4w"))

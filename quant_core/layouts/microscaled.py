@@ -2,10 +2,11 @@
 
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from ..packed import Packed
-from .base import Layout, register_layout
+from .base import Axis, ComfyFormat, Layout, register_layout
 from .codes import e2m1_to_float, fp8_to_float, scale_groups, unswizzle
 
 
@@ -39,6 +40,36 @@ def _scales(kind: str, weight: Packed) -> list[Tensor]:
     return [fp8_to_float(weight.parts["block_scale"], kind)]
 
 
-NVFP4 = register_layout(Layout("nvfp4", _nvfp4, padding=16, byte_scales=partial(_scales, "e4m3")))
-MXFP8 = register_layout(Layout("mxfp8", _mxfp8, padding=32, byte_scales=partial(_scales, "e8m0")))
-MXFP4 = register_layout(Layout("mxfp4", _mxfp4, by_row=True, byte_scales=partial(_scales, "e8m0")))
+_swizzled = partial(Layout, axis=lambda weight, part: Axis(swizzled=True), input_scales=("input_scale",))
+_NVFP4_KEYS = {
+    "block_scale": ("weight_scale", torch.float8_e4m3fn),
+    "scale": ("weight_scale_2", None),
+    "pre_scale": ("pre_quant_scale", None),
+}
+# The scales stay bytes: the reader that DynamicVRAM uses does not know the E8M0 dtype.
+_MXFP8_KEYS = {"block_scale": ("weight_scale", None)}
+NVFP4 = register_layout(
+    _swizzled(
+        "nvfp4",
+        _nvfp4,
+        padding=16,
+        byte_scales=partial(_scales, "e4m3"),
+        input_factors=("pre_scale",),
+        comfy_formats=(ComfyFormat("nvfp4", "TensorCoreNVFP4Layout", torch.uint8, _NVFP4_KEYS),),
+        changes_stock_width=True,
+        nearest_method="fouroversix_nvfp4",
+    )
+)
+MXFP8 = register_layout(
+    _swizzled(
+        "mxfp8",
+        _mxfp8,
+        padding=32,
+        byte_scales=partial(_scales, "e8m0"),
+        comfy_formats=(ComfyFormat("mxfp8", "TensorCoreMXFP8Layout", torch.float8_e4m3fn, _MXFP8_KEYS),),
+        nearest_method="comfy_kitchen_mxfp8",
+    )
+)
+MXFP4 = register_layout(
+    Layout("mxfp4", _mxfp4, by_row=True, byte_scales=partial(_scales, "e8m0"), nearest_method="fouroversix_mxfp4")
+)

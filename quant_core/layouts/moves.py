@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..packed import Packed
 from .affine import AFFINE, BLOCK_FP8, pack_bits, unpack_bits
+from .base import ROTATION
 from .bitsandbytes import BNB_INT8
 from .codes import e2m1_to_float, round_up, swizzle, unpack_int4, unswizzle
 from .float8 import FP8
@@ -104,11 +105,11 @@ def to_comfyui(weight: Packed, any_means: bool = False) -> Packed | None:
             scale = parts["scale"].float().expand(weight.shape[0], 1)
             return replace(
                 _moved(weight, INT8, unpack_bits(weight.codes, settings["bits"], columns), {"scale": scale}),
-                settings={"group": 0},
+                settings={ROTATION: 0},
             )
     if any_means and weight.layout == BNB_INT8:
         return replace(
-            _moved(weight, INT8, weight.codes, {"scale": parts["absmax"][:, None] / 127}), settings={"group": 0}
+            _moved(weight, INT8, weight.codes, {"scale": parts["absmax"][:, None] / 127}), settings={ROTATION: 0}
         )
     if any_means and weight.layout == MXFP4:
         codes = e2m1_to_float(weight.codes, high_first=False).to(torch.float8_e4m3fn).view(torch.uint8)
@@ -136,7 +137,7 @@ def to_compressed_tensors(weight: Packed) -> Packed | None:
         return _moved(
             weight, BLOCK_FP8, weight.codes, scales, kind=settings["kind"], block=block, activations=activations
         )
-    if weight.layout == INT8 and not settings["group"]:
+    if weight.layout == INT8 and not settings[ROTATION]:
         activations = None if settings.get("full_precision") else DYNAMIC_INT8
         return _affine(weight, weight.codes, 8, {"scale": _matrix(parts["scale"])}, activations)
     if weight.layout == BNB_INT8:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..packed import Packed
-from .base import LAYOUTS, Layout, register_layout
+from .base import LAYOUTS, Axis, ComfyFormat, Layout, register_layout
 from .codes import fp8_to_float, scale_groups
 from .integer import INT8
 
@@ -125,4 +125,32 @@ def _group_scales(weight: Packed) -> list[Tensor]:
     return [fp8_to_float(scales, "e4m3")] if scales.dtype == torch.uint8 else []
 
 
-NARROW_INT8 = register_layout(Layout("narrow_int8", _decode, byte_scales=_group_scales, label="W{bits}A8"))
+def _format(bits: int, name: str, since: tuple[int, int] | None) -> ComfyFormat:
+    keys = {
+        "group_scale": ("weight_s_rel", torch.float8_e4m3fn),
+        "scale": ("weight_s_channel", None),
+        "codebook": ("weight_codebook", None),
+    }
+    return ComfyFormat(name, "AsymW4A8Int8Layout", torch.int8, keys, {"bits": bits}, since, always_rounds=True)
+
+
+NARROW_INT8 = register_layout(
+    Layout(
+        "narrow_int8",
+        _decode,
+        byte_scales=_group_scales,
+        label="W{bits}A8",
+        axis=lambda weight, part: Axis(),
+        shared_parts=("codebook",),
+        input_scales=("input_scale",),
+        is_rotated=True,
+        comfy_formats=(
+            _format(3, "w3a8_int8", None),
+            _format(4, "asym_w4a8_int8", (0, 31)),
+            _format(5, "w5a8_int8", None),
+            _format(6, "w6a8_int8", (0, 38)),
+        ),
+        changes_stock_width=True,
+        nearest_method="comfy_kitchen_int{bits}_w{bits}a8",
+    )
+)

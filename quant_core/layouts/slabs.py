@@ -5,63 +5,31 @@ from dataclasses import replace
 from torch import Tensor
 
 from ..packed import Packed
-from .base import COLUMN_PARTS, LAYOUTS
-from .bitsandbytes import BNB_4BIT, block_scales
-from .microscaled import MXFP8, NVFP4
-from .narrow_int8 import NARROW_INT8
-from .torchao import TORCHAO
+from .base import LAYOUTS, Axis
 
 TILE = 128
 """Swizzled scales come in tiles of this many rows, so a slab starts on a multiple of it."""
-SHARED_PARTS = (*COLUMN_PARTS, "codebook", "pre_scale", "act_pre_scale", "act_quant_scale", "act_quant_zero_point")
 
 
 def _cut(weight: Packed, name: str, tensor: Tensor, rows: int) -> list[Tensor] | None:
-    """Each slab's share of one tensor, or None if it cannot be told."""
-    total, data = weight.shape[0], weight.settings.get("_data", {})
+    """Each slab's piece of the codes (named "") or of a part, or None if its shape does not allow that."""
+    layout, total = LAYOUTS[weight.layout], weight.shape[0]
     count = -(-total // rows)
-    if tensor.numel() == 1 or name in SHARED_PARTS:
+    if tensor.numel() == 1 or layout.is_shared(name):
         return [tensor] * count
-    if (name == "block_scale" and weight.layout in (NVFP4, MXFP8)) or (
-        name == "scale" and data.get("is_swizzled_scales")
-    ):
+    axis = layout.axis(weight, name) if name and layout.axis else Axis()
+    if axis.swizzled:
         return list(tensor.reshape(-(-total // TILE) * TILE, -1).split(rows))
-    if name and weight.settings.get("_type") == "Int4Tensor":
-        return list(tensor.split(rows, dim=1))
-    if name and weight.layout == TORCHAO and total % len(tensor) == 0:
-        height = total // len(tensor)
-    else:
-        height = weight.settings.get("block", (1,))[0] if name else 1
-    pieces = list(tensor.split(rows // height)) if rows % height == 0 else []
-    return pieces if len(pieces) == count and len(tensor) >= total // height else None
-
-
-def _four_bit(weight: Packed, rows: int) -> list[Packed]:
-    """Its blocks run across rows, and the nested scales across those."""
-    total, columns = weight.shape
-    if rows * columns % weight.settings["blocksize"]:
-        return [weight]
-    scales = block_scales(weight).split(rows * columns // weight.settings["blocksize"])
-    pieces = weight.codes.split(rows * columns // 2)
-    return [
-        replace(
-            weight,
-            shape=(min(rows, total - start), columns),
-            codes=codes,
-            parts={"absmax": absmax, "quant_map": weight.parts["quant_map"]},
-        )
-        for start, codes, absmax in zip(range(0, total, rows), pieces, scales, strict=True)
-    ]
+    pieces = list(tensor.split(rows // axis.rows, axis.dim)) if rows % axis.rows == 0 else []
+    return pieces if len(pieces) == count and tensor.shape[axis.dim] >= total // axis.rows else None
 
 
 def slabs(weight: Packed, rows: int) -> list[Packed]:
     """Slabs of `rows` rows, a multiple of `TILE`. A weight that cannot be cut comes back whole."""
-    total, columns = weight.shape
-    if total <= rows:
-        return [weight]
-    if weight.layout == BNB_4BIT:
-        return _four_bit(weight, rows)
-    if not LAYOUTS[weight.layout].by_row and weight.layout not in (NVFP4, MXFP8, NARROW_INT8, TORCHAO):
+    (total, columns), layout = weight.shape, LAYOUTS[weight.layout]
+    if total > rows and layout.split:
+        return layout.split(weight, rows)
+    if total <= rows or not (layout.by_row or layout.axis):
         return [weight]
     cuts = {}
     for name, tensor in {"": weight.codes, **weight.parts}.items():

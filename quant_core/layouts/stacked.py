@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..packed import Packed
-from .base import COLUMN_PARTS, LAYOUTS, Layout, decode, register_layout
+from .base import LAYOUTS, Layout, decode, register_layout
 
 _ALIGNMENT = 256
 """GPU kernels need each tensor aligned."""
@@ -27,7 +27,7 @@ def stack(pieces: Sequence[Packed], runs: Sequence[Run]) -> Packed:
     """`runs` lists, as start and length, the rows of the stacked pieces that make up the result."""
     shape = (sum(length for _, length in runs), pieces[0].shape[1])
     if all(_same_rows(piece, pieces[0]) for piece in pieces):
-        names = [name for name, part in pieces[0].parts.items() if name not in COLUMN_PARTS]
+        names = [name for name in pieces[0].parts if not LAYOUTS[pieces[0].layout].is_shared(name)]
         parts = {name: select(torch.cat([piece.parts[name] for piece in pieces]), runs, 0) for name in names}
         codes = select(torch.cat([piece.codes for piece in pieces]), runs, 0)
         return replace(pieces[0], shape=shape, codes=codes, parts={**pieces[0].parts, **parts})
@@ -53,7 +53,7 @@ def _same_rows(piece: Packed, first: Packed) -> bool:
         return False
     return all(
         (part.is_meta or torch.equal(part, first.parts[name]))
-        if name in COLUMN_PARTS
+        if LAYOUTS[piece.layout].is_shared(name)
         else part.shape[:1] == piece.shape[:1] and part.dtype == first.parts[name].dtype
         for name, part in piece.parts.items()
     )

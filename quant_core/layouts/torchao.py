@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..packed import Packed
-from .base import Layout, register_layout
+from .base import Axis, Layout, register_layout
 from .codes import e2m1_to_float, fp8_to_float, scale_groups, unpack_int4, unswizzle
 
 _FP8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2, "e8m0": torch.float8_e8m0fnu}
@@ -97,4 +97,24 @@ def _scales(weight: Packed) -> list[Tensor]:
     return [fp8_to_float(weight.parts[name], kind) for name, kind in weight.settings["fp8"].items() if name != "qdata"]
 
 
-TORCHAO = register_layout(Layout("torchao", _decode, byte_scales=_scales, label="torchao {_type}"))
+def _axis(weight: Packed, part: str) -> Axis:
+    if part == "scale" and weight.settings["_data"].get("is_swizzled_scales"):
+        return Axis(swizzled=True)
+    if weight.settings["_type"] == "Int4Tensor":
+        return Axis(dim=1)
+    height, remainder = divmod(weight.shape[0], len(weight.parts[part]))
+    return Axis() if remainder else Axis(rows=height)
+
+
+TORCHAO = register_layout(
+    Layout(
+        "torchao",
+        _decode,
+        byte_scales=_scales,
+        label="torchao {_type}",
+        axis=_axis,
+        shared_parts=("act_quant_zero_point",),
+        input_scales=("act_quant_scale", "act_per_tensor_scale"),
+        input_factors=("act_pre_scale",),
+    )
+)

@@ -1,8 +1,8 @@
 """Planning: which layer gets which method, and why. Nothing here touches a weight."""
 
 from .names import Names
-from .plan import Decision, Layer, Plan, Rule, make_plan
-from .presets import GENERIC, PRESETS, TEXT_ENCODER, Preset, preset_for
+from .plan import Decision, Layer, Plan, Reason, Recipe, Rule, make_plan
+from .presets import GENERIC, PRESETS, TEXT_ENCODER, Preset, preset_for, preset_named
 
 __all__ = [
     "GENERIC",
@@ -13,7 +13,10 @@ __all__ = [
     "Names",
     "Plan",
     "Preset",
+    "Reason",
+    "Recipe",
     "Rule",
     "make_plan",
     "preset_for",
+    "preset_named",
 ]

@@ -16,14 +16,13 @@ from ..calibration.effect import rounding_noise
 from ..calibration.record import SAMPLE_ROWS
 from ..config import MixedQuantizeConfig, QuantizeConfig
 from ..devices import CPU, Device, usable
-from ..errors import QuantError, some
+from ..errors import QuantError, format_size, some
 from ..registry import method_options
-from ..report import format_size
 from .formats import ALL_FORMATS as ALL_FORMATS
 from .formats import STOCK_FORMATS
 from .names import Names
 from .plan import KEEP, Decision, Rule, drawbacks, make_plan
-from .presets import GENERIC, PRESETS, TEXT_ENCODER
+from .presets import TEXT_ENCODER, preset_named
 
 _LARGEST_BATCH = 64
 _STAND_IN_BITS = 8
@@ -133,7 +132,7 @@ def _menu(
     calibration: Calibration, rules: Sequence[Rule], formats: Sequence[Rule]
 ) -> tuple[dict[str, list[Choice]], int]:
     """The choices for each free layer, without their effects yet; and the bytes of everything else."""
-    preset = {preset.name: preset for preset in (*PRESETS, GENERIC, TEXT_ENCODER)}.get(calibration.preset)
+    preset = preset_named(calibration.preset)
     layers = [
         replace(r.layer, is_quantized=False) if r.layer.is_stand_in else r.layer for r in calibration.layers.values()
     ]
@@ -141,7 +140,7 @@ def _menu(
     unrounded = set() if _is_encoder(calibration) else _one_token_layers(calibration)
     for backend in filter(None, (rule.backend() for rule in formats)):
         backend.validate_environment()
-    plans = [make_plan(layers, replace(rule, fitted=True), rules, preset, None).decisions for rule in formats]
+    plans = [make_plan(layers, rule, rules, preset, None).decisions for rule in formats]
     menu, fixed = {}, calibration.size
     for record, decisions in zip(calibration.layers.values(), zip(*plans, strict=True), strict=True):
         if decisions[0].claimed:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ..guidance import FAST, guidance
+from ..guidance import Speed, guidance
 from .plan import DEFAULT_METHOD, Rule
 
 _RUNGS = tuple(Rule(f"comfy_kitchen_int{bits}_w{bits}a8") for bits in (3, 4, 5, 6))
@@ -30,7 +30,7 @@ class Offer:
 def offer(device: torch.device, host_opens: Callable[[Rule], bool] | None = None) -> Offer:
     """What is fast on the device or, where nothing is, everything. With `host_opens`, only what passes it."""
     allowed = (*LADDER, _NVFP4, _NF4) if host_opens is None else tuple(filter(host_opens, (*LADDER, _NVFP4)))
-    fast = tuple(rule for rule in allowed if guidance(rule.method, device).state == FAST)
+    fast = tuple(rule for rule in allowed if guidance(rule.method, device).state is Speed.FAST)
     formats = fast or tuple(rule for rule in allowed if rule is not _NF4)
     reserve = tuple(rule for rule in allowed if rule not in formats)
     return Offer(formats, reserve, tuple(rule for rule in _RUNGS if rule not in allowed))

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from ..comfy_format.prefixes import CHECKPOINT, PATCHER
 from ..errors import QuantError, nearest
 
 _QUOTES = "\"'`\u2018\u2019\u201c\u201d"
@@ -14,9 +15,11 @@ _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b"))
 class Pattern:
     text: str
     regex: re.Pattern[str]
+    prefix: str = ""
+    """The name may also be typed with this in front."""
 
     def matches(self, name: str) -> bool:
-        return self.regex.fullmatch(name) is not None
+        return bool(self.regex.fullmatch(name) or (self.prefix and self.regex.fullmatch(self.prefix + name)))
 
 
 def _regular(line: str) -> Pattern:
@@ -53,12 +56,15 @@ class Names:
                 continue
             for item in re.split("[,\uff0c]", line):
                 name = re.sub(rf"[\s\[\]{_QUOTES}]", "", item).strip(".")
-                name = re.sub(r"^(model\.)?diffusion_model\.", "", name).removesuffix(".weight")
+                name = name.removeprefix(CHECKPOINT).removeprefix(PATCHER).removesuffix(".weight")
                 if name.startswith("re:"):
                     raise QuantError(f"'{item.strip()}' follows a comma. Put a regular expression on its own line.")
                 if name:
                     patterns.append(_dotted(name, parents=True))
         return cls(tuple(patterns))
+
+    def also_behind(self, prefix: str) -> "Names":
+        return Names(tuple(replace(pattern, prefix=prefix) for pattern in self.patterns))
 
     def __bool__(self) -> bool:
         return bool(self.patterns)

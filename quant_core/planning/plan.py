@@ -6,14 +6,35 @@ from typing import Any
 
 import torch
 
-from ..backends import PackedBackend, QuantBackend
-from ..errors import QuantError, some
+from ..backends import Method, PackedBackend, QuantBackend
+from ..errors import QuantError, Wording, some
+from ..layouts import LAYOUTS
 from ..registry import build_backend
 from .names import Names
-from .presets import Preset
+from .presets import GENERIC, Preset
 
 KEEP = "keep"
 DEFAULT_METHOD = "comfy_kitchen_int8_w8a8"
+
+
+class Reason(Wording):
+    """Why a layer is left as it is."""
+
+    NO_WEIGHT = "the checkpoint has no weight for it"
+    OWN_FORWARD = "it has a forward of its own"
+    OTHER_LIBRARY = "another library has already quantized it"
+    MORE_TENSORS = "it holds more than a weight and a bias"
+    WHOLE_NUMBERS = "it holds whole numbers"
+    NAMED_LIKE_TABLE = "named like a look-up table"
+    QUANTIZED = "it is already quantized"
+    STAND_IN = "already quantized; use Dequantize Once to start again"
+    SCALED_FP8 = "already quantized to fp8"
+    KEPT = "kept"
+    EXCLUDED = "excluded by exclude_modules"
+    NOT_TARGETED = "not in target_modules"
+    PROTECTED = "sensitive"
+    UNFIT = "shape does not fit"
+    WIDTH_IS_READ = "ComfyUI recognises the model by this layer's width, which packing would change"
 
 
 @dataclass(frozen=True)
@@ -23,10 +44,12 @@ class Layer:
     is_table: bool = False
     is_fp8: bool = False
     is_quantized: bool = False
-    obstacle: str = ""
+    skip_reason: Reason | None = None
     """Why no method can take the layer, if so."""
     width_is_read: bool = False
     """ComfyUI recognises the model by this weight's stored width."""
+    dtype: torch.dtype = field(default=torch.bfloat16, compare=False)
+    """The one that its packed weight will present."""
 
     @property
     def is_stand_in(self) -> bool:
@@ -46,13 +69,24 @@ class Rule:
     """The bytes that Fit to Memory promised not to exceed."""
     origin: str = field(default="", compare=False)
     """Its place in a rules file, for messages."""
+    built: QuantBackend | None = field(default=None, compare=False, repr=False)
+    """The backend, where a `QuantizeConfig` holds one already."""
 
     def backend(self) -> QuantBackend | None:
         """None for `keep`. Raises for an unknown method or option."""
-        return None if self.method == KEEP else build_backend(self.method, self.options)
+        return self.built or (None if self.method == KEEP else build_backend(self.method, self.options))
 
     def selects(self, name: str) -> bool:
         return (not self.targets or self.targets.matches(name)) and not self.excludes.matches(name)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    main: Rule
+    """For the layers that no rule claims."""
+    rules: Sequence[Rule] = ()
+    protect: bool = True
+    """Whether the preset's layers stay in float."""
 
 
 @dataclass(frozen=True)
@@ -60,16 +94,43 @@ class Decision:
     layer: Layer
     method: str = ""
     backend: QuantBackend | None = None
-    reason: str = ""
+    reason: Reason | None = None
     """Why the layer is left as it is, when there is no backend."""
+    detail: str = ""
+    """A fuller wording of the reason."""
     claimed: bool = False
     """One of the rules selects the layer, so the main method has no say."""
+
+    @property
+    def note(self) -> str:
+        return self.detail or str(self.reason or "")
 
 
 @dataclass(frozen=True)
 class Plan:
     decisions: list[Decision]
     warnings: list[str]
+    preset_line: str
+    may_be_empty: bool
+
+    @property
+    def work(self) -> list[Decision]:
+        return [decision for decision in self.decisions if decision.backend]
+
+    def require_work(self) -> None:
+        """Refuse a selection that leaves nothing, unless that is because the model is quantized or fits already."""
+        if self.may_be_empty or any(
+            d.backend or d.reason in (Reason.STAND_IN, Reason.SCALED_FP8) for d in self.decisions
+        ):
+            return
+        groups: dict[str, list[str]] = {}
+        for decision in self.decisions:
+            groups.setdefault(decision.note, []).append(decision.layer.name)
+        causes = "; ".join(f"{some(names, 2)}: {note}" for note, names in list(groups.items())[:6])
+        raise QuantError(
+            f"The selection leaves no layer to quantize ({causes}). Widen target_modules, shorten exclude_modules, "
+            "turn protect_sensitive off, or choose a method that fits these shapes."
+        )
 
 
 def _label(rule: Rule, number: int) -> str:
@@ -84,7 +145,8 @@ def _claims(layers: Sequence[Layer], rules: Sequence[Rule], protected: Mapping[s
         names = [x.name for x in layers if rule.selects(x.name) and (rule.targets or x.name not in protected)]
         if not names:
             raise QuantError(
-                f"No layer is left for {_label(rule, index + 1)}. Shorten its exclude_modules, or remove the rule."
+                f"No layer is left for {_label(rule, index + 1)}. Where a selection leaves no layer, widen its "
+                "target_modules, shorten its exclude_modules, or remove it."
             )
         if clash := next((name for name in names if name in claims), None):
             other = claims[clash]
@@ -101,17 +163,23 @@ def _decide(layer: Layer, rule: Rule, backend: QuantBackend, named: bool) -> Dec
     if layer.is_table:  # A look-up needs a layout that is stored by row.
         rule = Rule(DEFAULT_METHOD)
         backend = build_backend(DEFAULT_METHOD, {})
-    if reason := backend.unfit(layer.shape):
-        return Decision(layer, reason=f"shape does not fit: {reason}")
-    if layer.is_fp8 and layer.is_quantized and "fp8" in rule.method:
-        return Decision(layer, reason="already quantized to fp8")
-    if layer.width_is_read and not named and getattr(backend.config, "narrows", False):
-        return Decision(layer, reason="ComfyUI recognises the model by this layer's width, which packing would change")
+    config = backend.config if isinstance(backend, PackedBackend) else Method
+    if fault := backend.unfit(layer.shape):
+        return Decision(layer, reason=Reason.UNFIT, detail=f"{Reason.UNFIT}: {fault}")
+    if layer.is_fp8 and layer.is_quantized and config.is_fp8:
+        return Decision(layer, reason=Reason.SCALED_FP8)
+    if layer.width_is_read and not named and config.layout and LAYOUTS[config.layout].changes_stock_width:
+        return Decision(layer, reason=Reason.WIDTH_IS_READ)
     return Decision(layer, rule.method, backend)
 
 
 def make_plan(
-    layers: Sequence[Layer], main: Rule, rules: Sequence[Rule], preset: Preset | None, device: torch.device | None
+    layers: Sequence[Layer],
+    main: Rule,
+    rules: Sequence[Rule],
+    preset: Preset | None,
+    device: torch.device | None,
+    protect: bool = True,
 ) -> Plan:
     """Settle everything that can go wrong before any work. `main` takes the layers that no rule claims.
 
@@ -128,35 +196,46 @@ def make_plan(
             raise QuantError(f"In {rule.origin or 'target_modules'}, " + " ".join(unmatched))
         warnings += [f"In {rule.origin or 'exclude_modules'}, {text}" for text in rule.excludes.unmatched(names)]
 
-    reasons = {x.name: preset.protects(x.name, x.shape) for x in layers if preset and not x.is_table}
+    reasons = {x.name: preset.protects(x.name, x.shape) for x in layers if preset and protect and not x.is_table}
     protected = {name: reason for name, reason in reasons.items() if reason}
     claims = _claims(layers, rules, protected)
     decisions = []
     for layer in layers:
         index = claims.get(layer.name)
         rule, backend = (main, backends[-1]) if index is None else (rules[index], backends[index])
-        if layer.obstacle:
-            decision = Decision(layer, reason=layer.obstacle)
-        elif layer.is_stand_in:
-            decision = Decision(layer, reason="already quantized; use Dequantize Once to start again")
+        if layer.skip_reason or layer.is_stand_in:
+            decision = Decision(layer, reason=layer.skip_reason or Reason.STAND_IN)
         elif backend is None:
-            decision = Decision(layer, reason="kept" if index is None else f"kept by rule {index + 1}")
-        elif rule.excludes.matches(layer.name):
-            decision = Decision(layer, reason="excluded by exclude_modules")
+            decision = Decision(layer, reason=Reason.KEPT, detail="" if index is None else f"kept by rule {index + 1}")
         elif not rule.selects(layer.name):
-            decision = Decision(layer, reason="not in target_modules")
+            decision = Decision(
+                layer, reason=Reason.EXCLUDED if rule.excludes.matches(layer.name) else Reason.NOT_TARGETED
+            )
         elif index is None and layer.name in protected:
-            decision = Decision(layer, reason=protected[layer.name])
+            decision = Decision(layer, reason=Reason.PROTECTED, detail=protected[layer.name])
         else:
             decision = _decide(layer, rule, backend, named=index is not None and bool(rule.targets))
         decisions.append(replace(decision, claimed=index is not None))
+    warnings += _warnings([decision for decision in decisions if decision.backend], preset)
+    return Plan(decisions, warnings, _preset_line(preset, protect), any(rule.fitted for rule in (*rules, main)))
 
-    may_be_empty = any(rule.fitted for rule in (*rules, main))
-    if not may_be_empty and not any(d.backend or d.reason.startswith("already quantized") for d in decisions):
-        raise QuantError(_nothing_left(decisions))
-    if from_fp8 := [d.layer.name for d in decisions if d.backend and d.layer.is_fp8]:
-        warnings.append(f"{len(from_fp8)} layers start from fp8, and their error is measured against that.")
-    return Plan(decisions, warnings + drawbacks((d.layer.name, d.layer.shape[1], d.backend) for d in decisions))
+
+def _preset_line(preset: Preset | None, protect: bool) -> str:
+    if preset is None or not protect:
+        return "Preset: none" + ", as protect_sensitive is off" * (not protect)
+    if preset is GENERIC:
+        return "Preset: the generic rule, as this architecture has no preset of its own"
+    return f"Preset: {preset.name}"
+
+
+def _warnings(work: Sequence[Decision], preset: Preset | None) -> list[str]:
+    count = sum(decision.layer.is_fp8 for decision in work)
+    harmful = sorted({decision.method for decision in work} & set(preset.harmed_by if preset else ()))
+    return [
+        *[f"{count} layers start from fp8, and their error is measured against that."] * bool(count),
+        *drawbacks((decision.layer.name, decision.layer.shape[1], decision.backend) for decision in work),
+        *(f"{method} is reported to ruin models of this family. Try comfy_kitchen_int4_w4a8." for method in harmful),
+    ]
 
 
 def drawbacks(layers: Iterable[tuple[str, int, QuantBackend | None]]) -> list[str]:
@@ -166,14 +245,3 @@ def drawbacks(layers: Iterable[tuple[str, int, QuantBackend | None]]) -> list[st
         if isinstance(backend, PackedBackend) and (drawback := backend.config.drawback(columns)):
             found.setdefault(drawback, []).append(name)
     return [f"in {some(names, 2)}, {drawback}." for drawback, names in found.items()]
-
-
-def _nothing_left(decisions: Sequence[Decision]) -> str:
-    groups: dict[str, list[str]] = {}
-    for decision in decisions:
-        groups.setdefault(decision.reason, []).append(decision.layer.name)
-    causes = "; ".join(f"{some(names, 2)}: {reason}" for reason, names in list(groups.items())[:6])
-    return (
-        f"The selection leaves no layer to quantize ({causes}). Widen target_modules, shorten exclude_modules, "
-        "turn protect_sensitive off, or choose a method that fits these shapes."
-    )

@@ -4,13 +4,11 @@ The lists follow what published quantization recipes have in common. They are cu
 """
 
 import functools
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from .names import Names
 
 _parse = functools.cache(Names.parse)
-TOKEN_TABLES = ("token_embedding", "shared", "embed_tokens", "embed_tokens_per_layer", "word_embeddings")
 
 
 @dataclass(frozen=True)
@@ -88,14 +86,5 @@ def preset_for(config_classes: list[str]) -> Preset:
     return next((preset for name in config_classes for preset in PRESETS if name in preset.configs), GENERIC)
 
 
-def preset_line(preset: Preset, protect: bool) -> str:
-    if not protect:
-        return "Preset: none, as protect_sensitive is off"
-    if preset is GENERIC:
-        return "Preset: the generic rule, as this architecture has no preset of its own"
-    return f"Preset: {preset.name}"
-
-
-def harm_warnings(preset: Preset, methods: Iterable[str]) -> list[str]:
-    harmful = sorted(set(methods) & set(preset.harmed_by))
-    return [f"{method} is reported to ruin models of this family. Try comfy_kitchen_int4_w4a8." for method in harmful]
+def preset_named(name: str) -> Preset | None:
+    return next((preset for preset in (*PRESETS, GENERIC, TEXT_ENCODER) if preset.name == name), None)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ..cancel import check_cancel
-from ..layouts.slabs import SHARED_PARTS, TILE
+from ..layouts import LAYOUTS
+from ..layouts.slabs import TILE
 from ..packed import Packed, shape_of
 
 _CPU_VALUES = 1 << 20
@@ -26,8 +27,9 @@ def by_slabs(weight: Tensor, solve: Callable[[Tensor], Packed]) -> Packed:
         pieces.append(solve(slab))
     if len(pieces) == 1:
         return pieces[0]
+    is_shared = LAYOUTS[pieces[0].layout].is_shared
     parts = {
-        name: torch.cat([piece.parts[name] for piece in pieces]) if part.ndim and name not in SHARED_PARTS else part
+        name: torch.cat([piece.parts[name] for piece in pieces]) if part.ndim and not is_shared(name) else part
         for name, part in pieces[0].parts.items()
     }
     return replace(pieces[0], shape=shape_of(weight), codes=torch.cat([piece.codes for piece in pieces]), parts=parts)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..cancel import check_cancel
+from ..errors import Wording
 from ..layouts.rotation import rotate
 from .grids import Grid, Rounded
 from .scale_search import best_frames, search_frames
@@ -32,8 +33,23 @@ class Inputs:
     samples: int
 
 
+class Rounding(Wording):
+    """What a method made of a layer's calibration."""
+
+    CALIBRATED = "calibrated"
+    NOT_CALIBRATED = "not calibrated: the method takes no calibration"
+    NO_INPUT = "scale search only: the layer saw no input"
+    SINGULAR = "scale search only: its statistics are singular"
+    INPUTS_ALIKE = "scale search only: its statistics are singular, as all its inputs were alike"
+
+    @property
+    def heading(self) -> str:
+        headings = {Rounding.CALIBRATED: "calibrated", Rounding.NOT_CALIBRATED: "not calibrated"}
+        return headings.get(self, "scale search only")
+
+
 class UnusableStatistics(Exception):
-    """Says why, in words for a report."""
+    """Its argument is the `Rounding` that says why."""
 
 
 def regularized(inputs: Inputs, device: torch.device) -> Tensor:
@@ -41,14 +57,14 @@ def regularized(inputs: Inputs, device: torch.device) -> Tensor:
     covariance = inputs.covariance.to(device, torch.float32, copy=True)
     power = covariance.diagonal(dim1=1, dim2=2).clone()
     if not inputs.samples:
-        raise UnusableStatistics("the layer saw no input")
+        raise UnusableStatistics(Rounding.NO_INPUT)
     if not covariance.isfinite().all() or not power.mean() > 0:
-        raise UnusableStatistics("its statistics are singular")
+        raise UnusableStatistics(Rounding.SINGULAR)
     covariance /= power.mean()
     power /= power.mean()
     size = power.sqrt()
     if covariance.shape[1] > 1 and (covariance.abs() >= 0.9999 * size[:, :, None] * size[:, None]).all():
-        raise UnusableStatistics("its statistics are singular, as all its inputs were alike")
+        raise UnusableStatistics(Rounding.INPUTS_ALIKE)
     shrinkage = min(0.5, 0.3 * math.sqrt(covariance.shape[1] / inputs.samples))
     # A few inputs can hold most of the power. Measured by those, the damping would drown out all the others.
     typical = power.median().clamp(min=_DAMPING)
@@ -76,7 +92,7 @@ def _factors(covariance: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
     ordered = torch.stack([block[index][:, index] for block, index in zip(covariance, backwards, strict=True)])
     root, failed = torch.linalg.cholesky_ex(ordered)
     if failed.any():
-        raise UnusableStatistics("its statistics are singular")
+        raise UnusableStatistics(Rounding.SINGULAR)
     root = root.flip(1, 2)
     pivots = root.diagonal(dim1=1, dim2=2)
     return (root / pivots[:, None]).transpose(1, 2).contiguous(), pivots.square()

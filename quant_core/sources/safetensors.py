@@ -35,7 +35,7 @@ DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
-MARKER = re.compile(r"(comfy_quant|bitsandbytes__\w+|weight_(shape|format|metadata|gguf|pieces))$")
+MARKER = re.compile(r"(comfy_quant|bitsandbytes__\w+|weight_(shape|format|metadata|gguf|pieces|layout))$")
 """Small tensors that describe a layer."""
 
 

@@ -15,7 +15,6 @@ from quant_core import (
     calibrate,
     devices,
     fit_to_memory,
-    guidance,
     load_calibration,
     save_calibration,
 )
@@ -137,8 +136,7 @@ def test_a_saved_calibration_gives_the_same_plan(tmp_path):
 
 @pytest.mark.parametrize(("capability", "nvfp4_is_fast"), [((7, 5), False), ((8, 9), False), ((12, 0), True)])
 def test_what_is_offered_is_fast_on_a_pretend_card(capability, nvfp4_is_fast, monkeypatch):
-    for module in (devices, guidance):
-        monkeypatch.setattr(module, "nvidia_capability", lambda device: capability)
+    monkeypatch.setattr(devices, "nvidia_capability", lambda device: capability)
     offered = offer(torch.device("cuda", 0))
     assert offered.formats[: len(LADDER)] == LADDER
     assert [rule.method for rule in offered.formats[len(LADDER) :]] == ["fouroversix_nvfp4"] * nvfp4_is_fast

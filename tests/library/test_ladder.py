@@ -10,11 +10,12 @@ from torch import nn
 from toy import DATA, RUNGS, error, quantized_layer
 
 from quant_core import QuantizeConfig, calibrate, iter_dequantized, state
-from quant_core.adoption import adopt, repack
+from quant_core.adoption import adopt
 from quant_core.cli import main
 from quant_core.kernels import choice, integer
 from quant_core.kernels import comfy_kitchen as kitchen
 from quant_core.layouts import decode, narrow_int8
+from quant_core.pipeline.repack import repack
 from quant_core.tensor import unwrap
 
 MARKERS = {3: "w3a8_int8", 4: "asym_w4a8_int8", 5: "w5a8_int8", 6: "w6a8_int8"}

@@ -7,8 +7,9 @@ import torch
 from safetensors import safe_open
 from toy import error
 
+from quant_core.comfy_format.families import identify
+from quant_core.pipeline.survey import survey_file
 from quant_core.planning import PRESETS, Names, preset_for
-from quant_core.planning.keys import outline
 
 SMALL = ["flux", "flux2", "wan", "sd3", "ltx"]
 LTX = families.FAMILIES["ltx"].shapes
@@ -76,12 +77,13 @@ def test_a_presets_names_exist_in_comfyuis_model_class(preset):
     assert any(preset.protects(name, shape) is None for name, shape in shapes.items())
     # The command line has only the keys to go by.
     tensors = model.diffusion_model.state_dict()
-    found = outline(tensors)
-    taken = {x.name for x in found.layers if not x.obstacle and not preset.protects(x.name, x.shape)}
-    assert found.preset is preset and not found.in_diffusers_names
+    found = identify(tensors)
+    layers = survey_file(tensors, found)
+    taken = {x.name for x in layers if not x.skip_reason and not preset.protects(x.name, x.shape)}
+    assert found.family.preset == preset.name and not found.in_diffusers_names
     assert taken == {name for name, shape in shapes.items() if not preset.protects(name, shape)}
     read = host.pack_module("host.detection").widths_read(tensors, FULL[preset.name].metadata)
-    assert read <= {f"{x.name}.weight" for x in found.layers if x.width_is_read}
+    assert {key for key in read if key.endswith(".weight")} == {f"{x.name}.weight" for x in layers if x.width_is_read}
 
 
 def detected(path):

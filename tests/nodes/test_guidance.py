@@ -10,7 +10,7 @@ import torch
 from toy import NEED_A_GPU
 
 from quant_core import QUANT_METHODS
-from quant_core.guidance import FAST_WITH, guidance
+from quant_core.guidance import guidance
 from quant_core.planning import Names
 from quant_core.report import Report, Row
 
@@ -79,7 +79,7 @@ def test_guidance_agrees_with_what_the_node_then_does(flux, method):
     said = guidance(method, CPU)
     assert (said.state == "unavailable") == (method in NEED_A_GPU) and said.state != "unknown"
     assert said.bits == pytest.approx(float(QUANT_METHODS[method].label.split()[0]), abs=0.05)
-    if method in FAST_WITH and method.startswith(("comfy", "four")):
+    if method.startswith(("comfy", "fouroversix_nvfp4")):
         report = host.quantize_with_report(flux, method, target_modules="img_attn.proj")[1]
         assert (said.state == "fast") == ("fallback" not in re.search("Kernel for .*", report)[0])
 
@@ -103,6 +103,5 @@ def test_deleting_a_file_saves_that_model_again_and_no_other(flux, folder):
 
 @pytest.mark.parametrize(("capability", "recommended"), [((6, 1), False), ((8, 6), True), ((12, 0), False)])
 def test_on_a_pretend_card_that_emulates_nvfp4_the_ladder_is_recommended(capability, recommended, monkeypatch):
-    for module in ("devices", "guidance"):
-        monkeypatch.setattr(f"quant_core.{module}.nvidia_capability", lambda device: capability)
+    monkeypatch.setattr("quant_core.devices.nvidia_capability", lambda device: capability)
     assert ("comfy_kitchen_int4_w4a8" in guidance("fouroversix_nvfp4", torch.device("cuda", 0)).advice) == recommended

@@ -1,0 +1,70 @@
+"""A patcher's tensors with its patches merged in, for saving."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from quant_core import state
+from quant_core.devices import CPU, on_device_or_cpu
+from quant_core.errors import QuantError
+from quant_core.pipeline.repack import own_backend, repack
+from quant_core.tensor import as_parameter, is_packed, unwrap
+
+from .adapters import merged, merged_dtype, merged_shape
+from .detection import ModelLoader
+from .layers import is_linear
+from .model import compute_dtype, source_metadata
+from .tree import Source, Tree
+
+
+class Contents:
+    """A module's tensors as they will be saved. A patched one is only computed when its turn comes."""
+
+    def __init__(self, patcher: Any, module: nn.Module, prefix: str) -> None:
+        self._patcher, self._prefix = patcher, prefix
+        self._originals = module.state_dict()
+        self.linears = [name for name, layer in module.named_modules() if is_linear(layer)]
+        self.forms = dict(self._originals)
+        self._pending = {key for key in self.forms if prefix + key in patcher.patches}
+        self.repacked = [key for key in self._pending if is_packed(self.forms[key])]
+        for key in list(self._pending):
+            tensor = self.forms[key]
+            shape = merged_shape(prefix + key, tensor, patcher.patches[prefix + key])
+            if not is_packed(tensor):
+                self.forms[key] = torch.empty(shape, dtype=merged_dtype(tensor, compute_dtype(patcher)), device="meta")
+            elif shape != tensor.shape:
+                raise QuantError(f"A LoRA changes the shape of {key}, which is quantized. Load it before quantizing.")
+            elif own_backend(unwrap(tensor)) is None:  # Another method takes over, so its form may change.
+                self.forms[key] = self.final(key)
+                self._pending.remove(key)
+
+    def final(self, key: str) -> Tensor:
+        if key not in self._pending:
+            return self.forms[key]
+        return on_device_or_cpu(functools.partial(self._merge, key), self._patcher.load_device)[0]
+
+    def _merge(self, key: str, device: torch.device) -> Tensor:
+        tensor = self._originals[key]
+        values = merged(self._prefix + key, tensor, self._patcher.patches[self._prefix + key], device)
+        if is_packed(tensor):
+            return as_parameter(repack(unwrap(tensor), values), CPU)
+        return values.to(CPU, self.forms[key].dtype)
+
+
+def state_for_stock_save(patcher: Any, prefix: str) -> dict[str, Tensor]:
+    """For ComfyUI's own save nodes. They write no header of ours, so only what they can read back may pass."""
+    if patcher.is_clip:
+        raise QuantError("This node cannot save a quantized text encoder. Use Save Quantized Text Encoder.")
+    model = Tree(Source.of(patcher)).model
+    contents = Contents(patcher, model.get_submodule(prefix.rstrip(".")), prefix)
+    if not ModelLoader(contents.forms, source_metadata(patcher)).opens:
+        raise QuantError(
+            "ComfyUI could not read this model back from a file of its own. Use Save Quantized Model, "
+            "or put Dequantize Once before this node."
+        )
+    tensors = {}
+    for key in contents.forms:
+        tensors.update({name: part.detach().cpu() for name, part in state.store(key, contents.final(key))[0].items()})
+    return tensors

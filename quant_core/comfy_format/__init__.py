@@ -1,0 +1,1 @@
+"""What must be known of ComfyUI without importing it: its prefixes, its families, and which files it opens."""

@@ -1,0 +1,121 @@
+"""What a checkpoint's keys alone tell of its model, where there is no ComfyUI to build it."""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..layouts import LAYOUTS, ComfyFormat, comfy_format_of
+from ..tensor import is_packed, unwrap
+from .components import DIFFUSION_MODEL, TEXT_ENCODER, Component
+from .prefixes import CHECKPOINT, KEY_PREFIXES, PATCHER, stock_prefix
+from .stock_loader import StockLoader
+
+
+@dataclass(frozen=True)
+class Family:
+    preset: str
+    mark: str
+    """The beginning of a key that this family has, and none of those after it."""
+    widths_read: tuple[str, ...] = ()
+    """The layers from whose stored width ComfyUI configures the model. Of several that match one, it is the first."""
+    component: Component = DIFFUSION_MODEL
+
+
+_FLUX = ("img_in", "txt_in", r"vector_in\.in_layer")
+_UNET = (r"label_emb\.0\.0", r".*\.attn2\.to_k")
+_LUMINA = (r"cap_embedder\.1",)
+FAMILIES = (
+    Family("Flux.2", r"double_stream_modulation_img\.lin\.", _FLUX),
+    Family("Chroma", r"distilled_guidance_layer\.", _FLUX),
+    Family("HunyuanVideo", r"txt_in\.individual_token_refiner\.", (r"txt_in\.input_embedder",)),
+    Family("Flux.1", r"double_blocks\.0\.img_attn\.", (*_FLUX, "latent_in", "cond_in")),  # Hunyuan3D has its blocks.
+    Family("Qwen-Image", r"transformer_blocks\.0\.img_mod\.", ("img_in",)),
+    Family("Wan 2.x", r"head\.modulation"),
+    Family("Z-Image and Lumina 2", r"dec_net\.", (*_LUMINA, "x_embedder", r"dec_net\.input_embedder\.embedder\.0")),
+    Family("Z-Image and Lumina 2", r"cap_embedder\.1\.", _LUMINA),
+    Family("SD3.5", r"joint_blocks\.0\.", (r"y_embedder\.mlp\.0", "context_embedder")),
+    Family("LTX", r"patchify_proj\.", (r"transformer_blocks\.0\.attn2\.to_k",)),
+    Family("SDXL", r"label_emb\.0\.0\.", _UNET),
+    Family("generic", r"output_blocks\.0\.0\.", _UNET),
+    Family("HiDream", r"caption_projection\.0\.linear\."),
+    Family("Krea 2", r"txtfusion\.projector\.", ("first", r"txtfusion\.projector")),
+    Family("MiniMax H3", r"video_patch_proj\.", ("condition_proj", r"time_embedder\.proj_in")),
+    Family("Anima", r"llm_adapter\.blocks\.", (r"x_embedder\.proj\.1",)),
+)
+_ENCODER = Family(
+    "text encoder",
+    r"encoder\.block\.0\.layer\.|text_model\.encoder\.|(model\.)?(language_model\.)?embed_tokens\.",
+    component=TEXT_ENCODER,
+)
+_DIFFUSERS = r"(single|joint)_transformer_blocks\.|noise_refiner\.0\.attention\.to_k\.|pos_embed\.proj\.|down_blocks\."
+"""ComfyUI renames or joins the layers of these, and leaves their scales behind."""
+
+
+@dataclass(frozen=True)
+class Identity:
+    prefix: str
+    """In front of the model's keys. Other keys, such as an all-in-one checkpoint's VAE, are not the model's."""
+    family: Family | None
+    in_diffusers_names: bool
+    matrices: list[str]
+    """The layers with a 2-D weight, without the prefix, in the order of their numbers."""
+
+    @property
+    def component(self) -> Component:
+        return self.family.component if self.family else DIFFUSION_MODEL
+
+    def key_of(self, layer: str) -> str:
+        return f"{self.prefix}{layer}.weight"
+
+    def widths_read(self) -> set[str]:
+        patterns = map(re.compile, self.family.widths_read if self.family else ())
+        return {name for pattern in patterns if (name := next(filter(pattern.fullmatch, self.matrices), None))}
+
+
+def _has(keys: Collection[str], prefix: str, mark: str) -> bool:
+    return any(map(re.compile(f"{re.escape(prefix)}(?:{mark})").match, keys))
+
+
+def identify(tensors: Mapping[str, Tensor]) -> Identity:
+    present = [prefix for prefix in KEY_PREFIXES if any(key.startswith(prefix) for key in tensors)]
+    # Where no family confirms it, any other beginning may be part of the model's own names.
+    sure = next((prefix for prefix in present if prefix in (CHECKPOINT, PATCHER)), "")
+    sure = sure or "net." * all(key.startswith("net.") for key in tensors)
+    tried = [(prefix, family) for prefix in ([sure] if sure else present) for family in FAMILIES] + [(sure, _ENCODER)]
+    prefix, family = next(((p, family) for p, family in tried if _has(tensors, p, family.mark)), (sure, None))
+    keys = [
+        key for key, value in tensors.items() if key.startswith(prefix) and key.endswith(".weight") and value.ndim == 2
+    ]
+    names = [key.removeprefix(prefix).removesuffix(".weight") for key in keys]
+    names.sort(key=lambda name: [part.zfill(12) if part.isdigit() else part for part in name.split(".")])
+    return Identity(prefix, family, any(_has(tensors, p, _DIFFUSERS) for p in present), names)
+
+
+class ReleasedLoader(StockLoader):
+    """That of the newest release, as far as the keys tell. An older one fails with the name of a format it lacks."""
+
+    def __init__(self, identity: Identity, tensors: Mapping[str, Tensor]) -> None:
+        is_model = identity.component is DIFFUSION_MODEL
+        super().__init__(identity.component, tensors, stock_prefix(tensors) if is_model else "")
+        self._identity = identity
+
+    def has(self, form: ComfyFormat) -> bool:
+        return form.since is not None
+
+    def recognises(self) -> bool | None:
+        model = self._identity
+        if model.in_diffusers_names or ((model.family or model.prefix) and self.prefix != model.prefix):
+            return False
+        if model.family is None:
+            return None
+        read = [self.tensors[model.key_of(name)] for name in model.widths_read()]
+        narrowed = any(is_packed(weight) and LAYOUTS[unwrap(weight).layout].changes_stock_width for weight in read)
+        return not narrowed and all(map(comfy_format_of, self.weights))
+
+    def reads_markers(self) -> bool:
+        """Of the encoders, only for T5-XXL and those built like Llama."""
+        last = self.tensors.get("encoder.block.23.layer.1.DenseReluDense.wi_1.weight")
+        is_llama = "model.layers.0.post_attention_layernorm.weight" in self.tensors
+        return self.component is DIFFUSION_MODEL or is_llama or (last is not None and len(last) == 10240)

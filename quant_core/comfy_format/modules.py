@@ -1,0 +1,16 @@
+"""ComfyUI's Linear classes differ from torch's in two ways that matter to a packed layer."""
+
+from torch import nn
+
+from ..layers import PackedModule
+
+
+def has_bias(layer: nn.Module) -> bool:
+    """ComfyUI's lazily built Linear has a bias of None until it is loaded."""
+    return getattr(layer, "bias", None) is not None or bool(getattr(layer, "comfy_need_lazy_init_bias", False))
+
+
+def has_stock_forward(layer: nn.Module) -> bool:
+    """Whether a packed layer would do all that this Linear does. Some models make their routers Linear subclasses."""
+    plain = isinstance(layer, PackedModule) or type(layer).forward.__module__ in ("comfy.ops", nn.Linear.__module__)
+    return plain and "forward" not in vars(layer)

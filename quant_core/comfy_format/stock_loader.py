@@ -1,0 +1,73 @@
+"""Does ComfyUI's own loader open this file? The answer, the guard and the report's sentence all come from here."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+from comfy_kitchen.tensor import QuantizedTensor
+from torch import Tensor
+
+from ..layouts import OLDEST_HOST, ComfyFormat, comfy_format_of, label
+from ..packed import Packed
+from ..tensor import is_packed, unwrap
+from . import guard
+from .components import DIFFUSION_MODEL, Component
+
+
+class StockLoader:
+    """A subclass says what depends on the host: by asking a running ComfyUI, or from the file's keys."""
+
+    def __init__(self, component: Component, tensors: Mapping[str, Tensor], prefix: str = "") -> None:
+        """`prefix` is the one that the loader will strip from the file's keys."""
+        self.component, self.tensors, self.prefix = component, tensors, prefix
+        self.weights = [unwrap(tensor) for tensor in tensors.values() if is_packed(tensor)]
+
+    def has(self, form: ComfyFormat) -> bool:
+        raise NotImplementedError
+
+    def recognises(self) -> bool | None:
+        """Whether it builds the same model from the stored shapes as from the true ones. None if that is not known."""
+        raise NotImplementedError
+
+    def reads_markers(self) -> bool:
+        """Whether it builds quantized layers for this model. Otherwise it takes the codes for weights."""
+        return True
+
+    def runs(self, weight: Packed) -> bool:
+        form = comfy_format_of(weight)
+        return form is not None and self.has(form) and not form.is_misread(weight)
+
+    @cached_property
+    def opens(self) -> bool | None:
+        """None if that is not known."""
+        quantized = sum(isinstance(tensor, QuantizedTensor) for tensor in self.tensors.values())
+        if quantized != sum(map(self.runs, self.weights)) or (quantized and not self.reads_markers()):
+            return False
+        return self.recognises()
+
+    def guard(self, layer: str | None) -> guard.Guard:
+        """For a file that it does not open. `layer` is a Linear that has the key `weight` there, if any has."""
+        hides_decoy = bool(self.prefix)
+        if layer is not None and self.reads_markers() and (hides_decoy or self.recognises() is not False):
+            return guard.at_layer(layer, self.component)
+        return (guard.by_decoy if self.component is DIFFUSION_MODEL else guard.by_broken_header)(self.component)
+
+    def sentence(self, subject: str = "The saved file") -> str:
+        own, stock = self.component.own_loader, self.component.stock_loader
+        formats = [(form, weight) for weight in self.weights if (form := comfy_format_of(weight))]
+        unreleased = " and ".join(sorted({label(weight) for form, weight in formats if form.since is None}))
+        since, newest = max(((form.since, label(w)) for form, w in formats if form.since), default=(OLDEST_HOST, ""))
+        release = "" if since == OLDEST_HOST else "from ComfyUI {}.{} on".format(*since)
+        need = f" Stock loaders read {newest} {release}" if release else ""
+        if self.opens is None:
+            doubt = f"Its family is not known here, so whether {stock} opens it is not known either."
+            return f"{subject} opens with {own}, if ComfyUI has this model. {doubt}{need and need + '.'}"
+        if not self.opens:
+            if unreleased:
+                return f"{subject} opens only with {own}. No release of ComfyUI is known to read {unreleased}."
+            is_newer = any(not self.has(form) for form, _ in formats)
+            return f"{subject} opens only with {own}." + f"{need}, but not in a file saved on an older one." * is_newer
+        where = f" of a ComfyUI that has {unreleased}, as this one does" if unreleased else release and f", {release}"
+        line = f"{subject} opens with {own}, and without this pack in {stock}{where}."
+        if count := sum(form.always_rounds and bool(w.settings.get("full_precision")) for form, w in formats):
+            line += f" That loader may round the activations of the {count} integer layers that keep them in float."
+        return line

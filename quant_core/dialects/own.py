@@ -1,0 +1,28 @@
+"""For a layout that no other dialect lists: `weight_codes`, `weight_part_<name>`, and JSON under `weight_layout`."""
+
+from ..layouts import LAYOUTS
+from ..limits import check_shape
+from ..packed import Packed
+from .base import UNSTATED_DTYPE, Checkpoint, Dialect, Stored, dialect_for, json_tensor, register_dialect
+
+
+def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
+    marker = checkpoint.take_json(prefix + "weight_layout")
+    layout, (rows, columns) = marker["layout"], map(int, marker["shape"])
+    if layout not in LAYOUTS or dialect_for(layout) is not OWN:
+        raise ValueError(f"its layout {layout!r} belongs to another pack, which is not installed")
+    check_shape("it", (rows, columns))
+    parts = {name: checkpoint.take(f"{prefix}weight_part_{name}") for name in marker["parts"]}
+    codes = checkpoint.take(prefix + "weight_codes")
+    return Packed(layout, (rows, columns), UNSTATED_DTYPE, codes, parts, dict(marker["settings"]))
+
+
+def _write(weight: Packed) -> Stored:
+    marker = {"layout": weight.layout, "shape": weight.shape, "parts": [*weight.parts], "settings": weight.settings}
+    parts = {f"weight_part_{name}": part for name, part in weight.parts.items()}
+    return Stored({"weight_codes": weight.codes, **parts, "weight_layout": json_tensor(marker)})
+
+
+OWN = register_dialect(
+    Dialect("quant-core", (), lambda checkpoint: checkpoint.layers_with("weight_layout"), _read, _write)
+)

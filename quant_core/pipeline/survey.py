@@ -1,0 +1,78 @@
+"""Describe a model's layers for the planner, from its modules or from a file's tensors."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from comfy_kitchen.tensor import QuantizedTensor
+from torch import Tensor, nn
+
+from ..backends.packed import COMPUTE_DTYPES
+from ..comfy_format.components import TOKEN_TABLES
+from ..comfy_format.families import Identity
+from ..comfy_format.modules import has_stock_forward
+from ..errors import QuantError
+from ..layouts.float8 import FP8, is_plain_fp8
+from ..planning import Layer, Reason
+from ..tensor import is_packed, is_plain, unwrap
+
+_TABLE = re.compile(
+    "|".join([r"(\w+_)?(emb|embed|embeddings?)|wte|wpe|relative_attention_bias|embed_positions", *TOKEN_TABLES])
+)
+
+
+def _skip_reason(weight: Tensor | None, module: nn.Module | None) -> Reason | None:
+    if weight is not None and not isinstance(weight, QuantizedTensor):
+        if not is_plain(weight) or not weight.is_floating_point() or weight.ndim != 2:
+            return Reason.WHOLE_NUMBERS if module is None else Reason.OTHER_LIBRARY
+        if module is not None and module.state_dict().keys() - {"weight", "bias"}:
+            # Beside a weight of one byte, these are another library's scales.
+            return Reason.OTHER_LIBRARY if weight.dtype.itemsize == 1 else Reason.MORE_TENSORS
+    return (
+        None if module is None or isinstance(module, nn.Embedding) or has_stock_forward(module) else Reason.OWN_FORWARD
+    )
+
+
+def survey_layer(
+    name: str, weight: Tensor | None, module: Any = None, dtype: torch.dtype = torch.bfloat16, **facts: Any
+) -> Layer:
+    """`dtype` is for a weight that has none to compute in, such as fp8. `facts` override the other fields."""
+    if weight is None:
+        shape = (module.out_features, module.in_features)
+        return replace(Layer(name, shape, skip_reason=_skip_reason(None, module), dtype=dtype), **facts)
+    packed = unwrap(weight) if is_packed(weight) else None
+    layer = Layer(
+        name,
+        (weight.shape[0], weight.shape[-1]),
+        is_table=isinstance(module, nn.Embedding),
+        is_fp8=packed.layout == FP8 if packed else weight.dtype.itemsize == 1,
+        is_quantized=isinstance(weight, QuantizedTensor) and not (packed and is_plain_fp8(packed)),
+        skip_reason=_skip_reason(weight, module),
+        dtype=weight.dtype if weight.dtype in COMPUTE_DTYPES else dtype,
+    )
+    return replace(layer, **facts)
+
+
+def survey_linears(model: nn.Module) -> list[Layer]:
+    """The Linear layers of any module. Their weights may be missing, or on the meta device."""
+    linears = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.Linear) and name]
+    if not linears:
+        raise QuantError("The model holds no Linear layer. If it is one itself, wrap it in nn.Sequential.")
+    return [survey_layer(name, module.weight, module) for name, module in linears]
+
+
+def survey_file(tensors: Mapping[str, Tensor], identity: Identity) -> list[Layer]:
+    """With no modules to look at, a table is told from a Linear by its name and by having no bias."""
+    layers, read = [], identity.widths_read()
+    for name in identity.matrices:
+        facts: dict[str, Any] = {"is_table": identity.component.is_token_table(name), "width_is_read": name in read}
+        if (
+            not facts["is_table"]
+            and _TABLE.fullmatch(name.rpartition(".")[2])
+            and f"{identity.prefix}{name}.bias" not in tensors
+        ):
+            facts["skip_reason"] = Reason.NAMED_LIKE_TABLE
+        layers.append(survey_layer(name, tensors[identity.key_of(name)], **facts))
+    return layers
