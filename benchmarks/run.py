@@ -9,7 +9,7 @@ from pathlib import Path
 import comfy_host
 import torch
 
-PARTS = ("layer", "ladder", "block", "packing", "lora", "startup")
+PARTS = ("layer", "ladder", "block", "packing", "lora", "growth", "startup")
 LONG_PARTS = ("file",)
 
 
@@ -32,7 +32,7 @@ def main() -> None:
     else:
         device, dtype = torch.device("cpu"), torch.float32
         name = f"{platform.machine()} with {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
-    comfy_host.start(device)  # This also makes the library importable.
+    nodes = comfy_host.start(device)  # This also makes the library importable.
     logging.disable(logging.WARNING)
     module, parts, tokens, rounds = importlib.import_module, set(options.only), options.tokens, options.rounds
     methods = [method for method in module("peers").runnable(device) if any(t in method for t in options.methods)]
@@ -53,6 +53,8 @@ def main() -> None:
         module("packing").packing_cost(methods, device, rounds)
     if "lora" in parts:
         module("block").lora_cost(device, dtype, tokens, rounds)
+    if "growth" in parts:
+        module("many_layers").growth(nodes, rounds)
     if "startup" in parts:
         module("startup").startup_cost(rounds)
     if "file" in parts:

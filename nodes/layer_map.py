@@ -5,22 +5,32 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from quant_core.planning import Names
+from quant_core.planning.names import dotted_runs
 
 # A UNet numbers its transformer blocks inside its stages; all those numbers together name the block.
 _IN_BLOCK = re.compile(r"(.+?)\.(\d+(?:(?:\.\d+)?\.transformer_blocks\.\d+)?)\.(.+)")
 _PLAIN = re.compile(r"[\w.*-]+")
 
 
-def _selector(plain: str, regular: str, wanted: Collection[str], names: Sequence[str]) -> str:
-    """The plain form, unless it would also take other layers, as `blocks.0` takes `refiner.blocks.0`."""
-    if _PLAIN.fullmatch(plain):
-        parsed, piece = Names.parse(plain), max(plain.split("*"), key=len)
-        if {name for name in names if piece in name and parsed.matches(name)} == set(wanted):
-            return plain
-    return f"re:{regular}"
+class _Selector:
+    def __init__(self, names: Sequence[str]) -> None:
+        self._holding: dict[str, list[str]] = {}
+        for name in names:
+            for run in dotted_runs(name):
+                self._holding.setdefault(run, []).append(name)
+
+    def __call__(self, plain: str, regular: str, wanted: Collection[str]) -> str:
+        """The plain form, unless it would also take other layers, as `blocks.0` takes `refiner.blocks.0`."""
+        parsed = Names.parse(plain) if _PLAIN.fullmatch(plain) else Names()
+        for pattern in parsed.patterns:
+            if "*" not in pattern.text.replace(".*.", "", 1):
+                tried = min((self._holding.get(run, []) for run in pattern.text.split(".*.")), key=len)
+                if set(filter(parsed.matches, tried)) == set(wanted):
+                    return plain
+        return f"re:{regular}"
 
 
-def _grid(stack: str, cells: dict[tuple[str, str], int], names: Sequence[str]) -> dict[str, Any]:
+def _grid(stack: str, cells: dict[tuple[str, str], int], names: Sequence[str], select: _Selector) -> dict[str, Any]:
     """`cells` gives the place in `names` of each block's layer of each kind."""
     blocks: dict[str, list[str]] = {}
     kinds: dict[str, list[str]] = {}
@@ -32,10 +42,10 @@ def _grid(stack: str, cells: dict[tuple[str, str], int], names: Sequence[str]) -
 
     def block_rule(block: str) -> str:
         own = "|".join(re.escape(kind) for kind in kinds if (block, kind) in cells)
-        return _selector(f"{stack}.{block}", rf"{start}{re.escape(block)}\.(?:{own})", blocks[block], names)
+        return select(f"{stack}.{block}", rf"{start}{re.escape(block)}\.(?:{own})", blocks[block])
 
     def kind_rule(kind: str) -> str:
-        return _selector(f"{stack}.*.{kind}", rf"{start}{any_block}\.{re.escape(kind)}", kinds[kind], names)
+        return select(f"{stack}.*.{kind}", rf"{start}{any_block}\.{re.escape(kind)}", kinds[kind])
 
     return {
         "name": stack,
@@ -49,16 +59,17 @@ def _grid(stack: str, cells: dict[tuple[str, str], int], names: Sequence[str]) -
 
 def layer_rules(names: Sequence[str]) -> list[str]:
     """For each layer, the text that selects it alone."""
-    return [_selector(name, re.escape(name), [name], names) for name in names]
+    select = _Selector(names)
+    return [select(name, re.escape(name), [name]) for name in names]
 
 
 def layer_map(names: Sequence[str]) -> dict[str, Any]:
     """A grid for each stack of numbered blocks, and the layers outside them. A layer is its place in `names`."""
     stacks: dict[str, dict[tuple[str, str], int]] = {}
-    others = []
+    others, select = [], _Selector(names)
     for index, name in enumerate(names):
         if match := _IN_BLOCK.fullmatch(name):
             stacks.setdefault(match[1], {})[match[2], match[3]] = index
         else:
             others.append(index)
-    return {"grids": [_grid(stack, cells, names) for stack, cells in stacks.items()], "others": others}
+    return {"grids": [_grid(stack, cells, names, select) for stack, cells in stacks.items()], "others": others}

@@ -1,12 +1,11 @@
 """The command `quant-core`."""
 
 import argparse
-import itertools
 import math
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -25,14 +24,9 @@ from .registry import QUANT_METHODS, describe_quant_method
 from .sources.folders import files_of
 from .sources.safetensors import read_only
 from .tensor import is_packed, true_bytes, unwrap
-from .terminal import ProgressBar, printable
+from .terminal import printable, progress_bar
 
 _ENDINGS = (".safetensors", ".sft")
-
-
-def _progress(total: int) -> Callable[[], None]:
-    done, bar = itertools.count(1), ProgressBar()
-    return lambda: bar(next(done) / total)
 
 
 def _methods(options: argparse.Namespace) -> None:
@@ -88,7 +82,8 @@ def _quantize(options: argparse.Namespace) -> None:
         raise QuantError(f"{options.output} is one of the inputs. Choose another name.")
     calibration = load_calibration(options.calibration) if options.calibration else None
     opened = _open_for(options, [options.output], fast=True)  # As Load and Quantize does.
-    report = quantize_file(opened, options.output, recipe, device, options.force, ProgressBar(), calibration)
+    with progress_bar() as advance:
+        report = quantize_file(opened, options.output, recipe, device, options.force, advance, calibration)
     print(printable(str(report) if options.layers else str(report).partition("\n\n")[0]))
     print(f"Wrote {options.output} ({format_size(options.output.stat().st_size)}).")
 
@@ -96,7 +91,8 @@ def _quantize(options: argparse.Namespace) -> None:
 def _dequantize(options: argparse.Namespace) -> None:
     opened = _open_for(options, [options.output])
     dtype = getattr(torch, options.dtype)
-    convert.dequantize(opened, options.output, dtype, options.force, _progress(len(opened.tensors)))
+    with progress_bar() as advance:
+        convert.dequantize(opened, options.output, dtype, options.force, advance)
     print(f"Wrote {options.output} ({format_size(options.output.stat().st_size)}).")
 
 
@@ -105,7 +101,8 @@ def _convert(options: argparse.Namespace) -> None:
     as_folder = options.dialect == "compressed-tensors" and path.suffix.lower() not in _ENDINGS
     outputs = [path / "model.safetensors", path / "config.json"] if as_folder else [path]
     opened = _open_for(options, outputs)
-    convert.convert(opened, outputs[0], options.dialect, options.force, _progress(len(opened.tensors)))
+    with progress_bar() as advance:
+        convert.convert(opened, outputs[0], options.dialect, options.force, advance)
     if as_folder:
         outputs[1].write_text(convert.config_of(outputs[0]), encoding="utf-8")
     print(f"Wrote {path} ({format_size(outputs[0].stat().st_size)}), with {len(opened.dialects)} quantized layers.")

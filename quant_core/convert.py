@@ -1,6 +1,7 @@
 """File to file, one tensor at a time."""
 
 import functools
+import itertools
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -22,7 +23,8 @@ from .packed import Packed
 from .sources import open_source
 from .tensor import is_packed, to_float, unwrap, wrap
 
-Progress = Callable[[], None]
+Progress = Callable[[float], object]
+"""Is told what share of the work is done."""
 
 
 def _for_comfyui(weight: Packed) -> Packed | None:
@@ -48,8 +50,10 @@ def dequantize(opened: Opened, path: Path, dtype: torch.dtype, overwrite: bool, 
     weights = {key: packed_if_fp8(value) for key, value in opened.tensors.items()}
     forms = {k: torch.empty(w.shape, dtype=dtype, device="meta") if is_packed(w) else w for k, w in weights.items()}
 
+    count = itertools.count(1)
+
     def final(key: str, form: Tensor) -> Tensor:
-        advance()
+        advance(next(count) / len(forms))
         return to_float(weights[key], dtype) if is_packed(weights[key]) else form
 
     files.write_file(path, forms, opened.metadata, final, overwrite=overwrite)
@@ -89,8 +93,10 @@ def convert(opened: Opened, path: Path, dialect: str, overwrite: bool, advance: 
     if not opened.dialects:
         raise QuantError(f"{opened.name} has no quantized layer to convert. Quantize it first.")
 
+    count = itertools.count(1)
+
     def final(key: str, form: Tensor) -> Tensor:
-        advance()
+        advance(next(count) / len(forms))
         moved = _moved(target, opened.tensors[key]) if key in opened.dialects else None
         return form if moved is None else wrap(moved)
 

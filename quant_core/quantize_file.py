@@ -66,7 +66,7 @@ def quantize_file(
     recipe: Recipe,
     device: torch.device = CPU,
     overwrite: bool = False,
-    advance: Callable[[float], None] = lambda share: None,
+    advance: Callable[[float], object] = lambda share: None,
     calibration: Calibration | None = None,
 ) -> Report:
     """`advance` is told what share of the work is done."""

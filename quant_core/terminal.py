@@ -1,9 +1,12 @@
 """Text and a progress bar for the command line."""
 
-import sys
-import time
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
-_WIDTH = 30
+from tqdm import tqdm
+
+_STEPS = 1000
 
 
 def printable(text: str) -> str:
@@ -11,18 +14,10 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
-class ProgressBar:
-    """One line that is drawn again on a terminal; in a log, a new line at each tenth."""
-
-    def __init__(self) -> None:
-        self._start, self._shown = time.monotonic(), 0
-
-    def __call__(self, share: float) -> None:
-        live = sys.stderr.isatty()
-        step = int(share * (100 if live else 10))
-        if step == self._shown:
-            return
-        self._shown = step
-        minutes, seconds = divmod(round((time.monotonic() - self._start) * (1 - share) / share), 60)
-        line = f"[{'#' * int(share * _WIDTH):<{_WIDTH}}] {share:4.0%}  {minutes}:{seconds:02} left"
-        print(f"\r{line} " if live else line, end="" if live and share < 1 else "\n", file=sys.stderr, flush=True)
+@contextmanager
+def progress_bar() -> Iterator[Callable[[float], object]]:
+    """Yields a function that takes the share of the work that is done. The bar appears at its first call."""
+    form = "{percentage:3.0f}%|{bar}| {remaining} left"
+    with ExitStack() as stack:
+        bar = functools.cache(lambda: stack.enter_context(tqdm(total=_STEPS, bar_format=form, mininterval=1)))
+        yield lambda share: bar().update(round(share * _STEPS) - bar().n)

@@ -26,14 +26,20 @@ def _sentence(component: Component) -> str:
     return f"This file needs the {component.own_loader} node of the Quant Core pack"
 
 
-def at_layer(layer: str, component: Component) -> Guard:
-    """For a file whose model ComfyUI recognises. The layer must have the key `weight`."""
-    return Guard({HEADER: json.dumps({"format_version": "1.0", "layers": {layer: {"format": _sentence(component)}}})})
+def at_layers(component: Component, *layers: str) -> Guard:
+    """For a file whose model ComfyUI recognises. A layer must have the key `weight`."""
+    markers = {layer: {"format": _sentence(component)} for layer in layers}
+    return Guard({HEADER: json.dumps({"format_version": "1.0", "layers": markers})})
 
 
-def by_decoy(component: Component) -> Guard:
-    """For a model that ComfyUI would not recognise. It takes `model.` for a prefix, so it sees only the decoy."""
-    return Guard(at_layer(_DECOY, component).metadata, {f"model.{_DECOY}.weight": torch.empty(0)})
+def by_decoy(component: Component, prefix: str, layer: str | None) -> Guard:
+    """For a model that ComfyUI would not recognise.
+
+    In a file with no prefix it takes `model.` for one, and so sees only the decoy. Behind a prefix it sees the model
+    too, and may take it for its own family after all; then `layer` stops it.
+    """
+    layers = [prefix + _DECOY, *filter(None, [layer])] if prefix else [_DECOY]
+    return Guard(at_layers(component, *layers).metadata, {f"{prefix or 'model.'}{_DECOY}.weight": torch.empty(0)})
 
 
 def by_broken_header(component: Component) -> Guard:

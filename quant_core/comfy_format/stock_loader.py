@@ -46,10 +46,11 @@ class StockLoader:
 
     def guard(self, layer: str | None) -> guard.Guard:
         """For a file that it does not open. `layer` is a Linear that has the key `weight` there, if any has."""
-        hides_decoy = bool(self.prefix)
-        if layer is not None and self.reads_markers() and (hides_decoy or self.recognises() is not False):
-            return guard.at_layer(layer, self.component)
-        return (guard.by_decoy if self.component is DIFFUSION_MODEL else guard.by_broken_header)(self.component)
+        if layer is not None and self.reads_markers() and self.recognises() is not False:
+            return guard.at_layers(self.component, layer)
+        if self.component is DIFFUSION_MODEL:
+            return guard.by_decoy(self.component, self.prefix, layer)
+        return guard.by_broken_header(self.component)
 
     def sentence(self, subject: str = "The saved file") -> str:
         own, stock = self.component.own_loader, self.component.stock_loader

@@ -31,6 +31,8 @@ class Checkpoint:
     metadata: Mapping[str, str]
     config: Mapping[str, Any] = field(default_factory=dict)
     """The checkpoint's `quantization_config`."""
+    indexes: dict[str, Any] = field(default_factory=dict)
+    """What a dialect works out once for all of its layers, under its name."""
 
     def layers_with(self, name: str) -> list[str]:
         """The prefix, with its final dot, of each layer that has a tensor of this name."""
@@ -94,6 +96,11 @@ def dialect_for(layout: str) -> Dialect:
 def parents(key: str) -> list[str]:
     """What stands before each of the key's dots."""
     return [key[:index] for index, letter in enumerate(key) if letter == "."]
+
+
+def endings(key: str) -> list[str]:
+    """The key itself, and what stands after each of its dots."""
+    return [key, *(key[len(parent) + 1 :] for parent in parents(key))]
 
 
 def json_tensor(value: Mapping[str, Any], width: int = 0) -> Tensor:

@@ -6,17 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..comfy_format.prefixes import tails
+from .base import endings
 
 HEADER = "quantization_config"
 """The key in config.json. A single file carries the same JSON in its header under this name."""
 SCHEME = "weight_scheme"
-
-
-def _names(target: str, layer: str) -> bool:
-    """The keys may have gained a prefix."""
-    if not target.startswith("re:"):
-        return layer == target or layer.endswith("." + target)
-    return any(re.match(target.removeprefix("re:"), name) for name in tails(layer))
 
 
 def _with_whole_numbers(group: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,22 +24,37 @@ def _with_whole_numbers(group: Mapping[str, Any]) -> dict[str, Any]:
     return {**group, "weights": weights}
 
 
-def schemes_for(config: Mapping[str, Any], layer: str) -> list[dict[str, Any]]:
-    """The config groups that may describe the layer: the one that names it, or else those that target a class."""
-    if config.get("quant_method") == "fp8" and config.get("weight_block_size"):  # As transformers writes block fp8.
-        return [{"weights": {"type": "float", "strategy": "block", "block_structure": config["weight_block_size"]}}]
-    if config.get("quant_method") != "compressed-tensors":
-        return []
-    if config.get("transform_config"):
-        raise ValueError("its config asks for transforms, which this release does not apply")
-    groups = [_with_whole_numbers(group) for group in config["config_groups"].values() if group.get("weights")]
-    # As in the library: the last group with a target owns it, and names come before patterns, in alphabetical order.
-    owners = {target: group for group in groups for target in group["targets"]}
-    if named := [target for target in owners if _names(target, layer)]:
-        return [owners[min(named, key=lambda target: (target != layer, target.startswith("re:"), target))]]
-    by_class = [group for target, group in owners.items() if re.fullmatch("[A-Z][A-Za-z0-9]*", target)]
-    # If no target fits, the keys were renamed; what every group agrees on still holds.
-    return by_class or (groups if len(groups) == 1 else [])
+class Schemes:
+    """A config's groups, by their targets."""
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        groups = []
+        if config.get("quant_method") == "fp8" and config.get("weight_block_size"):  # As transformers writes block fp8.
+            groups = [
+                {
+                    "weights": {"type": "float", "strategy": "block", "block_structure": config["weight_block_size"]},
+                    "targets": [],
+                }
+            ]
+        elif config.get("quant_method") == "compressed-tensors":
+            if config.get("transform_config"):
+                raise ValueError("its config asks for transforms, which this release does not apply")
+            groups = [_with_whole_numbers(group) for group in config["config_groups"].values() if group.get("weights")]
+        # As in the library: the last group with a target owns it, and names come before patterns, each sorted.
+        self._owners = {target: group for group in groups for target in group["targets"]}
+        self._patterns = sorted(target for target in self._owners if target.startswith("re:"))
+        by_class = [group for target, group in self._owners.items() if re.fullmatch("[A-Z][A-Za-z0-9]*", target)]
+        # If no target fits, the keys were renamed; what every group agrees on still holds.
+        self._others = by_class or (groups if len(groups) == 1 else [])
+
+    def of(self, layer: str) -> list[dict[str, Any]]:
+        """The groups that may describe the layer: the one that names it, or else those that target a class."""
+        names = (
+            name for name in (layer, *sorted(endings(layer))) if name in self._owners
+        )  # Keys may have gained a prefix.
+        patterns = (p for p in self._patterns if any(re.match(p.removeprefix("re:"), name) for name in tails(layer)))
+        target = next(names, None) or next(patterns, None)
+        return [self._owners[target]] if target else self._others
 
 
 def gather(keys: list[str], entries: Mapping[str, str]) -> dict[str, str]:

@@ -21,10 +21,12 @@ from ..limits import check_shape
 from ..packed import Packed, shape_of
 from ..solvers import given_scales
 from .base import UNSTATED_DTYPE, Checkpoint, Dialect, Stored, register_dialect
-from .compressed_config import SCHEME, gather, schemes_for
+from .compressed_config import SCHEME, Schemes, gather
 
 _NO_CONFIG = "no config.json or marker says what its tensors mean, and they could be read in more than one way"
 _STATIC_INPUT = ("input_scale", "input_zero_point")
+_WEIGHT_PARTS = ("", "_packed", "_scale", "_global_scale", "_shape", "_zero_point", "_g_idx")
+_NAMES = (*(f"weight{part}" for part in _WEIGHT_PARTS), "input_global_scale", *_STATIC_INPUT)
 
 
 def _find(checkpoint: Checkpoint) -> list[str]:
@@ -184,10 +186,12 @@ def _read_as(checkpoint: Checkpoint, prefix: str, scheme: Mapping[str, Any]) -> 
 def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
     if prefix + "weight_scale_2" in checkpoint.tensors:
         raise ValueError("it is NVFP4 from NVIDIA Model Optimizer, or ComfyUI's without its marker, and the two differ")
-    *others, last = schemes_for(checkpoint.config, prefix.rstrip(".")) or [{}]
+    if COMPRESSED_TENSORS.name not in checkpoint.indexes:
+        checkpoint.indexes[COMPRESSED_TENSORS.name] = Schemes(checkpoint.config)
+    *others, last = checkpoint.indexes[COMPRESSED_TENSORS.name].of(prefix.rstrip(".")) or [{}]
     # Groups may target classes, which a file does not record. The one that the tensors fit is the layer's.
     for scheme in others:
-        before = {key: value for key, value in checkpoint.tensors.items() if key.startswith(prefix)}
+        before = {key: checkpoint.tensors[key] for name in _NAMES if (key := prefix + name) in checkpoint.tensors}
         try:
             return _read_as(checkpoint, prefix, scheme)
         except ValueError:

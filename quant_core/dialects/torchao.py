@@ -11,7 +11,7 @@ from torch import Tensor
 from ..layouts.moves import to_compressed_tensors
 from ..layouts.torchao import DECODERS, TORCHAO, from_parts, to_parts
 from ..packed import Packed, shape_of
-from .base import UNSTATED_DTYPE, Checkpoint, Dialect, Stored, float_dtype, register_dialect
+from .base import UNSTATED_DTYPE, Checkpoint, Dialect, Stored, endings, float_dtype, register_dialect
 
 INDEX = "tensor_names"
 _CODES = "_weight_qdata"
@@ -34,14 +34,19 @@ def _check_blocks(
             raise ValueError(f"its {name} of shape {tuple(sides)} does not fit blocks of {stated}")
 
 
+def _entries_for(checkpoint: Checkpoint, key: str) -> list[str]:
+    """The keys may have gained or lost a prefix since the header was written."""
+    if key in checkpoint.metadata:
+        return [key]
+    if not (by_ending := checkpoint.indexes.setdefault("torchao", {})):
+        for name in checkpoint.metadata:
+            for ending in endings(name):
+                by_ending.setdefault(ending, []).append(name)
+    return [*by_ending.get(key, ()), *(name for name in endings(key) if name in checkpoint.metadata)]
+
+
 def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
-    # The keys may have gained or lost a prefix since the header was written.
-    key = prefix + "weight"
-    names = (
-        [key]
-        if key in checkpoint.metadata
-        else [name for name in checkpoint.metadata if f".{name}".endswith(f".{key}") or key.endswith(f".{name}")]
-    )
+    names = _entries_for(checkpoint, prefix + "weight")
     if len(names) != 1:
         raise ValueError("the header does not describe it, so the file's metadata has been lost")
     description = json.loads(checkpoint.metadata[names[0]])

@@ -1,12 +1,14 @@
 """Layer names as people type them."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from ..comfy_format.prefixes import CHECKPOINT, PATCHER
 from ..errors import QuantError, nearest
 
+_FEW = 16
 _QUOTES = "\"'`\u2018\u2019\u201c\u201d"
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b"))
 
@@ -20,6 +22,12 @@ class Pattern:
 
     def matches(self, name: str) -> bool:
         return bool(self.regex.fullmatch(name) or (self.prefix and self.regex.fullmatch(self.prefix + name)))
+
+
+def dotted_runs(name: str) -> set[str]:
+    """Every run of whole components: all the texts without a wildcard that could select the layer."""
+    parts = name.split(".")
+    return {".".join(parts[start:end]) for end in range(len(parts) + 1) for start in range(end)}
 
 
 def _regular(line: str) -> Pattern:
@@ -72,15 +80,33 @@ class Names:
     def __str__(self) -> str:
         return ", ".join(pattern.text for pattern in self.patterns)
 
+    @cached_property
+    def _by_text(self) -> dict[str | None, list[Pattern]]:
+        """So that a list of all of a model's names takes no search. None holds wildcards and regular expressions."""
+        index: dict[str | None, list[Pattern]] = {}
+        for pattern in self.patterns:
+            is_plain = "*" not in pattern.text and not pattern.text.startswith("re:")
+            index.setdefault(pattern.text if is_plain else None, []).append(pattern)
+        return index
+
+    def _matching(self, name: str) -> Iterator[Pattern]:
+        tried: Iterable[Pattern] = self.patterns
+        if len(self.patterns) > _FEW:
+            tried = (
+                p for text in (None, *dotted_runs(self.patterns[0].prefix + name)) for p in self._by_text.get(text, ())
+            )
+        return (pattern for pattern in tried if pattern.matches(name))
+
     def matches(self, name: str) -> bool:
-        return any(pattern.matches(name) for pattern in self.patterns)
+        return any(self._matching(name))
 
     def unmatched(self, names: Sequence[str]) -> list[str]:
         """A sentence, with the nearest names, for each pattern that matches none of `names`."""
+        matched = {pattern.text for name in names for pattern in self._matching(name)}
         return [
             f"'{pattern.text}' matches no layer. The nearest names are: {', '.join(_suggest(pattern.text, names))}."
             for pattern in self.patterns
-            if not any(map(pattern.matches, names))
+            if pattern.text not in matched
         ]
 
 

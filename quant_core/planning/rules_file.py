@@ -1,6 +1,6 @@
 """Rules as text, one to a line: `METHOD [OPTION=VALUE ...]: TARGETS [except NAMES]`."""
 
-import codecs
+import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,6 +14,8 @@ from .plan import KEEP, Rule
 _LARGEST = 16 << 20
 _TYPED = str.maketrans({"\ufeff": None, "\u200b": None, "\x1a": None, "\0": None, "\uff1a": ":"})
 """Windows PowerShell's `>>` appends UTF-16 to a file of any encoding, which leaves a zero byte after each letter."""
+_TYPED |= {0xDC00 + byte: bytes([byte]).decode("cp1252", "replace") for byte in range(128, 256)}
+"""A byte that is not UTF-8 arrives as a surrogate, and is a letter or a quote of Windows' own code page."""
 _QUOTES = "\"'`\u2018\u2019\u201c\u201d"
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
@@ -64,24 +66,14 @@ def parse_rules(text: str) -> list[Rule]:
     return rules
 
 
-def _decoded(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return data.decode("utf-32", "replace")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
-    if b"\0" in data[:2]:
-        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le", "replace")
-    try:
-        return data.decode("utf-8")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")
-
-
 def read_rules(path: Path) -> list[Rule]:
     try:
         if path.stat().st_size > _LARGEST:
             raise QuantError("it is too large to be a text file of rules. Choose another file.")
-        return parse_rules(_decoded(path.read_bytes()))
+        data = path.read_bytes()
+        return parse_rules(data.decode(json.detect_encoding(data), "surrogateescape"))
+    except UnicodeDecodeError as error:
+        raise QuantError(f"{path.name} is not whole {error.encoding} text. Save it again as UTF-8.") from error
     except OSError as error:
         raise QuantError(f"The rules file {path} cannot be read: {error.strerror}. Check its name.") from error
     except QuantError as error:

@@ -1,11 +1,14 @@
 """What every container gives."""
 
 import json
+import mmap
 import unicodedata
+import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..limits import HEADER_BYTES
@@ -33,6 +36,16 @@ def located(folder: Path, *parts: str) -> Path:
     if path.exists() or not path.parent.is_dir():
         return path
     return next((file for file in sorted(path.parent.iterdir()) if folded(file.name) == folded(path.name)), path)
+
+
+def mapped(data: mmap.mmap, offset: int, size: int, dtype: torch.dtype = torch.uint8) -> Tensor:
+    """A flat tensor over `size` bytes of a mapped file. It is a copy only if they are not aligned for the dtype."""
+    if not size:
+        return torch.empty(0, dtype=dtype, device="cpu")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given buffer is not writable")
+        raw = torch.frombuffer(data, dtype=torch.uint8, count=size, offset=offset)
+    return (raw.clone() if offset % dtype.itemsize else raw).view(dtype)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -1,13 +1,12 @@
-"""GGUF files, parsed by the `gguf` package."""
+"""GGUF files. The `gguf` package's reader checks no count or size, and needs a gigabyte for a large tokenizer."""
 
 import math
 import mmap
 import struct
-import warnings
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,130 +15,128 @@ from ..dialects.gguf_blocks import block_tensors, from_blocks
 from ..layouts import decode
 from ..libraries import require
 from . import llama_cpp
-from .base import Source
+from .base import Source, mapped
 
-_SCALAR_SIZES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
+_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
+_PLAIN = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_PLAIN |= {"I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64}
 _SHAPE_PREFIX = "comfy.gguf.orig_shape."
 
 
-class _Walk:
-    """Steps through a header, checking every count and size. The `gguf` package believes them all."""
+@dataclass(frozen=True)
+class _Entry:
+    shape: tuple[int, ...]
+    type: int
+    offset: int
+
+
+class _Header:
+    """Checks every count and size before it reads what they describe."""
 
     def __init__(self, data: mmap.mmap) -> None:
-        self.data, self.offset, self.values = data, 4, 0
-
-    def skip(self, size: int) -> None:
-        self.offset += size
-        if self.offset > len(self.data):
-            raise ValueError("it is cut off, or its header is damaged")
-        if self.offset > limits.HEADER_BYTES:
-            raise ValueError(f"its header is past the limit of {limits.HEADER_BYTES} bytes")
-
-    def number(self, form: str) -> int:
-        start = self.offset
-        self.skip(struct.calcsize(form))
-        return struct.unpack_from("<" + form, self.data, start)[0]
-
-    def value(self, kind: int, count: int = 1, nested: bool = False) -> None:
-        self.values += count
-        if self.values > limits.METADATA_VALUES:
-            raise ValueError(f"its metadata is past the limit of {limits.METADATA_VALUES} values")
-        if kind in _SCALAR_SIZES:
-            self.skip(_SCALAR_SIZES[kind] * count)
-        elif kind == _STRING:
-            for _ in range(count):
-                self.skip(self.number("Q"))
-        elif kind == _ARRAY and not nested:
-            self.value(self.number("I"), self.number("Q"), nested=True)
-        else:
-            raise ValueError("its header is damaged")
-
-    def header(self) -> None:
-        if self.number("I") not in (2, 3):
+        self._data, self.end, self._count = data, 4, 0
+        if self._number("I") not in (2, 3):
             raise ValueError("it is not a little-endian GGUF file of version 2 or 3")
-        tensors, entries = self.number("Q"), self.number("Q")
-        limits.check_count(max(tensors, entries))
-        for _ in range(entries):
-            self.value(_STRING)
-            self.value(self.number("I"))
-        for _ in range(tensors):
-            self.value(_STRING)
-            dimensions = min(self.number("I"), limits.DIMENSIONS + 1)
-            limits.check_shape("a tensor", [self.number("Q") for _ in range(dimensions)])
-            self.skip(4)
-            if self.number("Q") > len(self.data):
-                raise ValueError("it is cut off")
+        tensors, fields = self._number("Q"), self._number("Q")
+        limits.check_count(max(tensors, fields))
+        self.fields = {self._text(): self._values(self._number("I"), 1)[0] for _ in range(fields)}
+        self.entries = {self._text(): self._entry() for _ in range(tensors)}
+        if (len(self.fields), len(self.entries)) != (fields, tensors):
+            raise ValueError("its header is damaged (a name occurs twice)")
+
+    def _take(self, size: int) -> bytes:
+        self.end += size
+        if self.end > len(self._data):
+            raise ValueError("it is cut off, or its header is damaged")
+        if self.end > limits.HEADER_BYTES:
+            raise ValueError(f"its header is past the limit of {limits.HEADER_BYTES} bytes")
+        return self._data[self.end - size : self.end]
+
+    def _number(self, form: str) -> int:
+        return int.from_bytes(self._take(struct.calcsize(form)), "little")
+
+    def _text(self) -> str:
+        return self._take(self._number("Q")).decode("utf-8", "replace")
+
+    def _values(self, kind: int, count: int, nested: bool = False) -> list[Any]:
+        self._count += count
+        if self._count > limits.METADATA_VALUES:
+            raise ValueError(f"its metadata is past the limit of {limits.METADATA_VALUES} values")
+        if kind in _SCALARS:
+            form = f"<{count}{_SCALARS[kind]}"
+            return list(struct.unpack(form, self._take(struct.calcsize(form))))
+        if kind == _STRING:
+            return [self._text() for _ in range(count)]
+        if kind == _ARRAY and not nested:
+            return [self._values(self._number("I"), self._number("Q"), nested=True)]
+        raise ValueError("its header is damaged")
+
+    def _entry(self) -> _Entry:
+        sides = [self._number("Q") for _ in range(min(self._number("I"), limits.DIMENSIONS + 1))]
+        limits.check_shape("a tensor", sides)
+        return _Entry(tuple(reversed(sides)), self._number("I"), self._number("Q"))
 
 
-def _tensors(
-    name: str, entry: Any, shape: tuple[int, ...], headers_only: bool, fixes: llama_cpp.Fixes
-) -> dict[str, Tensor]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        kind, data = entry.tensor_type.name, torch.from_numpy(entry.data)
-    limits.check_shape(name, shape)
-    if math.prod(shape) != entry.n_elements:
-        raise ValueError(f"the original shape {shape} of {name} does not fit its {entry.n_elements} values")
-    data = data.to("meta") if headers_only else data
-    if kind == "BF16" or data.dtype != torch.uint8:
-        return {name: fixes.values(name, (data.view(torch.bfloat16) if kind == "BF16" else data).reshape(shape))}
+def _stored(file: mmap.mmap, start: int, entry: _Entry, headers_only: bool) -> tuple[str, Tensor]:
+    """The name of the tensor's type, and its values or, with a row for each of its rows, its bytes."""
+    gguf = require("gguf")
+    kind = gguf.GGMLQuantizationType(entry.type)
+    (values, size), (*rows, columns) = gguf.GGML_QUANT_SIZES[kind], entry.shape or (1,)
+    if columns % values:
+        raise ValueError(f"its header is damaged (rows of {columns} values are not whole blocks of {kind.name})")
+    start, count, dtype = (
+        start + entry.offset,
+        math.prod(rows) * (columns // values * size),
+        _PLAIN.get(kind.name, torch.uint8),
+    )
+    if count and start + count > len(file):
+        raise ValueError("it is cut off")
+    flat = (
+        torch.empty(count // dtype.itemsize, dtype=dtype, device="meta")
+        if headers_only
+        else mapped(file, start, count, dtype)
+    )
+    return kind.name, flat if kind.name in _PLAIN else flat.view(*rows, columns // values * size)
+
+
+def _tensors(name: str, kind: str, data: Tensor, shape: tuple[int, ...], fixes: llama_cpp.Fixes) -> dict[str, Tensor]:
+    if kind in _PLAIN:
+        return {name: fixes.values(name, data.view(shape))}
     if len(shape) == 2 and name.endswith(".weight"):
         stored = block_tensors(fixes.values(name, data), kind, (shape[0], shape[1]))
         return {name.removesuffix("weight") + key: value for key, value in stored.items()}
     try:  # Only a matrix can stay packed.
-        return {name: decode(from_blocks(data, kind, (1, entry.n_elements))).view(shape)}
+        return {name: decode(from_blocks(data, kind, (1, math.prod(shape)))).view(shape)}
     except ValueError as error:
         raise ValueError(f"{name} cannot be decoded: {error}") from error
 
 
-def _open(path: Path, writable: bool) -> Any:
-    gguf = require("gguf")
-
-    class Reader(gguf.GGUFReader):  # type: ignore[name-defined]
-        def _get_field_parts(self, start: int, kind: int) -> Any:
-            """The package makes a memmap for each item of an array, which for a tokenizer takes most of a gigabyte."""
-            if kind != _ARRAY:
-                return super()._get_field_parts(start, kind)
-            data, offset, parts = np.asarray(self.data), start + 12, []
-            item, count = struct.unpack_from("<IQ", data.data, start)
-            if item == _STRING:
-                for _ in range(count):
-                    size = struct.unpack_from("<Q", data.data, offset)[0]
-                    parts.append(data[offset + 8 : offset + 8 + size])
-                    offset += 8 + size
-            else:
-                parts.append(self._get(offset, self.gguf_scalar_to_np[item], count))
-                offset += parts[0].nbytes
-            return offset - start, parts, range(len(parts)), [gguf.GGUFValueType(kind), gguf.GGUFValueType(item)]
-
-    # torch has no read-only tensors, but memory is reserved for all of a mapping that is copied on write.
-    return Reader(path, "c" if writable else "r")
-
-
 def read_gguf(path: Path, headers_only: bool, writable: bool = True) -> Source:
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        _Walk(data).header()
-    require("gguf")
-    try:
-        reader = _open(path, writable)
-        fields = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("tokenizer.")}
-    except (ValueError, KeyError, IndexError, OverflowError) as error:
-        cause = "it is cut off" if "reshape" in str(error) or "multiple" in str(error) else "its header is damaged"
-        raise ValueError(f"{cause} ({error})") from error
+    with path.open("rb") as handle:
+        # torch has no read-only tensors, but memory is reserved for all of a mapping that is copied on write.
+        mapping = mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_COPY if writable else mmap.ACCESS_READ)
+    header = _Header(mapping)
+    fields, alignment = header.fields, header.fields.get("general.alignment", 32)
+    if type(alignment) is not int or alignment < 1 or alignment & alignment - 1:
+        raise ValueError("its header is damaged (the alignment is not a power of two)")
     if fields.get("split.count", 1) not in (0, 1):
         raise ValueError("it is one part of a split GGUF file, which llama-gguf-split can merge")
-    limits.check_total(sum(int(entry.n_bytes) for entry in reader.tensors), path.stat().st_size)
-    fixes = llama_cpp.Fixes(fields)
-    tensors: dict[str, Tensor] = {}
-    for entry in reader.tensors:
-        stated = fields.get(_SHAPE_PREFIX + entry.name) or reversed(entry.shape.tolist())
-        name = fixes.name(entry.name)
-        if name is not None:
-            tensors |= _tensors(name, entry, fixes.shape(name, tuple(map(int, stated))), headers_only, fixes)
+    start = header.end + -header.end % alignment
+    stored = {name: _stored(mapping, start, entry, headers_only) for name, entry in header.entries.items()}
+    limits.check_total(sum(data.nbytes for _, data in stored.values()), len(mapping))
+    fixes, tensors = llama_cpp.Fixes(fields), dict[str, Tensor]()
+    for key, entry in header.entries.items():
+        if (name := fixes.name(key)) is None:
+            continue
+        shape = fixes.shape(name, tuple(map(int, fields.get(_SHAPE_PREFIX + key) or entry.shape)))
+        limits.check_shape(name, shape)
+        if math.prod(shape) != math.prod(entry.shape):
+            raise ValueError(f"the original shape {shape} of {name} does not fit its {math.prod(entry.shape)} values")
+        tensors |= _tensors(name, *stored[key], shape, fixes)
     if not headers_only:
-        tensors |= fixes.tokenizer(lambda key: reader.fields[key].contents() if key in reader.fields else None)
-    own = (_SHAPE_PREFIX, "general.", "GGUF.")
+        tensors |= fixes.tokenizer(fields.get)
+    own = (_SHAPE_PREFIX, "general.", "tokenizer.")
     return Source(
         fixes.finish(tensors),
         {key: text for key, text in fields.items() if isinstance(text, str) and not key.startswith(own)},

@@ -3,7 +3,6 @@
 import json
 import mmap
 import re
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import limits
-from .base import Source
+from .base import Source, mapped
 
 Reader = Callable[[Path], dict[str, Tensor]]
 DTYPES = {
@@ -45,18 +44,14 @@ def _map(path: Path, access: int, wanted: Callable[[str], Any] = lambda key: Tru
         data = mmap.mmap(file.fileno(), 0, access=access)
     start = 8 + int.from_bytes(data[:8], "little")
     tensors = {}
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given buffer is not writable")
-        for key, entry in sorted(json.loads(data[8:start]).items()):
-            if key == "__metadata__":
-                continue
-            (first, last), dtype = entry["data_offsets"], DTYPES[entry["dtype"]]
-            if first == last or not wanted(key):
-                tensors[key] = torch.empty(entry["shape"], dtype=dtype, device="cpu" if wanted(key) else "meta")
-                continue
-            raw = torch.frombuffer(data, dtype=torch.uint8, count=last - first, offset=start + first)
-            raw = raw.clone() if (start + first) % dtype.itemsize else raw
-            tensors[key] = raw.view(dtype).view(entry["shape"])
+    for key, entry in sorted(json.loads(data[8:start]).items()):
+        if key == "__metadata__":
+            continue
+        (first, last), dtype = entry["data_offsets"], DTYPES[entry["dtype"]]
+        if wanted(key):
+            tensors[key] = mapped(data, start + first, last - first, dtype).view(entry["shape"])
+        else:
+            tensors[key] = torch.empty(entry["shape"], dtype=dtype, device="meta")
     return tensors
 
 

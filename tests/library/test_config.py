@@ -171,3 +171,17 @@ def test_a_backend_from_outside(capsys, registry):
     assert model.blocks[0].up.weight.unique().tolist() == [-0.0625, 0, 0.0625]
     quant_core.describe_quant_method("grid")
     assert "step = 0.01" in capsys.readouterr().out
+
+
+def test_the_report_is_logged_for_debugging(caplog):
+    with caplog.at_level("DEBUG", "quant_core"):
+        QuantizeConfig(NF4, target_modules=["up"]).quantize_model(Toy())
+    assert f"Layers: 2 {NF4}, 2 in float" in caplog.text and "Weight error: " in caplog.text
+
+
+def test_a_long_list_of_names_selects_as_a_short_one_does():
+    model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(40)))
+    names = [str(index) for index in range(0, 40, 2)]
+    assert packed(QuantizeConfig(INT8, target_modules=[*names, "re:39"]).quantize_model(model)) == [*names, "39"]
+    with pytest.raises(QuantError, match="'40' matches no layer"):
+        QuantizeConfig(INT8, target_modules=[*names, "40"]).quantize_model(model)

@@ -1,6 +1,7 @@
 """What every registered method must do."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ from torch import nn
 from toy import NEED_A_GPU, Toy, bits_of, error, quantized_layer
 
 from quant_core import QUANT_METHODS, QuantError, QuantizeConfig, estimate_size
+from quant_core.kernels import choice, describe_kernel
+from quant_core.tensor import unwrap
 
 CASES = [pytest.param((name, "cpu"), id=name) for name in QUANT_METHODS if name not in NEED_A_GPU]
 CASES += [pytest.param((name, "cuda"), id=f"{name}-cuda", marks=pytest.mark.gpu) for name in QUANT_METHODS]
@@ -27,6 +30,37 @@ def method(request):
         pytest.skip(str(refusal))
     with torch.device(device):
         yield name
+    assert not choice.SET_ASIDE, "a kernel failed, and its fallback hid that"
+
+
+# The kernels that run on every CPU and card. The others depend on the hardware, and `describe_kernel` names them.
+EVERYWHERE = {
+    "bitsandbytes_nf4": "bitsandbytes 4-bit product",
+    "bitsandbytes_fp4": "bitsandbytes 4-bit product",
+    "bitsandbytes_int8": "bitsandbytes LLM.int8 product",
+    "torchao_int8_w8a16": "torchao weight-only product",
+    "torchao_fp8_w8a16": "torchao weight-only product",
+    "torchao_nvfp4_w4a16": "torchao weight-only product",
+    "torchao_int8_w8a8": "torchao integer product",
+    "torchao_8da4w": "torchao 8da4w emulation",
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_first_kernel_that_the_device_has_is_the_one_that_runs(method, dtype, monkeypatch):
+    layer, x, ran = quantized_layer(method, nn.Linear(256, 96).to(dtype)), torch.randn(20, 256).to(dtype), []
+    weight = unwrap(layer.weight)
+    kernels = choice.KERNELS.get(weight.layout, [])
+    possible = [k.name for k in kernels if k.applies(weight, x.device) and not k.lacks(x.device)] + [choice.DECODE.name]
+
+    def watched(kernel):
+        return replace(kernel, run=lambda x, *rest: ran.append((kernel.name, len(x))) or kernel.run(x, *rest))
+
+    monkeypatch.setitem(choice.KERNELS, weight.layout, list(map(watched, kernels)))
+    monkeypatch.setattr(choice, "DECODE", watched(choice.DECODE))
+    layer(x)
+    assert next(name for name, tokens in ran if tokens == len(x)) == EVERYWHERE.get(method, possible[0])
+    assert describe_kernel(weight, x.device, dtype).partition(" (")[0] == EVERYWHERE.get(method, possible[0])
 
 
 def stored(weight):
@@ -109,13 +143,15 @@ def test_it_compiles_as_one_graph(method):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
-def test_large_zero_and_empty_inputs_give_finite_output(method, dtype):
+def test_large_zero_and_empty_inputs_give_the_right_output(method, dtype):
     layer = nn.Linear(256, 96).to(dtype)
     layer.weight.data[3] = 0
     packed = quantized_layer(method, layer)
     x = (torch.randn(6, 256).sign() * 1e4).to(dtype)
     x[1], x[2] = 0, 1e4
-    assert packed(x).isfinite().all()
+    expected = nn.functional.linear(x.float(), packed.weight.dequantize().float(), layer.bias.float())
+    # A constant token is the worst case for a method that rounds it to 4 bits after a rotation.
+    assert error(packed(x), expected) < (0.25 if "a4" in method else 0.06)
     assert error(packed(x)[1], layer.bias) < 1e-2
     assert packed(x[:0].view(2, 0, 256)).shape == (2, 0, 96)
 

@@ -7,6 +7,7 @@ import json
 import os
 import random
 import shutil
+import statistics
 
 import pytest
 import torch
@@ -111,6 +112,8 @@ def damage(folder, target, rng):
 
 
 def use(path):
+    """How many weights were read and used."""
+    used = 0
     for options in ({"headers_only": True}, {}, {"fast": True}):
         try:
             tensors = open_checkpoint(path, **options).tensors
@@ -122,10 +125,19 @@ def use(path):
             for key, weight in unflatten(*flatten(weights)).items():
                 assert weight.dequantize().shape == weights[key].shape
                 assert linear(torch.ones(2, weight.shape[1]), weight).shape == (2, weight.shape[0])
+                used += 1
+    return used
 
 
 @pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
 def test_a_damaged_reference_is_refused_or_usable(folder, tmp_path):
+    assert use(folder) >= 4  # Two layers, with and without the move to a fast layout.
     for seed in range(ROUNDS):
         target = tmp_path / f"round {seed}"
         use(damage(folder, target, random.Random(f"{folder.name} {seed}")))
+
+
+def test_the_damage_leads_to_both_outcomes(tmp_path):
+    folders = FORMATS[::4]
+    targets = (damage(f, tmp_path / f"{f.name} {n}", random.Random(f"{f.name} {n}")) for f in folders for n in range(6))
+    assert 0.1 < statistics.fmean(use(target) > 0 for target in targets) < 0.9

@@ -1,3 +1,5 @@
+import dataclasses
+
 import comfy_kitchen as ck
 import pytest
 import torch
@@ -179,3 +181,53 @@ def test_packing_by_slabs_gives_the_same_bytes(method, monkeypatch):
     sliced = large_weight(method)
     assert (sliced.shape, sliced.settings) == (whole.shape, whole.settings)
     torch.testing.assert_close((sliced.codes, sliced.parts), (whole.codes, whole.parts), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("zero_rows", [300, 128])
+def test_zeros_do_not_vouch_for_a_broken_kernel(zero_rows, monkeypatch):
+    sources, x = [nn.Linear(256, 300, bias=False) for _ in range(2)], torch.randn(5, 256)
+    sources[0].weight.data[:zero_rows] = 0
+    layers = [quantized_layer("bitsandbytes_nf4", source) for source in sources]
+    [kernel] = choice.KERNELS["bitsandbytes_4bit"]
+    broken = dataclasses.replace(kernel, run=lambda *arguments: kernel.run(*arguments) * 0)
+    monkeypatch.setitem(choice.KERNELS, "bitsandbytes_4bit", [broken])
+    for layer in layers:
+        torch.testing.assert_close(layer(x), x @ layer.weight.dequantize().t())
+    assert choice.SET_ASIDE and not choice.PASSED
+
+
+@pytest.mark.parametrize("size", [1e-4, 100])
+def test_a_small_or_large_weight_gets_its_kernel_checked_in_float16(size):
+    source = nn.Linear(256, 96, dtype=torch.float16)
+    source.weight.data = (torch.randn(96, 256) * size / 2).half()
+    weight = unwrap(quantized_layer("torchao_int8_w8a8", source).weight)
+    assert describe_kernel(weight, CPU, torch.float16) == "torchao integer product" and choice.PASSED
+
+
+def blackwell_product(a, b, scale_a, scale_b, bias, output_dtype, **recipes):
+    """An imitation of the one torch call that a CPU lacks, from comfy-kitchen's own decoders."""
+
+    def decoded(codes, scales):
+        if not isinstance(scales, list):
+            return ck.dequantize_mxfp8(codes, scales, torch.float32)
+        codes = codes.view(torch.uint8)
+        return ck.dequantize_nvfp4(codes, scales[1], scales[0].view(-1, codes.shape[1] // 8), torch.float32)
+
+    return nn.functional.linear(decoded(a, scale_a), decoded(b.t(), scale_b), bias.float()).to(output_dtype)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("rows", "tokens"), [(96, 21), (160, 64)])
+@pytest.mark.parametrize(
+    ("method", "product", "tolerance"),
+    [("fouroversix_nvfp4", kitchen.nvfp4_product, 0.12), ("comfy_kitchen_mxfp8", kitchen.mxfp8_product, 0.04)],
+)
+def test_the_microscaled_products_when_called_directly(method, product, tolerance, rows, tokens, device, monkeypatch):
+    if device == "cpu":
+        monkeypatch.setattr(nn.functional, "scaled_mm", blackwell_product)
+    elif torch.cuda.get_device_capability() < (10, 0):
+        pytest.skip("needs compute capability 10.0")
+    layer = quantized_layer(method, nn.Linear(256, rows, device=device, dtype=torch.bfloat16))
+    x = torch.randn(tokens, 256, device=device, dtype=torch.bfloat16)
+    expected = nn.functional.linear(x, layer.weight.dequantize(), layer.bias)
+    assert 0.005 < error(product(x, unwrap(layer.weight), layer.bias), expected) < tolerance

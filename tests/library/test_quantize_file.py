@@ -167,3 +167,15 @@ def test_a_matrix_of_whole_numbers_is_copied(source):
     save_file(load_file(source) | {"blocks.0.route.weight": indices}, source.with_name("more.safetensors"))
     assert quantize(source.with_name("more.safetensors")) == 0
     assert torch.equal(load_file(source.with_name("out.safetensors"))["blocks.0.route.weight"], indices)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16"])
+def test_a_rules_file_with_a_word_processors_quotes(tmp_path, encoding):
+    (tmp_path / "rules").write_bytes("keep:\u00a0\u201cgr\u00f6\u00dfe.0\u201d, \u2018b\u2019".encode(encoding))
+    assert read_rules(tmp_path / "rules") == parse_rules("keep: gr\u00f6\u00dfe.0, b")
+
+
+def test_a_model_of_no_known_family_gets_no_promise(source, capsys):
+    assert quantize(source) == 0
+    summary = capsys.readouterr().out
+    assert "whether Load Diffusion Model opens it is not known" in summary and "without this pack" not in summary

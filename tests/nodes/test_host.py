@@ -105,7 +105,7 @@ def compiled(model):
 @pytest.mark.parametrize(("method", "kind"), [("comfy_kitchen_int8_w8a8", "lora"), ("bitsandbytes_nf4", "lokr")])
 def test_compiling_with_a_lora_takes_no_more_graphs_for_more_blocks(folder, method, kind):
     counts = []
-    for depth in (2, 1):
+    for depth in (5, 2):
         source = host.load_stock(families.write(families.flux(depth=depth), folder / f"diffusion_models/{depth}.sft"))
         eager = loras.apply(host.quantize(source, method), loras.make(source, kind, size=0.3))
         # The CPU's usual attention asks how much memory is free, so the number of its graphs would vary.
