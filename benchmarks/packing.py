@@ -13,8 +13,8 @@ from peers import GGUF_TYPES, RUNGS, kitchen_rounded, ours
 from timing import medians, print_table
 from torch import Tensor, nn
 
-from quant_core.adoption import adopt
-from quant_core.measure import weight_error
+from quant_core.dialects.adoption import adopt
+from quant_core.pipeline.measure import weight_error
 from quant_core.tensor import true_bytes
 
 

@@ -11,7 +11,8 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
-from quant_core import QUANT_METHODS, QuantError, QuantizeConfig, state
+from quant_core import QUANT_METHODS, QuantError, QuantizeConfig
+from quant_core.checkpoints import state
 from quant_core.dialects.comfyui import COMFYUI
 from quant_core.layers import QuantLinear
 from quant_core.layouts.gguf import GGUF

@@ -15,9 +15,9 @@ from peers import kitchen_rounded
 from torch import Tensor, nn
 
 import quant_core
-from quant_core.adoption import adopt
+from quant_core.dialects.adoption import adopt
+from quant_core.fitting.fit import exact_patterns
 from quant_core.planning import Names, Rule
-from quant_core.planning.fit import exact_patterns
 from quant_core.tensor import true_bytes
 
 INT8 = "comfy_kitchen_int8_w8a8"

@@ -4,7 +4,7 @@ import math
 
 from comfy_api.latest import io
 
-from quant_core.cache import Cache
+from quant_core.checkpoints.cache import Cache
 from quant_core.errors import QuantError
 
 from . import inputs

@@ -11,7 +11,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from quant_core.comparison import Comparison
-from quant_core.report import Report, Row, format_size
+from quant_core.pipeline.report import Report, Row, format_size
 
 from .layer_map import layer_map, layer_rules
 

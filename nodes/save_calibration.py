@@ -6,8 +6,9 @@ from typing import Any
 import folder_paths
 from comfy_api.latest import io
 
-from quant_core import paths, save_calibration
-from quant_core.report import format_size
+from quant_core import save_calibration
+from quant_core.checkpoints import paths
+from quant_core.pipeline.report import format_size
 
 from . import inputs, written
 from .host.progress import progress

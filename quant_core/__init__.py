@@ -3,13 +3,13 @@
 from . import aliases
 from .backends import BackendConfig, QuantBackend
 from .calibration import Calibration, calibrate, load_calibration, save_calibration
-from .checkpoint import iter_dequantized
+from .checkpoints.loading import load_prequantized
+from .checkpoints.opening import iter_dequantized
 from .config import MixedQuantizeConfig, QuantizeConfig, estimate_size
 from .errors import QuantError
+from .fitting.fit import fit_to_memory
+from .fitting.formats import LADDER
 from .layers import QuantLinear
-from .loading import load_prequantized
-from .planning.fit import fit_to_memory
-from .planning.formats import LADDER
 from .registry import (
     QUANT_BACKENDS,
     QUANT_METHODS,

@@ -5,8 +5,27 @@ import sys
 from types import ModuleType
 
 MOVED = {
+    "adoption": ("dialects.adoption", "pipeline.repack"),
+    "cache": ("checkpoints.cache",),
+    "cancel": ("support.cancel",),
+    "checkpoint": ("checkpoints.opening",),
+    "convert": ("checkpoints.convert",),
+    "devices": ("support.devices",),
+    "files": ("checkpoints.files",),
+    "foreign": ("checkpoints.foreign",),
     "guard": ("comfy_format.guard",),
+    "guidance": ("planning.guidance",),
+    "libraries": ("support.libraries",),
+    "limits": ("support.limits",),
+    "loading": ("checkpoints.loading",),
+    "measure": ("pipeline.measure",),
+    "paths": ("checkpoints.paths",),
+    "planning.fit": ("fitting.fit",),
     "planning.keys": ("comfy_format.families", "pipeline.survey"),
+    "quantize_file": ("cli.quantize_file",),
+    "report": ("pipeline.report",),
+    "state": ("checkpoints.state",),
+    "terminal": ("cli.terminal",),
 }
 
 

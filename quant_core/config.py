@@ -11,17 +11,17 @@ from torch import Tensor, nn
 
 from .backends import PackedBackend, QuantBackend
 from .calibration import Calibration
-from .devices import Device, usable
 from .errors import QuantError
 from .layers import ModuleSlots, QuantLinear
-from .measure import check_finite
 from .pipeline.loop import Outcome, run
+from .pipeline.measure import check_finite
+from .pipeline.report import Report
 from .pipeline.survey import survey_linears
 from .planning import Layer, Names, Plan, Reason, Rule, make_plan
 from .planning.plan import KEEP
 from .registry import build_backend
-from .report import Report
 from .solvers.error_feedback import Rounding
+from .support.devices import Device, usable
 from .tensor import true_bytes
 
 M = TypeVar("M", bound=nn.Module)

@@ -7,8 +7,8 @@ from typing import Any
 from comfy_kitchen.tensor import QuantizedTensor
 
 from quant_core.errors import QuantError, format_size
+from quant_core.fitting.fit import planned_bytes
 from quant_core.planning import Decision, Rule
-from quant_core.planning.fit import planned_bytes
 from quant_core.tensor import true_bytes
 
 from .adapters import merged_dtype, merged_shape

@@ -12,8 +12,8 @@ from torch import Tensor
 from quant_core.calibration import Calibration, Recorder
 from quant_core.calibration.record import blank_record, spread
 from quant_core.calibration.recorder import PROBES
-from quant_core.cancel import cancellable
 from quant_core.errors import QuantError
+from quant_core.support.cancel import cancellable
 
 from .budget import tensor_sizes
 from .describe import listed_layers

@@ -21,7 +21,7 @@ import nodes
 from quant_core.calibration.record import spread
 from quant_core.comparison import Comparison, Run
 from quant_core.errors import QuantError
-from quant_core.measure import relative_error
+from quant_core.pipeline.measure import relative_error
 
 from .describe import listed_layers
 from .model import component_of, root_of

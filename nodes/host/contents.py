@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quant_core import state
-from quant_core.devices import CPU, on_device_or_cpu
+from quant_core.checkpoints import state
 from quant_core.errors import QuantError
 from quant_core.pipeline.repack import own_backend, repack
+from quant_core.support.devices import CPU, on_device_or_cpu
 from quant_core.tensor import as_parameter, is_packed, unwrap
 
 from .adapters import merged, merged_dtype, merged_shape

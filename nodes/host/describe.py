@@ -7,7 +7,7 @@ from torch import nn
 from quant_core.comfy_format.components import Component
 from quant_core.comfy_format.stock_loader import StockLoader
 from quant_core.kernels import describe_kernel
-from quant_core.report import Report, method_of
+from quant_core.pipeline.report import Report, method_of
 from quant_core.tensor import is_packed, unwrap
 
 from .detection import EncoderLoader, ModelLoader

@@ -8,8 +8,8 @@ import comfy.quant_ops
 import torch
 from torch import Tensor
 
-from quant_core import state
 from quant_core.backends import PackedBackend
+from quant_core.checkpoints import state
 from quant_core.comfy_format.components import DIFFUSION_MODEL, TEXT_ENCODER
 from quant_core.comfy_format.stock_loader import StockLoader
 from quant_core.layouts import ComfyFormat

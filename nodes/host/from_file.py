@@ -10,10 +10,10 @@ import comfy.cli_args
 import comfy.model_management
 import folder_paths
 
-from quant_core.cache import Cache, fingerprint, key_for
+from quant_core.checkpoints.cache import Cache, fingerprint, key_for
 from quant_core.errors import QuantError
+from quant_core.pipeline.report import Report
 from quant_core.planning import Recipe, Rule
-from quant_core.report import Report
 from quant_core.sources.folders import files_of
 
 from .describe import describe

@@ -8,7 +8,7 @@ import comfy.model_detection
 import torch
 from torch import Tensor
 
-from quant_core.checkpoint import packed_if_fp8
+from quant_core.checkpoints.opening import packed_if_fp8
 from quant_core.comfy_format.prefixes import KEY_PREFIXES
 from quant_core.errors import QuantError
 from quant_core.layouts.stacked import as_packed, stack

@@ -9,8 +9,8 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
-from quant_core.adoption import adopt
 from quant_core.comfy_format.modules import has_stock_forward
+from quant_core.dialects.adoption import adopt
 from quant_core.errors import QuantError
 from quant_core.kernels import linear
 from quant_core.layers import PackedModule, QuantLinear, look_up

@@ -13,11 +13,11 @@ import folder_paths
 import torch
 from torch import Tensor
 
-from quant_core.checkpoint import Opened, naming, open_checkpoint
+from quant_core.checkpoints.foreign import mistaken_kind
+from quant_core.checkpoints.opening import Opened, naming, open_checkpoint
 from quant_core.comfy_format.prefixes import protective_prefix
 from quant_core.errors import QuantError, some
-from quant_core.foreign import mistaken_kind
-from quant_core.report import Report
+from quant_core.pipeline.report import Report
 from quant_core.sources.safetensors import read_only
 from quant_core.tensor import is_packed, sized
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from quant_core import state
+from quant_core.checkpoints import state
 from quant_core.comfy_format.components import DIFFUSION_MODEL, TEXT_ENCODER, Component
 from quant_core.comfy_format.prefixes import PATCHER
 from quant_core.errors import QuantError

@@ -5,7 +5,7 @@ from pathlib import Path
 import comfy.utils
 import folder_paths
 
-from quant_core.checkpoint import Opened, open_checkpoint
+from quant_core.checkpoints.opening import Opened, open_checkpoint
 from quant_core.errors import QuantError, nearest
 from quant_core.sources import list_models
 

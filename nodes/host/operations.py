@@ -6,7 +6,7 @@ from typing import Any
 import comfy.ops
 from torch import Tensor, nn
 
-from quant_core.checkpoint import packed_if_fp8
+from quant_core.checkpoints.opening import packed_if_fp8
 from quant_core.comfy_format.components import TEXT_ENCODER
 from quant_core.comfy_format.modules import has_stock_forward
 from quant_core.layers import fitted

@@ -7,7 +7,7 @@ import comfy.model_management
 import comfy.utils
 import torch
 
-from quant_core.cancel import cancellable, check_cancel
+from quant_core.support.cancel import cancellable, check_cancel
 
 
 @contextmanager

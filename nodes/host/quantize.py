@@ -11,10 +11,10 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 
 from quant_core.calibration import Calibration
-from quant_core.devices import CPU, on_device_or_cpu
 from quant_core.pipeline.loop import run
+from quant_core.pipeline.report import Report
 from quant_core.planning import Layer, Recipe, make_plan
-from quant_core.report import Report
+from quant_core.support.devices import CPU, on_device_or_cpu
 from quant_core.tensor import as_parameter, to_float
 
 from .adapters import Patch, merged, merged_dtype

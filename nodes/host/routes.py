@@ -8,7 +8,7 @@ import comfy.model_management
 from aiohttp import web
 from server import PromptServer
 
-from quant_core.guidance import guidance
+from quant_core.planning.guidance import guidance
 
 from ..inputs import offered_methods
 

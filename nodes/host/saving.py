@@ -12,7 +12,7 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
-from quant_core import files, paths, state
+from quant_core.checkpoints import files, paths, state
 from quant_core.comfy_format.prefixes import protective_prefix
 from quant_core.comfy_format.stock_loader import StockLoader
 from quant_core.errors import QuantError, format_size, some

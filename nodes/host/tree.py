@@ -12,8 +12,8 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
+from quant_core.checkpoints.files import ALIGNMENT
 from quant_core.errors import QuantError
-from quant_core.files import ALIGNMENT
 from quant_core.layers import ModuleSlots
 from quant_core.tensor import as_parameter, is_plain
 

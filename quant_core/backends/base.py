@@ -7,8 +7,8 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..devices import Device
 from ..errors import QuantError
+from ..support.devices import Device
 from ..tensor import true_bytes
 
 C = TypeVar("C", bound="BackendConfig")

@@ -10,12 +10,12 @@ from torch import Tensor
 from ..kernels import hardware
 from ..layouts.bitsandbytes import BLOCK_SIZES, BNB_4BIT, BNB_INT8
 from ..layouts.codes import pack_nibbles
-from ..libraries import require
 from ..packed import Packed, shape_of
 from ..registry import register_quant_backend
 from ..solvers.by_slabs import slab_values
 from ..solvers.grids import Integers, Rounded, Table
 from ..solvers.scale_search import Solver, search_frames
+from ..support.libraries import require
 from .base import option
 from .packed import GridMethod, Method, PackedBackend, method, search_option
 

@@ -9,17 +9,17 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .. import state
+from ..checkpoints import state
 from ..comfy_format.modules import has_bias
-from ..devices import CPU, Device, on_device_or_cpu, usable
 from ..errors import UnavailableError
 from ..layers import QuantLinear
-from ..libraries import require
 from ..packed import Packed
 from ..registry import QUANT_BACKENDS, register_quant_method
 from ..solvers.error_feedback import Inputs, Rounding, UnusableStatistics, with_feedback
 from ..solvers.grids import Grid, Rounded
 from ..solvers.scale_search import Solver, search
+from ..support.devices import CPU, Device, on_device_or_cpu, usable
+from ..support.libraries import require
 from ..tensor import as_parameter, is_plain, to_float, wrap
 from .base import BackendConfig, QuantBackend, option
 

@@ -12,18 +12,18 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ..devices import lacks_capability
 from ..kernels import hardware
 from ..kernels.torchao import lacks_mslk
 from ..layouts.codes import pack_nibbles, swizzle, swizzled_bytes
 from ..layouts.integer import GROUPED_INT4
 from ..layouts.torchao import from_parts
-from ..libraries import require
 from ..packed import Packed, shape_of
 from ..registry import register_quant_backend
 from ..solvers.by_slabs import by_slabs
 from ..solvers.grids import Integers, Microscaled, Nvfp4Grid, ShiftedIntegers
 from ..solvers.scale_search import Solver
+from ..support.devices import lacks_capability
+from ..support.libraries import require
 from .base import option
 from .packed import Method, PackedBackend, method, search_option
 

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from ..backends import Method
-from ..devices import on_device_or_cpu
 from ..kernels import multiply, rounds_input
 from ..layouts import decode
 from ..packed import Packed
 from ..solvers.error_feedback import Inputs, UnusableStatistics, regularized
+from ..support.devices import on_device_or_cpu
 from .record import SAMPLE_TOKENS, Calibration, LayerRecord
 
 _JITTER = 0.1

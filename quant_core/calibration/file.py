@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..checkpoints.files import write_file
 from ..errors import QuantError, first_line
-from ..files import write_file
 from ..planning import Layer, Reason
 from ..solvers.error_feedback import Inputs
 from ..sources import open_source

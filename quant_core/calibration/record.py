@@ -15,8 +15,8 @@ from ..comfy_format.prefixes import without_wrapper
 from ..errors import QuantError, format_size, some
 from ..layouts import decode_rows
 from ..pipeline.loop import InputsOf, WeightOf
+from ..pipeline.report import summarize as summarize
 from ..planning import Layer, Plan
-from ..report import summarize as summarize
 from ..solvers.error_feedback import Inputs
 from ..tensor import is_packed, unwrap
 

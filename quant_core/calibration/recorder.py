@@ -10,10 +10,10 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from ..cancel import check_cancel
 from ..errors import QuantError, first_line, format_size
 from ..pipeline.survey import survey_linears
 from ..solvers.error_feedback import Inputs
+from ..support.cancel import check_cancel
 from ..tensor import true_bytes
 from .record import SAMPLE_ROWS, SAMPLE_TOKENS, Calibration, blank_record, spread
 from .sensitivity import WeightAccess, measure_sensitivity, own_weight, without_outliers

@@ -16,7 +16,7 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from ..cancel import check_cancel
+from ..support.cancel import check_cancel
 from ..tensor import to_float
 from .replay import Replay, blocks_of, tensors_in
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..limits import MARKER_BYTES
 from ..packed import Packed
 from ..registry import insert_by_priority
+from ..support.limits import MARKER_BYTES
 
 
 @dataclass

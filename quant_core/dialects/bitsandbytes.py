@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from ..layouts.bitsandbytes import BLOCK_SIZES, BNB_4BIT, BNB_INT8
-from ..limits import check_shape
 from ..packed import Packed, shape_of
+from ..support.limits import check_shape
 from .base import UNSTATED_DTYPE, Checkpoint, Dialect, Stored, dtype_name, float_dtype, json_tensor, register_dialect
 
 _STATE = "weight.quant_state.bitsandbytes__"

@@ -17,9 +17,9 @@ from ..layouts.affine import AFFINE, BLOCK_FP8, pack_bits, unpack_bits
 from ..layouts.codes import fp8_to_float, pack_nibbles, round_up, unswizzle
 from ..layouts.float8 import DTYPES
 from ..layouts.microscaled import MXFP4, MXFP8, NVFP4
-from ..limits import check_shape
 from ..packed import Packed, shape_of
 from ..solvers import given_scales
+from ..support.limits import check_shape
 from .base import UNSTATED_DTYPE, Checkpoint, Dialect, Stored, register_dialect
 from .compressed_config import SCHEME, Schemes, gather
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from ..layouts.codes import e2m1_to_float, fp8_to_float, round_up, swizzle, unswizzle
 from ..layouts.microscaled import MXFP4
 from ..layouts.moves import nvfp4
-from ..limits import check_shape
 from ..packed import Packed
+from ..support.limits import check_shape
 from .base import UNSTATED_DTYPE, Checkpoint, Dialect, Stored, register_dialect
 
 _VALUES, _SCALES, _AMAX, _SIZES = (

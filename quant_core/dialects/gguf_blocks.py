@@ -6,8 +6,8 @@ GGUF files are presented to the readers this way, and a model from one is saved 
 from torch import Tensor
 
 from ..layouts.gguf import GGUF, TYPES
-from ..limits import check_shape
 from ..packed import Packed
+from ..support.limits import check_shape
 from .base import UNSTATED_DTYPE, Checkpoint, Dialect, Stored, json_tensor, register_dialect
 
 

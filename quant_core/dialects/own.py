@@ -1,8 +1,8 @@
 """For a layout that no other dialect lists: `weight_codes`, `weight_part_<name>`, and JSON under `weight_layout`."""
 
 from ..layouts import LAYOUTS
-from ..limits import check_shape
 from ..packed import Packed
+from ..support.limits import check_shape
 from .base import UNSTATED_DTYPE, Checkpoint, Dialect, Stored, dialect_for, json_tensor, register_dialect
 
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from ..layouts.bitsandbytes import BNB_4BIT, BNB_INT8
-from ..libraries import require
 from ..packed import Packed
+from ..support.libraries import require
 from .choice import NATIVE, Kernel, register_kernel
 
 

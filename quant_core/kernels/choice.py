@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..devices import is_out_of_memory
 from ..errors import first_line
 from ..packed import Packed
+from ..support.devices import is_out_of_memory
 from .check import CannotTell, disagreement
 from .decoded import decoded_product, in_slabs
 

@@ -7,7 +7,6 @@ import torch
 from comfy_kitchen.scaled_mm_v2 import scaled_mm_v2
 from torch import Tensor
 
-from ..devices import CPU, lacks_capability
 from ..layouts import ROTATION
 from ..layouts.float8 import DTYPES, FP8
 from ..layouts.integer import INT8, ROTATED_INT4
@@ -15,6 +14,7 @@ from ..layouts.microscaled import MXFP8, NVFP4
 from ..layouts.narrow_int8 import CODEBOOK_BITS, FAST_ROTATION, NARROW_INT8, as_int8
 from ..layouts.rotation import rotate
 from ..packed import Packed
+from ..support.devices import CPU, lacks_capability
 from .choice import DECODING, NATIVE, Kernel, register_kernel
 from .decoded import decoded_product
 

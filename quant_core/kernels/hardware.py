@@ -2,7 +2,7 @@
 
 import torch
 
-from .. import devices
+from ..support import devices
 from .integer import cpu_lacks
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..devices import lacks_capability, nvidia_capability
 from ..layouts.integer import GROUPED_INT4
 from ..layouts.torchao import TORCHAO, rounds_input, to_parts
-from ..libraries import require
 from ..packed import Packed
+from ..support.devices import lacks_capability, nvidia_capability
+from ..support.libraries import require
 from .choice import NATIVE, STAND_IN, Kernel, multiply, register_kernel
 from .integer import FloatSums, cpu_lacks
 

@@ -7,13 +7,13 @@ import sys
 import torch
 from torch import Tensor
 
-from ..devices import lacks_capability
 from ..errors import first_line
 from ..layouts.affine import AFFINE
 from ..layouts.gguf import GGUF
 from ..layouts.integer import GROUPED_INT4
 from ..layouts.microscaled import MXFP4
 from ..packed import Packed
+from ..support.devices import lacks_capability
 from .choice import DECODING, Kernel, register_kernel
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)

@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from ..adoption import adopt
 from ..backends import PackedBackend, QuantBackend
 from ..backends.packed import as_source
-from ..cancel import check_cancel
-from ..devices import on_device_or_cpu
-from ..measure import check_finite, weight_error
+from ..dialects.adoption import adopt
 from ..planning import Decision, Layer, Plan
 from ..solvers.error_feedback import Inputs, Rounding
+from ..support.cancel import check_cancel
+from ..support.devices import on_device_or_cpu
 from ..tensor import as_parameter, wrap
+from .measure import check_finite, weight_error
 
 WeightOf = Callable[[Layer, torch.device | None], Tensor]
 """A layer's weight, float or packed. It may be left where it is; the device is for any work that making it takes."""

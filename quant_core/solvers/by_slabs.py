@@ -6,10 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..cancel import check_cancel
 from ..layouts import LAYOUTS
 from ..layouts.slabs import TILE
 from ..packed import Packed, shape_of
+from ..support.cancel import check_cancel
 
 _CPU_VALUES = 1 << 20
 _GPU_VALUES = 1 << 24

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..cancel import check_cancel
 from ..errors import Wording
 from ..layouts.rotation import rotate
+from ..support.cancel import check_cancel
 from .grids import Grid, Rounded
 from .scale_search import best_frames, search_frames
 

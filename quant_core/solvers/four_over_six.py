@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from ..cancel import check_cancel
+from ..support.cancel import check_cancel
 
 _MEASURES: dict[str, Callable[[Tensor], Tensor]] = {
     "mse": lambda error: error.square_().sum(-1, keepdim=True),

@@ -5,8 +5,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..cancel import check_cancel
 from ..layouts.rotation import rotate
+from ..support.cancel import check_cancel
 from .grids import Grid, Rounded
 
 

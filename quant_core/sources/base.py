@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..limits import HEADER_BYTES
+from ..support.limits import HEADER_BYTES
 
 ENDINGS = (".safetensors", ".sft", ".gguf", ".pth")
 

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import limits
 from ..dialects.gguf_blocks import block_tensors, from_blocks
 from ..layouts import decode
-from ..libraries import require
+from ..support import limits
+from ..support.libraries import require
 from . import llama_cpp
 from .base import Source, mapped
 

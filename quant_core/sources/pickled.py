@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import limits
 from ..errors import first_line
+from ..support import limits
 from ..tensor import is_plain
 from .base import Source
 from .safetensors import MARKER

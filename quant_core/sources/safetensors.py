@@ -11,7 +11,7 @@ import safetensors
 import torch
 from torch import Tensor
 
-from .. import limits
+from ..support import limits
 from .base import Source, mapped
 
 Reader = Callable[[Path], dict[str, Tensor]]

@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable, Iterable
 from pathlib import Path, PureWindowsPath
 
-from .. import limits
 from ..dialects import comfyui
 from ..errors import some
+from ..support import limits
 from .base import Source, folded, located, read_json
 
 _INDEX = re.compile(r"\.(safetensors|sft|pth)\.index(\.\w+)?\.json$", re.IGNORECASE)

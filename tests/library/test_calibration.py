@@ -12,7 +12,7 @@ from toy import Toy, error
 
 from quant_core import QuantError, QuantizeConfig, calibrate, load_calibration, save_calibration
 from quant_core.calibration.file import HEADER
-from quant_core.cancel import cancellable
+from quant_core.support.cancel import cancellable
 
 MIXING = torch.randn(256, 256, generator=torch.Generator().manual_seed(1)) / torch.arange(1, 257)[:, None]
 

@@ -7,8 +7,8 @@ from safetensors.torch import load_file, save_file
 from toy import DATA, FORMATS, METHODS, Reference, Toy, error
 
 from quant_core import QuantError, QuantizeConfig, iter_dequantized, load_prequantized
+from quant_core.checkpoints.state import flatten, unflatten
 from quant_core.sources import open_source
-from quant_core.state import flatten, unflatten
 from quant_core.tensor import is_packed, unwrap
 
 each_reference = pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)

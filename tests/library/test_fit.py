@@ -11,8 +11,8 @@ from torch import nn
 from toy import error
 
 from quant_core import QuantError, calibrate, fit_to_memory
+from quant_core.fitting.fit import ALL_FORMATS, Choice, allocate, exact_patterns
 from quant_core.planning import Names, Rule
-from quant_core.planning.fit import ALL_FORMATS, Choice, allocate, exact_patterns
 from quant_core.planning.rules_file import parse_rules
 from quant_core.tensor import true_bytes
 

@@ -8,19 +8,11 @@ import torch
 from torch import nn
 from toy import RUNGS, error
 
-from quant_core import (
-    LADDER,
-    QuantError,
-    QuantizeConfig,
-    calibrate,
-    devices,
-    fit_to_memory,
-    load_calibration,
-    save_calibration,
-)
+from quant_core import LADDER, QuantError, QuantizeConfig, calibrate, fit_to_memory, load_calibration, save_calibration
+from quant_core.fitting.formats import offer
 from quant_core.layouts.rotation import rotate
 from quant_core.planning import Rule
-from quant_core.planning.formats import offer
+from quant_core.support import devices
 from quant_core.tensor import true_bytes
 
 INT8 = "comfy_kitchen_int8_w8a8"

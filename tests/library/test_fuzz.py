@@ -15,10 +15,10 @@ from safetensors.torch import save_file
 from toy import FORMATS
 
 from quant_core import QuantError
-from quant_core.checkpoint import open_checkpoint
+from quant_core.checkpoints.opening import open_checkpoint
+from quant_core.checkpoints.state import flatten, unflatten
 from quant_core.kernels import linear
 from quant_core.sources import open_source
-from quant_core.state import flatten, unflatten
 from quant_core.tensor import is_packed
 
 ROUNDS = int(os.environ.get("QUANT_CORE_FUZZ", "12"))

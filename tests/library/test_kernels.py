@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from toy import FORMATS, error, quantized_layer
 
 from quant_core import QUANT_METHODS, QuantError
-from quant_core.checkpoint import open_checkpoint
+from quant_core.checkpoints.opening import open_checkpoint
 from quant_core.kernels import choice, decoded, describe_kernel, grouped_integer, integer, multiply
 from quant_core.kernels import comfy_kitchen as kitchen
 from quant_core.layouts import codes, decode

@@ -9,9 +9,10 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from toy import DATA, RUNGS, error, quantized_layer
 
-from quant_core import QuantizeConfig, calibrate, iter_dequantized, state
-from quant_core.adoption import adopt
+from quant_core import QuantizeConfig, calibrate, iter_dequantized
+from quant_core.checkpoints import state
 from quant_core.cli import main
+from quant_core.dialects.adoption import adopt
 from quant_core.kernels import choice, integer
 from quant_core.kernels import comfy_kitchen as kitchen
 from quant_core.layouts import decode, narrow_int8

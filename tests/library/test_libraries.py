@@ -16,7 +16,7 @@ from torchao.quantization.quantize_.common import KernelPreference
 from toy import NEED_A_GPU, error, quantized_layer
 
 from quant_core import QUANT_METHODS, QuantError, QuantizeConfig
-from quant_core.adoption import adopt
+from quant_core.dialects.adoption import adopt
 from quant_core.layers import QuantLinear
 from quant_core.tensor import is_packed, unwrap, wrap
 

@@ -14,7 +14,7 @@ from torchao.prototype.safetensors.safetensors_support import flatten_tensor_sta
 from toy import DATA, FORMATS, error
 
 from quant_core import QuantError, iter_dequantized, load_prequantized
-from quant_core.checkpoint import open_checkpoint
+from quant_core.checkpoints.opening import open_checkpoint
 from quant_core.cli import main
 from quant_core.sources import open_source
 

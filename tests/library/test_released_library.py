@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from toy import DATA, error
 
 import quant_core
-from quant_core.cli import _parser
+from quant_core.cli.commands import _parser
 
 RELEASED = DATA / "release_0_1"
 INTERFACE = json.loads((RELEASED / "interface.json").read_text())

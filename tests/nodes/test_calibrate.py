@@ -10,9 +10,9 @@ from huggingface_hub import hf_hub_download
 from toy import error
 
 from quant_core import QuantError
-from quant_core.cache import Cache
 from quant_core.calibration.record import SAMPLE_ROWS
 from quant_core.calibration.recorder import MEMORY, block_widths
+from quant_core.checkpoints.cache import Cache
 
 FOUR_BITS = "fouroversix_nvfp4"
 

@@ -10,9 +10,9 @@ import torch
 from toy import NEED_A_GPU
 
 from quant_core import QUANT_METHODS
-from quant_core.guidance import guidance
+from quant_core.pipeline.report import Report, Row
 from quant_core.planning import Names
-from quant_core.report import Report, Row
+from quant_core.planning.guidance import guidance
 
 NODES = {name: node for name, node in host.stock.NODE_CLASS_MAPPINGS.items() if name.startswith("QuantCore")}
 TEMPLATES = {path: json.loads(path.read_text("utf-8")) for path in (host.ROOT / "example_workflows").glob("*.json")}
@@ -103,5 +103,5 @@ def test_deleting_a_file_saves_that_model_again_and_no_other(flux, folder):
 
 @pytest.mark.parametrize(("capability", "recommended"), [((6, 1), False), ((8, 6), True), ((12, 0), False)])
 def test_on_a_pretend_card_that_emulates_nvfp4_the_ladder_is_recommended(capability, recommended, monkeypatch):
-    monkeypatch.setattr("quant_core.devices.nvidia_capability", lambda device: capability)
+    monkeypatch.setattr("quant_core.support.devices.nvidia_capability", lambda device: capability)
     assert ("comfy_kitchen_int4_w4a8" in guidance("fouroversix_nvfp4", torch.device("cuda", 0)).advice) == recommended

@@ -167,7 +167,7 @@ def test_names_with_spaces_and_other_scripts(flux):
 def test_a_failed_save_leaves_nothing(flux, folder, fault, monkeypatch):
     import shutil
 
-    from quant_core import files
+    from quant_core.checkpoints import files
 
     model, write, calls = host.quantize(flux), files._write_tensor, []
 

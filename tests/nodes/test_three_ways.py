@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 from toy import METHODS
 
 from quant_core import QuantizeConfig
-from quant_core.checkpoint import open_checkpoint
+from quant_core.checkpoints.opening import open_checkpoint
+from quant_core.checkpoints.state import flatten
 from quant_core.cli import main
 from quant_core.comfy_format.prefixes import KEY_PREFIXES, stock_prefix
-from quant_core.state import flatten
 from quant_core.tensor import is_packed, unwrap
 
 INT8, NVFP4, FP8 = "comfy_kitchen_int8_w8a8", "fouroversix_nvfp4", "comfy_kitchen_fp8_w8a8"

@@ -10,18 +10,18 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ..dialects import Dialect, compressed_config
+from ..dialects.comfyui import COMFYUI
+from ..dialects.compressed_tensors import COMPRESSED_TENSORS
+from ..errors import QuantError, some
+from ..layouts import comfy_format_of, label
+from ..layouts.affine import AFFINE
+from ..layouts.moves import to_comfyui, to_compressed_tensors
+from ..packed import Packed
+from ..sources import open_source
+from ..tensor import is_packed, to_float, unwrap, wrap
 from . import files, state
-from .checkpoint import Opened, packed_if_fp8
-from .dialects import Dialect, compressed_config
-from .dialects.comfyui import COMFYUI
-from .dialects.compressed_tensors import COMPRESSED_TENSORS
-from .errors import QuantError, some
-from .layouts import comfy_format_of, label
-from .layouts.affine import AFFINE
-from .layouts.moves import to_comfyui, to_compressed_tensors
-from .packed import Packed
-from .sources import open_source
-from .tensor import is_packed, to_float, unwrap, wrap
+from .opening import Opened, packed_if_fp8
 
 Progress = Callable[[float], object]
 """Is told what share of the work is done."""

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import torch
 
-from .errors import QuantError, first_line
+from ..errors import QuantError, first_line
 
 T = TypeVar("T")
 Device = torch.device | str | None

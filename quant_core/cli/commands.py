@@ -1,4 +1,4 @@
-"""The command `quant-core`."""
+"""The subcommands and their arguments."""
 
 import argparse
 import math
@@ -10,20 +10,20 @@ from pathlib import Path
 
 import torch
 
-from . import convert
-from .calibration import load_calibration
-from .checkpoint import Opened, open_checkpoint, packed_if_fp8
-from .devices import usable
-from .errors import QuantError, format_size
-from .layouts import label
-from .planning import Names, Recipe, Rule
-from .planning.plan import DEFAULT_METHOD
-from .planning.rules_file import method_name, parse_options, read_rules
+from ..calibration import load_calibration
+from ..checkpoints import convert
+from ..checkpoints.opening import Opened, open_checkpoint, packed_if_fp8
+from ..errors import QuantError, format_size
+from ..layouts import label
+from ..planning import Names, Recipe, Rule
+from ..planning.plan import DEFAULT_METHOD
+from ..planning.rules_file import method_name, parse_options, read_rules
+from ..registry import QUANT_METHODS, describe_quant_method
+from ..sources.folders import files_of
+from ..sources.safetensors import read_only
+from ..support.devices import usable
+from ..tensor import is_packed, true_bytes, unwrap
 from .quantize_file import quantize_file
-from .registry import QUANT_METHODS, describe_quant_method
-from .sources.folders import files_of
-from .sources.safetensors import read_only
-from .tensor import is_packed, true_bytes, unwrap
 from .terminal import printable, progress_bar
 
 _ENDINGS = (".safetensors", ".sft")

@@ -8,21 +8,21 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from . import files, state
-from .backends import Method, PackedBackend
-from .calibration import Calibration
-from .checkpoint import Opened
-from .comfy_format.families import Identity, ReleasedLoader, identify
-from .comfy_format.prefixes import PATCHER
-from .devices import CPU
-from .errors import QuantError
-from .foreign import mistaken_kind
-from .pipeline.loop import Outcome, run
-from .pipeline.survey import survey_file
-from .planning import GENERIC, Layer, Plan, Recipe, preset_named
-from .planning.plan import make_plan
-from .report import Report
-from .tensor import as_parameter, true_bytes, wrap
+from ..backends import Method, PackedBackend
+from ..calibration import Calibration
+from ..checkpoints import files, state
+from ..checkpoints.foreign import mistaken_kind
+from ..checkpoints.opening import Opened
+from ..comfy_format.families import Identity, ReleasedLoader, identify
+from ..comfy_format.prefixes import PATCHER
+from ..errors import QuantError
+from ..pipeline.loop import Outcome, run
+from ..pipeline.report import Report
+from ..pipeline.survey import survey_file
+from ..planning import GENERIC, Layer, Plan, Recipe, preset_named
+from ..planning.plan import make_plan
+from ..support.devices import CPU
+from ..tensor import as_parameter, true_bytes, wrap
 
 
 def _plan(opened: Opened, model: Identity, recipe: Recipe, device: torch.device) -> Plan:

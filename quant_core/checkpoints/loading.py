@@ -6,15 +6,15 @@ from typing import Any, TypeVar
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
-from .checkpoint import Location, naming, open_checkpoint, packed_if_fp8
-from .comfy_format.modules import has_stock_forward
-from .comfy_format.prefixes import KEY_PREFIXES
-from .devices import CPU
-from .errors import QuantError, some
+from ..comfy_format.modules import has_stock_forward
+from ..comfy_format.prefixes import KEY_PREFIXES
+from ..errors import QuantError, some
+from ..layers import ModuleSlots, QuantEmbedding, QuantLinear, fitted
+from ..registry import QUANT_METHODS
+from ..support.devices import CPU
+from ..tensor import as_parameter, is_packed, to_float, unwrap
 from .foreign import mistaken_kind
-from .layers import ModuleSlots, QuantEmbedding, QuantLinear, fitted
-from .registry import QUANT_METHODS
-from .tensor import as_parameter, is_packed, to_float, unwrap
+from .opening import Location, naming, open_checkpoint, packed_if_fp8
 
 M = TypeVar("M", bound=nn.Module)
 _TOKENIZERS = ("spiece_model", "tekken_model")

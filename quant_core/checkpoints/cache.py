@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .cancel import check_cancel
-from .errors import QuantError
+from ..errors import QuantError
+from ..support.cancel import check_cancel
 
 _ENTRY = re.compile(r"[0-9a-f]{40}\.safetensors")
 _PART = re.compile(r"\.[0-9a-f]{32}\.part")

@@ -14,11 +14,11 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
+from ..dialects import Dialect
+from ..errors import QuantError
+from ..sources.safetensors import DTYPES
+from ..support.cancel import check_cancel
 from . import state
-from .cancel import check_cancel
-from .dialects import Dialect
-from .errors import QuantError
-from .sources.safetensors import DTYPES
 
 _DTYPES = {dtype: name for name, dtype in DTYPES.items()}
 _PIECE = 64 << 20

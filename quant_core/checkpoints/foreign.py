@@ -6,12 +6,12 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import Tensor
 
-from .errors import QuantError, some
-from .layouts.affine import BLOCK_FP8
-from .layouts.codes import fp8_to_float
-from .layouts.float8 import DTYPES, FP8
-from .layouts.microscaled import MXFP8
-from .tensor import is_packed, unwrap
+from ..errors import QuantError, some
+from ..layouts.affine import BLOCK_FP8
+from ..layouts.codes import fp8_to_float
+from ..layouts.float8 import DTYPES, FP8
+from ..layouts.microscaled import MXFP8
+from ..tensor import is_packed, unwrap
 
 _FORMATS = (
     (r"\.(wscales|smooth_factor|proj_down)$", "Nunchaku (SVDQuant)"),

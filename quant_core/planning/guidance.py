@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
-from .backends import Method, PackedBackend, QuantBackend
-from .errors import QuantError, Wording
-from .kernels import hardware
-from .registry import build_backend, find_method
+from ..backends import Method, PackedBackend, QuantBackend
+from ..errors import QuantError, Wording
+from ..kernels import hardware
+from ..registry import build_backend, find_method
 
 _SHAPE = (3072, 3072)
 

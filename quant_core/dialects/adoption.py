@@ -8,11 +8,11 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 
-from .dialects import Checkpoint
-from .dialects.base import json_tensor
-from .dialects.comfyui import COMFYUI, FORMATS
-from .packed import shape_of
-from .tensor import wrap
+from ..packed import shape_of
+from ..tensor import wrap
+from . import Checkpoint
+from .base import json_tensor
+from .comfyui import COMFYUI, FORMATS
 
 _FORMAT_OF_CLASS = {form.kitchen_class: name for name, (_, form) in reversed(FORMATS.items())}
 

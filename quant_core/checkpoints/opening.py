@@ -9,15 +9,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ..errors import QuantError
+from ..layouts.float8 import DTYPES, FP8
+from ..layouts.moves import to_comfyui
+from ..packed import Packed, shape_of
+from ..sources import Source, open_source
+from ..sources.safetensors import Reader, read_only
+from ..support.devices import CPU
+from ..tensor import is_packed, to_float, unwrap, wrap
 from . import foreign, state
-from .devices import CPU
-from .errors import QuantError
-from .layouts.float8 import DTYPES, FP8
-from .layouts.moves import to_comfyui
-from .packed import Packed, shape_of
-from .sources import Source, open_source
-from .sources.safetensors import Reader, read_only
-from .tensor import is_packed, to_float, unwrap, wrap
 
 Location = str | os.PathLike[str]
 

@@ -9,12 +9,12 @@ from typing import Any
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 
-from .errors import format_size as format_size
-from .layouts import label
-from .pipeline.loop import Outcome
-from .planning import Plan
-from .solvers.error_feedback import Rounding
-from .tensor import is_packed, true_bytes, unwrap
+from ..errors import format_size as format_size
+from ..layouts import label
+from ..planning import Plan
+from ..solvers.error_feedback import Rounding
+from ..tensor import is_packed, true_bytes, unwrap
+from .loop import Outcome
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import importlib
 import sys
 from types import ModuleType
 
-from .errors import UnavailableError, first_line
+from ..errors import UnavailableError, first_line
 
 
 def require(module: str) -> ModuleType:

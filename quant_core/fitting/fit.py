@@ -15,14 +15,14 @@ from ..calibration import Calibration
 from ..calibration.effect import rounding_noise
 from ..calibration.record import SAMPLE_ROWS
 from ..config import MixedQuantizeConfig, QuantizeConfig
-from ..devices import CPU, Device, usable
 from ..errors import QuantError, format_size, some
+from ..planning.names import Names
+from ..planning.plan import KEEP, Decision, Rule, drawbacks, make_plan
+from ..planning.presets import TEXT_ENCODER, preset_named
 from ..registry import method_options
+from ..support.devices import CPU, Device, usable
 from .formats import ALL_FORMATS as ALL_FORMATS
 from .formats import STOCK_FORMATS
-from .names import Names
-from .plan import KEEP, Decision, Rule, drawbacks, make_plan
-from .presets import TEXT_ENCODER, preset_named
 
 _LARGEST_BATCH = 64
 _STAND_IN_BITS = 8

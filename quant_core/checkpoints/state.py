@@ -11,16 +11,16 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 
-from .cancel import check_cancel
-from .comfy_format.stock_loader import StockLoader
-from .dialects import DIALECTS, Checkpoint, Dialect, comfyui, compressed_config, dialect_for, torchao
-from .dialects.base import dtype_name, float_dtype, parents
-from .errors import QuantError, first_line, some
-from .layers import fitted
-from .layouts import LAYOUTS
-from .layouts.bitsandbytes import BNB_INT8
-from .packed import Packed
-from .tensor import is_packed, unwrap, wrap
+from ..comfy_format.stock_loader import StockLoader
+from ..dialects import DIALECTS, Checkpoint, Dialect, comfyui, compressed_config, dialect_for, torchao
+from ..dialects.base import dtype_name, float_dtype, parents
+from ..errors import QuantError, first_line, some
+from ..layers import fitted
+from ..layouts import LAYOUTS
+from ..layouts.bitsandbytes import BNB_INT8
+from ..packed import Packed
+from ..support.cancel import check_cancel
+from ..tensor import is_packed, unwrap, wrap
 
 HEADER = "quant_core"
 FORMAT_VERSION = 1

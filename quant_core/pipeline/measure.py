@@ -5,11 +5,11 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from .cancel import check_cancel
-from .errors import QuantError
-from .layouts import decode
-from .layouts.slabs import TILE, slabs
-from .tensor import is_packed, to_float, unwrap
+from ..errors import QuantError
+from ..layouts import decode
+from ..layouts.slabs import TILE, slabs
+from ..support.cancel import check_cancel
+from ..tensor import is_packed, to_float, unwrap
 
 _PIECE = 1 << 22
 

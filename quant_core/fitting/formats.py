@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from ..guidance import Speed, guidance
-from .plan import DEFAULT_METHOD, Rule
+from ..planning.guidance import Speed, guidance
+from ..planning.plan import DEFAULT_METHOD, Rule
 
 _RUNGS = tuple(Rule(f"comfy_kitchen_int{bits}_w{bits}a8") for bits in (3, 4, 5, 6))
 _NVFP4, _NF4 = (Rule(method, {"scale_search": True}) for method in ("fouroversix_nvfp4", "bitsandbytes_nf4"))

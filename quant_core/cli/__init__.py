@@ -1,0 +1,5 @@
+"""The command `quant-core`."""
+
+from .commands import main
+
+__all__ = ["main"]

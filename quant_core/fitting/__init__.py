@@ -1,0 +1,1 @@
+"""Fit to Memory: from a calibration and a size to rules."""

@@ -1,0 +1,1 @@
+"""Devices, optional libraries, limits and Cancel. Nothing here knows of quantization."""
