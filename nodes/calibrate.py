@@ -6,9 +6,9 @@ from comfy_api.latest import io
 
 from quant_core.calibration.recorder import MEMORY
 
-from . import inputs
-from .host.calibrate import calibrate_model
-from .host.sampling import Sampling
+from .host.jobs.calibrate import calibrate_model
+from .host.jobs.sampling import Sampling
+from .ui import inputs
 
 
 class Calibrate(io.ComfyNode):

@@ -6,8 +6,8 @@ from comfy_api.latest import io
 
 from quant_core.calibration.recorder import MEMORY
 
-from . import inputs
-from .host.calibrate import calibrate_text_encoder
+from .host.jobs.calibrate import calibrate_text_encoder
+from .ui import inputs
 
 EXAMPLES = """\
 A close-up photograph of an old fisherman mending a green net, overcast light, shallow depth of field

@@ -4,10 +4,10 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from . import inputs
-from .host.compare import compare
-from .host.sampling import Sampling
-from .panel import comparison_ui
+from .host.jobs.compare import compare
+from .host.jobs.sampling import Sampling
+from .ui import inputs
+from .ui.panel import comparison_ui
 
 
 class CompareModels(io.ComfyNode):

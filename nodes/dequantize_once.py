@@ -7,8 +7,8 @@ from comfy_api.latest import io
 
 from quant_core.errors import QuantError
 
-from . import inputs
-from .host.quantize import dequantize
+from .host.jobs.quantize import dequantize
+from .ui import inputs
 
 DTYPES = {"auto": None, "bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 

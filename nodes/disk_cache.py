@@ -7,8 +7,8 @@ from comfy_api.latest import io
 from quant_core.checkpoints.cache import Cache
 from quant_core.errors import QuantError
 
-from . import inputs
-from .host.from_file import cache_folder
+from .host.jobs.from_file import cache_folder
+from .ui import inputs
 
 CacheSocket = io.Custom("QUANT_CACHE")
 

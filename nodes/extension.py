@@ -8,7 +8,6 @@ from .compare_models import CompareModels
 from .dequantize_once import DequantizeOnce
 from .disk_cache import DiskCache
 from .fit_to_memory import FitToMemory
-from .host.routes import add_routes
 from .load_and_quantize import LoadAndQuantize
 from .load_calibration import LoadCalibration
 from .load_prequantized import LoadPrequantized
@@ -19,6 +18,7 @@ from .quantize_text_encoder import QuantizeTextEncoder
 from .save_calibration import SaveCalibration
 from .save_quantized import SaveQuantized
 from .save_quantized_text_encoder import SaveQuantizedTextEncoder
+from .ui.routes import add_routes
 
 
 class QuantCoreExtension(ComfyExtension):

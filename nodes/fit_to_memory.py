@@ -8,9 +8,9 @@ from comfy_api.latest import io
 from quant_core.fitting.fit import fit_to_memory
 from quant_core.fitting.formats import offer
 
-from . import inputs
 from .host.detection import has_format_of
 from .host.progress import progress
+from .ui import inputs
 
 
 class FitToMemory(io.ComfyNode):

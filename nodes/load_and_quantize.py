@@ -6,11 +6,11 @@ from comfy_api.latest import io
 
 from quant_core.planning import Recipe
 
-from . import inputs
 from .disk_cache import CacheSocket
-from .host.from_file import load_and_quantize
-from .host.model_files import model_names
-from .panel import with_report
+from .host.files.model_files import model_names
+from .host.jobs.from_file import load_and_quantize
+from .ui import inputs
+from .ui.panel import with_report
 
 
 class LoadAndQuantize(io.ComfyNode):

@@ -7,7 +7,7 @@ from comfy_api.latest import io
 
 from quant_core import QuantError, load_calibration
 
-from . import inputs
+from .ui import inputs
 
 FOLDER = "calibrations"
 

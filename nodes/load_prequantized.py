@@ -2,10 +2,10 @@
 
 from comfy_api.latest import io
 
-from . import inputs
-from .host.loading import load_model
-from .host.model_files import model_names
-from .panel import with_report
+from .host.files.loading import load_model
+from .host.files.model_files import model_names
+from .ui import inputs
+from .ui.panel import with_report
 
 
 class LoadPrequantized(io.ComfyNode):

@@ -2,11 +2,11 @@
 
 from comfy_api.latest import io
 
-from . import inputs
-from .host.loading import load_text_encoders
-from .host.model_files import model_names
+from .host.files.loading import load_text_encoders
+from .host.files.model_files import model_names
 from .host.text_encoders import clip_types
-from .panel import with_report
+from .ui import inputs
+from .ui.panel import with_report
 
 NONE = "none"
 

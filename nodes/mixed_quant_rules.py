@@ -4,7 +4,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from . import inputs
+from .ui import inputs
 
 
 class MixedQuantRules(io.ComfyNode):

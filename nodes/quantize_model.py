@@ -6,9 +6,9 @@ from comfy_api.latest import io
 
 from quant_core.planning import Recipe
 
-from . import inputs
-from .host.quantize import quantize
-from .panel import with_report
+from .host.jobs.quantize import quantize
+from .ui import inputs
+from .ui.panel import with_report
 
 
 class QuantizeModel(io.ComfyNode):

@@ -6,10 +6,10 @@ from comfy_api.latest import io
 
 from quant_core.planning import Recipe
 
-from . import inputs
-from .host.quantize import quantize
+from .host.jobs.quantize import quantize
 from .host.text_encoders import with_patcher
-from .panel import with_report
+from .ui import inputs
+from .ui.panel import with_report
 
 
 class QuantizeTextEncoder(io.ComfyNode):

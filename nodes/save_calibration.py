@@ -10,9 +10,9 @@ from quant_core import save_calibration
 from quant_core.checkpoints import paths
 from quant_core.pipeline.report import format_size
 
-from . import inputs, written
+from .host.files.saving import Saved
 from .host.progress import progress
-from .host.saving import Saved
+from .ui import inputs, written
 
 DEFAULT_PREFIX = "calibrations/calibration"
 

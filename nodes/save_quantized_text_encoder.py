@@ -4,8 +4,8 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from . import inputs, written
-from .host.saving import save_text_encoders
+from .host.files.saving import save_text_encoders
+from .ui import inputs, written
 
 DEFAULT_PREFIX = "clip/quantized"
 

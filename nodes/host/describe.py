@@ -11,8 +11,8 @@ from quant_core.pipeline.report import Report, method_of
 from quant_core.tensor import is_packed, unwrap
 
 from .detection import EncoderLoader, ModelLoader
-from .layers import PackedLinear, is_linear
-from .model import component_of, compute_dtype, root_of, source_metadata
+from .runtime.layers import PackedLinear, is_linear
+from .runtime.model import component_of, compute_dtype, root_of, source_metadata
 from .text_encoders import encoders_of, file_keys
 
 

@@ -69,7 +69,7 @@ def test_diffusers_names(flux, models, prefix):
 @pytest.mark.parametrize("method", ["comfy_kitchen_int8_w8a8", "bitsandbytes_nf4"])
 def test_a_cached_model_is_the_same_and_is_not_packed_again(models, entries, method, monkeypatch):
     model, report = from_file(method=method, size_gb=1)
-    monkeypatch.delattr(host.pack_module("host.from_file"), "quantize")
+    monkeypatch.delattr(host.pack_module("host.jobs.from_file"), "quantize")
     again, second_report = from_file(method=method, size_gb=1)
     assert torch.equal(host.sample(again), host.sample(model))
     assert second_report == report.replace("saved for the next start", "loaded from the disk cache") != report

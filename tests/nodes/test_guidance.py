@@ -39,7 +39,7 @@ def test_the_templates_rules_fit_the_model_that_they_name():
 
 def drawn(names):
     report = Report([Row(name, (8, 8), 64) for name in names], size=64, parameters=64)
-    return json.loads(host.pack_module("panel").report_ui(report)["quant_core_report"][0])
+    return json.loads(host.pack_module("ui.panel").report_ui(report)["quant_core_report"][0])
 
 
 def layer_names(family):

@@ -18,12 +18,12 @@ from quant_core.comfy_format.stock_loader import StockLoader
 from quant_core.errors import QuantError, format_size, some
 from quant_core.layouts.integer import GROUPED_INT4
 
-from .contents import Contents
-from .detection import EncoderLoader, ModelLoader, builds
-from .model import component_of, root_of, source_metadata
-from .progress import progress
-from .text_encoders import encoders_of, file_keys, tokenizer_state
-from .tree import Source, Tree
+from ..detection import EncoderLoader, ModelLoader, builds
+from ..progress import progress
+from ..runtime.contents import Contents
+from ..runtime.model import component_of, root_of, source_metadata
+from ..runtime.tree import Source, Tree
+from ..text_encoders import encoders_of, file_keys, tokenizer_state
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from quant_core.comfy_format.modules import has_stock_forward
 from quant_core.layers import fitted
 from quant_core.tensor import as_parameter, is_packed, to_float
 
-from .layers import PackedLinear, packed_layer
-from .waiting import wait_for
+from ..runtime.layers import PackedLinear, packed_layer
+from .lazy_weights import wait_for
 
 
 class Ledger:

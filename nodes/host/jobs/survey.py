@@ -12,13 +12,13 @@ from quant_core.errors import QuantError
 from quant_core.pipeline.survey import survey_layer
 from quant_core.planning import TEXT_ENCODER, Layer, Preset, Reason, preset_for
 
-from .adapters import Patch, merged_shape
-from .describe import listed_layers
-from .detection import widths_read
-from .model import component_of, compute_dtype, root_of, source_metadata
-from .patcher import open_tree
-from .text_encoders import encoders_of
-from .tree import Tree
+from ..describe import listed_layers
+from ..detection import widths_read
+from ..runtime.adapters import Patch, merged_shape
+from ..runtime.model import component_of, compute_dtype, root_of, source_metadata
+from ..runtime.patcher import open_tree
+from ..runtime.tree import Tree
+from ..text_encoders import encoders_of
 
 
 @dataclass(frozen=True)

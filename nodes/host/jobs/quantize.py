@@ -17,16 +17,16 @@ from quant_core.planning import Layer, Recipe, make_plan
 from quant_core.support.devices import CPU, on_device_or_cpu
 from quant_core.tensor import as_parameter, to_float
 
-from .adapters import Patch, merged, merged_dtype
+from ..describe import describe
+from ..files.lazy_weights import leave_the_file, weight_of
+from ..progress import progress
+from ..runtime.adapters import Patch, merged, merged_dtype
+from ..runtime.layers import PackedLinear, float_layer, packed_layer
+from ..runtime.model import compute_dtype, source_metadata
+from ..runtime.patcher import derive, open_tree
+from ..runtime.tree import Tree
 from .budget import check_budget
-from .describe import describe
-from .layers import PackedLinear, float_layer, packed_layer
-from .model import compute_dtype, source_metadata
-from .patcher import derive, open_tree
-from .progress import progress
 from .survey import survey
-from .tree import Tree
-from .waiting import leave_the_file, weight_of
 
 _WORKING_BYTES_PER_WEIGHT = 24
 """The float32 weight, its decoded twin, and the solvers' temporaries."""

@@ -12,8 +12,8 @@ from quant_core.pipeline.repack import own_backend, repack
 from quant_core.support.devices import CPU, on_device_or_cpu
 from quant_core.tensor import as_parameter, is_packed, unwrap
 
+from ..detection import ModelLoader
 from .adapters import merged, merged_dtype, merged_shape
-from .detection import ModelLoader
 from .layers import is_linear
 from .model import compute_dtype, source_metadata
 from .tree import Source, Tree

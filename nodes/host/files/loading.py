@@ -21,13 +21,13 @@ from quant_core.pipeline.report import Report
 from quant_core.sources.safetensors import read_only
 from quant_core.tensor import is_packed, sized
 
-from .describe import describe
+from ..describe import describe
+from ..runtime.patcher import derive
+from ..runtime.tree import Source, Tree
+from ..text_encoders import clip_type, kind_of, with_patcher
 from .key_names import in_comfyui_names
 from .model_files import model_path, open_model
 from .operations import Deferred, Ledger, operations
-from .patcher import derive
-from .text_encoders import clip_type, kind_of, with_patcher
-from .tree import Source, Tree
 
 _MARKERS = ("v_pred", "ztsnr", "edm_", "model_sampling.", "pos_embed")
 """Keys by which ComfyUI configures a model, and which belong to no layer."""

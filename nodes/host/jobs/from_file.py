@@ -16,15 +16,15 @@ from quant_core.pipeline.report import Report
 from quant_core.planning import Recipe, Rule
 from quant_core.sources.folders import files_of
 
-from .describe import describe
-from .loading import load_model_at, load_waiting
-from .model_files import model_path
+from ..describe import describe
+from ..files.loading import load_model_at, load_waiting
+from ..files.model_files import model_path
+from ..files.saving import write_model
+from ..runtime.tree import Source, Tree
 from .quantize import quantize
-from .saving import write_model
-from .tree import Source, Tree
 
 _FOLDER = "quant_core_cache"
-_PACK = Path(__file__).resolve().parents[2]
+_PACK = Path(__file__).resolve().parents[3]
 _LIBRARIES = ("torch", "comfy-kitchen", "bitsandbytes", "torchao")
 
 

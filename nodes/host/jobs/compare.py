@@ -23,8 +23,8 @@ from quant_core.comparison import Comparison, Run
 from quant_core.errors import QuantError
 from quant_core.pipeline.measure import relative_error
 
-from .describe import listed_layers
-from .model import component_of, root_of
+from ..describe import listed_layers
+from ..runtime.model import component_of, root_of
 from .sampling import Sampling, step_of
 
 _KEY = "quant_core_compare"

@@ -14,8 +14,8 @@ from quant_core.errors import QuantError
 from quant_core.layouts.stacked import as_packed, stack
 from quant_core.tensor import is_packed, unwrap, wrap
 
-from .detection import detect
-from .waiting import stand_in
+from ..detection import detect
+from .lazy_weights import stand_in
 
 _ROWS = 1 << 32
 

@@ -11,9 +11,9 @@ from quant_core.fitting.fit import planned_bytes
 from quant_core.planning import Decision, Rule
 from quant_core.tensor import true_bytes
 
-from .adapters import merged_dtype, merged_shape
-from .model import compute_dtype
-from .tree import Tree
+from ..runtime.adapters import merged_dtype, merged_shape
+from ..runtime.model import compute_dtype
+from ..runtime.tree import Tree
 
 
 def tensor_sizes(patcher: Any, tree: Tree) -> dict[str, int]:

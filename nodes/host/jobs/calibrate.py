@@ -15,13 +15,13 @@ from quant_core.calibration.recorder import PROBES
 from quant_core.errors import QuantError
 from quant_core.support.cancel import cancellable
 
+from ..describe import listed_layers
+from ..progress import progress
+from ..runtime.model import component_of, root_of
+from ..text_encoders import encoders_of
 from .budget import tensor_sizes
-from .describe import listed_layers
-from .model import component_of, root_of
-from .progress import progress
 from .sampling import Sampling, step_of
 from .survey import survey
-from .text_encoders import encoders_of
 
 _PROMPTS_PROBED = 16
 """More than for pictures, as a prompt has few tokens."""

@@ -10,7 +10,7 @@ from server import PromptServer
 
 from quant_core.planning.guidance import guidance
 
-from ..inputs import offered_methods
+from .inputs import offered_methods
 
 
 def _guidance() -> dict[str, Any]:

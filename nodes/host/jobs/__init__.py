@@ -1,0 +1,1 @@
+"""The long jobs: quantize, calibrate and compare."""
