@@ -17,7 +17,7 @@ from quant_core.dialects.comfyui import COMFYUI
 from quant_core.layers import QuantLinear
 from quant_core.layouts.gguf import GGUF
 from quant_core.layouts.narrow_int8 import NARROW_INT8
-from quant_core.layouts.rotation import fitting_group
+from quant_core.layouts.rotation import fitting_rotation
 from quant_core.packed import Packed, shape_of
 from quant_core.tensor import unwrap, wrap
 
@@ -61,7 +61,7 @@ def _stock(layer: nn.Linear, packed: Any) -> nn.Module:
 
 def kitchen_rounded(weight: Tensor, bits: int) -> Tensor:
     """By comfy-kitchen's own quantizer, which is what ComfyUI rounds with."""
-    rotation = fitting_group(weight.shape[1], 256)
+    rotation = fitting_rotation(weight.shape[1], 256)
     return QuantizedTensor.from_float(weight, "AsymW4A8Int8Layout", bits=bits, convrot_groupsize=rotation)
 
 

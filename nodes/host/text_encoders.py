@@ -11,7 +11,7 @@ from quant_core.errors import QuantError
 
 
 def encoders_of(model: nn.Module) -> dict[str, Any]:
-    """Each has a `transformer`, whose state dict is what one file holds."""
+    """The encoders in a CLIP's model, by name. The state dict of each one's `transformer` is what one file holds."""
     return {name: module for name, module in model.named_modules() if isinstance(module, comfy.sd1_clip.SDClipModel)}
 
 
@@ -22,7 +22,7 @@ def with_patcher(clip: Any, patcher: Any) -> Any:
 
 
 def tokenizer_state(clip: Any, encoder: str) -> dict[str, Tensor]:
-    """Some encoders carry their tokenizer in their file."""
+    """The tokenizer's tensors, which some encoders carry in their file."""
     tokenizer: Any = getattr(clip.tokenizer, encoder, None)
     if not hasattr(tokenizer, "state_dict"):
         tokenizer = clip.tokenizer

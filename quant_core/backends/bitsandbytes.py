@@ -14,7 +14,7 @@ from ..packed import Packed, shape_of
 from ..registry import register_quant_backend
 from ..solvers.by_slabs import slab_values
 from ..solvers.grids import Integers, Rounded, Table
-from ..solvers.scale_search import Solver, search_frames
+from ..solvers.scale_search import Solver, search_qparams
 from ..support.libraries import require
 from .base import option
 from .packed import GridMethod, Method, PackedBackend, method, search_option
@@ -60,13 +60,13 @@ class Nf4(Method):
         values, order = table.sort(stable=True)
         grid = Table(self.blocksize, values, signed=self.quant_type == "nf4")
         if self.compress_statistics:  # The scales are rounded together, so they are settled before any weight is.
-            wanted = search_frames(weight, grid)[0]
+            wanted = search_qparams(weight, grid)[0]
             offset = wanted.mean()
             absmax, nested = library.quantize_blockwise(wanted - offset, blocksize=256)
-            rounded = solver(weight, grid, frames=(library.dequantize_blockwise(absmax, nested) + offset)[None])
+            rounded = solver(weight, grid, qparams=(library.dequantize_blockwise(absmax, nested) + offset)[None])
         else:
             rounded, offset, nested = solver(weight, grid), None, None
-            absmax = rounded.frames[0].clone()
+            absmax = rounded.qparams[0].clone()
         indices = order.to(torch.uint8).index_select(0, grid.indices(rounded.levels).flatten())
         codes = pack_nibbles(torch.nn.functional.pad(indices, (0, len(indices) % 2)), high_first=True).unsqueeze(1)
         return self._packed(codes, library.QuantState(absmax, code=table, offset=offset, state2=nested), weight, dtype)
@@ -108,5 +108,5 @@ class LlmInt8(GridMethod):
         return Integers(columns, -127, 127)
 
     def encode(self, rounded: Rounded, dtype: torch.dtype) -> Packed:
-        codes, parts = rounded.levels.to(torch.int8), {"absmax": rounded.frames[0] * 127}
+        codes, parts = rounded.levels.to(torch.int8), {"absmax": rounded.qparams[0] * 127}
         return Packed(BNB_INT8, shape_of(codes), dtype, codes, parts, {"threshold": self.threshold})

@@ -14,7 +14,7 @@ from ..layouts.codes import pack_nibbles, swizzle, swizzled_bytes
 from ..layouts.float8 import FP8
 from ..layouts.integer import INT8, ROTATED_INT4
 from ..layouts.microscaled import MXFP8, NVFP4
-from ..layouts.rotation import fitting_group
+from ..layouts.rotation import fitting_rotation
 from ..packed import Packed, shape_of
 from ..registry import register_quant_backend
 from ..solvers.by_slabs import by_slabs
@@ -24,7 +24,7 @@ from .base import option
 from .packed import GridMethod, Method, PackedBackend, float_activations_option, method, search_option
 
 BACKEND = "comfy_kitchen"
-_GROUP_HELP = "Columns that are rotated together. A layer that it does not divide gets the next smaller size."
+_ROTATION_HELP = "Columns that are rotated together. A layer that it does not divide gets the next smaller size."
 
 
 @register_quant_backend(BACKEND)
@@ -45,7 +45,7 @@ class Int8(Method):
 
     per_channel: bool = option(True, "A scale for each row, instead of one for the layer.")
     convrot: bool = option(True, "Rotate weights and activations to spread their outliers. Needs per_channel.")
-    convrot_groupsize: int = option(256, _GROUP_HELP, (16, 64, 256, 1024))
+    convrot_groupsize: int = option(256, _ROTATION_HELP, (16, 64, 256, 1024))
     float_activations: bool = float_activations_option()
 
     def __post_init__(self) -> None:
@@ -56,7 +56,7 @@ class Int8(Method):
         return (1, 16 if self.convrot else 1)
 
     def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
-        rotation = fitting_group(weight.shape[1], self.convrot_groupsize) if self.convrot else 0
+        rotation = fitting_rotation(weight.shape[1], self.convrot_groupsize) if self.convrot else 0
 
         def solve(rows: Tensor) -> Packed:
             codes, params = TensorWiseINT8Layout.quantize(
@@ -67,13 +67,13 @@ class Int8(Method):
         return by_slabs(weight, solve) if self.per_channel else solve(weight)
 
     def solve_with(self, solver: Solver, weight: Tensor, dtype: torch.dtype) -> Packed:
-        rotation = fitting_group(weight.shape[1], self.convrot_groupsize) if self.convrot else 0
+        rotation = fitting_rotation(weight.shape[1], self.convrot_groupsize) if self.convrot else 0
         if self.per_channel:
             rounded = solver(weight, Integers(weight.shape[1], -127, 127), rotation=rotation)
             scale = rounded.by_row()
         else:
             scale = _scale(weight, 127)
-            rounded = solver(weight, Integers(weight.shape[1], -127, 127), frames=scale.expand(1, len(weight)))
+            rounded = solver(weight, Integers(weight.shape[1], -127, 127), qparams=scale.expand(1, len(weight)))
         return Packed(
             INT8, shape_of(weight), dtype, rounded.levels.to(torch.int8), {"scale": scale}, {ROTATION: rotation}
         )
@@ -163,7 +163,7 @@ class Int4(GridMethod):
     fast_on = staticmethod(hardware.integer_product)
     sides = (1, 64)
 
-    convrot_groupsize: int = option(256, _GROUP_HELP, (16, 64, 256))
+    convrot_groupsize: int = option(256, _ROTATION_HELP, (16, 64, 256))
     scale_search: bool = search_option()
 
     def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
@@ -179,7 +179,7 @@ class Int4(GridMethod):
         return Integers(columns, -7, 7)
 
     def rotation(self, columns: int) -> int:
-        return fitting_group(columns, self.convrot_groupsize)
+        return fitting_rotation(columns, self.convrot_groupsize)
 
     def encode(self, rounded: Rounded, dtype: torch.dtype) -> Packed:
         shape, codes = shape_of(rounded.levels), pack_nibbles(rounded.levels.to(torch.int8), high_first=False)

@@ -14,7 +14,7 @@ from ..packed import Packed, shape_of
 from ..registry import register_quant_backend
 from ..solvers.given_scales import round_blocks
 from ..solvers.grids import Float8Grid, Integers, ShiftedIntegers
-from ..solvers.scale_search import Solver, search_frames
+from ..solvers.scale_search import Solver, search_qparams
 from .base import option
 from .packed import Method, PackedBackend, method, search_option
 
@@ -137,7 +137,7 @@ class Fp8(BlockMethod):
     def solve_with(self, solver: Solver, weight: Tensor, dtype: torch.dtype) -> Packed:
         """Blocks span rows here, which only the search can take."""
         tiles = self.tiles(weight).transpose(1, 2)
-        scale = search_frames(tiles, Float8Grid(tiles[0, 0].numel(), dtype=dtype)).view(tiles.shape[:2])
+        scale = search_qparams(tiles, Float8Grid(tiles[0, 0].numel(), dtype=dtype)).view(tiles.shape[:2])
         return self.rounded(weight, BLOCK_FP8, {"scale": scale.to(dtype)}, kind="e4m3")
 
     def weight_bytes(self, rows: int, columns: int) -> int:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..kernels import hardware
 from ..layouts import ROTATION
 from ..layouts.narrow_int8 import CODEBOOK_BITS, FAST_ROTATION, GROUP_SIZE, NARROW_INT8, as_int8, pack_planes
-from ..layouts.rotation import fitting_group, rotate
+from ..layouts.rotation import fitting_rotation, rotate
 from ..packed import Packed, shape_of
 from ..solvers.by_slabs import by_slabs
 from ..solvers.grids import Rounded
@@ -30,7 +30,7 @@ class Rung(Method):
     float_activations: bool = float_activations_option()
 
     def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
-        rotation = fitting_group(weight.shape[1], FAST_ROTATION)
+        rotation = fitting_rotation(weight.shape[1], FAST_ROTATION)
         grid = NarrowGrid.for_weight(self.bits, weight, rotation)
 
         def solve(rows: Tensor) -> Packed:
@@ -46,7 +46,7 @@ class Rung(Method):
         return by_slabs(weight, solve)
 
     def solve_with(self, solver: Solver, weight: Tensor, dtype: torch.dtype) -> Packed:
-        weight, rotation = weight.float(), fitting_group(weight.shape[1], FAST_ROTATION)
+        weight, rotation = weight.float(), fitting_rotation(weight.shape[1], FAST_ROTATION)
         grid, scales = NarrowGrid.for_weight(self.bits, weight, rotation), row_scales(rotate(weight, rotation))
         return self._encode(solver(weight / scales, grid, rotation), scales, grid, rotation, dtype)
 
@@ -69,7 +69,7 @@ class Rung(Method):
             return ""
         return (
             f"a width that is not a multiple of {FAST_ROTATION} forces a rotation of "
-            f"{fitting_group(columns, FAST_ROTATION)}, which loses the fast kernel for 3 to 6 bits on a GPU"
+            f"{fitting_rotation(columns, FAST_ROTATION)}, which loses the fast kernel for 3 to 6 bits on a GPU"
         )
 
 

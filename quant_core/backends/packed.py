@@ -15,7 +15,7 @@ from ..errors import UnavailableError
 from ..layers import QuantLinear
 from ..packed import Packed
 from ..registry import QUANT_BACKENDS, register_quant_method
-from ..solvers.error_feedback import Inputs, Rounding, UnusableStatistics, with_feedback
+from ..solvers.error_feedback import Hessian, Rounding, UnusableStatistics, gptq
 from ..solvers.grids import Grid, Rounded
 from ..solvers.scale_search import Solver, search
 from ..support.devices import CPU, Device, on_device_or_cpu, usable
@@ -66,7 +66,7 @@ class Method(BackendConfig):
     def multiples(self) -> tuple[int, int]:
         return self.sides
 
-    def lacks(self, device: torch.device) -> str | None:
+    def missing_support(self, device: torch.device) -> str | None:
         """What the device would need, if the method's library refuses it."""
         return None
 
@@ -77,14 +77,14 @@ class Method(BackendConfig):
     def pack(self, weight: Tensor, dtype: torch.dtype) -> Packed:
         return self._pack(search if getattr(self, "scale_search", False) else None, weight, dtype)
 
-    def pack_calibrated(self, weight: Tensor, dtype: torch.dtype, inputs: Inputs | None) -> tuple[Packed, Rounding]:
+    def pack_calibrated(self, weight: Tensor, dtype: torch.dtype, inputs: Hessian | None) -> tuple[Packed, Rounding]:
         """Pack with GPTQ. The note says whether that was done, or what was done instead."""
         if not self.takes_calibration:
             return self.pack(weight, dtype), Rounding.NOT_CALIBRATED
         note = Rounding.NO_INPUT
         if inputs is not None:
             try:
-                return self._pack(functools.partial(with_feedback, inputs), weight, dtype), Rounding.CALIBRATED
+                return self._pack(functools.partial(gptq, inputs), weight, dtype), Rounding.CALIBRATED
             except UnusableStatistics as problem:
                 note = problem.args[0]
         return self._pack(search, weight, dtype), note
@@ -112,7 +112,7 @@ class GridMethod(Method):
         return 0
 
     def encode(self, rounded: Rounded, dtype: torch.dtype) -> Packed:
-        """It must also work on meta tensors."""
+        """Turn levels and scales into the layout's bytes. It must also work on meta tensors."""
         raise NotImplementedError
 
     def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
@@ -128,7 +128,7 @@ class GridMethod(Method):
 @functools.lru_cache(maxsize=1024)
 def _encoded_bytes(config: GridMethod, rows: int, columns: int) -> int:
     levels = torch.empty(rows, columns, dtype=torch.float32, device="meta")
-    scales = levels.new_empty(1, rows * columns // config.grid(columns).group)
+    scales = levels.new_empty(1, rows * columns // config.grid(columns).group_size)
     return config.encode(Rounded(levels, scales), torch.bfloat16).nbytes
 
 
@@ -175,13 +175,13 @@ class PackedBackend(QuantBackend):
         if self.library:
             require(self.library)
         devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())] or [CPU]
-        if all(self.config.lacks(device) for device in devices):
+        if all(self.config.missing_support(device) for device in devices):
             self.validate_device(devices[0])
 
     def validate_device(self, device: torch.device) -> None:
-        if lacking := self.config.lacks(device):
+        if missing := self.config.missing_support(device):
             raise UnavailableError(
-                f"{self.config.name} cannot run on {device}: it needs {lacking}. "
+                f"{self.config.name} cannot run on {device}: it needs {missing}. "
                 f"The nearest method that runs here is {self.config.substitute}."
             )
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import hardware
-from ..kernels.torchao import lacks_mslk
+from ..kernels.torchao import missing_mslk
 from ..layouts.codes import pack_nibbles, swizzle, swizzled_bytes
 from ..layouts.integer import GROUPED_INT4
 from ..layouts.torchao import from_parts
@@ -22,7 +22,7 @@ from ..registry import register_quant_backend
 from ..solvers.by_slabs import by_slabs
 from ..solvers.grids import Integers, Microscaled, Nvfp4Grid, ShiftedIntegers
 from ..solvers.scale_search import Solver
-from ..support.devices import lacks_capability
+from ..support.devices import missing_capability
 from ..support.libraries import require
 from .base import option
 from .packed import Method, PackedBackend, method, search_option
@@ -127,8 +127,8 @@ class Fp8Dynamic(Fp8WeightOnly):
     sides = (16, 16)
     substitute = "torchao_fp8_w8a16"
 
-    def lacks(self, device: torch.device) -> str | None:
-        return lacks_capability(device, (8, 9))
+    def missing_support(self, device: torch.device) -> str | None:
+        return missing_capability(device, (8, 9))
 
     def tensor(self, weight: Tensor, ao: Any) -> Tensor:
         activations = ao.QuantizeTensorToFloat8Kwargs(torch.float8_e4m3fn, _per_row(), hp_value_lb=1e-12)
@@ -150,7 +150,7 @@ class GroupedInt4(Method):
 @method("torchao_int4_w4a16", BACKEND, "int4 weights in groups, float activations", 4.25)
 @dataclass(frozen=True)
 class Int4WeightOnly(GroupedInt4, TensorMethod):
-    fast_on = staticmethod(lacks_mslk)
+    fast_on = staticmethod(missing_mslk)
     takes_calibration = True
 
     scale_search: bool = search_option()
@@ -176,11 +176,11 @@ class Int4WeightOnly(GroupedInt4, TensorMethod):
 @method("torchao_int4_w4a8", BACKEND, "int4 weights, fp8 activations; needs mslk and an H100 or later", 4.25)
 @dataclass(frozen=True)
 class Int4Fp8(GroupedInt4, TensorMethod):
-    fast_on = staticmethod(lacks_mslk)
+    fast_on = staticmethod(missing_mslk)
     substitute = "torchao_8da4w"
 
-    def lacks(self, device: torch.device) -> str | None:
-        return lacks_mslk(device)
+    def missing_support(self, device: torch.device) -> str | None:
+        return missing_mslk(device)
 
     def tensor(self, weight: Tensor, ao: Any) -> Tensor:
         return ao.Int4Tensor.from_hp(weight.bfloat16(), [1, self.group_size], torch.float8_e4m3fn)
@@ -265,8 +265,8 @@ class Nvfp4Dynamic(Nvfp4WeightOnly):
     fast_on = staticmethod(hardware.microscaled_product)
     substitute = "torchao_nvfp4_w4a16"
 
-    def lacks(self, device: torch.device) -> str | None:
-        return lacks_capability(device, (10, 0))
+    def missing_support(self, device: torch.device) -> str | None:
+        return missing_capability(device, (10, 0))
 
     def activations(self, ao: Any) -> Any:
         return ao.QuantizeTensorToNVFP4Kwargs(

@@ -13,7 +13,7 @@ from ..backends import Method
 from ..kernels import multiply, rounds_input
 from ..layouts import decode
 from ..packed import Packed
-from ..solvers.error_feedback import Inputs, UnusableStatistics, regularized
+from ..solvers.error_feedback import Hessian, UnusableStatistics, regularized
 from ..support.devices import on_device_or_cpu
 from .record import SAMPLE_TOKENS, Calibration, LayerRecord
 
@@ -46,7 +46,7 @@ def _trial_tokens(record: LayerRecord) -> Tensor:
     return _noise(SAMPLE_TOKENS, record.layer.shape[1])
 
 
-def _weight_noise(errors: Tensor, inputs: Inputs | None) -> Tensor:
+def _weight_noise(errors: Tensor, inputs: Hessian | None) -> Tensor:
     if inputs:
         try:
             covariance = regularized(inputs, errors.device)  # Its diagonal is about 1 on average.
@@ -59,7 +59,7 @@ def _weight_noise(errors: Tensor, inputs: Inputs | None) -> Tensor:
 
 
 def _activation_noise(record: LayerRecord, packed: Packed) -> Tensor | float:
-    """By the kernel that runs on the weight's device, since one layout rounds its input here and not there."""
+    """The error from rounding the input, by the kernel of the weight's device: not every device rounds it."""
     device = packed.codes.device
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
     if not rounds_input(packed, device, dtype):

@@ -16,7 +16,7 @@ from torch import Tensor
 from ..checkpoints.files import write_file
 from ..errors import QuantError, first_line
 from ..planning import Layer, Reason
-from ..solvers.error_feedback import Inputs
+from ..solvers.error_feedback import Hessian
 from ..sources import open_source
 from .record import SAMPLE_ROWS, SAMPLE_TOKENS, Calibration, LayerRecord
 
@@ -34,7 +34,7 @@ def _written(layer: Layer) -> dict[str, Any]:
 def _read(fields: Mapping[str, Any]) -> Layer:
     outputs, width = map(int, fields["shape"])
     flags: dict[str, Any] = {name: bool(fields.get(name)) for name in _FLAGS}
-    reason = _REASONS.get(fields.get("obstacle", ""), Reason.OWN_FORWARD)  # That one has had another wording.
+    reason = _REASONS.get(fields.get("obstacle", ""), Reason.OWN_FORWARD)  # Only that there is one matters.
     return Layer(str(fields["name"]), (outputs, width), skip_reason=reason, **flags)
 
 
@@ -73,7 +73,7 @@ def _record(entry: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> LayerRec
     if rows is not None:
         fits &= rows.shape == (SAMPLE_ROWS, width) and rows.dtype == torch.bfloat16
     if samples:
-        inputs = Inputs(tensors[f"{layer.name}.covariance"], samples)
+        inputs = Hessian(tensors[f"{layer.name}.covariance"], samples)
         blocks, side, other_side = inputs.covariance.shape
         fits &= (blocks * side, other_side, inputs.covariance.dtype) == (width, side, torch.float32)
     if not fits:

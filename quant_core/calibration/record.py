@@ -17,7 +17,7 @@ from ..layouts import decode_rows
 from ..pipeline.loop import InputsOf, WeightOf
 from ..pipeline.report import summarize as summarize
 from ..planning import Layer, Plan
-from ..solvers.error_feedback import Inputs
+from ..solvers.error_feedback import Hessian
 from ..tensor import is_packed, unwrap
 
 SAMPLE_ROWS, SAMPLE_TOKENS = 32, 16
@@ -49,7 +49,7 @@ class LayerRecord:
     """Bytes of the weight if it is left as it is."""
     rows: Tensor | None = None
     """From `sample_rows`. They identify the model, and Fit to Memory tries methods on them. A token table has none."""
-    inputs: Inputs | None = None
+    inputs: Hessian | None = None
     sensitivity: float = 0.0
     """Noise in the model's output per unit of noise in this weight, both as shares of power. Summed over probes."""
     probes: int = 0
@@ -62,7 +62,7 @@ class LayerRecord:
 
 
 def blank_record(layer: Layer, weight: Tensor, size: int) -> LayerRecord:
-    """Of a weight that takes `size` bytes. A quantized one stands in for the float model, which may not fit."""
+    """A record without statistics, for a weight of `size` bytes. A quantized weight stands in for its float source."""
     rows = None if layer.is_table or not all(layer.shape) else sample_rows(weight, layer.shape)
     if not layer.is_stand_in:
         return LayerRecord(layer, size, rows)

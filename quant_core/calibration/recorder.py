@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..errors import QuantError, first_line, format_size
 from ..pipeline.survey import survey_linears
-from ..solvers.error_feedback import Inputs
+from ..solvers.error_feedback import Hessian
 from ..support.cancel import check_cancel
 from ..tensor import true_bytes
 from .record import SAMPLE_ROWS, SAMPLE_TOKENS, Calibration, blank_record, spread
@@ -67,7 +67,7 @@ class Recorder:
         if earlier is not None:
             self._runs = earlier.runs
             for name, old in earlier.match_shapes(shapes, lambda name: blank.layers[name].rows).items():
-                inputs = old.inputs and Inputs(old.inputs.covariance.clone(), old.inputs.samples)
+                inputs = old.inputs and Hessian(old.inputs.covariance.clone(), old.inputs.samples)
                 measured = {field: getattr(old, field) for field in ("sensitivity", "probes", "tokens", "most_tokens")}
                 self._records[name] = replace(blank.layers[name], inputs=inputs, **measured)
 
@@ -92,7 +92,7 @@ class Recorder:
         if not x.numel():
             return
         x, side = x.detach().reshape(-1, width), self._sides[width]
-        inputs = record.inputs or Inputs(torch.zeros(width // side, side, side, dtype=torch.float32, device="cpu"), 0)
+        inputs = record.inputs or Hessian(torch.zeros(width // side, side, side, dtype=torch.float32, device="cpu"), 0)
         total = inputs.covariance if x.is_cpu else torch.zeros_like(inputs.covariance, device=x.device)
         with torch.autocast(x.device.type, enabled=False):
             for piece in x.split(max(1, _PIECE // width)):
@@ -107,7 +107,7 @@ class Recorder:
             )
         self._records[name] = replace(
             record,
-            inputs=Inputs(inputs.covariance, inputs.samples + len(x)),
+            inputs=Hessian(inputs.covariance, inputs.samples + len(x)),
             tokens=_resampled(record.tokens, inputs.samples, x),
             most_tokens=max(record.most_tokens, len(x)),
         )

@@ -72,14 +72,14 @@ def without_outliers(probes: Sequence[Mapping[str, float]]) -> list[dict[str, fl
     """
     totals = [sum(probe.values()) for probe in probes]
     most = _OUTLIER * statistics.median(totals) if totals else 0
-    shares = [most / total if total > most > 0 else 1 for total in totals]
-    return [{name: value * share for name, value in p.items()} for p, share in zip(probes, shares, strict=True)]
+    factors = [most / total if total > most > 0 else 1 for total in totals]
+    return [{name: value * factor for name, value in p.items()} for p, factor in zip(probes, factors, strict=True)]
 
 
 def measure_sensitivity(
     model: nn.Module, arguments: tuple[Any, Any], layers: Mapping[str, nn.Module], weight_of: WeightAccess, seed: int
 ) -> dict[str, float]:
-    """For each layer that the backward pass reaches. `arguments` are the model's, positional and by keyword."""
+    """The sensitivity of each layer that the backward pass reaches. `arguments` are the model's args and kwargs."""
     noise: dict[str, float] = {}
 
     def backward(name: str, gradient: Tensor, input_power: Tensor) -> Tensor:

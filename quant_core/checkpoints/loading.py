@@ -27,7 +27,7 @@ def _fitting(tensors: dict[str, Tensor], wanted: Collection[str]) -> dict[str, T
 
 
 def _takes_packed(layer: nn.Module) -> bool:
-    """Other modules, and tables that do more than look up, get the decoded weight."""
+    """Whether a packed layer can replace this one. Any other module gets the decoded weight."""
     plain_table = isinstance(layer, nn.Embedding) and type(layer).forward is nn.Embedding.forward and not layer.max_norm
     return plain_table or (isinstance(layer, nn.Linear | QuantEmbedding) and has_stock_forward(layer))
 

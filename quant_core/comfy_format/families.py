@@ -94,7 +94,7 @@ def identify(tensors: Mapping[str, Tensor]) -> Identity:
 
 
 class ReleasedLoader(StockLoader):
-    """That of the newest release, as far as the keys tell. An older one fails with the name of a format it lacks."""
+    """The newest release's loader, judged by the keys. An older one fails with the name of a format it lacks."""
 
     def __init__(self, identity: Identity, tensors: Mapping[str, Tensor]) -> None:
         is_model = identity.component is DIFFUSION_MODEL
@@ -115,7 +115,7 @@ class ReleasedLoader(StockLoader):
         return not narrowed and all(map(comfy_format_of, self.weights))
 
     def reads_markers(self) -> bool:
-        """Of the encoders, only for T5-XXL and those built like Llama."""
+        """Load CLIP builds quantized layers only for T5-XXL and for encoders like Llama."""
         last = self.tensors.get("encoder.block.23.layer.1.DenseReluDense.wi_1.weight")
         is_llama = "model.layers.0.post_attention_layernorm.weight" in self.tensors
         return self.component is DIFFUSION_MODEL or is_llama or (last is not None and len(last) == 10240)

@@ -38,14 +38,14 @@ class StockLoader:
 
     @cached_property
     def opens(self) -> bool | None:
-        """None if that is not known."""
+        """Whether it loads the file rightly. None if that is not known."""
         quantized = sum(isinstance(tensor, QuantizedTensor) for tensor in self.tensors.values())
         if quantized != sum(map(self.runs, self.weights)) or (quantized and not self.reads_markers()):
             return False
         return self.recognises()
 
     def guard(self, layer: str | None) -> guard.Guard:
-        """For a file that it does not open. `layer` is a Linear that has the key `weight` there, if any has."""
+        """What stops it on a file that it would misread. `layer` is a Linear that the file stores under `weight`."""
         if layer is not None and self.reads_markers() and self.recognises() is not False:
             return guard.at_layers(self.component, layer)
         if self.component is DIFFUSION_MODEL:

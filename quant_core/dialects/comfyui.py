@@ -14,7 +14,7 @@ from ..layouts.float8 import DTYPES, FP8
 from ..layouts.integer import INT8, ROTATED_INT4
 from ..layouts.microscaled import MXFP8, NVFP4
 from ..layouts.narrow_int8 import CODEBOOK_BITS, NARROW_INT8, PLANES
-from ..layouts.rotation import GROUPS
+from ..layouts.rotation import ROTATION_SIZES
 from ..packed import Packed, shape_of
 from .base import UNSTATED_DTYPE, Checkpoint, Dialect, Stored, json_tensor, register_dialect
 
@@ -73,7 +73,7 @@ def _block_scales(checkpoint: Checkpoint, key: str, rows: int, blocks: int) -> T
 
 def _rotation(marker: Marker, width: int) -> int:
     size = marker.get("convrot_groupsize", 256)
-    if size not in GROUPS or width % size:
+    if size not in ROTATION_SIZES or width % size:
         raise ValueError(f"a rotation group of {size!r} does not fit {width} inputs")
     return int(size)
 

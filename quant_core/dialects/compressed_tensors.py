@@ -122,7 +122,7 @@ def _read_blocks(checkpoint: Checkpoint, prefix: str, scheme: Mapping[str, Any],
 
 
 def _divisor(checkpoint: Checkpoint, key: str) -> Tensor:
-    """Its reciprocal is kept, which would hide an infinity."""
+    """A global scale that divides. It is checked here, since its reciprocal would hide an infinity."""
     divisor = checkpoint.take(key, 1).float().reshape(())
     if not divisor.is_meta and not 0 < divisor < math.inf:
         raise ValueError(f"its scale {key} is not finite and positive")

@@ -97,7 +97,7 @@ def exact_patterns(names: Sequence[str]) -> list[str]:
 
 
 def planned_bytes(decision: Decision, size: int) -> int:
-    """Of a weight that takes `size` now.
+    """The bytes that a weight of `size` bytes will take under the decision.
 
     Some scales take the weight's dtype. That of an fp8 source is not known, so the widest is counted.
     """
@@ -108,7 +108,7 @@ def planned_bytes(decision: Decision, size: int) -> int:
 
 
 def _one_token_layers(calibration: Calibration) -> set[str]:
-    """Those that see one vector for each picture, such as modulation. No layer sees fewer: that is the batch size."""
+    """The layers that see one token for each picture, such as modulation. The least count is the batch size."""
     counts = {name: record.most_tokens for name, record in calibration.layers.items() if record.most_tokens}
     batch, most = min(counts.values(), default=0), max(counts.values(), default=0)
     if batch > 1 and (batch == most or batch > _LARGEST_BATCH):
@@ -117,7 +117,7 @@ def _one_token_layers(calibration: Calibration) -> set[str]:
 
 
 def _unrounded(rule: Rule) -> Rule:
-    """With float activations, if the method has that option and the rule leaves it open."""
+    """The rule with float activations, if its method has that option and the rule leaves it open."""
     if all(option.name != "float_activations" for option in method_options(rule.method)):
         return rule
     return replace(rule, options={"float_activations": True, **rule.options})
@@ -173,7 +173,7 @@ def _refuse_coarse_stand_in(calibration: Calibration, names: Iterable[str]) -> N
 
 
 def _sensitivities(calibration: Calibration, names: Sequence[str]) -> tuple[dict[str, float], list[str]]:
-    """For each Linear among the names; and those that were not measured, which get the median."""
+    """The sensitivity of each Linear; and the names of those that were not measured, which get the median."""
     records = {name: calibration.layers[name] for name in names if calibration.layers[name].rows is not None}
     measured = {name: record.sensitivity / record.probes for name, record in records.items() if record.probes}
     if records and not measured:

@@ -34,7 +34,7 @@ def _four_bit(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
 
 
 def _whole_blocks(weight: Packed, device: torch.device) -> bool:
-    """On AVX-512 the library is silently wrong when blocks cross rows."""
+    """Whether no block crosses a row. If one does, the library is silently wrong on AVX-512."""
     return weight.shape[1] % weight.settings["blocksize"] == 0
 
 

@@ -27,7 +27,7 @@ class Kernel:
     """Takes a 2-D input with at least one row, the weight, and a bias in the input's dtype."""
     applies: Callable[[Packed, torch.device], bool] = lambda weight, device: True
     """False where the kernel is not meant for this weight or device, which needs no report."""
-    lacks: Callable[[torch.device], str | None] = lambda device: None
+    missing_support: Callable[[torch.device], str | None] = lambda device: None
     """What the device would need, if it cannot run the kernel."""
     rounds_input: bool = False
     decodes_whole: bool = False
@@ -53,7 +53,7 @@ def _key(kernel: Kernel, weight: Packed, device: torch.device, dtype: torch.dtyp
 
 
 def _verdict(kernel: Kernel, weight: Packed, device: torch.device, dtype: torch.dtype) -> str | None:
-    """On its first use, a kernel is checked against the plain decoder."""
+    """Why the kernel is set aside, if it is. On its first use it is checked against the plain decoder."""
     key = _key(kernel, weight, device, dtype)
     if kernel is not DECODE and key not in PASSED and key not in SET_ASIDE and _can_check(weight, device):
         try:
@@ -87,10 +87,10 @@ def _candidates(
         if (weight_only and kernel.rounds_input) or (kernel.decodes_whole and in_slabs(weight, device)):
             continue
         if kernel.applies(weight, device):
-            lacking = kernel.lacks(device)
+            missing = kernel.missing_support(device)
             try:
-                reason = f"needs {lacking}" if lacking else _verdict(kernel, weight, device, dtype)
-            except CannotTell:  # It waits for a layer of this kind that can vouch for it.
+                reason = f"needs {missing}" if missing else _verdict(kernel, weight, device, dtype)
+            except CannotTell:  # It is not used until a layer of this kind has checked it.
                 continue
             yield kernel, reason
 
@@ -123,7 +123,7 @@ def multiply(x: Tensor, weight: Packed, bias: Tensor | None, weight_only: bool =
                     raise
                 reason = failed[_key(kernel, weight, x.device, x.dtype)] = f"failed with {first_line(error)}"
         passed.append((kernel, reason))
-    # Only now: had every kernel failed, the fault would have been the input's.
+    # Kernels are set aside only after one has succeeded. If all fail, the input is at fault.
     SET_ASIDE.update(failed)
     for other, reason in passed:
         warn_once(f"on {x.device}, '{other.name}' {reason}. Falling back to the slower '{kernel.name}'.")

@@ -14,7 +14,7 @@ from ..layouts.microscaled import MXFP8, NVFP4
 from ..layouts.narrow_int8 import CODEBOOK_BITS, FAST_ROTATION, NARROW_INT8, as_int8
 from ..layouts.rotation import rotate
 from ..packed import Packed
-from ..support.devices import CPU, lacks_capability
+from ..support.devices import CPU, missing_capability
 from .choice import DECODING, NATIVE, Kernel, register_kernel
 from .decoded import decoded_product
 
@@ -53,7 +53,7 @@ def kitchen_has(bits: int) -> bool:
 
 
 def _is_native(weight: Packed) -> bool:
-    """With another rotation, comfy-kitchen would run its reference code."""
+    """Whether comfy-kitchen has a compiled kernel for the weight. It needs the bit width, and a rotation of 256."""
     return weight.settings[ROTATION] == FAST_ROTATION and kitchen_has(weight.settings["bits"])
 
 
@@ -176,9 +176,9 @@ for _layout, _product, _capability in (
     (NVFP4, nvfp4_product, (10, 0)),
     (MXFP8, mxfp8_product, (10, 0)),
 ):
-    _lacks = functools.partial(lacks_capability, needed=_capability)
+    _missing = functools.partial(missing_capability, needed=_capability)
     register_kernel(
-        _layout, Kernel(f"comfy-kitchen {_layout} product", _product, _one_scale, _lacks, True, priority=NATIVE)
+        _layout, Kernel(f"comfy-kitchen {_layout} product", _product, _one_scale, _missing, True, priority=NATIVE)
     )
     register_kernel(
         _layout,

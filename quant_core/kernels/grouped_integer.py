@@ -8,7 +8,7 @@ from ..layouts.integer import GROUPED_INT4
 from ..packed import Packed
 from .choice import NATIVE, Kernel, register_kernel
 from .decoded import in_slabs
-from .integer import cpu_lacks
+from .integer import missing_vnni
 
 _TOKENS, _ROWS = 1024, 512
 """A tile of sums of this size stays in the cache while every group is added to it."""
@@ -60,6 +60,6 @@ def _applies(weight: Packed, device: torch.device) -> bool:
 register_kernel(
     GROUPED_INT4,
     Kernel(
-        "grouped integer product", _product, _applies, lambda device: cpu_lacks(), rounds_input=True, priority=NATIVE
+        "grouped integer product", _product, _applies, lambda device: missing_vnni(), rounds_input=True, priority=NATIVE
     ),
 )

@@ -3,12 +3,12 @@
 import torch
 
 from ..support import devices
-from .integer import cpu_lacks
+from .integer import missing_vnni
 
 
 def integer_product(device: torch.device) -> str | None:
     if device.type == "cpu":
-        native = cpu_lacks() is None
+        native = missing_vnni() is None
     else:
         native = device.type == "cuda" and (
             torch.version.hip is not None or devices.nvidia_capability(device) >= (7, 5)
@@ -17,15 +17,15 @@ def integer_product(device: torch.device) -> str | None:
 
 
 def integer_cpu(device: torch.device) -> str | None:
-    return None if device.type == "cpu" and cpu_lacks() is None else "to run on a CPU with VNNI"
+    return None if device.type == "cpu" and missing_vnni() is None else "to run on a CPU with VNNI"
 
 
 def fp8_product(device: torch.device) -> str | None:
-    return devices.lacks_capability(device, (8, 9)) and "a card of the RTX 40 series or later"
+    return devices.missing_capability(device, (8, 9)) and "a card of the RTX 40 series or later"
 
 
 def microscaled_product(device: torch.device) -> str | None:
-    return devices.lacks_capability(device, (10, 0)) and "a card of the RTX 50 series or later"
+    return devices.missing_capability(device, (10, 0)) and "a card of the RTX 50 series or later"
 
 
 def nowhere(device: torch.device) -> str | None:

@@ -51,7 +51,7 @@ class FloatSums(TorchDispatchMode):
 
 
 @functools.cache
-def cpu_lacks() -> str | None:
+def missing_vnni() -> str | None:
     """Without VNNI, torch's integer product is either a plain loop or saturates at 16 bits."""
     extremes = torch.full((64, 512), 127, dtype=torch.int8, device="cpu")
     try:
@@ -126,7 +126,7 @@ for _layout, _bits in ((INT8, 8), (NARROW_INT8, 8), (ROTATED_INT4, 4)):
             "integer product",
             functools.partial(_run, integer_product, _bits),
             applies=lambda weight, device: device.type == "cpu",
-            lacks=lambda device: cpu_lacks(),
+            missing_support=lambda device: missing_vnni(),
             rounds_input=True,
             priority=STAND_IN,
         ),

@@ -10,14 +10,14 @@ from torch import Tensor
 from ..layouts.integer import GROUPED_INT4
 from ..layouts.torchao import TORCHAO, rounds_input, to_parts
 from ..packed import Packed
-from ..support.devices import lacks_capability, nvidia_capability
+from ..support.devices import missing_capability, nvidia_capability
 from ..support.libraries import require
 from .choice import NATIVE, STAND_IN, Kernel, multiply, register_kernel
-from .integer import FloatSums, cpu_lacks
+from .integer import FloatSums, missing_vnni
 
 
-def lacks_mslk(device: torch.device) -> str | None:
-    if importlib.util.find_spec("mslk") is None or lacks_capability(device, (9, 0)):
+def missing_mslk(device: torch.device) -> str | None:
+    if importlib.util.find_spec("mslk") is None or missing_capability(device, (9, 0)):
         return "the mslk package and an NVIDIA GPU of compute capability 9.0 or later"
     return None
 
@@ -49,15 +49,17 @@ def _product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
     elif x.dtype == torch.float16 and (kind == "Int8Tensor" or rounds_input(weight)):
         x = x.float()  # Sums are taken before they are scaled, and would overflow.
     bias = None if bias is None else bias.to(x.dtype)
-    with FloatSums() if kind == "Int8Tensor" and x.is_cpu and cpu_lacks() else contextlib.nullcontext():
+    with FloatSums() if kind == "Int8Tensor" and x.is_cpu and missing_vnni() else contextlib.nullcontext():
         return torch.nn.functional.linear(x, _rebuild(weight, x.dtype, x.device), bias)
 
 
-def _register(name: str, kinds: tuple[str, ...], rounds: bool, lacks: Any = lambda device: None, **facts: Any) -> None:
+def _register(
+    name: str, kinds: tuple[str, ...], rounds: bool, missing_support: Any = lambda device: None, **facts: Any
+) -> None:
     def applies(weight: Packed, device: torch.device) -> bool:
         return weight.settings["_type"] in kinds and rounds_input(weight) == rounds
 
-    register_kernel(TORCHAO, Kernel(name, _product, applies, lacks, rounds, priority=NATIVE, **facts))
+    register_kernel(TORCHAO, Kernel(name, _product, applies, missing_support, rounds, priority=NATIVE, **facts))
 
 
 _INTEGER = ("Int8Tensor", "IntxUnpackedToInt8Tensor")
@@ -65,12 +67,12 @@ _register(
     "torchao weight-only product", (*_INTEGER, "Float8Tensor", "MXTensor", "NVFP4Tensor"), False, decodes_whole=True
 )
 _register("torchao integer product", _INTEGER, True)
-_register("torchao fp8 product", ("Float8Tensor",), True, lambda device: lacks_capability(device, (8, 9)))
-_register("torchao nvfp4 product", ("NVFP4Tensor",), True, lambda device: lacks_capability(device, (10, 0)))
-_register("torchao MX product", ("MXTensor",), True, lambda device: lacks_capability(device, (10, 0)))
+_register("torchao fp8 product", ("Float8Tensor",), True, lambda device: missing_capability(device, (8, 9)))
+_register("torchao nvfp4 product", ("NVFP4Tensor",), True, lambda device: missing_capability(device, (10, 0)))
+_register("torchao MX product", ("MXTensor",), True, lambda device: missing_capability(device, (10, 0)))
 _register("torchao MX emulation", ("MXTensor",), True)
-_register("torchao int4 product", ("Int4Tensor",), False, lacks_mslk)
-_register("torchao int4 by fp8 product", ("Int4Tensor",), True, lacks_mslk)
+_register("torchao int4 product", ("Int4Tensor",), False, missing_mslk)
+_register("torchao int4 by fp8 product", ("Int4Tensor",), True, missing_mslk)
 
 
 def _dynamic_int8(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:

@@ -13,7 +13,7 @@ from ..layouts.gguf import GGUF
 from ..layouts.integer import GROUPED_INT4
 from ..layouts.microscaled import MXFP4
 from ..packed import Packed
-from ..support.devices import lacks_capability
+from ..support.devices import missing_capability
 from .choice import DECODING, Kernel, register_kernel
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -31,9 +31,9 @@ def triton_fault() -> str | None:
     return None
 
 
-def lacks_triton(device: torch.device) -> str | None:
+def missing_triton(device: torch.device) -> str | None:
     # On an older card the compiler may end the process instead of raising.
-    card = None if torch.version.hip else lacks_capability(device, (7, 5))
+    card = None if torch.version.hip else missing_capability(device, (7, 5))
     return card or triton_fault()
 
 
@@ -51,7 +51,7 @@ def _product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
     return torch.nn.functional.linear(x, decode(weight, x.dtype), bias)
 
 
-TRITON_DECODE = Kernel("Triton decode, then multiply", _product, _applies, lacks_triton, priority=DECODING)
+TRITON_DECODE = Kernel("Triton decode, then multiply", _product, _applies, missing_triton, priority=DECODING)
 
 for _layout in (GGUF, AFFINE, GROUPED_INT4, MXFP4):
     register_kernel(_layout, TRITON_DECODE)

@@ -1,11 +1,11 @@
-"""ComfyUI's rotation, which spreads an outlier over a group of columns. It is its own inverse."""
+"""ComfyUI's rotation, which spreads an outlier over a run of columns. It is its own inverse."""
 
 import functools
 
 import torch
 from torch import Tensor
 
-GROUPS = (4, 16, 64, 256, 1024, 4096)
+ROTATION_SIZES = (4, 16, 64, 256, 1024, 4096)
 
 
 @functools.cache
@@ -18,19 +18,19 @@ def _matrix(size: int, device: torch.device, dtype: torch.dtype) -> Tensor:
         return matrix.to(device, dtype)
 
 
-def rotate(rows: Tensor, group: int) -> Tensor:
-    """Rotate each run of `group` columns; 0 means no rotation.
+def rotate(rows: Tensor, size: int) -> Tensor:
+    """Rotate each run of `size` columns; 0 means no rotation.
 
     Two smaller products would be faster, but one product rounds exactly as ComfyUI does, and a last-bit
     difference can flip an activation's code.
     """
-    if not group:
+    if not size:
         return rows
     # Tensors made while torch.compile traces are fakes, which must not be cached.
     build = _matrix if type(rows) is Tensor else _matrix.__wrapped__
-    return (rows.reshape(-1, group) @ build(group, rows.device, rows.dtype)).view(rows.shape)
+    return (rows.reshape(-1, size) @ build(size, rows.device, rows.dtype)).view(rows.shape)
 
 
-def fitting_group(width: int, largest: int, smallest: int = 16) -> int:
-    """The largest group up to `largest` that divides the width, or 0."""
-    return max((size for size in GROUPS if smallest <= size <= largest and width % size == 0), default=0)
+def fitting_rotation(width: int, largest: int, smallest: int = 16) -> int:
+    """The largest rotation size up to `largest` that divides the width, or 0."""
+    return max((size for size in ROTATION_SIZES if smallest <= size <= largest and width % size == 0), default=0)

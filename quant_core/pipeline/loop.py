@@ -11,7 +11,7 @@ from ..backends import PackedBackend, QuantBackend
 from ..backends.packed import as_source
 from ..dialects.adoption import adopt
 from ..planning import Decision, Layer, Plan
-from ..solvers.error_feedback import Inputs, Rounding
+from ..solvers.error_feedback import Hessian, Rounding
 from ..support.cancel import check_cancel
 from ..support.devices import on_device_or_cpu
 from ..tensor import as_parameter, wrap
@@ -19,7 +19,7 @@ from .measure import check_finite, weight_error
 
 WeightOf = Callable[[Layer, torch.device | None], Tensor]
 """A layer's weight, float or packed. It may be left where it is; the device is for any work that making it takes."""
-InputsOf = Callable[[Layer], Inputs | None]
+InputsOf = Callable[[Layer], Hessian | None]
 
 
 @dataclass(frozen=True)

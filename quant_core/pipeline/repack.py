@@ -14,7 +14,7 @@ from ..tensor import wrap
 
 
 def own_backend(weight: Packed) -> PackedBackend | None:
-    """That of the method which made the weight. None if the method or one of its options is unknown here."""
+    """The backend that made the weight. None if its method or one of its options is unknown here."""
     with contextlib.suppress(QuantError):
         if weight.method and isinstance(backend := build_backend(weight.method, weight.options), PackedBackend):
             return backend
@@ -30,7 +30,7 @@ def _nearest_backend(weight: Packed) -> QuantBackend:
 
 
 def repack(old: Packed, values: Tensor) -> Tensor:
-    """By the method that made `old`, or else by the nearest one. Float if that does not fit the shape."""
+    """Pack by the method that made `old`, or else by the nearest one. Float if that does not fit the shape."""
     backend = own_backend(old) or _nearest_backend(old)
     if not isinstance(backend, PackedBackend) or backend.unfit(old.shape):
         return values.to(old.dtype)

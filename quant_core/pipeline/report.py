@@ -62,7 +62,7 @@ class Report:
 
     @classmethod
     def of(cls, weights: Mapping[str, Tensor | None], tensors: Collection[Tensor]) -> "Report":
-        """On a model as it is: the weight of each layer that is listed, and all of its tensors."""
+        """Describe a model as it is, from the weight of each layer to list and from all of its tensors."""
         rows = [
             Row(name, (0, 0), 0) if w is None else Row(name, (w.shape[0], w.shape[-1]), true_bytes(w), method_of(w))
             for name, w in weights.items()
@@ -88,11 +88,11 @@ class Report:
         return [row for row in self.rows if row.method]
 
     def bits(self) -> float:
-        """For each weight of the whole model."""
+        """The bits per weight of the whole model."""
         return 8 * self.size / max(1, self.parameters)
 
     def packed_bits(self) -> float | None:
-        """For each weight of the quantized layers, if there are any."""
+        """The bits per weight of the quantized layers, if there are any."""
         weights = sum(math.prod(row.shape) for row in self.packed)
         return 8 * sum(row.size for row in self.packed) / weights if weights else None
 

@@ -56,7 +56,7 @@ def _judge(backend: QuantBackend, device: torch.device) -> tuple[Speed, str]:
 
 
 def guidance(name: str, device: torch.device) -> Guidance:
-    """For the method with its default options."""
+    """The size and speed to expect of a method with its default options."""
     backend = build_backend(name, {})
     is_own = isinstance(backend.config, Method) and getattr(backend.config, "name", "") == name
     summary = getattr(backend.config, "summary", "") * is_own or find_method(name).label

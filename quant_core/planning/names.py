@@ -82,7 +82,7 @@ class Names:
 
     @cached_property
     def _by_text(self) -> dict[str | None, list[Pattern]]:
-        """So that a list of all of a model's names takes no search. None holds wildcards and regular expressions."""
+        """The patterns by their text, so that a long list takes no search. None holds the wildcards and the `re:`."""
         index: dict[str | None, list[Pattern]] = {}
         for pattern in self.patterns:
             is_plain = "*" not in pattern.text and not pattern.text.startswith("re:")

@@ -20,7 +20,7 @@ def slab_values(weight: Tensor) -> int:
 
 
 def by_slabs(weight: Tensor, solve: Callable[[Tensor], Packed]) -> Packed:
-    """For a solver whose rows do not depend on one another. Its shared parts must be the same for every slab."""
+    """Solve slab by slab and join the results. Rows must be independent, and shared parts the same in every slab."""
     pieces = []
     for slab in weight.split(max(1, slab_values(weight) // weight.shape[1] // TILE) * TILE):
         check_cancel()

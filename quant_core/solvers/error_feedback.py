@@ -1,6 +1,6 @@
-"""Error feedback (Frantar et al., 2023, "GPTQ", in the LDL form of Chee et al., 2023, "QuIP").
+"""GPTQ (Frantar et al., 2023, in the LDL form of Chee et al., 2023, "QuIP").
 
-Columns are rounded one at a time. Inputs are correlated, so the columns that are still free can take up most of the
+Columns are rounded one at a time. Hessian are correlated, so the columns that are still free can take up most of the
 error that a rounded one makes in the layer's output. The columns with the largest inputs go first.
 
 The covariance is block diagonal. Its blocks do not affect each other, so they are solved side by side: tensors here
@@ -17,16 +17,16 @@ from ..errors import Wording
 from ..layouts.rotation import rotate
 from ..support.cancel import check_cancel
 from .grids import Grid, Rounded
-from .scale_search import best_frames, search_frames
+from .scale_search import best_qparams, search_qparams
 
 _DAMPING = 0.01
-_RUN = 32
-"""Columns between two matrix products, and the longest group for which every candidate scale is played through."""
+_COLUMNS = 32
+"""Columns between two matrix products, and the longest group for which every candidate scale is tried with feedback."""
 
 
 @dataclass(frozen=True)
-class Inputs:
-    """What a layer saw."""
+class Hessian:
+    """The second moments of a layer's inputs: the Hessian of its squared output error, for each row of the weight."""
 
     covariance: Tensor
     """[blocks, width, width]: the diagonal blocks of the sum of `x.T @ x`, with the mean left in."""
@@ -49,10 +49,10 @@ class Rounding(Wording):
 
 
 class UnusableStatistics(Exception):
-    """Its argument is the `Rounding` that says why."""
+    """GPTQ cannot use a Hessian. The argument is the `Rounding` that says why."""
 
 
-def regularized(inputs: Inputs, device: torch.device) -> Tensor:
+def regularized(inputs: Hessian, device: torch.device) -> Tensor:
     """Correlations from few samples are partly chance, and a solver that trusts them does worse on new inputs."""
     covariance = inputs.covariance.to(device, torch.float32, copy=True)
     power = covariance.diagonal(dim1=1, dim2=2).clone()
@@ -79,15 +79,15 @@ def _widened(covariance: Tensor, multiple: int) -> Tensor:
     return covariance if joined == 1 else torch.stack([torch.block_diag(*some) for some in covariance.split(joined)])
 
 
-def _order(power: Tensor, group: int) -> Tensor:
+def _order(power: Tensor, group_size: int) -> Tensor:
     """For each block, its columns by falling power, with the columns of a group kept together."""
-    power, inner = power.unflatten(1, (-1, group)).sort(dim=2, descending=True, stable=True)
+    power, inner = power.unflatten(1, (-1, group_size)).sort(dim=2, descending=True, stable=True)
     outer = power[:, :, 0].argsort(dim=1, descending=True, stable=True)[:, :, None]
-    return (outer * group + inner.take_along_dim(outer, 1)).flatten(1)
+    return (outer * group_size + inner.take_along_dim(outer, 1)).flatten(1)
 
 
 def _factors(covariance: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
-    """How much of column i's error column j takes up, at [j, i]; and the cost of each column's own rounding."""
+    """The Hessian's LDL factors: how much of column i's error column j corrects, at [j, i]; and each error's cost."""
     backwards = order.flip(1)
     ordered = torch.stack([block[index][:, index] for block, index in zip(covariance, backwards, strict=True)])
     root, failed = torch.linalg.cholesky_ex(ordered)
@@ -98,18 +98,20 @@ def _factors(covariance: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
     return (root / pivots[:, None]).transpose(1, 2).contiguous(), pivots.square()
 
 
-def _play(grid: Grid, weights: Tensor, targets: Tensor, shares: Tensor, costs: Tensor, frames: Tensor) -> Tensor:
-    """Round a run of columns under each candidate, and say which candidate [block, 1, row] costs the least.
+def _round_columns(
+    grid: Grid, weights: Tensor, targets: Tensor, feedback: Tensor, costs: Tensor, qparams: Tensor
+) -> Tensor:
+    """Round some columns under each candidate, and give the index [block, 1, row] of the one with the least error.
 
-    `frames` is [1 or 2, block, column, candidate, row]. `targets` is overwritten with the rounded weights.
+    `qparams` is [1 or 2, block, column, candidate, row]. `targets` is overwritten with the rounded weights.
     """
-    blocks, columns, candidates, rows = frames.shape[1:]
+    blocks, columns, candidates, rows = qparams.shape[1:]
     errors = weights.new_empty(blocks, columns, candidates, rows)
     rounded, loss = torch.empty_like(errors), weights.new_zeros(blocks, candidates, rows)
     for column in range(columns):
-        taken_up = shares[:, column, None, :column] @ errors[:, :column].flatten(2)
+        taken_up = feedback[:, column, None, :column] @ errors[:, :column].flatten(2)
         target = taken_up.view_as(loss).add_(targets[:, column, None])
-        rounded[:, column] = nearest = grid.rounded(target, frames[:, :, column])
+        rounded[:, column] = nearest = grid.rounded(target, qparams[:, :, column])
         torch.sub(weights[:, column, None], nearest, out=errors[:, column])
         if candidates > 1:
             loss.addcmul_(target.sub_(nearest).square_(), costs[:, column, None, None])
@@ -119,26 +121,28 @@ def _play(grid: Grid, weights: Tensor, targets: Tensor, shares: Tensor, costs: T
 
 
 def _candidates(grid: Grid, targets: Tensor, costs: Tensor) -> Tensor:
-    """Frames [1 or 2, block, candidate, row] for one group of columns, as the earlier ones have left it."""
+    """Qparams [1 or 2, block, candidate, row] for one group of columns, as the earlier ones have left it."""
     groups = targets.transpose(0, 1)
-    frames = grid.candidates(groups) if grid.group <= _RUN else best_frames(grid, groups, costs.t()[..., None])[:, None]
-    return frames.transpose(1, 2).contiguous()
+    qparams = (
+        grid.candidates(groups)
+        if grid.group_size <= _COLUMNS
+        else best_qparams(grid, groups, costs.t()[..., None])[:, None]
+    )
+    return qparams.transpose(1, 2).contiguous()
 
 
-def with_feedback(
-    inputs: Inputs, weight: Tensor, grid: Grid, rotation: int = 0, frames: Tensor | None = None
-) -> Rounded:
+def gptq(inputs: Hessian, weight: Tensor, grid: Grid, rotation: int = 0, qparams: Tensor | None = None) -> Rounded:
     """With `inputs` bound, the `Solver` that minimises the error of the layer's output."""
     (rows, columns), device = weight.shape, weight.device
     weight = rotate(weight.float(), rotation)
-    if frames is None and (grid.group == columns or columns % grid.group):
-        frames = search_frames(weight, grid)
-    choosing = frames is None
-    together, run = (grid.group, grid.group) if choosing else (1, _RUN)
+    if qparams is None and (grid.group_size == columns or columns % grid.group_size):
+        qparams = search_qparams(weight, grid)
+    choosing = qparams is None
+    together, run = (grid.group_size, grid.group_size) if choosing else (1, _COLUMNS)
     covariance = _widened(regularized(inputs, device), math.lcm(together, rotation or 1))
     covariance = rotate(rotate(covariance, rotation).transpose(1, 2).contiguous(), rotation)
     order = _order(covariance.diagonal(dim1=1, dim2=2), together)
-    shares, costs = _factors(covariance, order)
+    feedback, costs = _factors(covariance, order)
     del covariance
     order += torch.arange(0, columns, order.shape[1], device=device)[:, None]
 
@@ -147,20 +151,20 @@ def with_feedback(
     for start in range(0, order.shape[1], run):
         check_cancel()
         here = slice(start, start + run)
-        targets = torch.baddbmm(weights[:, here], shares[:, here, :start], errors[:, :start])
-        groups = (order[:, here][:, : 1 if choosing else run, None] + row_starts) // grid.group
+        targets = torch.baddbmm(weights[:, here], feedback[:, here, :start], errors[:, :start])
+        groups = (order[:, here][:, : 1 if choosing else run, None] + row_starts) // grid.group_size
         if choosing:
             tried = _candidates(grid, targets, costs[:, here])[:, :, None]
-            frames = tried.new_empty(len(tried), weight.numel() // grid.group) if frames is None else frames
+            qparams = tried.new_empty(len(tried), weight.numel() // grid.group_size) if qparams is None else qparams
         else:
-            assert frames is not None
-            tried = frames[:, groups].unsqueeze(3)
+            assert qparams is not None
+            tried = qparams[:, groups].unsqueeze(3)
         spread = tried.expand(-1, -1, targets.shape[1], -1, -1)
-        best = _play(grid, weights[:, here], targets, shares[:, here, here], costs[:, here], spread)
+        best = _round_columns(grid, weights[:, here], targets, feedback[:, here, here], costs[:, here], spread)
         chosen = tried.take_along_dim(best[None, :, None], 3)[:, :, :, 0]
         if choosing:
-            frames[:, groups] = chosen
+            qparams[:, groups] = chosen
         torch.sub(weights[:, here], targets, out=errors[:, here])
         levels[order[:, here]] = grid.levels(targets, chosen)
-    assert frames is not None
-    return Rounded(levels.t().contiguous(), frames)
+    assert qparams is not None
+    return Rounded(levels.t().contiguous(), qparams)

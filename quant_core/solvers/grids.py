@@ -1,7 +1,7 @@
 """The values that a layout can store, and the scales that are worth trying for a group of weights.
 
-A *frame* places a grid on the number line. It is a tensor whose first dimension holds the scale and then, if the grid
-has one, the offset: a stored level stands for `level * scale + offset`.
+`qparams` are a group's quantization parameters: a tensor whose first dimension holds the scale and then, if the grid
+has one, the offset. A stored level stands for `level * scale + offset`.
 """
 
 from dataclasses import dataclass
@@ -32,33 +32,33 @@ def _storable(scales: Tensor, dtype: torch.dtype) -> Tensor:
 class Rounded:
     levels: Tensor
     """[O, I], in float32."""
-    frames: Tensor
+    qparams: Tensor
     """[1 or 2, groups], in the order of the flattened matrix."""
 
     def by_row(self, part: int = 0) -> Tensor:
         """The scales, or with 1 the offsets, as [O, groups in a row]."""
-        return self.frames[part].reshape(len(self.levels), -1).clone()
+        return self.qparams[part].reshape(len(self.levels), -1).clone()
 
 
 @dataclass(frozen=True)
 class Grid:
-    group: int
-    """Weights that share a frame, counted along the rows."""
+    group_size: int
+    """Weights that share a scale, counted along the rows."""
 
     def nearest(self, values: Tensor) -> Tensor:
         """The nearest levels. May overwrite `values`."""
         raise NotImplementedError
 
     def candidates(self, groups: Tensor) -> Tensor:
-        """Frames [1 or 2, candidates, ...] that the layout can store, for weights [group, ...]."""
+        """Qparams [1 or 2, candidates, ...] that the layout can store, for weights [group, ...]."""
         raise NotImplementedError
 
-    def levels(self, values: Tensor, frame: Tensor) -> Tensor:
-        return self.nearest((values - frame[1] if len(frame) > 1 else values) / frame[0])
+    def levels(self, values: Tensor, qparams: Tensor) -> Tensor:
+        return self.nearest((values - qparams[1] if len(qparams) > 1 else values) / qparams[0])
 
-    def rounded(self, values: Tensor, frame: Tensor) -> Tensor:
-        scaled = self.levels(values, frame).mul_(frame[0])
-        return scaled.add_(frame[1]) if len(frame) > 1 else scaled
+    def rounded(self, values: Tensor, qparams: Tensor) -> Tensor:
+        scaled = self.levels(values, qparams).mul_(qparams[0])
+        return scaled.add_(qparams[1]) if len(qparams) > 1 else scaled
 
 
 @dataclass(frozen=True)
@@ -137,13 +137,13 @@ class Integers(Grid):
     def candidates(self, groups: Tensor) -> Tensor:
         scale = groups.abs().amax(0) * (2 / (self.high - self.low))
         # The fewer the levels and the longer the group, the more it pays to clip its largest weights.
-        smallest = 0.9 if self.high > 7 else 0.75 if self.group <= 64 else 0.5
+        smallest = 0.9 if self.high > 7 else 0.75 if self.group_size <= 64 else 0.5
         return _storable(scale * _ratios(smallest, 1.1 if self.high == 7 else 1.01, 13, scale), self.dtype)[None]
 
 
 @dataclass(frozen=True)
 class ShiftedIntegers(Integers):
-    """With an offset: a whole number of steps if `zero_point`, else any value of the dtype."""
+    """Integers with an offset: a whole number of steps if `zero_point`, else any value of the dtype."""
 
     zero_point: bool = True
 
@@ -151,7 +151,7 @@ class ShiftedIntegers(Integers):
         low, high = groups.aminmax(dim=0)
         if self.zero_point:
             low, high = low.clamp(max=0), high.clamp(min=0)
-        cut = (0.003 if self.high > 7 else 0.02 if self.group <= 64 else 0.04) * (high - low)
+        cut = (0.003 if self.high > 7 else 0.02 if self.group_size <= 64 else 0.04) * (high - low)
         ends = [(below, above) for below in range(4) for above in range(4)]
         low = low + cut * along_first([below for below, _ in ends], cut)
         high = high - cut * along_first([above for _, above in ends], cut)

@@ -34,7 +34,7 @@ def row_scales(rotated: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class NarrowGrid(Grid):
-    """Its levels are the codes. What they expand to is rounded to int8, and so uneven, which tables deal with."""
+    """Its levels are the codes. Their values are rounded to int8 and so unevenly spaced; tables give the nearest."""
 
     bits: int
     codebook: Tensor
@@ -74,7 +74,7 @@ class NarrowGrid(Grid):
     def _lloyd_step(self, rows: Tensor) -> tuple[float, Tensor]:
         """The squared error of the rows, and the codebook that is best for the codes and scales that they got."""
         rounded = search(rows, self)
-        scales = rounded.by_row().repeat_interleave(self.group, dim=1)
+        scales = rounded.by_row().repeat_interleave(self.group_size, dim=1)
         loss = self.rounded(rows, scales[None]).sub_(rows).square_().sum().item()
         # A product, since a GPU sums in no fixed order when it adds by index.
         members = rounded.levels.view(-1, 1) == torch.arange(len(self.codebook), device=rows.device)
@@ -87,13 +87,13 @@ class NarrowGrid(Grid):
         tried = (middle + along_first(list(_STEPS[self.bits]), middle)).clamp_(*_NORMAL_BYTES)
         return (tried.add_(_E4M3_OFFSET) << 20).view(torch.float32)[None]
 
-    def _look_up(self, table: Tensor, values: Tensor, frame: Tensor) -> Tensor:
+    def _look_up(self, table: Tensor, values: Tensor, qparams: Tensor) -> Tensor:
         cells = (values * 2).add_(_CELLS // 2).clamp_(0, _CELLS - 1).int()
-        index = cells + (frame[0].view(torch.int32) >> 20).sub_(_E4M3_OFFSET).mul_(_CELLS)
+        index = cells + (qparams[0].view(torch.int32) >> 20).sub_(_E4M3_OFFSET).mul_(_CELLS)
         return table.index_select(0, index.flatten()).view(index.shape)
 
-    def levels(self, values: Tensor, frame: Tensor) -> Tensor:
-        return self._look_up(self.nearest_codes, values, frame)
+    def levels(self, values: Tensor, qparams: Tensor) -> Tensor:
+        return self._look_up(self.nearest_codes, values, qparams)
 
-    def rounded(self, values: Tensor, frame: Tensor) -> Tensor:
-        return self._look_up(self.nearest_values, values, frame)
+    def rounded(self, values: Tensor, qparams: Tensor) -> Tensor:
+        return self._look_up(self.nearest_values, values, qparams)

@@ -22,7 +22,7 @@ _CONFIGURED = re.compile(r"(.*\.|)(weight_scale(_inv)?|weight_packed|quantized_w
 
 
 def _read_file(path: Path, headers_only: bool, reader: Reader | None) -> Source:
-    """By content, not by name: downloads are often misnamed."""
+    """Choose the reader by the file's content, since downloads are often misnamed."""
     start = refuse_other_content(path)
     if start.startswith(b"GGUF"):
         return read_gguf(path, headers_only, writable=not headers_only and reader is not read_only)
@@ -32,7 +32,7 @@ def _read_file(path: Path, headers_only: bool, reader: Reader | None) -> Source:
 
 
 def _indexes_and_models(names: Iterable[str]) -> tuple[list[str], list[str]]:
-    """On a disk of another kind, macOS leaves a `._` twin of each file."""
+    """The shard indexes and the model files among the names, without the `._` twins that macOS leaves."""
     names = sorted(name for name in names if not name.startswith("._"))
     return [name for name in names if is_index(name)], [name for name in names if name.lower().endswith(ENDINGS)]
 

@@ -55,14 +55,14 @@ _NORMAL_PIECE, _BYTE_PIECE = 1, 6
 
 
 class Fixes:
-    """For a file's architecture. Those of image and video models keep their names, and need almost none."""
+    """The corrections for one file's architecture. Image and video models keep their names, and need almost none."""
 
     def __init__(self, fields: Mapping[str, Any]) -> None:
         self._fields, self._architecture = fields, str(fields.get("general.architecture"))
         self._names = _NAMES.get(self._architecture, {})
 
     def name(self, name: str) -> str | None:
-        """None for the rotary factors, which the converter computes and ComfyUI does too."""
+        """ComfyUI's name for a tensor. None for the rotary factors, which ComfyUI computes itself."""
         layer, _, part = name.rpartition(".")
         if self._names and layer == "rope_freqs":
             return None

@@ -21,7 +21,7 @@ def nvidia_capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device)
 
 
-def lacks_capability(device: torch.device, needed: tuple[int, int]) -> str | None:
+def missing_capability(device: torch.device, needed: tuple[int, int]) -> str | None:
     if nvidia_capability(device) >= needed:
         return None
     return f"an NVIDIA GPU of compute capability {needed[0]}.{needed[1]} or later"

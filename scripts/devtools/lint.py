@@ -1,9 +1,11 @@
-"""ruff over everything, mypy over the source, and deno over the JavaScript."""
+"""ruff over everything, mypy and import-linter over the source, and deno over the JavaScript."""
 
 import re
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from . import REPOSITORY, say
@@ -28,12 +30,14 @@ def lint(environment: Environment) -> int:
         environment.run("-m", "deno", "lint"),
         environment.run("-m", "deno", "fmt", "--check"),
         check_types(environment.python, REPOSITORY),
+        check_layers(environment.python, REPOSITORY),
     ]
     return int(any(statuses))
 
 
-def check_types(python: Path, checkout: Path) -> int:
-    """Run mypy on a copy that is laid out the way the code is imported.
+@contextmanager
+def _staged(checkout: Path) -> Iterator[Path]:
+    """A copy of the source that is laid out the way the code is imported.
 
     In place, the root `__init__.py` would make everything part of one package named after the checkout's folder,
     which need not be an identifier. At run time only `nodes/` is in that package.
@@ -47,9 +51,25 @@ def check_types(python: Path, checkout: Path) -> int:
                 shutil.copytree(checkout / name, stage / place, ignore=shutil.ignore_patterns("__pycache__"))
             elif (checkout / name).is_file():
                 shutil.copy2(checkout / name, stage / place)
-        options = [f"--config-file={checkout / 'pyproject.toml'}", f"--cache-dir={checkout / '.mypy_cache'}"]
+        yield stage
+
+
+def _run_staged(checkout: Path, *command: str | Path) -> int:
+    with _staged(checkout) as stage:
         result = subprocess.run(
-            [python, "-m", "mypy", *options, "."], cwd=stage, stdout=subprocess.PIPE, text=True, check=False
+            command, cwd=stage, stdout=subprocess.PIPE, encoding="utf-8", errors="replace", check=False
         )
     say(re.sub(rf"(?m)^{PACK}[/\\]", "", result.stdout).rstrip())
     return result.returncode
+
+
+def check_types(python: Path, checkout: Path) -> int:
+    options = [f"--config-file={checkout / 'pyproject.toml'}", f"--cache-dir={checkout / '.mypy_cache'}"]
+    return _run_staged(checkout, python, "-m", "mypy", *options, ".")
+
+
+def check_layers(python: Path, checkout: Path) -> int:
+    script = "from importlinter.cli import lint_imports_command; lint_imports_command()"
+    return _run_staged(
+        checkout, python, "-X", "utf8", "-c", script, "--no-cache", "--no-logo", checkout / "pyproject.toml"
+    )

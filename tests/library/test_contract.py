@@ -51,7 +51,9 @@ def test_the_first_kernel_that_the_device_has_is_the_one_that_runs(method, dtype
     layer, x, ran = quantized_layer(method, nn.Linear(256, 96).to(dtype)), torch.randn(20, 256).to(dtype), []
     weight = unwrap(layer.weight)
     kernels = choice.KERNELS.get(weight.layout, [])
-    possible = [k.name for k in kernels if k.applies(weight, x.device) and not k.lacks(x.device)] + [choice.DECODE.name]
+    possible = [k.name for k in kernels if k.applies(weight, x.device) and not k.missing_support(x.device)] + [
+        choice.DECODE.name
+    ]
 
     def watched(kernel):
         return replace(kernel, run=lambda x, *rest: ran.append((kernel.name, len(x))) or kernel.run(x, *rest))

@@ -22,7 +22,7 @@ CPU = torch.device("cpu")
 @pytest.fixture
 def as_with_vnni(monkeypatch):
     """Choose the integer product whatever its speed. Without VNNI it is torch's plain loop."""
-    monkeypatch.setattr(integer, "cpu_lacks", lambda: None)
+    monkeypatch.setattr(integer, "missing_vnni", lambda: None)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -53,7 +53,7 @@ def test_a_failing_integer_product_is_replaced_and_reported(method, as_with_vnni
 
 def test_a_saturating_integer_product_is_never_chosen(monkeypatch):
     monkeypatch.setattr(torch, "_int_mm", lambda a, b: (a.int() @ b.int()).clamp(max=32767))
-    assert "VNNI" in integer.cpu_lacks.__wrapped__()
+    assert "VNNI" in integer.missing_vnni.__wrapped__()
 
 
 class WithoutFp8(TorchDispatchMode):
@@ -111,7 +111,7 @@ def test_the_gpu_calls_are_right_on_comfy_kitchens_reference_backend(method, pro
 def test_the_grouped_integer_product_is_torchaos_8da4w(group, tokens, dtype, monkeypatch):
     from torchao.quantization.utils import per_token_dynamic_quant
 
-    for name, value in {"_TOKENS": 32, "_ROWS": 64, "cpu_lacks": lambda: None}.items():
+    for name, value in {"_TOKENS": 32, "_ROWS": 64, "missing_vnni": lambda: None}.items():
         monkeypatch.setattr(grouped_integer, name, value)
     monkeypatch.setattr(decoded, "_SLAB_VALUES", 1)
     layer = quantized_layer("torchao_8da4w", nn.Linear(512, 150), group_size=group)

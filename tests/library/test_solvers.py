@@ -12,7 +12,7 @@ from quant_core import QUANT_METHODS, QuantizeConfig
 from quant_core.layouts import decode
 from quant_core.layouts.codes import E2M1_VALUES
 from quant_core.registry import build_backend, method_options
-from quant_core.solvers.error_feedback import Inputs, regularized, with_feedback
+from quant_core.solvers.error_feedback import Hessian, gptq, regularized
 from quant_core.solvers.grids import Integers
 from quant_core.tensor import wrap
 
@@ -48,7 +48,7 @@ def activations(columns=512):
 
 
 def inputs_of(x, blocks=1):
-    return Inputs(torch.stack([part.t() @ part for part in x.chunk(blocks, dim=1)]), len(x))
+    return Hessian(torch.stack([part.t() @ part for part in x.chunk(blocks, dim=1)]), len(x))
 
 
 def form(packed):
@@ -122,7 +122,7 @@ def test_feedback_gives_the_codes_of_the_gptq_paper():
     """Algorithm 1 of Frantar et al., with the inverse Hessian updated column by column, in float64."""
     weight, inputs = heavy_tailed(24, 96), inputs_of(activations(96)[0])
     scale = weight.abs().amax(1) / 7
-    got = with_feedback(inputs, weight, Integers(96, -7, 7), frames=scale[None]).levels
+    got = gptq(inputs, weight, Integers(96, -7, 7), qparams=scale[None]).levels
 
     hessian, rest, wanted = regularized(inputs, weight.device)[0].double(), weight.double(), torch.empty_like(weight)
     inverse = hessian.inverse()
@@ -139,8 +139,8 @@ def test_feedback_gives_the_codes_of_the_gptq_paper():
         (None, "saw no input"),
         (inputs_of(torch.zeros(9, 64)), "singular"),
         (inputs_of(torch.linspace(-1, 2, 64).repeat(9, 1)), "singular"),
-        (Inputs(torch.eye(64)[None] * 4 - 3, 1000), "singular"),
-        (Inputs(torch.full((1, 64, 64), torch.nan), 1000), "singular"),
+        (Hessian(torch.eye(64)[None] * 4 - 3, 1000), "singular"),
+        (Hessian(torch.full((1, 64, 64), torch.nan), 1000), "singular"),
     ],
 )
 def test_unusable_statistics_fall_back_to_the_search(inputs, cause):

@@ -96,7 +96,7 @@ def multiply_as_on_a_gpu(x, weight, bias, weight_only):
     from quant_core.kernels import choice, triton_programs
     from quant_core.kernels.triton_decoders import TRITON_DECODE
 
-    here = replace(TRITON_DECODE, applies=lambda weight, device: True, lacks=lambda device: None)
+    here = replace(TRITON_DECODE, applies=lambda weight, device: True, missing_support=lambda device: None)
     kernels = [here if kernel is TRITON_DECODE else kernel for kernel in choice.KERNELS[weight.layout]]
     with mock.patch.dict(choice.KERNELS, {weight.layout: kernels}):
         choice.multiply(x, weight, bias, weight_only)  # A kernel's first use may do more.

@@ -15,12 +15,12 @@ from quant_core.layouts.stacked import as_packed, stack
 from quant_core.tensor import is_packed, unwrap, wrap
 
 from ..detection import detect
-from .lazy_weights import stand_in
+from .lazy_weights import placeholder
 
 _ROWS = 1 << 32
 
 
-def _joined(sources: list[Tensor], labels: list[int], key: str, waits: bool) -> Tensor:
+def _joined(sources: list[Tensor], labels: list[int], key: str, lazy: bool) -> Tensor:
     """The weight that has, for each label, that row of that source."""
     numbers = list(dict.fromkeys(label // _ROWS for label in labels))
     pieces = [packed_if_fp8(sources[number]) for number in numbers]
@@ -35,13 +35,13 @@ def _joined(sources: list[Tensor], labels: list[int], key: str, waits: bool) -> 
         def join() -> Tensor:
             return torch.cat(pieces)[rows]
 
-        return stand_in((len(rows), pieces[0].shape[1]), pieces[0].dtype, join) if waits else join()
+        return placeholder((len(rows), pieces[0].shape[1]), pieces[0].dtype, join) if lazy else join()
     runs = [list(run) for _, run in itertools.groupby(enumerate(rows), lambda item: item[1] - item[0])]
     packed = [unwrap(piece) if is_packed(piece) else as_packed(piece) for piece in pieces]
     return wrap(stack(packed, [(run[0][1], len(run)) for run in runs]))
 
 
-def _from_diffusers(tensors: Mapping[str, Tensor], waits: bool) -> dict[str, Tensor] | None:
+def _from_diffusers(tensors: Mapping[str, Tensor], lazy: bool) -> dict[str, Tensor] | None:
     """ComfyUI's own converter is run on labels in place of the matrices, which shows where each row goes."""
     matrices = [key for key, value in tensors.items() if value.ndim == 2 and key.endswith(".weight")]
     # It reorders some biases in place.
@@ -66,23 +66,23 @@ def _from_diffusers(tensors: Mapping[str, Tensor], waits: bool) -> dict[str, Ten
             if rows != len(set(labels)) or rows != len(labels) or len(suspects) > 1:
                 names = " or ".join(sorted(suspects))
                 raise QuantError(f"One of the layers that make up {names} is missing. Fetch the file again.")
-            converted[key] = _joined(sources, labels, key, waits)
+            converted[key] = _joined(sources, labels, key, lazy)
     return converted | {key: tensors[key] for key in stand_ins}  # What it did not take is found unexpected later.
 
 
 def in_comfyui_names(
-    tensors: Mapping[str, Tensor], metadata: Mapping[str, str], waits: bool = False
+    tensors: Mapping[str, Tensor], metadata: Mapping[str, str], lazy: bool = False
 ) -> tuple[dict[str, Tensor], list[str]]:
     """The diffusion model's tensors, and the keys of a file's other parts, such as an all-in-one checkpoint's VAE.
 
-    With `waits`, float weights that have to be joined come as stand-ins.
+    With `lazy`, float weights that have to be joined come as placeholders.
     """
     for prefix in KEY_PREFIXES:
         inside = {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
         outside = [key for key in tensors if not key.startswith(prefix)]
         if inside and (detect(inside, metadata) is not None or _is_diffusers_unet(inside)):
             return inside, outside
-        converted = _from_diffusers(inside, waits) if inside else None
+        converted = _from_diffusers(inside, lazy) if inside else None
         if converted is not None and detect(converted, metadata) is not None:
             return converted, outside
     return {}, list(tensors)

@@ -1,4 +1,4 @@
-"""Weights that stay in their file until they are packed. A stand-in, which takes no memory, holds their place."""
+"""Weights that stay in their file until they are packed. A placeholder, which takes no memory, holds their place."""
 
 from collections.abc import Callable, Collection
 from typing import Any
@@ -11,7 +11,7 @@ from quant_core.tensor import as_parameter
 Read = Callable[[], Tensor]
 
 
-def stand_in(shape: tuple[int, ...], dtype: torch.dtype, read: Read) -> Tensor:
+def placeholder(shape: tuple[int, ...], dtype: torch.dtype, read: Read) -> Tensor:
     tensor: Any = torch.full((), torch.nan, dtype=dtype, device="cpu").expand(shape)
     tensor.quant_core_read = read
     return tensor
@@ -21,21 +21,21 @@ def reader_of(tensor: Tensor) -> Read:
     return getattr(tensor, "quant_core_read", lambda: tensor)
 
 
-def wait_for(layer: Any, value: Tensor, dtype: torch.dtype) -> None:
-    """Give the layer a stand-in for its weight, which is to be `value` in that dtype."""
+def set_lazy_weight(layer: Any, value: Tensor, dtype: torch.dtype) -> None:
+    """Give the layer a placeholder for its weight, which is to be `value` in that dtype."""
     read = reader_of(value)
-    layer._parameters["weight"] = as_parameter(stand_in(tuple(value.shape), dtype, read))
+    layer._parameters["weight"] = as_parameter(placeholder(tuple(value.shape), dtype, read))
     layer.quant_core_read = lambda: read().to(dtype)
 
 
 def weight_of(layer: Any) -> Tensor:
-    """The layer's true weight. One that was waiting may be mapped, and must not be written to."""
+    """The layer's true weight. A lazy one may be mapped, and must not be written to."""
     return layer.quant_core_read() if hasattr(layer, "quant_core_read") else layer.weight
 
 
-def leave_the_file(model: nn.Module, to_be_packed: Collection[nn.Module]) -> None:
-    """If the model waits on a file, copy into memory all that will not be packed."""
-    if not vars(model).pop("quant_core_waits", False):
+def copy_out_of_file(model: nn.Module, to_be_packed: Collection[nn.Module]) -> None:
+    """If the model was loaded lazily, copy into memory all that will not be packed."""
+    if not vars(model).pop("quant_core_lazy", False):
         return
     skipped = set(map(id, to_be_packed))
     copies: dict[int, tuple[Tensor, Tensor]] = {}  # Tied tensors stay tied.

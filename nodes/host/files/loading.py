@@ -23,11 +23,11 @@ from quant_core.tensor import is_packed, sized
 
 from ..describe import describe
 from ..runtime.patcher import derive
-from ..runtime.tree import Source, Tree
+from ..runtime.tree import Original, Tree
 from ..text_encoders import clip_type, kind_of, with_patcher
 from .key_names import in_comfyui_names
 from .model_files import model_path, open_model
-from .operations import Deferred, Ledger, operations
+from .operations import Deferred, LoadLog, operations
 
 _MARKERS = ("v_pred", "ztsnr", "edm_", "model_sampling.", "pos_embed")
 """Keys by which ComfyUI configures a model, and which belong to no layer."""
@@ -58,7 +58,7 @@ def _shapes_checked() -> Iterator[None]:
 
 
 def _finish(patcher: Any, metadata: dict[str, str]) -> Any:
-    tree = Tree(Source.of(patcher))
+    tree = Tree(Original.of(patcher))
     tree.model.quant_core_metadata = metadata
     return derive(patcher, tree, {})
 
@@ -67,16 +67,16 @@ def _parts(keys: Iterable[str]) -> str:
     return some(dict.fromkeys(key.partition(".")[0] for key in keys))
 
 
-def _build_model(opened: Opened, waits: bool = False) -> tuple[Any, list[str]]:
+def _build_model(opened: Opened, lazy: bool = False) -> tuple[Any, list[str]]:
     """The patcher, and what the report should say of the file."""
-    inside, outside = in_comfyui_names(opened.tensors, opened.metadata, waits)
-    ledger, patcher = Ledger(waits), None
+    inside, outside = in_comfyui_names(opened.tensors, opened.metadata, lazy)
+    log, patcher = LoadLog(lazy), None
     outer = protective_prefix(inside)
     markers = {key: opened.tensors[key] for key in outside if key.startswith(_MARKERS)}
     tensors = {outer + key: value for key, value in _for_any_module(markers | inside).items()}
     if inside:
         with _shapes_checked():
-            options = {"custom_operations": operations(ledger)}
+            options = {"custom_operations": operations(log)}
             patcher = comfy.sd.load_diffusion_model_state_dict(tensors, options, metadata=dict(opened.metadata))
     if patcher is None:
         hint = mistaken_kind(opened.tensors) or " Update ComfyUI, or choose another file."
@@ -84,10 +84,10 @@ def _build_model(opened: Opened, waits: bool = False) -> tuple[Any, list[str]]:
             hint = " It is a text encoder: use Load Prequantized Text Encoder."
         raise QuantError(f"ComfyUI does not recognise it as a diffusion model.{hint}")
     parameters = dict(patcher.model.diffusion_model.named_parameters())
-    if missing := [key for key in ledger.missing() if key in parameters]:
+    if missing := [key for key in log.missing() if key in parameters]:
         raise QuantError(f"It lacks {some(missing)}. The file is incomplete: fetch or save it again.")
     # ComfyUI removes from `tensors` all that it uses.
-    strays = [*ledger.unexpected(), *(key for key in tensors if not outer), *outside]
+    strays = [*log.unexpected(), *(key for key in tensors if not outer), *outside]
     if strays := [key for key in strays if not key.startswith(_MARKERS) and not _OTHER_PARTS.match(key)]:
         raise QuantError(
             f"It holds {some(strays)}, for which ComfyUI's model has no place. "
@@ -111,19 +111,19 @@ def load_model_at(path: Path) -> tuple[Any, Report]:
     return patcher, report
 
 
-def load_waiting(path: Path) -> tuple[Any, list[str]]:
+def load_lazily(path: Path) -> tuple[Any, list[str]]:
     """A patcher that is fit only to be quantized: its Linear weights are still in the file, which may exceed RAM."""
     opened = open_checkpoint(path, fast=True, reader=read_only)
     # The mapping cannot be written to, and ComfyUI may change vectors in place.
     opened.tensors.update({key: value.clone() for key, value in opened.tensors.items() if value.ndim < 2})
     with naming(opened.name):
-        patcher, facts = _build_model(opened, waits=True)
-    patcher.model.quant_core_metadata, patcher.model.quant_core_waits = opened.metadata, True
+        patcher, facts = _build_model(opened, lazy=True)
+    patcher.model.quant_core_metadata, patcher.model.quant_core_lazy = opened.metadata, True
     return patcher, facts
 
 
 def _encoders_in(opened: Opened) -> list[dict[str, Tensor]]:
-    """One, or those of an all-in-one checkpoint."""
+    """The tensors of each encoder in a file. Only an all-in-one checkpoint has several."""
     found: dict[str, dict[str, Tensor]] = {}
     for key, value in opened.tensors.items():
         if match := _ENCODER_IN_CHECKPOINT.match(key):
@@ -135,12 +135,12 @@ def _encoders_in(opened: Opened) -> list[dict[str, Tensor]]:
 
 
 def load_text_encoders(names: Sequence[str], kind: str) -> tuple[Any, Report]:
-    kind_of_clip, ledger = clip_type(kind), Ledger()
+    kind_of_clip, log = clip_type(kind), LoadLog()
     files = [open_model(model_path("text_encoders", name)) for name in names]
     contents = [tensors for opened in files for tensors in _encoders_in(opened)]
     offered = sum(is_packed(value) for tensors in contents for value in tensors.values())
     options = {
-        "custom_operations": operations(ledger),
+        "custom_operations": operations(log),
         "initial_device": comfy.model_management.text_encoder_offload_device(),
     }
     with naming(" and ".join(opened.name for opened in files)), _shapes_checked():
@@ -152,7 +152,7 @@ def load_text_encoders(names: Sequence[str], kind: str) -> tuple[Any, Report]:
         model = clip.patcher.model
         if offered and not any(map(is_packed, model.parameters())):
             raise QuantError(f"The type {kind} has no place for this encoder. Choose the model's type.")
-        if missing := [key for key in ledger.missing() if not _OPTIONAL.search(key)]:
+        if missing := [key for key in log.missing() if not _OPTIONAL.search(key)]:
             raise QuantError(
                 f"It lacks {some(missing)}. The file is incomplete, or the type {kind} is not its model's."
             )
@@ -163,6 +163,6 @@ def load_text_encoders(names: Sequence[str], kind: str) -> tuple[Any, Report]:
     report = describe(patcher)
     if empty:
         report.warnings.append(f"the files lack {some(empty)}, which are left at zero.")
-    if unused := [key for key in ledger.unexpected() if key not in ("spiece_model", "tekken_model")]:
+    if unused := [key for key in log.unexpected() if key not in ("spiece_model", "tekken_model")]:
         report.facts.append(f"Not used by the type {kind}: {some(unused)}.")
     return with_patcher(clip, patcher), report

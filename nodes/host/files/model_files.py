@@ -13,7 +13,7 @@ _ALL_IN_ONE = "checkpoints"
 
 
 def _models(kind: str) -> dict[str, Path]:
-    """By the name that a list shows. ComfyUI's own lists leave out GGUF files and folders of shards."""
+    """The models by the name that a list shows. ComfyUI's own lists leave out GGUF files and folders of shards."""
     found: dict[str, Path] = {}
     for folder, label in ((kind, ""), (_ALL_IN_ONE, f"{_ALL_IN_ONE}/")):
         for root in map(Path, folder_paths.get_folder_paths(folder)):

@@ -13,14 +13,14 @@ from quant_core.layers import fitted
 from quant_core.tensor import as_parameter, is_packed, to_float
 
 from ..runtime.layers import PackedLinear, packed_layer
-from .lazy_weights import wait_for
+from .lazy_weights import set_lazy_weight
 
 
-class Ledger:
+class LoadLog:
     """torch's own lists of missing and unexpected keys, which ComfyUI only logs. Each load has one pair."""
 
-    def __init__(self, waits: bool = False) -> None:
-        self.waits = waits
+    def __init__(self, lazy: bool = False) -> None:
+        self.lazy = lazy
         """Whether float Linear weights are left in their file."""
         self.loads: dict[int, tuple[list[str], list[str]]] = {}
 
@@ -35,14 +35,14 @@ class Deferred(nn.Module):
     """Built on the meta device, and takes the checkpoint's tensors without copying them."""
 
     weight: Any
-    ledger: Ledger
+    log: LoadLog
     is_empty = True
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         return self if self.weight.is_meta else super()._apply(fn, recurse)
 
     def _load_from_state_dict(self, tensors: dict[str, Any], prefix: str, *rest: Any) -> None:
-        missing, unexpected = self.ledger.loads[id(rest[2])] = rest[2], rest[3]
+        missing, unexpected = self.log.loads[id(rest[2])] = rest[2], rest[3]
         names = [name for name, parameter in self._parameters.items() if parameter is not None]
         unexpected += [key for key in tensors if key.startswith(prefix) and key.removeprefix(prefix) not in names]
         missing += [prefix + name for name in names if prefix + name not in tensors]
@@ -54,8 +54,8 @@ class Deferred(nn.Module):
             value = fitted(packed_if_fp8(value) if stays_packed else value, tuple(current.shape), prefix + name)
             if is_packed(value) and not stays_packed:
                 value = to_float(value, value.dtype)
-            if self.ledger.waits and name == "weight" and not is_table and not is_packed(value):
-                wait_for(self, value, value.dtype if current.dtype.itemsize == 1 else current.dtype)
+            if self.log.lazy and name == "weight" and not is_table and not is_packed(value):
+                set_lazy_weight(self, value, value.dtype if current.dtype.itemsize == 1 else current.dtype)
                 self.is_empty = False
                 continue
             # fp8 is how ComfyUI stores a model, not a dtype that a packed weight can present.
@@ -68,10 +68,10 @@ class Deferred(nn.Module):
             self.__class__ = PackedLinear
 
 
-def operations(own_ledger: Ledger) -> type:
+def operations(own_log: LoadLog) -> type:
     class Operations(comfy.ops.manual_cast):
         class Linear(Deferred, comfy.ops.manual_cast.Linear):
-            ledger = own_ledger
+            log = own_log
 
             def __init__(
                 self, in_features: int, out_features: int, bias: bool = True, device: Any = None, dtype: Any = None
@@ -79,7 +79,7 @@ def operations(own_ledger: Ledger) -> type:
                 super().__init__(in_features, out_features, bias, "meta", dtype)
 
         class Embedding(Deferred, comfy.ops.manual_cast.Embedding):
-            ledger = own_ledger
+            log = own_log
 
             def __init__(self, *args: Any, device: Any = None, **kwargs: Any) -> None:
                 super().__init__(*args, device="meta", **kwargs)

@@ -22,7 +22,7 @@ from ..detection import EncoderLoader, ModelLoader, builds
 from ..progress import progress
 from ..runtime.contents import Contents
 from ..runtime.model import component_of, root_of, source_metadata
-from ..runtime.tree import Source, Tree
+from ..runtime.tree import Original, Tree
 from ..text_encoders import encoders_of, file_keys, tokenizer_state
 
 
@@ -111,7 +111,7 @@ def _markers(model: Any) -> dict[str, Tensor]:
 
 
 def _quantized_tree(patcher: Any, stock_node: str) -> nn.Module:
-    model, quantize_node = Tree(Source.of(patcher)).model, component_of(patcher).quantize_node
+    model, quantize_node = Tree(Original.of(patcher)).model, component_of(patcher).quantize_node
     if not any(isinstance(weight, QuantizedTensor) for weight in model.parameters()):
         raise QuantError(
             f"The input has no quantized layer. Put {quantize_node} before this node, or use {stock_node}."

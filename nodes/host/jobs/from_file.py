@@ -17,10 +17,10 @@ from quant_core.planning import Recipe, Rule
 from quant_core.sources.folders import files_of
 
 from ..describe import describe
-from ..files.loading import load_model_at, load_waiting
+from ..files.loading import load_lazily, load_model_at
 from ..files.model_files import model_path
 from ..files.saving import write_model
-from ..runtime.tree import Source, Tree
+from ..runtime.tree import Original, Tree
 from .quantize import quantize
 
 _FOLDER = "quant_core_cache"
@@ -92,7 +92,7 @@ def _from_entry(path: Path, notes: dict[str, Any]) -> tuple[Any, Report]:
 
 def _writer(patcher: Any) -> Callable[[Path], None]:
     def write(path: Path) -> None:
-        if not write_model(patcher, Tree(Source.of(patcher)).model, [path]).builds:
+        if not write_model(patcher, Tree(Original.of(patcher)).model, [path]).builds:
             raise QuantError("ComfyUI would not build this same model from a saved file.")
 
     return write
@@ -108,7 +108,7 @@ def load_and_quantize(
             return _from_entry(*entry)
         except QuantError:
             cache.discard(key)
-    source, facts = load_waiting(path)
+    source, facts = load_lazily(path)
     patcher, report = quantize(source, recipe, on_cpu, calibration)
     report.facts += facts
     if cache:

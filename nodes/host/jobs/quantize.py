@@ -18,7 +18,7 @@ from quant_core.support.devices import CPU, on_device_or_cpu
 from quant_core.tensor import as_parameter, to_float
 
 from ..describe import describe
-from ..files.lazy_weights import leave_the_file, weight_of
+from ..files.lazy_weights import copy_out_of_file, weight_of
 from ..progress import progress
 from ..runtime.adapters import Patch, merged, merged_dtype
 from ..runtime.layers import PackedLinear, float_layer, packed_layer
@@ -74,7 +74,7 @@ def quantize(patcher: Any, recipe: Recipe, on_cpu: bool, calibration: Calibratio
     inputs_of = None if calibration is None else calibration.inputs_for(plan, unpatched)
     work = {keys[decision.layer.name]: decision for decision in plan.work}
     check_budget(patcher, tree, work, recipe.rules)
-    leave_the_file(tree.model, [modules[decision.layer.name] for decision in plan.work])
+    copy_out_of_file(tree.model, [modules[decision.layer.name] for decision in plan.work])
     float_keys, outcomes = sorted(patches.keys() - work.keys()), {}
     with progress(len(work) + len(float_keys)) as advance:
         for key in float_keys:

@@ -16,7 +16,7 @@ from ..detection import ModelLoader
 from .adapters import merged, merged_dtype, merged_shape
 from .layers import is_linear
 from .model import compute_dtype, source_metadata
-from .tree import Source, Tree
+from .tree import Original, Tree
 
 
 class Contents:
@@ -54,10 +54,10 @@ class Contents:
 
 
 def state_for_stock_save(patcher: Any, prefix: str) -> dict[str, Tensor]:
-    """For ComfyUI's own save nodes. They write no header of ours, so only what they can read back may pass."""
+    """The tensors for ComfyUI's own save nodes. Those write no guard, so what they could not read back is refused."""
     if patcher.is_clip:
         raise QuantError("This node cannot save a quantized text encoder. Use Save Quantized Text Encoder.")
-    model = Tree(Source.of(patcher)).model
+    model = Tree(Original.of(patcher)).model
     contents = Contents(patcher, model.get_submodule(prefix.rstrip(".")), prefix)
     if not ModelLoader(contents.forms, source_metadata(patcher)).opens:
         raise QuantError(

@@ -20,7 +20,7 @@ from .adapters import Merger, Patch, build_adapter, merged
 from .contents import state_for_stock_save
 from .layers import HostLayer, PackedLinear, is_linear
 from .model import component_of, compute_dtype
-from .tree import Source, Tree
+from .tree import Original, Tree
 
 _DENSE_BYTES_PER_WEIGHT = 12
 """A decoded float32 weight, a patch of that size, and their sum."""
@@ -29,7 +29,7 @@ _CALLBACK_KEY = "quant_core"
 
 
 def packed_layers(model: nn.Module) -> dict[str, HostLayer]:
-    """By the key of their weight."""
+    """The packed layers, by the key of their weight."""
     return {f"{name}.weight": layer for name, layer in model.named_modules() if isinstance(layer, HostLayer)}
 
 
@@ -192,7 +192,7 @@ def _restore_class(original: Any, clone: Any) -> None:
 
 
 def _fresh_patcher(
-    source: Source, cls: type, load_device: torch.device, offload_device: torch.device, disable_dynamic: bool = False
+    source: Original, cls: type, load_device: torch.device, offload_device: torch.device, disable_dynamic: bool = False
 ) -> Any:
     """ComfyUI calls this where it would otherwise load the float file again."""
     tree = Tree(source)
@@ -217,21 +217,21 @@ def _captured(value: Any) -> list[Any]:
 
 def open_tree(patcher: Any) -> Tree:
     """A copy of the patcher's tree. Refuses a patcher whose patches would go on calling the original."""
-    tree = Tree(Source.of(patcher))
-    obstacle = ""
+    tree = Tree(Original.of(patcher))
+    cause = ""
     if "torch_compile_kwargs" in patcher.model_options:
-        obstacle = "is compiled"
+        cause = "is compiled"
     elif patcher.get_additional_models_with_key("multigpu"):
-        obstacle = "is spread over several GPUs"
+        cause = "is spread over several GPUs"
     elif any(patcher.injections.values()):
-        obstacle = "has a bypass LoRA or another injected patch"
+        cause = "has a bypass LoRA or another injected patch"
     originals = {id(module) for module in patcher.model.modules() if any(map(is_linear, module.modules()))}
     for name, value in patcher.object_patches.items():
         held = _captured(tree.rebound(value))
         if any(id(getattr(item, "__self__", item)) in originals for item in held):
-            obstacle = obstacle or f"has a patch on {name} that is tied to its layers"
-    if obstacle:
-        raise QuantError(f"The input {obstacle}. Move the node that does this so that it comes after this one.")
+            cause = cause or f"has a patch on {name} that is tied to its layers"
+    if cause:
+        raise QuantError(f"The input {cause}. Move the node that does this so that it comes after this one.")
     return tree
 
 
@@ -246,7 +246,7 @@ def derive(patcher: Any, tree: Tree, patches: dict[str, list[Patch]]) -> Any:
     new.patches = {key: list(value) for key, value in patches.items()}
     new.object_patches = tree.rebound(new.object_patches)
     base = new.__class__ = _unmixed(type(new))
-    new.cached_patcher_init = (_fresh_patcher, (Source.of(new), base, new.load_device, new.offload_device))
+    new.cached_patcher_init = (_fresh_patcher, (Original.of(new), base, new.load_device, new.offload_device))
     new.remove_callbacks_with_key(CallbacksMP.ON_CLONE, _CALLBACK_KEY)
     if layers := packed_layers(tree.model):
         new.__class__ = _mixed(base)

@@ -29,15 +29,15 @@ _LOAD_STATE = re.compile(
 
 
 @dataclass(frozen=True)
-class Source:
-    """A model and the places where its patchers keep what they have replaced. All clones share these."""
+class Original:
+    """A model, and the backups in which its patchers keep what they have replaced. All clones share these."""
 
     model: nn.Module
     backups: tuple[dict[str, Any], dict[str, Any], dict[str, Any]]
     replaced_objects: dict[str, Any]
 
     @classmethod
-    def of(cls, patcher: Any) -> "Source":
+    def of(cls, patcher: Any) -> "Original":
         backups = (patcher.backup, patcher.hook_backup, patcher.backup_buffers)
         return cls(patcher.model, backups, patcher.object_patches_backup)
 
@@ -51,7 +51,7 @@ class Source:
 class Tree:
     """A new module tree. It shares tensor storage with its source, but no module and no Parameter."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Original) -> None:
         self._source = source
         self._copies: dict[int, Any] = {}
         self.model: Any = self._copy_module(source.model, "")
