@@ -6,7 +6,7 @@ import torch
 from devtools import DevError, workflows
 from devtools.server import running_server
 from safetensors.torch import load_file, save_file
-from toy import METHODS, NEED_A_GPU, ONE_OF_EACH, error
+from toy import METHODS, NEED_A_GPU, ONE_OF_EACH, bits_of, error
 
 MODES = [
     pytest.param(flags, marks=pytest.mark.gpu, id=" ".join(flags) or "default")
@@ -55,8 +55,8 @@ def test_methods_with_a_lora_and_a_reload(environment, tmp_path, flags):
             except DevError as refusal:
                 assert method in NEED_A_GPU and "nearest method" in str(refusal)
                 continue
-            assert error(result, before) < (0.3 if "4" in method else 0.06), method
-            assert error(sample(server, nodes, lora=True) - result, wanted) < (0.7 if "4" in method else 0.3), method
+            assert error(result, before) < (0.3 if bits_of(method) <= 5 else 0.06), method
+            assert error(sample(server, nodes, lora=True) - result, wanted) < (0.7 if bits_of(method) <= 5 else 0.3), method
             name = server.run(nodes | workflows.save(f"diffusion_models/{method}"))["save"]["files"][0]["filename"]
             assert torch.equal(sample(server, workflows.load_prequantized(name)), result), method
         assert torch.equal(sample(server, plain), before)
