@@ -72,14 +72,10 @@ def _diffusion(nodes: Any, output: Path) -> tuple[str, Curves]:
     subject, shared = module("quality_diffusion").Diffusion(), module("quality_subject")
     curves = _formats(subject) | _plans(subject, PLANS[:3])
     subject.draw_sheet(("ComfyUI's NVFP4", "W3A8, calibrated", "W4A8, calibrated"), output / "diffusion.png")
-    subject.include_shortcuts(True)
+    subject.include_shortcuts()
     _row(subject.method("ComfyUI's int8, with the shortcuts", shared.INT8))
     _row(subject.method("W5A8, calibrated, with the shortcuts", shared.RUNGS[5], subject.calibration))
     _plans(subject, (4.5, 5.5), ", with the shortcuts")
-    subject.include_shortcuts(False)
-    subject.calibrate_more()
-    _row(subject.method("W4A8, calibrated on 32 pictures", shared.RUNGS[4], subject.calibration))
-    _plans(subject, (4.5,), ", calibrated on 32 pictures")
     return subject.title, curves
 
 

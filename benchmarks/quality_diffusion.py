@@ -12,12 +12,9 @@ from diffusers import DDIMScheduler, UNet2DModel
 from quality_subject import LibrarySubject
 from torch import Tensor, nn
 
-import quant_core
-
 MODEL = "google/ddpm-cifar10-32"
 STEPS = 10
 CALIBRATION_SEEDS, TEST_SEEDS = range(1000, 1008), range(32)
-MORE_SEEDS = range(1008, 1032)
 _BATCH, _SHOWN = 4, 16
 _SHORTCUT = "conv_shortcut"
 
@@ -62,13 +59,9 @@ class Diffusion(LibrarySubject):
         super().__init__(model, [name for name in self._names if _SHORTCUT not in name])
         self.pictures: dict[str, np.ndarray] = {}
 
-    def include_shortcuts(self, included: bool) -> None:
+    def include_shortcuts(self) -> None:
         """The 1 x 1 convolutions, some of which rotation harms."""
-        self.choose([name for name in self._names if included or _SHORTCUT not in name])
-
-    def calibrate_more(self) -> None:
-        batches = self._sample(self.model, MORE_SEEDS)[1]
-        self.calibration = quant_core.calibrate(self.model, batches, add_to=self.calibration, probes=0)
+        self.choose(self._names)
 
     def _sample(self, model: nn.Module, seeds: range) -> tuple[np.ndarray, list[tuple[Tensor, Tensor]]]:
         """8-bit pictures, and the model's arguments on the way."""
