@@ -27,9 +27,14 @@ MOVED = {
     "state": ("checkpoints.state",),
     "terminal": ("cli.terminal",),
 }
+_IN_PICKLES = {"solvers.error_feedback.Inputs": "Hessian"}
 
 
 def install() -> None:
+    for old, new in _IN_PICKLES.items():
+        place, _, name = old.rpartition(".")
+        module = importlib.import_module(f"{__package__}.{place}")
+        setattr(module, name, getattr(module, new))
     for old, places in MOVED.items():
         module, *others = (importlib.import_module(f"{__package__}.{place}") for place in places)
         if others:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
@@ -16,7 +16,7 @@ from .layers import ModuleSlots, QuantLinear
 from .pipeline.loop import Outcome, run
 from .pipeline.measure import check_finite
 from .pipeline.report import Report
-from .pipeline.survey import survey_linears
+from .pipeline.survey import survey_linears, weight_in
 from .planning import Layer, Names, Plan, Reason, Rule, make_plan
 from .planning.plan import KEEP
 from .registry import build_backend
@@ -32,6 +32,19 @@ logger = logging.getLogger("quant_core")
 def _assigned(model: nn.Module, plan: Plan) -> Iterator[tuple[Any, QuantBackend]]:
     """Each layer that will be replaced, with its backend. They are fetched in turn, so that each can be freed."""
     return ((model.get_submodule(d.layer.name), d.backend) for d in plan.decisions if d.backend)
+
+
+def _uses_loop(backend: QuantBackend | None, is_calibrated: bool) -> TypeGuard[PackedBackend]:
+    """False for a backend that makes its layers itself."""
+    if not isinstance(backend, PackedBackend):
+        return False
+    return is_calibrated or type(backend).create_quantized_linear is PackedBackend.create_quantized_linear
+
+
+def _tensors(model: nn.Module) -> list[Tensor]:
+    return [
+        value for value in model.state_dict().values() if isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
+    ]
 
 
 class _Config:
@@ -50,7 +63,7 @@ class _Config:
             module: Any = model.get_submodule(layer.name)
             is_done = (
                 isinstance(module, QuantLinear)
-                or isinstance(module.weight, QuantizedTensor)
+                or isinstance(weight_in(module), QuantizedTensor)
                 or self.is_quantized_linear(module)
             )
             layers.append(replace(layer, skip_reason=Reason.QUANTIZED) if is_done else layer)
@@ -85,12 +98,12 @@ class _Config:
             check_finite(decision.layer.name, weight_of(decision.layer))
         inputs_of = None if calibration is None else calibration.inputs_for(plan, weight_of)
         reports, slots, outcomes = logger.isEnabledFor(logging.DEBUG), ModuleSlots(model), {}
-        size_before = sum(map(true_bytes, model.state_dict().values())) if reports else 0
-        built_in = replace(plan, decisions=[d for d in plan.work if isinstance(d.backend, PackedBackend)])
+        size_before = sum(map(true_bytes, _tensors(model))) if reports else 0
+        built_in = replace(plan, decisions=[d for d in plan.work if _uses_loop(d.backend, inputs_of is not None)])
         results = run(built_in, weight_of, inputs_of, compute_device, measure=reports)
         for decision, (old, backend) in zip(plan.work, _assigned(model, plan), strict=True):
             new: nn.Linear
-            if isinstance(backend, PackedBackend):
+            if _uses_loop(backend, inputs_of is not None):
                 result = next(results)
                 new, outcome = backend.around(result.weight, old, model_device or old.weight.device), result.outcome
             else:  # Its layers may be of any kind.
@@ -101,8 +114,10 @@ class _Config:
             slots.replace(old, new)
             outcomes[decision.layer.name] = outcome
         if reports:
-            weights = {d.layer.name: getattr(model.get_submodule(d.layer.name), "weight", None) for d in plan.decisions}
-            report = Report.of(weights, model.state_dict().values())
+            report = Report.of(
+                {d.layer.name: weight_in(model.get_submodule(d.layer.name)) for d in plan.decisions if d.claimed},
+                _tensors(model),
+            )
             report.add_work(plan, outcomes, size_before)
             logger.debug("%s", report)
         return model

@@ -68,7 +68,7 @@ class Method(BackendConfig):
 
     def missing_support(self, device: torch.device) -> str | None:
         """What the device would need, if the method's library refuses it."""
-        return None
+        return getattr(self, "lacks", lambda device: None)(device)  # Another pack's method may use this name.
 
     def drawback(self, columns: int) -> str:
         """What a layer of this many inputs loses that others do not, for a warning."""

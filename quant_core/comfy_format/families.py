@@ -24,11 +24,11 @@ class Family:
 
 
 _FLUX = ("img_in", "txt_in", r"vector_in\.in_layer")
-_UNET = (r"label_emb\.0\.0", r".*\.attn2\.to_k")
+_UNET = (r"label_emb\.0\.0", r".*\.transformer_blocks\.0\.attn2\.to_k")
 _LUMINA = (r"cap_embedder\.1",)
 FAMILIES = (
     Family("Flux.2", r"double_stream_modulation_img\.lin\.", _FLUX),
-    Family("Chroma", r"distilled_guidance_layer\.", _FLUX),
+    Family("Chroma", r"distilled_guidance_layer\.", ("txt_in",)),
     Family("HunyuanVideo", r"txt_in\.individual_token_refiner\.", (r"txt_in\.input_embedder",)),
     Family("Flux.1", r"double_blocks\.0\.img_attn\.", (*_FLUX, "latent_in", "cond_in")),  # Hunyuan3D has its blocks.
     Family("Qwen-Image", r"transformer_blocks\.0\.img_mod\.", ("img_in",)),

@@ -65,7 +65,8 @@ class StockLoader:
         if not self.opens:
             if unreleased:
                 return f"{subject} opens only with {own}. No release of ComfyUI is known to read {unreleased}."
-            is_newer = any(not self.has(form) for form, _ in formats)
+            readable = sum(not form.is_misread(weight) for form, weight in formats) == len(self.weights)
+            is_newer = bool(need and readable and self.reads_markers() and self.recognises())
             return f"{subject} opens only with {own}." + f"{need}, but not in a file saved on an older one." * is_newer
         where = f" of a ComfyUI that has {unreleased}, as this one does" if unreleased else release and f", {release}"
         line = f"{subject} opens with {own}, and without this pack in {stock}{where}."

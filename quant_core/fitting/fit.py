@@ -153,6 +153,8 @@ def _menu(
                 if d.backend
             ]
             if record.layer.name in unrounded:
+                # A stock loader rounds their input after all, and would lose far more without the rotation.
+                choices = [c for c in choices if c.rule.options.get("convrot", True)] or choices
                 choices = [replace(choice, rule=_unrounded(choice.rule)) for choice in choices]
             menu[record.layer.name] = [Choice(Rule(KEEP), record.size), *choices]
     return menu, fixed

@@ -44,9 +44,10 @@ def disagreement(
     has_fixed_scale = any(name in weight.parts for name in LAYOUTS[weight.layout].input_scales)
     for index in sorted({0, len(pieces) // 2, len(pieces) - 1}):
         slab = pieces[index].to(device).map(Tensor.contiguous)
-        for gain in _GAINS[: 1 if has_fixed_scale else None]:
+        values = decode(slab, dtype)
+        for gain in _GAINS[: 1 if has_fixed_scale else None] if values.any() else ():
             x = _probe(slab, dtype) * gain
-            product = torch.nn.functional.linear(x, decode(slab, dtype)).float()
+            product = torch.nn.functional.linear(x, values).float()
             bias = product[0].to(dtype)
             expected = product + bias
             size = expected.abs().amax().item()

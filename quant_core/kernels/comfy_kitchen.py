@@ -12,13 +12,10 @@ from ..layouts.float8 import DTYPES, FP8
 from ..layouts.integer import INT8, ROTATED_INT4
 from ..layouts.microscaled import MXFP8, NVFP4
 from ..layouts.narrow_int8 import CODEBOOK_BITS, FAST_ROTATION, NARROW_INT8, as_int8
-from ..layouts.rotation import rotate
 from ..packed import Packed
 from ..support.devices import CPU, missing_capability
 from .choice import DECODING, NATIVE, Kernel, register_kernel
-from .decoded import decoded_product
-
-_FEW_TOKENS = 64
+from .two_parts import SUFFIX, in_two_parts
 
 
 def _widened(x: Tensor) -> Tensor:
@@ -80,20 +77,7 @@ def narrow_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
 
 
 def unrounded_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
-    """Float activations for an int8 or narrow weight. With few tokens, decoding would be nearly all of the cost.
-
-    So each token goes through the integer product as two: the part that int8 holds exactly, and the remainder.
-    That leaves an error of about one part in 10,000, far less than half precision has.
-    """
-    if len(x) > _FEW_TOKENS:
-        return decoded_product(x, weight, bias)
-    rotated = rotate(x.float(), weight.settings[ROTATION])
-    step = (rotated.abs().amax(1, keepdim=True) / 127).clamp_(min=1e-30)
-    exact = (rotated / step).round_().mul_(step)
-    halves = rotate(torch.cat((exact, rotated - exact)), weight.settings[ROTATION])
-    product = narrow_product if weight.layout == NARROW_INT8 else int8_product
-    output = product(halves, weight, None).unflatten(0, (2, -1)).sum(0)
-    return output if bias is None else output.add_(bias)
+    return in_two_parts(narrow_product if weight.layout == NARROW_INT8 else int8_product, x, weight, bias)
 
 
 def fp8_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
@@ -164,7 +148,7 @@ for _layout in (INT8, NARROW_INT8):
     register_kernel(
         _layout,
         Kernel(
-            f"comfy-kitchen integer product in two parts, or decoding above {_FEW_TOKENS} tokens",
+            "comfy-kitchen integer product" + SUFFIX,
             unrounded_product,
             lambda weight, device: device.type == "cuda" and bool(weight.settings.get("full_precision")),
             priority=NATIVE,

@@ -21,6 +21,7 @@ from ..layouts.slabs import slabs
 from ..packed import Packed
 from .choice import STAND_IN, Kernel, register_kernel
 from .decoded import slab_rows
+from .two_parts import SUFFIX, in_two_parts
 
 Product = Callable[[Tensor, Tensor], Tensor]
 _CACHED_VALUES = 1 << 17
@@ -118,6 +119,19 @@ def _run(product: Product, bits: int, x: Tensor, weight: Packed, bias: Tensor | 
             target += bias
     return output
 
+
+def _unrounded(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+    return in_two_parts(
+        functools.partial(_run, float_product if missing_vnni() else integer_product, 8), x, weight, bias
+    )
+
+
+def _unrounded_on_a_cpu(weight: Packed, device: torch.device) -> bool:
+    return device.type == "cpu" and bool(weight.settings.get("full_precision"))
+
+
+for _layout in (INT8, NARROW_INT8):
+    register_kernel(_layout, Kernel("integer product" + SUFFIX, _unrounded, _unrounded_on_a_cpu, priority=STAND_IN))
 
 for _layout, _bits in ((INT8, 8), (NARROW_INT8, 8), (ROTATED_INT4, 4)):
     register_kernel(

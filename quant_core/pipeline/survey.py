@@ -39,9 +39,9 @@ def survey_layer(
     name: str, weight: Tensor | None, module: Any = None, dtype: torch.dtype = torch.bfloat16, **facts: Any
 ) -> Layer:
     """`dtype` is for a weight that has none to compute in, such as fp8. `facts` override the other fields."""
-    if weight is None:
+    if weight is None or nn.parameter.is_lazy(weight):
         shape = (module.out_features, module.in_features)
-        return replace(Layer(name, shape, skip_reason=_skip_reason(None, module), dtype=dtype), **facts)
+        return replace(Layer(name, shape, skip_reason=_skip_reason(weight, module), dtype=dtype), **facts)
     packed = unwrap(weight) if is_packed(weight) else None
     layer = Layer(
         name,
@@ -55,12 +55,18 @@ def survey_layer(
     return replace(layer, **facts)
 
 
+def weight_in(module: nn.Module) -> Tensor | None:
+    """Another library's layer may have no weight, or something else under that name."""
+    weight = getattr(module, "weight", None)
+    return weight if isinstance(weight, Tensor) else None
+
+
 def survey_linears(model: nn.Module) -> list[Layer]:
     """The Linear layers of any module. Their weights may be missing, or on the meta device."""
     linears = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.Linear) and name]
     if not linears:
         raise QuantError("The model holds no Linear layer. If it is one itself, wrap it in nn.Sequential.")
-    return [survey_layer(name, module.weight, module) for name, module in linears]
+    return [survey_layer(name, weight_in(module), module) for name, module in linears]
 
 
 def survey_file(tensors: Mapping[str, Tensor], identity: Identity) -> list[Layer]:

@@ -71,9 +71,8 @@ def read_rules(path: Path) -> list[Rule]:
         if path.stat().st_size > _LARGEST:
             raise QuantError("it is too large to be a text file of rules. Choose another file.")
         data = path.read_bytes()
-        return parse_rules(data.decode(json.detect_encoding(data), "surrogateescape"))
-    except UnicodeDecodeError as error:
-        raise QuantError(f"{path.name} is not whole {error.encoding} text. Save it again as UTF-8.") from error
+        encoding = json.detect_encoding(data)
+        return parse_rules(data.decode(encoding, "surrogateescape" if encoding == "utf-8" else "replace"))
     except OSError as error:
         raise QuantError(f"The rules file {path} cannot be read: {error.strerror}. Check its name.") from error
     except QuantError as error:

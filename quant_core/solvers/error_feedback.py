@@ -1,6 +1,6 @@
 """GPTQ (Frantar et al., 2023, in the LDL form of Chee et al., 2023, "QuIP").
 
-Columns are rounded one at a time. Hessian are correlated, so the columns that are still free can take up most of the
+Columns are rounded one at a time. Inputs are correlated, so the columns that are still free can take up most of the
 error that a rounded one makes in the layer's output. The columns with the largest inputs go first.
 
 The covariance is block diagonal. Its blocks do not affect each other, so they are solved side by side: tensors here

@@ -11,6 +11,7 @@ from toy import DATA, Toy, error
 
 import quant_core
 from quant_core import MixedQuantizeConfig, QuantError, QuantizeConfig, QuantLinear, estimate_size
+from quant_core.backends import PackedBackend
 
 INT8, NF4 = "comfy_kitchen_int8_w8a8", "bitsandbytes_nf4"
 
@@ -176,7 +177,7 @@ def test_a_backend_from_outside(capsys, registry):
 def test_the_report_is_logged_for_debugging(caplog):
     with caplog.at_level("DEBUG", "quant_core"):
         QuantizeConfig(NF4, target_modules=["up"]).quantize_model(Toy())
-    assert f"Layers: 2 {NF4}, 2 in float" in caplog.text and "Weight error: " in caplog.text
+    assert f"Layers: 2 {NF4}, 0 in float" in caplog.text and "Weight error: " in caplog.text
 
 
 def test_a_long_list_of_names_selects_as_a_short_one_does():
@@ -185,3 +186,33 @@ def test_a_long_list_of_names_selects_as_a_short_one_does():
     assert packed(QuantizeConfig(INT8, target_modules=[*names, "re:39"]).quantize_model(model)) == [*names, "39"]
     with pytest.raises(QuantError, match="'40' matches no layer"):
         QuantizeConfig(INT8, target_modules=[*names, "40"]).quantize_model(model)
+
+
+def test_layers_that_are_not_selected_may_be_of_any_kind(caplog):
+    class Stateful(nn.Linear):
+        def get_extra_state(self):
+            return {"a": 1}
+
+    model = nn.Sequential(nn.Linear(16, 16), nn.LazyLinear(4), Stateful(4, 4), nn.Linear(4, 4))
+    del model[3].weight
+    with caplog.at_level("DEBUG", "quant_core"):
+        assert packed(QuantizeConfig(INT8, target_modules=["0"]).quantize_model(model)) == ["0"]
+
+
+def test_a_packed_backend_from_outside_keeps_its_hooks(registry):
+    @quant_core.register_quant_backend("marked")
+    class Marking(PackedBackend):
+        def create_quantized_linear(self, *arguments):
+            layer = super().create_quantized_linear(*arguments)
+            layer.is_marked = True
+            return layer
+
+    class Picky(type(QuantizeConfig(INT8).backend.config)):
+        def lacks(self, device):
+            return "another card"
+
+    quant_core.register_quant_method("marked", "marked", quant_core.QUANT_METHODS[INT8].config_factory)
+    quant_core.register_quant_method("picky", "marked", Picky.from_kwargs)
+    assert QuantizeConfig("marked").quantize_model(Toy()).blocks[0].up.is_marked
+    with pytest.raises(QuantError, match="needs another card"):
+        QuantizeConfig("picky").quantize_model(Toy())

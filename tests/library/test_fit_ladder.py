@@ -96,8 +96,9 @@ def test_a_layer_that_sees_one_token_keeps_float_activations():
 
     model = Modulated((1, 1))
     calibration = calibrate(model, [(torch.randn(2, 200, 256), torch.randn(2, 256)) for _ in range(4)])
-    choices = fit_to_memory(calibration, budget(model, 5), formats=LADDER).choices
-    assert [choice.rule.options for choice in choices.values()] == [{}, {"float_activations": True}]
+    for bits in (5, 8.2):
+        wide, narrow = fit_to_memory(calibration, budget(model, bits), formats=LADDER[::-1]).choices.values()
+        assert "float_activations" not in wide.rule.options and narrow.rule.options == {"float_activations": True}
 
 
 @pytest.mark.parametrize("method", [RUNGS[4], "fouroversix_nvfp4", "bitsandbytes_nf4"])

@@ -13,7 +13,7 @@ from quant_core import QuantizeConfig, calibrate, iter_dequantized
 from quant_core.checkpoints import state
 from quant_core.cli import main
 from quant_core.dialects.adoption import adopt
-from quant_core.kernels import choice, integer
+from quant_core.kernels import choice, decoded, integer
 from quant_core.kernels import comfy_kitchen as kitchen
 from quant_core.layouts import decode, narrow_int8
 from quant_core.pipeline.repack import repack
@@ -158,3 +158,14 @@ def test_the_command_names_the_oldest_comfyui(bits, words, tmp_path, capsys):
     assert words in capsys.readouterr().out
     written = dict(iter_dequantized(paths[1]))
     assert all(0 < error(written[key], value) < 1.4 * 2.0**-bits for key, value in source.items())
+
+
+@pytest.mark.parametrize("method", [RUNGS[4], "comfy_kitchen_int8_w8a8"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_one_token_with_float_activations_decodes_nothing(method, dtype, monkeypatch):
+    layer = quantized_layer(method, nn.Linear(512, 48, bias=False, dtype=dtype), float_activations=True)
+    x = torch.randn(1, 512, dtype=dtype)
+    expected = x.float() @ decode(unwrap(layer.weight)).t()
+    layer(x)  # The first use checks the kernel against the decoder.
+    monkeypatch.setattr(decoded, "decode", None)
+    assert error(layer(x), expected) < max(2e-4, torch.finfo(dtype).eps / 2) and not choice.SET_ASIDE

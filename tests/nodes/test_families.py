@@ -132,3 +132,24 @@ def test_quantize_sample_save_and_reload(folder, name):
 def test_w4a4_warns_where_it_is_known_to_fail(folder):
     wan = host.load_stock(families.write(families.FAMILIES["wan"], folder / "diffusion_models" / "wan.safetensors"))
     assert "reported to ruin" in host.quantize_with_report(wan, "comfy_kitchen_int4_w4a4")[1]
+
+
+def test_the_width_that_is_read_in_a_video_unet():
+    video = {
+        "use_temporal_attention": True,
+        "use_temporal_resblock": True,
+        "extra_ff_mix_layer": True,
+        "use_spatial_context": True,
+    }
+    video |= {"merge_strategy": "learned_with_images", "merge_factor": 0.0, "video_kernel_size": [3, 1, 1]}
+    config = (
+        families.SDXL
+        | video
+        | {"in_channels": 8, "context_dim": 1024, "adm_in_channels": 768, "channel_mult": [1, 2, 4, 4]}
+    )
+    config |= {"num_res_blocks": [2] * 4, "transformer_depth": [1] * 6 + [0] * 2, "transformer_depth_middle": 1}
+    config |= {"transformer_depth_output": [1] * 9 + [0] * 3}
+    tensors = families.model_on_meta(families.Family("", {}, config=config)).diffusion_model.state_dict()
+    assert any(".time_stack." in key for key in tensors)
+    read = host.pack_module("host.detection").widths_read(tensors, {})
+    assert read == {f"{name}.weight" for name in identify(tensors).widths_read()}

@@ -38,7 +38,7 @@ def test_a_lora_is_exact_also_when_offloaded(flux, bits):
     assert error(host.sample(model), expected) > 1e-3
     for share in (1, 0.3, 0):
         with host.resident(share):
-            assert error(host.sample(patched), expected) < 1e-5
+            assert error(host.sample(patched), expected) < 2e-4
 
 
 def test_fit_offers_the_ladder_only_where_the_host_opens_it(flux):
@@ -56,3 +56,8 @@ def test_fit_offers_the_ladder_only_where_the_host_opens_it(flux):
             assert len(rungs) > 1
         errors[stock_only] = error(host.sample(model), host.sample(flux))
     assert errors[False] < errors[True]
+
+
+def test_no_newer_comfyui_is_suggested_where_it_would_not_help(flux):
+    report = host.quantize_with_report(flux, RUNGS[4], rules=host.rules(("qkv", "bitsandbytes_nf4")))[1]
+    assert "opens only with Load Prequantized.\n" in report

@@ -56,7 +56,9 @@ def test_methods_with_a_lora_and_a_reload(environment, tmp_path, flags):
                 assert method in NEED_A_GPU and "nearest method" in str(refusal)
                 continue
             assert error(result, before) < (0.3 if bits_of(method) <= 5 else 0.06), method
-            assert error(sample(server, nodes, lora=True) - result, wanted) < (0.7 if bits_of(method) <= 5 else 0.3), method
+            assert error(sample(server, nodes, lora=True) - result, wanted) < (0.7 if bits_of(method) <= 5 else 0.3), (
+                method
+            )
             name = server.run(nodes | workflows.save(f"diffusion_models/{method}"))["save"]["files"][0]["filename"]
             assert torch.equal(sample(server, workflows.load_prequantized(name)), result), method
         assert torch.equal(sample(server, plain), before)
