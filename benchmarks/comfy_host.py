@@ -5,12 +5,19 @@ import functools
 import importlib
 import os
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
 
 ROOT = Path(__file__).resolve().parent.parent
+_TEMP = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+
+
+def new_temp_folder() -> None:
+    """The nodes then find none of their earlier results."""
+    importlib.import_module("folder_paths").set_temp_directory(tempfile.mkdtemp(dir=_TEMP.name))
 
 
 @functools.cache
@@ -20,4 +27,5 @@ def start(device: torch.device) -> Any:
     importlib.import_module("comfy.cli_args").args.cpu = device.type == "cpu"
     host = importlib.import_module("nodes")
     asyncio.run(host.load_custom_node(str(ROOT)))
+    new_temp_folder()
     return host.NODE_CLASS_MAPPINGS

@@ -31,7 +31,7 @@ def write_flux(path: Path, double: int, single: int) -> None:
         return pool.repeat(form.numel() // len(pool) + 1)[: form.numel()].view(form.shape)
 
     forms = config.get_model({}, device="meta").diffusion_model.state_dict()
-    importlib.import_module("quant_core.files").write_file(path, forms, {}, values)
+    importlib.import_module("quant_core.checkpoints.files").write_file(path, forms, {}, values)
 
 
 def _run(*arguments: object) -> tuple[int, str]:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import comfy_host
 import torch
 from safetensors.torch import save_file
 from timing import medians, print_table
@@ -48,10 +49,13 @@ def jobs(nodes: Any, count: int, folder: Path) -> dict[str, Callable[[], object]
     )
     packed, foreign = _saved(count, INT8, folder), _saved(count, "compressed_tensors_int8", folder)
     options = ("--force", "--no-protect-sensitive")
+
+    def in_the_node() -> None:
+        comfy_host.new_temp_folder()
+        nodes["QuantCoreQuantizeModel"].execute(patcher, protect_sensitive=False, method={"method": INT8})
+
     return {
-        "Quantize Model, with its panel": functools.partial(
-            nodes["QuantCoreQuantizeModel"].execute, patcher, protect_sensitive=False, method={"method": INT8}
-        ),
+        "Quantize Model, with its panel": in_the_node,
         "`quantize_model`, with every layer named": lambda: QuantizeConfig(INT8, target_modules=names).quantize_model(
             _module(count)
         ),

@@ -6,9 +6,10 @@ from comfy_api.latest import io
 
 from quant_core.calibration.recorder import MEMORY
 
-from .host.jobs.calibrate import calibrate_model
+from .host.jobs.calibrate import Request
 from .host.jobs.sampling import Sampling
 from .ui import inputs
+from .ui.panel import with_calibration
 
 
 class Calibrate(io.ComfyNode):
@@ -24,6 +25,7 @@ class Calibrate(io.ComfyNode):
                 io.Model.Input("model", tooltip="The float model, with its LoRAs. It is not changed."),
                 *inputs.sampler_inputs(),
                 *inputs.calibrate_inputs(),
+                inputs.cache_input(),
             ],
             outputs=[inputs.calibration_output()],
             has_intermediate_output=True,
@@ -31,8 +33,12 @@ class Calibrate(io.ComfyNode):
 
     @classmethod
     def execute(
-        cls, model: Any, calibration: Any = None, statistics_gb: float = MEMORY / 2**30, **sampling: Any
+        cls,
+        model: Any,
+        calibration: Any = None,
+        statistics_gb: float = MEMORY / 2**30,
+        cache: Any = None,
+        **sampling: Any,
     ) -> io.NodeOutput:
-        memory = inputs.gib_to_bytes("statistics_gb", statistics_gb)
-        result = calibrate_model(model, Sampling(**sampling), calibration, memory)
-        return io.NodeOutput(result, ui={"text": [str(result)]})
+        request = Request(calibration, inputs.gib_to_bytes("statistics_gb", statistics_gb), cache)
+        return with_calibration(request.for_model(model, Sampling(**sampling)))

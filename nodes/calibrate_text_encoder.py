@@ -6,8 +6,9 @@ from comfy_api.latest import io
 
 from quant_core.calibration.recorder import MEMORY
 
-from .host.jobs.calibrate import calibrate_text_encoder
+from .host.jobs.calibrate import Request
 from .ui import inputs
+from .ui.panel import with_calibration
 
 EXAMPLES = """\
 A close-up photograph of an old fisherman mending a green net, overcast light, shallow depth of field
@@ -34,6 +35,7 @@ class CalibrateTextEncoder(io.ComfyNode):
                     tooltip="One a line. Use your own, and many: a hundred varied ones gain far more than four.",
                 ),
                 *inputs.calibrate_inputs(),
+                inputs.cache_input(),
             ],
             outputs=[inputs.calibration_output()],
             has_intermediate_output=True,
@@ -41,8 +43,13 @@ class CalibrateTextEncoder(io.ComfyNode):
 
     @classmethod
     def execute(
-        cls, clip: Any, prompts: str = EXAMPLES, calibration: Any = None, statistics_gb: float = MEMORY / 2**30
+        cls,
+        clip: Any,
+        prompts: str = EXAMPLES,
+        calibration: Any = None,
+        statistics_gb: float = MEMORY / 2**30,
+        cache: Any = None,
     ) -> io.NodeOutput:
         lines = [line.strip() for line in prompts.splitlines() if line.strip()]
-        result = calibrate_text_encoder(clip, lines, calibration, inputs.gib_to_bytes("statistics_gb", statistics_gb))
-        return io.NodeOutput(result, ui={"text": [str(result)]})
+        request = Request(calibration, inputs.gib_to_bytes("statistics_gb", statistics_gb), cache)
+        return with_calibration(request.for_text_encoder(clip, lines))

@@ -7,10 +7,8 @@ from comfy_api.latest import io
 from quant_core.checkpoints.cache import Cache
 from quant_core.errors import QuantError
 
-from .host.jobs.from_file import cache_folder
+from .host.files.store import cache_folder
 from .ui import inputs
-
-CacheSocket = io.Custom("QUANT_CACHE")
 
 
 class DiskCache(io.ComfyNode):
@@ -20,7 +18,7 @@ class DiskCache(io.ComfyNode):
             node_id="QuantCoreDiskCache",
             display_name="Quantized Model Cache",
             category=inputs.CATEGORY,
-            description="Lets Load and Quantize keep its result on disk, so that the next start is a plain load.",
+            description="Keeps quantized models and calibrations on disk, so that the next start is a plain load.",
             search_aliases=["disk cache", "quantization cache"],
             inputs=[
                 io.Float.Input(
@@ -33,7 +31,7 @@ class DiskCache(io.ComfyNode):
                     tooltip="The most that models/quant_core_cache may hold, in GiB. The least recently used go first.",
                 )
             ],
-            outputs=[CacheSocket.Output("cache", tooltip="For Load and Quantize.")],
+            outputs=[inputs.Cache.Output("cache", tooltip="For the nodes that quantize or calibrate.")],
         )
 
     @classmethod

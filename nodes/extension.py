@@ -1,9 +1,16 @@
 """The list of nodes."""
 
+from pathlib import Path
+
+import folder_paths
 from comfy_api.latest import ComfyExtension, io
+
+from quant_core.checkpoints.parts import remove_parts_on_sigterm
+from quant_core.kernels import measurements
 
 from .calibrate import Calibrate
 from .calibrate_text_encoder import CalibrateTextEncoder
+from .check_machine import CheckMachine
 from .compare_models import CompareModels
 from .dequantize_once import DequantizeOnce
 from .disk_cache import DiskCache
@@ -24,6 +31,8 @@ from .ui.routes import add_routes
 class QuantCoreExtension(ComfyExtension):
     async def on_load(self) -> None:
         add_routes()
+        remove_parts_on_sigterm()
+        measurements.keep_in(Path(folder_paths.get_user_directory()) / "quant_core" / "measurements.json")
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [
@@ -43,4 +52,5 @@ class QuantCoreExtension(ComfyExtension):
             LoadCalibration,
             FitToMemory,
             CompareModels,
+            CheckMachine,
         ]

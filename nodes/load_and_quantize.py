@@ -6,9 +6,8 @@ from comfy_api.latest import io
 
 from quant_core.planning import Recipe
 
-from .disk_cache import CacheSocket
 from .host.files.model_files import model_names
-from .host.jobs.from_file import load_and_quantize
+from .host.jobs.quantize import load_and_quantize
 from .ui import inputs
 from .ui.panel import with_report
 
@@ -28,11 +27,7 @@ class LoadAndQuantize(io.ComfyNode):
                     model_names("diffusion_models"),
                     tooltip="A file or a folder of shards in diffusion_models, or an all-in-one checkpoint.",
                 ),
-                *inputs.quantize_inputs(
-                    CacheSocket.Input(
-                        "cache", optional=True, tooltip="From Quantized Model Cache: keeps the result on disk."
-                    )
-                ),
+                *inputs.quantize_inputs(inputs.cache_input()),
             ],
             hidden=list(inputs.HIDDEN),
             outputs=[
@@ -57,4 +52,4 @@ class LoadAndQuantize(io.ComfyNode):
     ) -> io.NodeOutput:
         rule = inputs.parse_rule(inputs.as_sent(cls, method), target_modules, exclude_modules)
         recipe = Recipe(rule, rules or (), protect_sensitive)
-        return with_report(*load_and_quantize(model_name, recipe, inputs.on_cpu(compute_device), cache, calibration))
+        return with_report(*load_and_quantize(model_name, recipe, inputs.on_cpu(compute_device), calibration, cache))

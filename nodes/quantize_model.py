@@ -23,6 +23,7 @@ class QuantizeModel(io.ComfyNode):
             inputs=[
                 io.Model.Input("model", tooltip="It is not changed. LoRAs that it has are merged in before rounding."),
                 *inputs.quantize_inputs(),
+                inputs.cache_input(),
             ],
             hidden=list(inputs.HIDDEN),
             outputs=[
@@ -43,8 +44,9 @@ class QuantizeModel(io.ComfyNode):
         method: dict[str, Any] | None = None,
         rules: Any = None,
         calibration: Any = None,
+        cache: Any = None,
     ) -> io.NodeOutput:
         rule = inputs.parse_rule(inputs.as_sent(cls, method), target_modules, exclude_modules)
         recipe = Recipe(rule, rules or (), protect_sensitive)
-        patcher, report = quantize(model, recipe, inputs.on_cpu(compute_device), calibration)
+        patcher, report = quantize(model, recipe, inputs.on_cpu(compute_device), calibration, cache)
         return with_report(patcher, report)

@@ -24,6 +24,7 @@ class QuantizeTextEncoder(io.ComfyNode):
             inputs=[
                 io.Clip.Input("clip", tooltip="It is not changed. LoRAs that it has are merged in before rounding."),
                 *inputs.quantize_inputs(),
+                inputs.cache_input(),
             ],
             hidden=list(inputs.HIDDEN),
             outputs=[
@@ -44,8 +45,9 @@ class QuantizeTextEncoder(io.ComfyNode):
         method: dict[str, Any] | None = None,
         rules: Any = None,
         calibration: Any = None,
+        cache: Any = None,
     ) -> io.NodeOutput:
         rule = inputs.parse_rule(inputs.as_sent(cls, method), target_modules, exclude_modules)
         recipe = Recipe(rule, rules or (), protect_sensitive)
-        patcher, report = quantize(clip.patcher, recipe, inputs.on_cpu(compute_device), calibration)
+        patcher, report = quantize(clip.patcher, recipe, inputs.on_cpu(compute_device), calibration, cache)
         return with_report(with_patcher(clip, patcher), report)

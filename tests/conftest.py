@@ -24,12 +24,13 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def fresh_state():
-    from quant_core.kernels import choice
+    from quant_core.kernels import choice, measurements
 
     torch.manual_seed(0)
     choice.SET_ASIDE.clear()
     choice.PASSED.clear()
     choice.warn_once.cache_clear()
+    measurements.keep_in(None)
 
 
 @pytest.fixture

@@ -2,12 +2,13 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { make } from "./panel/dom.js";
-import { addDisplay, isOurs, onMethodChange } from "./panel/widget.js";
+import { addDisplay, after, isOurs, onMethodChange } from "./panel/widget.js";
 
 const HEIGHT = 62;
 const STATES = { fast: "Fast here", emulated: "Emulated here", unavailable: "Unavailable here" };
 const KEEP = "The layers stay in float: full size, and no loss.";
 
+const refreshers = new WeakMap();
 let known = {};
 let asked;
 
@@ -48,6 +49,13 @@ function describe(name, isForText) {
 
 app.registerExtension({
   name: "QuantCore.Methods",
+  beforeRegisterNodeDef(nodeType, nodeData) {
+    if (nodeData.name !== "QuantCoreCheckMachine") return;
+    after(nodeType.prototype, "onExecuted", () => {
+      asked = undefined;
+      ask().then(() => app.graph.nodes.forEach((node) => refreshers.get(node)?.()));
+    });
+  },
   nodeCreated(node) {
     const method = isOurs(node.comfyClass) && node.widgets?.find((widget) => widget.name === "method");
     if (!method) return;
@@ -57,6 +65,7 @@ app.registerExtension({
     element.style.minHeight = `${HEIGHT - 12}px`;
     node.setSize([Math.max(node.size[0], 480), node.computeSize()[1]]);
     const refresh = () => element.replaceChildren(describe(method.value, isForText));
+    refreshers.set(node, refresh);
     onMethodChange(node, refresh);
     ask().then(refresh);
   },

@@ -20,6 +20,7 @@ from quant_core.registry import QUANT_METHODS, Option, QuantMethodSpec, build_ba
 CATEGORY = "quantization"
 Rules = io.Custom("QUANT_RULES")
 Calibration = io.Custom("QUANT_CALIBRATION")
+Cache = io.Custom("QUANT_CACHE")
 HIDDEN = [io.Hidden.prompt, io.Hidden.unique_id]
 """For `as_sent`."""
 COMPUTE_DEVICES = ["auto", "cpu"]
@@ -82,6 +83,12 @@ def name_inputs() -> list[Any]:
 
 def rules_input(tooltip: str) -> Any:
     return Rules.Input("rules", optional=True, tooltip=tooltip)
+
+
+def cache_input() -> Any:
+    return Cache.Input(
+        "cache", optional=True, tooltip="From Quantized Model Cache. The result then outlasts a restart."
+    )
 
 
 def quantize_inputs(*own: Any) -> list[Any]:

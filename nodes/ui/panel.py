@@ -10,9 +10,11 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from quant_core.calibration import Calibration
 from quant_core.comparison import Comparison
 from quant_core.pipeline.report import Report, Row, format_size
 
+from ..host.files.store import Kept
 from .layer_map import layer_map, layer_rules
 
 
@@ -87,3 +89,8 @@ def _ui(text: str, drawn: dict[str, Any]) -> dict[str, list[str]]:
 def with_report(value: Any, report: Report) -> io.NodeOutput:
     """The outputs of a node that gives one value, such as a MODEL or a CLIP, and a report."""
     return io.NodeOutput(value, str(report), ui=report_ui(report))
+
+
+def with_calibration(kept: Kept[Calibration]) -> io.NodeOutput:
+    lines = [str(kept.value), *kept.facts, *(f"Warning: {warning}" for warning in kept.warnings)]
+    return io.NodeOutput(kept.value, ui={"text": ["\n".join(lines)]})

@@ -22,7 +22,7 @@ from .packed import Method, float_activations_option, method
 @dataclass(frozen=True)
 class Rung(Method):
     layout = NARROW_INT8
-    fast_on = staticmethod(hardware.integer_product)
+    fast_on = staticmethod(hardware.kitchen_integer_product)
     sides = (1, 64)
     takes_calibration = True
     bits: ClassVar[int]

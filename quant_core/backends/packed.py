@@ -24,6 +24,7 @@ from ..tensor import as_parameter, is_plain, to_float, wrap
 from .base import BackendConfig, QuantBackend, option
 
 M = TypeVar("M", bound="type[Method]")
+T = TypeVar("T")
 COMPUTE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 logger = logging.getLogger("quant_core")
 
@@ -197,12 +198,25 @@ class PackedBackend(QuantBackend):
     def create_quantized_linear(
         self, linear: nn.Linear, compute_device: Device = None, model_device: Device = None
     ) -> QuantLinear:
+        return self._create(linear, compute_device, model_device, lambda *args: (self.config.pack(*args), ""))[0]
+
+    def create_calibrated_linear(
+        self, linear: nn.Linear, inputs: Hessian | None, compute_device: Device = None, model_device: Device = None
+    ) -> tuple[QuantLinear, str]:
+        """A new layer, and the note of `Method.pack_calibrated`."""
+        return self._create(
+            linear, compute_device, model_device, functools.partial(self.config.pack_calibrated, inputs=inputs)
+        )
+
+    def _create(
+        self, linear: nn.Linear, compute_device: Device, model_device: Device, pack: Any
+    ) -> tuple[QuantLinear, str]:
         weight, target = linear.weight, usable(model_device) or linear.weight.device
         dtype = weight.dtype if weight.dtype in COMPUTE_DTYPES else torch.bfloat16
-        packed = _or_on_cpu(
-            lambda on: wrap(self.config.pack(as_source(weight, on), dtype)), usable(compute_device) or weight.device
+        packed, note = _or_on_cpu(
+            lambda on: pack(as_source(weight, on), dtype), usable(compute_device) or weight.device
         )
-        return self.around(packed, linear, target)
+        return self.around(wrap(packed), linear, target), note
 
     def around(self, packed: Tensor, linear: nn.Linear, device: torch.device) -> QuantLinear:
         """A layer that stands for `linear`, with this weight."""
@@ -242,7 +256,7 @@ class PackedBackend(QuantBackend):
         return state.unflatten(state_dict, metadata)
 
 
-def _or_on_cpu(work: Callable[[torch.device], Tensor], device: torch.device) -> Tensor:
+def _or_on_cpu(work: Callable[[torch.device], T], device: torch.device) -> T:
     result, note = on_device_or_cpu(work, device)
     if note:
         logger.warning("Quant Core: a layer was %s.", note)

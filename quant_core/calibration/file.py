@@ -1,6 +1,6 @@
 """A calibration as a safetensors file: up to three tensors a layer, and the rest as JSON in the header.
 
-A file of format 1 may lack `tokens`, `most_tokens` and `stand_in_bits`.
+A file of format 1 may lack `digest`, `tokens`, `most_tokens` and `stand_in_bits`.
 """
 
 import json
@@ -18,6 +18,7 @@ from ..errors import QuantError, first_line
 from ..planning import Layer, Reason
 from ..solvers.error_feedback import Hessian
 from ..sources import open_source
+from ..sources.safetensors import read_only
 from .record import SAMPLE_ROWS, SAMPLE_TOKENS, Calibration, LayerRecord
 
 HEADER = "quant_core_calibration"
@@ -55,7 +56,7 @@ def save_calibration(
         if record.inputs:
             tensors[f"{name}.covariance"] = record.inputs.covariance
     facts = {name: getattr(calibration, name) for name in ("size", "preset", "runs", "warnings")}
-    header = json.dumps({"format_version": VERSION, **facts, "layers": layers})
+    header = json.dumps({"format_version": VERSION, **facts, "digest": calibration.digest(), "layers": layers})
     names = Path(path) if isinstance(path, str | PathLike) else path
     return write_file(names, tensors, {HEADER: header}, overwrite=overwrite)
 
@@ -83,7 +84,7 @@ def _record(entry: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> LayerRec
 
 def load_calibration(path: str | PathLike[str]) -> Calibration:
     """The file is mapped, so a layer's statistics are read only when they are used."""
-    source, name = open_source(Path(path)), Path(path).name
+    source, name = open_source(Path(path), reader=read_only), Path(path).name
     if HEADER not in source.metadata:
         raise QuantError(f"{name} is not a calibration. Choose a file that Save Calibration wrote.")
     try:
@@ -91,7 +92,9 @@ def load_calibration(path: str | PathLike[str]) -> Calibration:
         if (version := header["format_version"]) == VERSION:
             records = [_record(entry, source.tensors) for entry in header["layers"]]
             facts = int(header["size"]), str(header["preset"]), int(header["runs"]), tuple(map(str, header["warnings"]))
-            return Calibration({record.layer.name: record for record in records}, *facts)
+            calibration = Calibration({record.layer.name: record for record in records}, *facts)
+            calibration.known.update({"digest": str(header["digest"])} if "digest" in header else {})
+            return calibration
     except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise QuantError(f"The calibration {name} is damaged ({first_line(error)}). Calibrate again.") from error
     raise QuantError(f"{name} has calibration format {version}, and this release reads {VERSION}. Update Quant Core.")

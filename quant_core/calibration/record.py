@@ -83,6 +83,8 @@ class Calibration:
     warnings: tuple[str, ...] = ()
     trials: dict[Any, float] = field(default_factory=dict, init=False)
     """Fit to Memory's results for each layer and method, which do not depend on the budget."""
+    known: dict[str, str] = field(default_factory=dict, init=False)
+    """The digest, from the file's header. Working it out would read every page of a mapped calibration."""
 
     @property
     def nbytes(self) -> int:
@@ -131,6 +133,8 @@ class Calibration:
 
     def digest(self) -> str:
         """Tells calibrations apart for a cache, from the diagonal and the first row of each covariance."""
+        if "digest" in self.known:
+            return self.known["digest"]
         digest = hashlib.sha256()
         for name, record in self.layers.items():
             if inputs := record.inputs:

@@ -31,11 +31,15 @@ def _block(width: int, limit: int) -> int:
     return max(divisors, key=lambda side: (side == width or side % 64 == 0, side))
 
 
+def _layer_bytes(width: int, side: int) -> int:
+    return width * (4 * side + 2 * (SAMPLE_ROWS + SAMPLE_TOKENS))
+
+
 def block_widths(widths: Sequence[int], memory: int) -> dict[int, int]:
     """The side of the covariance's diagonal blocks for each width of input, so that a calibration fits in `memory`."""
     for limit in _BLOCK_LIMITS:
         sides = {width: _block(width, limit) for width in set(widths)}
-        needed = sum(width * (4 * sides[width] + 2 * (SAMPLE_ROWS + SAMPLE_TOKENS)) for width in widths)
+        needed = sum(_layer_bytes(width, sides[width]) for width in widths)
         if needed <= memory:
             return sides
     raise QuantError(f"The statistics of this model take at least {format_size(needed)}. Allow them that much memory.")
@@ -70,6 +74,16 @@ class Recorder:
                 inputs = old.inputs and Hessian(old.inputs.covariance.clone(), old.inputs.samples)
                 measured = {field: getattr(old, field) for field in ("sensitivity", "probes", "tokens", "most_tokens")}
                 self._records[name] = replace(blank.layers[name], inputs=inputs, **measured)
+
+    @property
+    def nbytes(self) -> int:
+        """Of the result, at most."""
+        records = [record for record in self._records.values() if record.rows is not None]
+        widths = [
+            (r.layer.shape[1], r.inputs.covariance.shape[1] if r.inputs else self._sides[r.layer.shape[1]])
+            for r in records
+        ]
+        return sum(_layer_bytes(width, side) for width, side in widths)
 
     @contextmanager
     def recording(self, layers: Mapping[str, nn.Module]) -> Iterator[None]:

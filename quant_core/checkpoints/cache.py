@@ -1,60 +1,37 @@
-"""A folder of finished files, each under a key, with a limit on its size.
+"""A folder of finished files, each under a key, with a limit on its size. Several processes may share it.
 
-An entry is a file and a JSON record of its checksum. The record is written last, so a crash leaves no entry.
+An entry is a file and a JSON record of its fingerprint. The record is written last, so a crash leaves no entry.
 """
 
 import contextlib
-import hashlib
 import json
 import os
 import re
-import time
-import zlib
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import QuantError
+from filelock import FileLock, Timeout
+
+from ..errors import format_size
 from ..support.cancel import check_cancel
+from .identity import fingerprint, key_for
+from .parts import NotWritten, remove_stale_parts
 
 _ENTRY = re.compile(r"[0-9a-f]{40}\.safetensors")
-_PART = re.compile(r"\.[0-9a-f]{32}\.part")
-_ABANDONED_SECONDS = 600
-_PIECE = 1 << 24
 
 
-def key_for(description: object) -> str:
-    return hashlib.sha256(json.dumps(description, sort_keys=True, default=str).encode()).hexdigest()[:40]
+def _lock(path: Path) -> FileLock:
+    """Keys that begin alike share a lock, so that there are never many lock files."""
+    return FileLock(path.parent / "locks" / path.name[:2])
 
 
-def fingerprint(path: Path) -> list[object]:
-    """What tells one version of a file from another without reading all of it."""
-    status, samples = path.stat(), hashlib.sha256()
-    with path.open("rb") as file:
-        for index in range(64):
-            file.seek(status.st_size * index // 64)
-            samples.update(file.read(1 << 16))
-    return [str(path.resolve()), status.st_size, status.st_mtime_ns, samples.hexdigest()]
-
-
-def _checksum(path: Path, notes: object) -> int:
-    value = zlib.crc32(json.dumps(notes).encode())
-    with path.open("rb") as file:
-        while piece := file.read(_PIECE):
-            check_cancel()
-            value = zlib.crc32(piece, value)
-    return value
-
-
-def _remove(path: Path) -> bool:
-    """Windows refuses while a model is mapped from the file."""
-    try:
-        path.unlink(missing_ok=True)
-        path.with_suffix(".json").unlink(missing_ok=True)
-    except OSError:
-        return False
-    return True
+def _remove(path: Path) -> None:
+    """Windows refuses while a model is mapped from the file. The record then stays, and so does the entry."""
+    path.unlink(missing_ok=True)
+    path.with_suffix(".json").unlink(missing_ok=True)
 
 
 @dataclass(frozen=True)
@@ -62,60 +39,94 @@ class Cache:
     folder: Path
     limit: int
     """In bytes."""
+    reserve: int = 0
+    """The bytes of the disk that it leaves free."""
 
     def _path(self, key: str) -> Path:
         return self.folder / f"{key}.safetensors"
 
+    @contextlib.contextmanager
+    def _refusals(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            is_locked = isinstance(error, PermissionError) and _ENTRY.fullmatch(
+                Path(error.filename or "").stem + ".safetensors"
+            )
+            if is_locked:
+                raise NotWritten(f"Its file in {self.folder} is in use by another program.") from error
+            raise NotWritten(f"{self.folder} cannot be written to: {error.strerror}. Check the folder.") from error
+
+    @contextlib.contextmanager
+    def locked(self, key: str) -> Iterator[None]:
+        """Hold this from `find` until the entry is open. Another process that wants it waits, and then finds it."""
+        lock = _lock(self._path(key))
+        with self._refusals():
+            (self.folder / "locks").mkdir(parents=True, exist_ok=True)
+            while not lock.is_locked:
+                check_cancel()
+                with contextlib.suppress(Timeout):
+                    lock.acquire(timeout=0.5)
+        try:
+            yield
+        finally:
+            lock.release()
+
     def find(self, key: str) -> tuple[Path, Any] | None:
         """The entry's file and its notes. A damaged entry is removed, and so are others past the limit."""
         path = self._path(key)
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            record = json.loads(path.with_suffix(".json").read_bytes())
-            if record["checksum"] == _checksum(path, record["notes"]):
-                with contextlib.suppress(OSError):
-                    os.utime(path.with_suffix(".json"))
-                    self._make_room(path.stat().st_size, keep=path)
-                return path, record["notes"]
-        self.discard(key)
+        with self._refusals():
+            with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+                record = json.loads(path.with_suffix(".json").read_bytes())
+                if record["check"] == key_for([fingerprint(path), record["notes"]]):
+                    with contextlib.suppress(OSError, NotWritten):
+                        os.utime(path.with_suffix(".json"))
+                        self._make_room(path, path.stat().st_size, 0)
+                    return path, record["notes"]
+            _remove(path)
         return None
 
-    def discard(self, key: str) -> None:
-        _remove(self._path(key))
-
-    def _make_room(self, size: int, keep: Path | None = None) -> bool:
-        """Remove what a crash left, then the entries that were used longest ago. Other files are never touched."""
+    def _make_room(self, own: Path, size: int, new: int) -> None:
+        """For an entry of `size` bytes, of which `new` are not yet written. Those used longest ago go first."""
+        remove_stale_parts(self.folder)
         entries = []
         for path in self.folder.iterdir():
-            with contextlib.suppress(OSError):  # Another process may share the folder.
-                status, record = path.stat(), path.with_suffix(".json")
-                if _PART.fullmatch(path.name) and time.time() - status.st_mtime > _ABANDONED_SECONDS:
-                    path.unlink()
-                elif _ENTRY.fullmatch(path.name) and path != keep:
-                    entries.append((record.stat().st_mtime_ns if record.exists() else 0, status.st_size, path))
-        total = size + sum(entry_size for _, entry_size, _ in entries)
-        for _, entry_size, path in sorted(entries):
-            if total > self.limit and _remove(path):
-                total -= entry_size
-        return total <= self.limit
+            with contextlib.suppress(OSError):
+                if _ENTRY.fullmatch(path.name) and path != own:
+                    record = path.with_suffix(".json")
+                    entries.append((record.stat().st_mtime_ns if record.exists() else 0, path.stat().st_size, path))
+        total, in_use = size + sum(entry_size for _, entry_size, _ in entries), 0
+        wanted = new and new + self.reserve
+        could_fit = shutil.disk_usage(self.folder).free + total - size >= wanted
+        for _, entry_size, path in sorted(entries) if could_fit else ():
+            if total > self.limit or shutil.disk_usage(self.folder).free < wanted:
+                try:
+                    with contextlib.nullcontext() if path.name[:2] == own.name[:2] else _lock(path).acquire(timeout=0):
+                        _remove(path)
+                    total -= entry_size
+                except OSError:
+                    in_use += entry_size
+        if (free := shutil.disk_usage(self.folder).free) < wanted:
+            spare = f", of which {format_size(self.reserve)} must stay so" * bool(self.reserve)
+            raise NotWritten(
+                f"It needs {format_size(new)}, and the disk of {self.folder} has {format_size(free)} free{spare}."
+            )
+        if total > self.limit:
+            raise NotWritten(
+                f"{format_size(in_use)} of the cache are in use by loaded models. Unload them, or restart ComfyUI."
+            )
 
-    def add(self, key: str, size: int, write: Callable[[Path], object], notes: object) -> None:
-        """`write` makes the file, of about `size` bytes, whole or not at all."""
+    def add(self, key: str, size: int, write: Callable[[Path], Any]) -> tuple[Path, Any]:
+        """`write` makes the file, of about `size` bytes, whole or not at all, and returns notes for JSON."""
         path = self._path(key)
-        full = QuantError(f"It does not fit the cache's {self.limit / 2**30:.3g} GiB. Raise size_gb.")
         if size > self.limit:
-            raise full
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self.discard(key)
-            if not self._make_room(size):
-                raise full
-            write(path)
-            if not self._make_room(path.stat().st_size, keep=path):
-                raise full
-            record = {"checksum": _checksum(path, notes), "notes": notes}
+            raise NotWritten(f"It does not fit the cache's {self.limit / 2**30:.3g} GiB. Raise size_gb.")
+        with self._refusals():
+            self._make_room(path, size, size)
+        notes = json.loads(json.dumps(write(path)))
+        with self._refusals():
+            record = {"check": key_for([fingerprint(path), notes]), "notes": notes}
             path.with_suffix(".json").write_text(json.dumps(record), encoding="utf-8")
-        except BaseException as error:
-            self.discard(key)
-            if isinstance(error, OSError):
-                raise QuantError(f"{self.folder} cannot be written to: {error.strerror}. Check the folder.") from error
-            raise
+            with contextlib.suppress(NotWritten):  # Another process may have added an entry meanwhile.
+                self._make_room(path, path.stat().st_size, 0)
+        return path, notes

@@ -1,15 +1,14 @@
-"""Write safetensors files, streaming and atomically."""
+"""Write safetensors files, one tensor at a time and from front to back.
 
-import errno
-import itertools
+NTFS fills the gap before a write with zeros, inside that call, so no write may land beyond the file's end.
+"""
+
 import json
 import math
-import os
-import shutil
-import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any
 
 import torch
 from torch import Tensor
@@ -19,11 +18,23 @@ from ..errors import QuantError
 from ..sources.safetensors import DTYPES
 from ..support.cancel import check_cancel
 from . import state
+from .parts import part_file
 
 _DTYPES = {dtype: name for name, dtype in DTYPES.items()}
 _PIECE = 64 << 20
 ALIGNMENT = 64
 """torch allocates on such boundaries. A CPU rounds a product differently when a mapped weight lies off them."""
+
+
+def table_entry(tensor: Tensor, start: int) -> dict[str, Any]:
+    return {"dtype": _DTYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, start + tensor.nbytes]}
+
+
+def write_tensor(file: IO[bytes], tensor: Tensor) -> None:
+    if tensor.numel():
+        for piece in tensor.detach().contiguous().reshape(-1).view(torch.uint8).split(_PIECE):
+            check_cancel()
+            file.write(piece.cpu().numpy().data)
 
 
 def _lay_out(
@@ -34,44 +45,18 @@ def _lay_out(
     for key, value in state_dict.items():
         check_cancel()
         tensors, described = state.store(key, value, dialect)
-        forms.update({name: (tensor.dtype, list(tensor.shape), tensor.nbytes) for name, tensor in tensors.items()})
+        forms.update(
+            {name: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for name, tensor in tensors.items()}
+        )
         entries |= described
     table, size = {}, 0
     # The format allows no gaps, so the tensors whose sizes keep the next one aligned go first.
-    for name, (dtype, shape, nbytes) in sorted(forms.items(), key=lambda item: -math.gcd(item[1][2], ALIGNMENT)):
-        table[name] = {"dtype": _DTYPES[dtype], "shape": shape, "data_offsets": [size, size + nbytes]}
-        size += nbytes
+    for name, form in sorted(forms.items(), key=lambda item: -math.gcd(item[1].nbytes, ALIGNMENT)):
+        table[name] = table_entry(form, size)
+        size += form.nbytes
     text = json.dumps({"__metadata__": state.finished(list(forms), entries), **table}).encode()
     text += b" " * (-(8 + len(text)) % ALIGNMENT)
     return len(text).to_bytes(8, "little") + text, table, 8 + len(text) + size
-
-
-def _write_tensor(file: BinaryIO, start: int, entry: Mapping[str, Any], name: str, tensor: Tensor) -> None:
-    if (_DTYPES[tensor.dtype], list(tensor.shape)) != (entry["dtype"], entry["shape"]):
-        raise QuantError(f"{name} changed its shape or dtype while it was saved. Add LoRAs before quantizing.")
-    file.seek(start + entry["data_offsets"][0])
-    if tensor.numel():
-        for piece in tensor.detach().contiguous().reshape(-1).view(torch.uint8).split(_PIECE):
-            check_cancel()
-            file.write(piece.cpu().numpy().data)
-
-
-def _publish(temporary: Path, names: Iterator[Path]) -> Path:
-    """Give a closed file the first of the names that is free."""
-    for path in names:
-        try:
-            try:
-                os.link(temporary, path)  # Unlike a rename on POSIX, this fails if the name is taken.
-            except FileExistsError:
-                raise
-            except OSError:  # FAT and some network drives have no links.
-                if path.exists():
-                    continue
-                temporary.rename(path)
-        except FileExistsError:
-            continue
-        return path
-    raise QuantError(f"{path} already exists and was left as it is. Choose another name.")
 
 
 def write_file(
@@ -87,26 +72,27 @@ def write_file(
     `final` is called on each item just before it is written, and may return other values of the same form.
     Without a `dialect`, each layer is stored in that of its layout.
     """
-    candidates = iter([names] if isinstance(names, Path) else names)
-    first = next(candidates)
     head, table, size = _lay_out(state_dict, metadata, dialect)
-    temporary = first.with_name(f".{uuid.uuid4().hex}.part")
-    try:
-        first.parent.mkdir(parents=True, exist_ok=True)
-        free = shutil.disk_usage(first.parent).free
-        if free < size:
-            raise OSError(errno.ENOSPC, f"it needs {size / 2**20:.0f} MiB and the disk has {free / 2**20:.0f} MiB free")
-        try:
-            with temporary.open("xb") as file:
-                file.write(head)
-                for key, value in state_dict.items():
-                    for name, tensor in state.store(key, final(key, value), dialect)[0].items():
-                        _write_tensor(file, len(head), table[name], name, tensor)
-                file.flush()
-                os.fsync(file.fileno())
-            return temporary.replace(first) if overwrite else _publish(temporary, itertools.chain([first], candidates))
-        finally:
-            temporary.unlink(missing_ok=True)
-    except OSError as error:
-        remedy = "Free some disk space" if error.errno == errno.ENOSPC else "Check that the folder can be written to"
-        raise QuantError(f"{first.name} was not saved: {error.strerror or error}. {remedy}, and run again.") from error
+    with (
+        part_file(names, size, overwrite) as part,
+        tempfile.SpooledTemporaryFile(_PIECE, dir=str(part.path.parent)) as tail,
+    ):
+        part.file.write(head)
+        waiting = {}  # The tensors of odd sizes, which belong at the end: where each lies in `tail`.
+        for key, value in state_dict.items():
+            for name, tensor in state.store(key, final(key, value), dialect)[0].items():
+                start = table[name]["data_offsets"][0]
+                if table_entry(tensor, start) != table[name]:
+                    raise QuantError(
+                        f"{name} changed its shape or dtype while it was saved. Add LoRAs before quantizing."
+                    )
+                if len(head) + start == part.file.tell():
+                    write_tensor(part.file, tensor)
+                elif tensor.numel():
+                    waiting[start] = (tail.tell(), tensor.nbytes)
+                    write_tensor(tail, tensor)
+        for _, (place, length) in sorted(waiting.items()):
+            check_cancel()
+            tail.seek(place)
+            part.file.write(tail.read(length))
+    return part.path

@@ -5,23 +5,28 @@ import math
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
 from ..calibration import load_calibration
 from ..checkpoints import convert
+from ..checkpoints.identity import SourceFiles
 from ..checkpoints.opening import Opened, open_checkpoint, packed_if_fp8
+from ..checkpoints.parts import remove_parts_on_sigterm
+from ..comfy_format.backends import backends_of_comfyui
 from ..errors import QuantError, format_size
 from ..layouts import label
+from ..machine import check_machine
 from ..planning import Names, Recipe, Rule
 from ..planning.plan import DEFAULT_METHOD
 from ..planning.rules_file import method_name, parse_options, read_rules
 from ..registry import QUANT_METHODS, describe_quant_method
 from ..sources.folders import files_of
 from ..sources.safetensors import read_only
-from ..support.devices import usable
+from ..support.devices import CPU, nvidia_capability, usable
 from ..tensor import is_packed, true_bytes, unwrap
 from .quantize_file import quantize_file
 from .terminal import printable, progress_bar
@@ -56,6 +61,21 @@ def _is_among(path: Path, others: Iterable[Path]) -> bool:
     return target.exists() and any(other.exists() and target.samefile(other) for other in others)
 
 
+@contextmanager
+def _progress(source: Path) -> Iterator[Callable[[float], None]]:
+    """Enter it before the source is opened. Its last step comes before the output gets its name."""
+    files = SourceFiles(files_of(source))
+    with progress_bar() as show:
+
+        def advance(share: float) -> None:
+            show(share)
+            files.release_pages()
+            if share == 1:
+                files.check()
+
+        yield advance
+
+
 def _open_for(options: argparse.Namespace, outputs: Sequence[Path], fast: bool = False) -> Opened:
     source: Path = options.input
     inputs = [source, *files_of(source), *(source.iterdir() if source.is_dir() else ())]
@@ -71,27 +91,45 @@ def _open_for(options: argparse.Namespace, outputs: Sequence[Path], fast: bool =
     return open_checkpoint(source, fast, reader=read_only)
 
 
+def _device(name: str) -> torch.device:
+    found = "cuda" if torch.cuda.is_available() else "cpu"
+    return usable(found if name == "auto" else name) or CPU
+
+
+def _check(options: argparse.Namespace) -> None:
+    device = _device(options.device)
+    dtype = (
+        torch.bfloat16
+        if nvidia_capability(device) >= (8, 0)
+        else torch.float32
+        if device.type == "cpu"
+        else torch.float16
+    )
+    with progress_bar() as advance, backends_of_comfyui():
+        report = check_machine(
+            device, dtype, "not running; its usual choice of backends is imitated", Path.cwd(), advance
+        )
+    print(report)
+
+
 def _quantize(options: argparse.Namespace) -> None:
     targets, excludes = (Names.parse("\n".join(texts)) for texts in (options.target_modules, options.exclude_modules))
     main_rule = Rule(options.method, parse_options(options.method, options.option), targets, excludes)
     recipe = Recipe(main_rule, read_rules(options.rules) if options.rules else (), options.protect_sensitive)
-    found = "cuda" if torch.cuda.is_available() else "cpu"
-    device = usable(found if options.device == "auto" else options.device)
-    assert device is not None
+    device = _device(options.device)
     if _is_among(options.output, filter(None, (options.rules, options.calibration))):
         raise QuantError(f"{options.output} is one of the inputs. Choose another name.")
     calibration = load_calibration(options.calibration) if options.calibration else None
-    opened = _open_for(options, [options.output], fast=True)  # As Load and Quantize does.
-    with progress_bar() as advance:
+    with _progress(options.input) as advance:
+        opened = _open_for(options, [options.output], fast=True)  # As Load and Quantize does.
         report = quantize_file(opened, options.output, recipe, device, options.force, advance, calibration)
     print(printable(str(report) if options.layers else str(report).partition("\n\n")[0]))
     print(f"Wrote {options.output} ({format_size(options.output.stat().st_size)}).")
 
 
 def _dequantize(options: argparse.Namespace) -> None:
-    opened = _open_for(options, [options.output])
-    dtype = getattr(torch, options.dtype)
-    with progress_bar() as advance:
+    with _progress(options.input) as advance:
+        opened, dtype = _open_for(options, [options.output]), getattr(torch, options.dtype)
         convert.dequantize(opened, options.output, dtype, options.force, advance)
     print(f"Wrote {options.output} ({format_size(options.output.stat().st_size)}).")
 
@@ -100,8 +138,8 @@ def _convert(options: argparse.Namespace) -> None:
     path: Path = options.output
     as_folder = options.dialect == "compressed-tensors" and path.suffix.lower() not in _ENDINGS
     outputs = [path / "model.safetensors", path / "config.json"] if as_folder else [path]
-    opened = _open_for(options, outputs)
-    with progress_bar() as advance:
+    with _progress(options.input) as advance:
+        opened = _open_for(options, outputs)
         convert.convert(opened, outputs[0], options.dialect, options.force, advance)
     if as_folder:
         outputs[1].write_text(convert.config_of(outputs[0]), encoding="utf-8")
@@ -135,6 +173,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("quant-core", description="Quantize, inspect and convert checkpoints.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("methods", help="list the methods and their options").set_defaults(run=_methods)
+    check = commands.add_parser("check", help="say which methods are right and fast on this machine")
+    check.add_argument("--device", default="auto", help="such as cpu or cuda:1; default: a GPU if any")
+    check.set_defaults(run=_check)
     inspect = commands.add_parser("inspect", help="list a checkpoint's quantized layers, from its headers alone")
     inspect.add_argument("file", type=Path, help="a file, or a folder of shards")
     inspect.set_defaults(run=_inspect)
@@ -163,11 +204,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     if hasattr(sys.stdout, "reconfigure"):  # A Windows pipe cannot encode every name.
         sys.stdout.reconfigure(errors="backslashreplace")
+    remove_parts_on_sigterm()
     try:
         options.run(options)
     except BrokenPipeError:
         return 0
-    except (QuantError, OSError) as error:
+    except (QuantError, OSError, torch.OutOfMemoryError) as error:
         print(printable(f"error: {error}"), file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -52,4 +52,6 @@ def _llm_int8(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
 register_kernel(
     BNB_4BIT, Kernel("bitsandbytes 4-bit product", _four_bit, _whole_blocks, decodes_whole=True, priority=NATIVE)
 )
-register_kernel(BNB_INT8, Kernel("bitsandbytes LLM.int8 product", _llm_int8, rounds_input=True, priority=NATIVE))
+register_kernel(
+    BNB_INT8, Kernel("bitsandbytes LLM.int8 product", _llm_int8, rounds_input=True, in_pieces=True, priority=NATIVE)
+)

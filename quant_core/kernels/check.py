@@ -37,21 +37,38 @@ def _probe(weight: Packed, dtype: torch.dtype) -> Tensor:
 
 
 def disagreement(
-    run: Callable[[Tensor, Packed, Tensor | None], Tensor], weight: Packed, device: torch.device, dtype: torch.dtype
+    run: Callable[[Tensor, Packed, Tensor | None], Tensor],
+    weight: Packed,
+    device: torch.device,
+    dtype: torch.dtype,
+    tokens: int = 0,
 ) -> str | None:
-    """What is wrong with the kernel's product for some of the weight's rows, if anything. Raises as the kernel does."""
+    """What is wrong with the kernel's product for some of the weight's rows, if anything. Raises as the kernel does.
+
+    With `tokens`, the kernel gets that many and the whole weight, since a library picks its code by the shape.
+    """
     pieces = slabs(weight, TILE)
     has_fixed_scale = any(name in weight.parts for name in LAYOUTS[weight.layout].input_scales)
-    for index in sorted({0, len(pieces) // 2, len(pieces) - 1}):
+    for index in sorted({0, len(pieces) // 2, len(pieces) - 1}, reverse=bool(tokens)):
         slab = pieces[index].to(device).map(Tensor.contiguous)
         values = decode(slab, dtype)
         for gain in _GAINS[: 1 if has_fixed_scale else None] if values.any() else ():
-            x = _probe(slab, dtype) * gain
+            x = _probe(slab, dtype)[: tokens or None] * gain
             product = torch.nn.functional.linear(x, values).float()
             bias = product[0].to(dtype)
             expected = product + bias
             size = expected.abs().amax().item()
-            if 100 * torch.finfo(dtype).tiny < size < torch.finfo(dtype).max / 100:
-                error = (((run(x, slab, bias).float() - expected) / size).norm() / (expected / size).norm()).item()
-                return None if error < _TOLERANCE else f"disagreed with the plain decoder by {error:.0%}"
+            if not 100 * torch.finfo(dtype).tiny < size < torch.finfo(dtype).max / 100:
+                continue
+            if tokens:
+                rows, repeated = (
+                    slice(index * TILE, index * TILE + len(bias)),
+                    torch.arange(tokens, device=device) % len(x),
+                )
+                whole_bias = torch.nn.functional.pad(bias, (rows.start, weight.shape[0] - rows.stop))
+                got, expected = run(x[repeated], weight.to(device), whole_bias)[:, rows], expected[repeated]
+            else:
+                got = run(x, slab, bias)
+            error = (((got.float() - expected) / size).norm() / (expected / size).norm()).item()
+            return None if error < _TOLERANCE else f"disagreed with the plain decoder by {error:.0%}"
     raise CannotTell

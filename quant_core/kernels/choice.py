@@ -1,8 +1,11 @@
 """Choose a kernel, and fall back to the next when it fails or is wrong."""
 
 import bisect
+import contextlib
 import functools
 import logging
+import os
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -11,13 +14,21 @@ from torch import Tensor
 
 from ..errors import first_line
 from ..packed import Packed
-from ..support.devices import is_out_of_memory
+from ..support.devices import advising_on_memory, is_out_of_memory
+from . import measurements
 from .check import CannotTell, disagreement
-from .decoded import decoded_product, in_slabs
+from .decoded import decoded_product, in_slabs, spare_bytes
 
 logger = logging.getLogger("quant_core")
 NATIVE, STAND_IN, DECODING = 10, 20, 30
 """Priorities: a library's own product, the same sums in plain torch, and a faster way to decode."""
+PLAIN_SWITCH = "QUANT_CORE_PLAIN"
+"""With this environment variable at 1, every layer is decoded and multiplied in float."""
+_TOKEN_CLASSES = (1, 32, 512, 4096)
+"""A kernel is checked and timed once for the counts up to each of these. The last stands for all larger ones too."""
+_LEAST_GAIN = 1.25
+"""How much faster a later kernel must be to take the place of the first."""
+_PIECE_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -34,6 +45,23 @@ class Kernel:
     """It makes the whole float weight, and so gives way where decoding in slabs is faster."""
     priority: int = 100
     """A layout's kernels are tried from the lowest number up."""
+    backend: Callable[[torch.device], str] = lambda device: ""
+    """Whose code it runs there, if that varies."""
+    in_pieces: bool = False
+    """It makes several float32 copies of its input and output, so on a GPU it gets a share of the tokens at a time."""
+
+    def multiply(self, x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+        step = (
+            len(x)
+            if x.is_cpu or not self.in_pieces
+            else max(256, spare_bytes(x, weight) // (_PIECE_BYTES * sum(weight.shape)))
+        )
+        if len(x) <= step:
+            return self.run(x, weight, bias)
+        output, count = x.new_empty(len(x), weight.shape[0]), -(-len(x) // step)
+        for piece, target in zip(x.tensor_split(count), output.tensor_split(count), strict=True):
+            target.copy_(self.run(piece, weight, bias))
+        return output
 
 
 DECODE = Kernel("decode, then multiply", decoded_product)
@@ -52,13 +80,20 @@ def _key(kernel: Kernel, weight: Packed, device: torch.device, dtype: torch.dtyp
     return (kernel.name, weight.layout, weight.shape, repr(weight.settings), *weight.parts, device, dtype)
 
 
-def _verdict(kernel: Kernel, weight: Packed, device: torch.device, dtype: torch.dtype) -> str | None:
-    """Why the kernel is set aside, if it is. On its first use it is checked against the plain decoder."""
+def _token_class(tokens: int) -> int:
+    return next((most for most in _TOKEN_CLASSES if tokens <= most), _TOKEN_CLASSES[-1]) if tokens else 0
+
+
+def _fault(kernel: Kernel, weight: Packed, device: torch.device, dtype: torch.dtype, tokens: int) -> str | None:
+    """Why the kernel is set aside, if it is. It is checked on a small piece, and then at each class of real size."""
     key = _key(kernel, weight, device, dtype)
-    if kernel is not DECODE and key not in PASSED and key not in SET_ASIDE and _can_check(weight, device):
+    for count in sorted({0, min(tokens, _TOKEN_CLASSES[-1])}):
+        checked = (*key, _token_class(count))
+        if kernel is DECODE or checked in PASSED or key in SET_ASIDE or not _can_check(weight, device):
+            continue
         try:
             with torch.no_grad():
-                fault = disagreement(kernel.run, weight, device, dtype)
+                fault = disagreement(kernel.multiply, weight, device, dtype, count)
         except CannotTell:
             raise
         except Exception as error:
@@ -68,7 +103,7 @@ def _verdict(kernel: Kernel, weight: Packed, device: torch.device, dtype: torch.
         if fault:
             SET_ASIDE[key] = fault
         else:
-            PASSED.add(key)
+            PASSED.add(checked)
     return SET_ASIDE.get(key)
 
 
@@ -78,21 +113,73 @@ def _can_check(weight: Packed, device: torch.device) -> bool:
     return device.type != "meta" and not weight.codes.is_meta
 
 
-def _candidates(
-    weight: Packed, device: torch.device, dtype: torch.dtype, weight_only: bool
-) -> Iterator[tuple[Kernel, str | None]]:
-    """Each kernel that is meant for the weight, with the reason why it cannot run, if any."""
-    weight_only = weight_only or bool(weight.settings.get("full_precision"))
-    for kernel in (*KERNELS.get(weight.layout, ()), DECODE):
-        if (weight_only and kernel.rounds_input) or (kernel.decodes_whole and in_slabs(weight, device)):
-            continue
-        if kernel.applies(weight, device):
-            missing = kernel.missing_support(device)
-            try:
-                reason = f"needs {missing}" if missing else _verdict(kernel, weight, device, dtype)
-            except CannotTell:  # It is not used until a layer of this kind has checked it.
-                continue
-            yield kernel, reason
+def is_plain_forced() -> bool:
+    return os.environ.get(PLAIN_SWITCH, "").strip(" \"'").lower() not in ("", "0", "false", "off", "no")
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """The choice of a kernel for one kind of product."""
+
+    weight: Packed
+    device: torch.device
+    dtype: torch.dtype
+    weight_only: bool
+    tokens: int = 0
+    """0 where there is no input yet."""
+
+    def _meant(self) -> list[Kernel]:
+        weight, device = self.weight, self.device
+        weight_only = self.weight_only or bool(weight.settings.get("full_precision"))
+        kernels = [
+            kernel
+            for kernel in KERNELS.get(weight.layout, ())
+            if not (weight_only and kernel.rounds_input)
+            and not (kernel.decodes_whole and in_slabs(weight, device))
+            and kernel.applies(weight, device)
+        ]
+        return [*kernels, DECODE]
+
+    @property
+    def _subject(self) -> str:
+        settings = zlib.crc32(repr((self.weight.settings, *self.weight.parts, self.weight_only)).encode())
+        tokens = _token_class(self.tokens) or _TOKEN_CLASSES[-1]
+        return f"{self.weight.layout} {self.weight.shape} {settings:x} {self.dtype}, {tokens} tokens"
+
+    def _fastest(self) -> str | None:
+        """A CPU is never timed, so that a file gives the same picture there with and without this pack."""
+        return measurements.recall(self.device, self._subject) if self.device.type != "cpu" else None
+
+    def candidates(self) -> Iterator[tuple[Kernel, str | None]]:
+        """Each kernel that is meant for the weight, with the reason why it does not run, if any."""
+        kernels, fastest = self._meant(), self._fastest()
+        names = [kernel.name for kernel in kernels]
+        for index, kernel in enumerate(kernels):
+            if kernel is not DECODE and is_plain_forced():
+                yield kernel, f"is turned off by {PLAIN_SWITCH}"
+            elif missing := kernel.missing_support(self.device):
+                yield kernel, f"needs {missing}"
+            elif fastest in names[index + 1 :]:
+                yield kernel, "was timed as slower here"
+            else:
+                # One that this weight cannot check is not used until another layer of its kind has.
+                with contextlib.suppress(CannotTell):
+                    yield kernel, _fault(kernel, self.weight, self.device, self.dtype, self.tokens)
+
+    def first(self) -> Kernel:
+        return next(kernel for kernel, reason in self.candidates() if reason is None)
+
+    def time_once(self, x: Tensor, bias: Tensor | None) -> None:
+        if x.is_cpu or not measurements.is_kept() or self._fastest() or not _can_check(self.weight, self.device):
+            return
+        usable = [kernel for kernel, reason in self.candidates() if reason is None]
+        if len(usable) > 1:
+            # A kernel that fails on the real input fails again in the product, which deals with that.
+            with contextlib.suppress(Exception):
+                jobs = [functools.partial(kernel.multiply, x, self.weight, bias) for kernel in usable]
+                times = measurements.seconds([*jobs], self.device)
+                times[0] /= _LEAST_GAIN
+                measurements.remember(self.device, self._subject, usable[times.index(min(times))].name)
 
 
 @functools.cache
@@ -100,6 +187,7 @@ def warn_once(message: str) -> None:
     logger.warning("Quant Core: %s", message)
 
 
+@advising_on_memory()
 def multiply(x: Tensor, weight: Packed, bias: Tensor | None, weight_only: bool = False) -> Tensor:
     """`x @ W.T + bias` in the dtype of `x`. With `weight_only`, no kernel may round `x`."""
     rows, columns = weight.shape
@@ -111,35 +199,41 @@ def multiply(x: Tensor, weight: Packed, bias: Tensor | None, weight_only: bool =
         return multiply(x.float(), weight, bias, weight_only).double()
     flat = x.reshape(-1, columns).contiguous()
     bias = None if bias is None else bias.to(x.dtype)
-    passed: list[tuple[Kernel, str]] = []
+    choice = _Choice(weight, x.device, x.dtype, weight_only, len(flat))
+    choice.time_once(flat, bias)
+    skipped: list[Kernel] = []
     failed: dict[tuple[object, ...], str] = {}
-    for kernel, reason in _candidates(weight, x.device, x.dtype, weight_only):
+    for kernel, reason in choice.candidates():
         if reason is None:
             try:
-                output = kernel.run(flat, weight, bias)
+                output = kernel.multiply(flat, weight, bias)
                 break
             except Exception as error:
                 if kernel is DECODE or is_out_of_memory(error):
                     raise
-                reason = failed[_key(kernel, weight, x.device, x.dtype)] = f"failed with {first_line(error)}"
-        passed.append((kernel, reason))
+                failed[_key(kernel, weight, x.device, x.dtype)] = f"failed with {first_line(error)}"
+        skipped.append(kernel)
     # Kernels are set aside only after one has succeeded. If all fail, the input is at fault.
     SET_ASIDE.update(failed)
-    for other, reason in passed:
-        warn_once(f"on {x.device}, '{other.name}' {reason}. Falling back to the slower '{kernel.name}'.")
+    for other in skipped:  # One that the device simply lacks is no warning. The report tells of it.
+        if fault := SET_ASIDE.get(_key(other, weight, x.device, x.dtype)):
+            warn_once(f"on {x.device}, '{other.name}' {fault}. Falling back to the slower '{kernel.name}'.")
     return output.to(x.dtype).reshape(*x.shape[:-1], rows)
 
 
 def rounds_input(weight: Packed, device: torch.device, dtype: torch.dtype) -> bool:
     """Whether the kernel that would run rounds the activations."""
-    return next(kernel for kernel, reason in _candidates(weight, device, dtype, False) if reason is None).rounds_input
+    return _Choice(weight, device, dtype, False).first().rounds_input
 
 
-def describe_kernel(weight: Packed, device: torch.device, dtype: torch.dtype, weight_only: bool = False) -> str:
+def describe_kernel(
+    weight: Packed, device: torch.device, dtype: torch.dtype, weight_only: bool = False, tokens: int = 0
+) -> str:
     """The kernel that would run, and why any faster one would not."""
-    passed = []
-    for kernel, reason in _candidates(weight, device, dtype, weight_only):
+    passed: dict[str, str] = {}
+    for kernel, reason in _Choice(weight, device, dtype, weight_only, tokens).candidates():
         if reason is None:
             break
-        passed.append(f"{kernel.name} {reason}")
-    return f"{kernel.name} (fallback: {'; '.join(passed)})" if passed else kernel.name
+        passed.setdefault(reason, kernel.name)
+    backend, causes = kernel.backend(device), "; ".join(f"{name} {reason}" for reason, name in passed.items())
+    return kernel.name + (backend and f", by its {backend} backend") + (causes and f" (fallback: {causes})")

@@ -1,6 +1,7 @@
 """comfy-kitchen's kernels for the ComfyUI layouts, called as ComfyUI calls them."""
 
 import functools
+from typing import Any
 
 import comfy_kitchen as ck
 import torch
@@ -15,12 +16,13 @@ from ..layouts.narrow_int8 import CODEBOOK_BITS, FAST_ROTATION, NARROW_INT8, as_
 from ..packed import Packed
 from ..support.devices import CPU, missing_capability
 from .choice import DECODING, NATIVE, Kernel, register_kernel
+from .hardware import compiled_kitchen, kitchen_backend
 from .two_parts import SUFFIX, in_two_parts
 
 
 def _widened(x: Tensor) -> Tensor:
-    """The compiled kernels sum in float32, but the reference ones overflow in float16."""
-    return x.float() if x.dtype == torch.float16 and not ck.registry.is_available("cuda") else x
+    """The compiled kernels sum in float32, but the reference ones, which a CPU gets, overflow in float16."""
+    return x.float() if x.dtype == torch.float16 and x.is_cpu else x
 
 
 def int8_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
@@ -77,7 +79,10 @@ def narrow_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
 
 
 def unrounded_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
-    return in_two_parts(narrow_product if weight.layout == NARROW_INT8 else int8_product, x, weight, bias)
+    product = int8_product
+    if weight.layout == NARROW_INT8:
+        product = expanded_product if compiled_kitchen("w4a8_int8_linear", x.device) else narrow_product
+    return in_two_parts(product, x, weight, bias)
 
 
 def fp8_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
@@ -136,37 +141,51 @@ def _natively_on_a_gpu(weight: Packed, device: torch.device) -> bool:
     return _on_a_gpu(weight, device) and _is_native(weight)
 
 
-for _layout, _name, _product, _applies in (
-    (INT8, "comfy-kitchen integer product", int8_product, _on_a_gpu),
-    (ROTATED_INT4, "comfy-kitchen integer product", int4_product, _on_a_gpu),
-    (NARROW_INT8, "comfy-kitchen integer product", narrow_product, _natively_on_a_gpu),
-    (NARROW_INT8, "expand to int8, then comfy-kitchen's integer product", expanded_product, _on_a_gpu),
-):
-    register_kernel(_layout, Kernel(_name, _product, _applies, rounds_input=True, priority=NATIVE))
+def _unrounded_on_a_gpu(weight: Packed, device: torch.device) -> bool:
+    return device.type == "cuda" and bool(weight.settings.get("full_precision"))
 
+
+def _decodes_well(function: str, weight: Packed, device: torch.device) -> bool:
+    return _one_scale(weight, device) and (device.type == "cpu" or not compiled_kitchen(function, device))
+
+
+def _register(
+    layout: str, name: str, product: Any, function: str, capability: tuple[int, int] | None = None, **facts: Any
+) -> None:
+    """`function` is the one of comfy-kitchen's that must be compiled for the kernel to be worth using on a GPU."""
+
+    def missing(device: torch.device) -> str | None:
+        compiled = compiled_kitchen(function, device) if function and device.type != "cpu" else None
+        return (capability and missing_capability(device, capability)) or compiled
+
+    def backend(device: torch.device) -> str:
+        return kitchen_backend(function, device) if function and device.type != "cpu" else ""
+
+    register_kernel(layout, Kernel(name, product, missing_support=missing, priority=NATIVE, backend=backend, **facts))
+
+
+_INTEGER, _EXPANDED = "comfy-kitchen integer product", "expand to int8, then comfy-kitchen's integer product"
+_register(INT8, _INTEGER, int8_product, "int8_linear", applies=_on_a_gpu, rounds_input=True)
+_register(ROTATED_INT4, _INTEGER, int4_product, "convrot_w4a4_linear", applies=_on_a_gpu, rounds_input=True)
+_register(NARROW_INT8, _INTEGER, narrow_product, "w4a8_int8_linear", applies=_natively_on_a_gpu, rounds_input=True)
+_register(NARROW_INT8, _EXPANDED, expanded_product, "int8_linear", applies=_on_a_gpu, rounds_input=True)
 for _layout in (INT8, NARROW_INT8):
-    register_kernel(
-        _layout,
-        Kernel(
-            "comfy-kitchen integer product" + SUFFIX,
-            unrounded_product,
-            lambda weight, device: device.type == "cuda" and bool(weight.settings.get("full_precision")),
-            priority=NATIVE,
-        ),
-    )
+    _register(_layout, _INTEGER + SUFFIX, unrounded_product, "int8_linear", applies=_unrounded_on_a_gpu)
 
-for _layout, _product, _capability in (
-    (FP8, fp8_product, (8, 9)),
-    (NVFP4, nvfp4_product, (10, 0)),
-    (MXFP8, mxfp8_product, (10, 0)),
+for _layout, _product, _capability, _encoder, _decoder in (
+    (FP8, fp8_product, (8, 9), "", "dequantize_per_tensor_fp8"),  # torch itself has the fp8 product.
+    (NVFP4, nvfp4_product, (10, 0), "quantize_nvfp4", "dequantize_nvfp4"),
+    (MXFP8, mxfp8_product, (10, 0), "quantize_mxfp8", "dequantize_mxfp8"),
 ):
-    _missing = functools.partial(missing_capability, needed=_capability)
-    register_kernel(
-        _layout, Kernel(f"comfy-kitchen {_layout} product", _product, _one_scale, _missing, True, priority=NATIVE)
-    )
+    _name = f"comfy-kitchen {_layout} product"
+    _register(_layout, _name, _product, _encoder, _capability, applies=_one_scale, rounds_input=True)
     register_kernel(
         _layout,
         Kernel(
-            "comfy-kitchen decode, then multiply", _decoded_product, _one_scale, decodes_whole=True, priority=DECODING
+            "comfy-kitchen decode, then multiply",
+            _decoded_product,
+            functools.partial(_decodes_well, _decoder),
+            decodes_whole=True,
+            priority=DECODING,
         ),
     )

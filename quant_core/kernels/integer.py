@@ -1,4 +1,4 @@
-"""Integer products in torch: tuned for the CPU, and the stand-in wherever comfy-kitchen's kernels fail.
+"""Integer products in torch: for the CPU. A GPU has comfy-kitchen's, or decodes.
 
 Each step rounds as comfy-kitchen's reference path does, so a file gives the same picture with and without this pack.
 """
@@ -35,7 +35,7 @@ def float_product(x: Tensor, codes: Tensor) -> Tensor:
     """The same sums in float32, which holds integers exactly up to 2^24. Widens a slab of the weight at a time."""
     x = x.float()
     output = x.new_empty(len(x), len(codes))
-    rows = max(1, (_CACHED_VALUES * 2 if len(x) <= 16 and x.is_cpu else 1 << 22) // codes.shape[1])
+    rows = max(1, (_CACHED_VALUES * 2 if len(x) <= 16 else 1 << 22) // codes.shape[1])
     slab = x.new_empty(min(rows, len(codes)), codes.shape[1])
     for part, target in zip(codes.split(rows), output.split(rows, dim=1), strict=True):
         torch.mm(x, slab[: len(part)].copy_(part).t(), out=target)
@@ -71,7 +71,7 @@ def missing_vnni() -> str | None:
 
 def _slab_rows(matrix: Tensor) -> int:
     """Elementwise passes over a slab of this many rows stay in the CPU's cache."""
-    return max(1, _CACHED_VALUES * 2 // matrix.shape[1]) if matrix.is_cpu else len(matrix)
+    return max(1, _CACHED_VALUES * 2 // matrix.shape[1])
 
 
 def _round_rows(x: Tensor, bits: int) -> tuple[Tensor, Tensor]:
@@ -93,8 +93,7 @@ def _int8_codes(weight: Packed) -> Tensor:
     if weight.layout == NARROW_INT8:
         return as_int8(weight).codes
     codes = weight.codes.new_empty(weight.shape, dtype=torch.int8)
-    rows = slab_rows(weight) if codes.is_cpu else len(codes)
-    pieces = slabs(weight, rows)
+    pieces = slabs(weight, slab_rows(weight))
     for slab, target in zip(pieces, codes.split([slab.shape[0] for slab in pieces]), strict=True):
         target.copy_(unpack_int4(slab.codes))
     return codes
@@ -120,6 +119,10 @@ def _run(product: Product, bits: int, x: Tensor, weight: Packed, bias: Tensor | 
     return output
 
 
+def _on_a_cpu(weight: Packed, device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
 def _unrounded(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
     return in_two_parts(
         functools.partial(_run, float_product if missing_vnni() else integer_product, 8), x, weight, bias
@@ -134,23 +137,7 @@ for _layout in (INT8, NARROW_INT8):
     register_kernel(_layout, Kernel("integer product" + SUFFIX, _unrounded, _unrounded_on_a_cpu, priority=STAND_IN))
 
 for _layout, _bits in ((INT8, 8), (NARROW_INT8, 8), (ROTATED_INT4, 4)):
-    register_kernel(
-        _layout,
-        Kernel(
-            "integer product",
-            functools.partial(_run, integer_product, _bits),
-            applies=lambda weight, device: device.type == "cpu",
-            missing_support=lambda device: missing_vnni(),
-            rounds_input=True,
-            priority=STAND_IN,
-        ),
-    )
-    register_kernel(
-        _layout,
-        Kernel(
-            "float product of the codes",
-            functools.partial(_run, float_product, _bits),
-            rounds_input=True,
-            priority=STAND_IN,
-        ),
-    )
+    _kernel = functools.partial(Kernel, applies=_on_a_cpu, rounds_input=True, priority=STAND_IN)
+    _exact, _emulated = (functools.partial(_run, product, _bits) for product in (integer_product, float_product))
+    register_kernel(_layout, _kernel("integer product", _exact, missing_support=lambda device: missing_vnni()))
+    register_kernel(_layout, _kernel("float product of the codes", _emulated))

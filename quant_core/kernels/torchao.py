@@ -1,6 +1,7 @@
 """The kernels of torchao."""
 
 import contextlib
+import functools
 import importlib.util
 from typing import Any
 
@@ -13,6 +14,7 @@ from ..packed import Packed
 from ..support.devices import missing_capability, nvidia_capability
 from ..support.libraries import require
 from .choice import NATIVE, STAND_IN, Kernel, multiply, register_kernel
+from .decoded import is_large
 from .integer import FloatSums, missing_vnni
 
 
@@ -54,25 +56,36 @@ def _product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
 
 
 def _register(
-    name: str, kinds: tuple[str, ...], rounds: bool, missing_support: Any = lambda device: None, **facts: Any
+    name: str, kinds: tuple[str, ...], rounds: bool, where: Any = lambda weight, device: True, **facts: Any
 ) -> None:
     def applies(weight: Packed, device: torch.device) -> bool:
-        return weight.settings["_type"] in kinds and rounds_input(weight) == rounds
+        return weight.settings["_type"] in kinds and rounds_input(weight) == rounds and where(weight, device)
 
-    register_kernel(TORCHAO, Kernel(name, _product, applies, missing_support, rounds, priority=NATIVE, **facts))
+    register_kernel(
+        TORCHAO, Kernel(name, _product, applies, rounds_input=rounds, in_pieces=rounds, priority=NATIVE, **facts)
+    )
+
+
+def _on_a_cpu(weight: Packed, device: torch.device) -> bool:
+    """On a GPU an emulation is slower than decoding, rougher, and larger."""
+    return device.type == "cpu"
+
+
+def _from(capability: tuple[int, int]) -> Any:
+    return functools.partial(missing_capability, needed=capability)
 
 
 _INTEGER = ("Int8Tensor", "IntxUnpackedToInt8Tensor")
-_register(
-    "torchao weight-only product", (*_INTEGER, "Float8Tensor", "MXTensor", "NVFP4Tensor"), False, decodes_whole=True
-)
+_DECODED = (*_INTEGER, "Float8Tensor", "MXTensor", "NVFP4Tensor")
+# It decodes a whole weight in float32.
+_register("torchao weight-only product", _DECODED, False, lambda weight, device: not is_large(weight))
 _register("torchao integer product", _INTEGER, True)
-_register("torchao fp8 product", ("Float8Tensor",), True, lambda device: missing_capability(device, (8, 9)))
-_register("torchao nvfp4 product", ("NVFP4Tensor",), True, lambda device: missing_capability(device, (10, 0)))
-_register("torchao MX product", ("MXTensor",), True, lambda device: missing_capability(device, (10, 0)))
-_register("torchao MX emulation", ("MXTensor",), True)
-_register("torchao int4 product", ("Int4Tensor",), False, missing_mslk)
-_register("torchao int4 by fp8 product", ("Int4Tensor",), True, missing_mslk)
+_register("torchao fp8 product", ("Float8Tensor",), True, missing_support=_from((8, 9)))
+_register("torchao nvfp4 product", ("NVFP4Tensor",), True, missing_support=_from((10, 0)))
+_register("torchao MX product", ("MXTensor",), True, missing_support=_from((10, 0)))
+_register("torchao MX emulation", ("MXTensor",), True, _on_a_cpu)
+_register("torchao int4 product", ("Int4Tensor",), False, missing_support=missing_mslk)
+_register("torchao int4 by fp8 product", ("Int4Tensor",), True, missing_support=missing_mslk)
 
 
 def _dynamic_int8(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
@@ -82,4 +95,6 @@ def _dynamic_int8(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
     return multiply(rounded, weight, bias, weight_only=True)
 
 
-register_kernel(GROUPED_INT4, Kernel("torchao 8da4w emulation", _dynamic_int8, rounds_input=True, priority=STAND_IN))
+register_kernel(
+    GROUPED_INT4, Kernel("torchao 8da4w emulation", _dynamic_int8, _on_a_cpu, rounds_input=True, priority=STAND_IN)
+)

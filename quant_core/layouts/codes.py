@@ -13,6 +13,18 @@ def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
+@functools.cache
+def _table(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # It may later meet autograd.
+        return torch.tensor(values, dtype=dtype, device=device)
+
+
+def table_for(data: Tensor, values: tuple[float, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+    """A constant on the data's device. It is kept there, since a CUDA graph allows no copy from the CPU."""
+    # Tensors made while torch.compile traces are fakes, which must not be kept.
+    return (_table if type(data) is Tensor else _table.__wrapped__)(values, dtype, data.device)
+
+
 def _fp8_value(byte: int, mantissa_bits: int) -> float:
     exponent, mantissa = divmod(byte & 127, 1 << mantissa_bits)
     bias = (1 << (6 - mantissa_bits)) - 1
@@ -32,8 +44,7 @@ def _byte_values(kind: str) -> tuple[float, ...]:
 
 def fp8_to_float(data: Tensor, kind: str) -> Tensor:
     """Decode uint8 bytes of kind e4m3, e5m2 or e8m0 by table, since not every device can cast fp8."""
-    table = torch.tensor(_byte_values(kind), dtype=torch.float32, device=data.device)
-    return table.index_select(0, data.flatten().int()).view(data.shape)
+    return table_for(data, _byte_values(kind)).index_select(0, data.flatten().int()).view(data.shape)
 
 
 def nibbles_to_float(data: Tensor, values: Tensor, high_first: bool) -> Tensor:
@@ -46,8 +57,7 @@ def nibbles_to_float(data: Tensor, values: Tensor, high_first: bool) -> Tensor:
 
 
 def e2m1_to_float(data: Tensor, high_first: bool) -> Tensor:
-    magnitudes = torch.tensor(E2M1_VALUES, dtype=torch.float32, device=data.device)
-    return nibbles_to_float(data, torch.cat((magnitudes, -magnitudes)), high_first)
+    return nibbles_to_float(data, table_for(data, (*E2M1_VALUES, *(-value for value in E2M1_VALUES))), high_first)
 
 
 def pack_nibbles(codes: Tensor, high_first: bool) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..packed import Packed
 from .base import Layout, register_layout
+from .codes import table_for
 
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _SPREAD_BITS = tuple(sum((byte >> bit & 1) << 8 * bit for bit in range(8)) for byte in range(256))
@@ -20,7 +21,7 @@ def half_at(blocks: Tensor, offset: int) -> Tensor:
 def fields(data: Tensor, run: int, bits: int) -> Tensor:
     """Each run of bytes holds its first `run` values in its lowest bits, the next `run` above them, and so on."""
     if run == bits == 1:  # One gather of eight bytes, in place of eight passes over runs of one.
-        table = torch.tensor(_SPREAD_BITS, dtype=torch.int64, device=data.device)
+        table = table_for(data, _SPREAD_BITS, torch.int64)
         return table.index_select(0, data.flatten().int()).view(torch.uint8).view(len(data), -1)
     runs = data.contiguous().unflatten(1, (-1, run))
     return torch.stack([runs >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], dim=2).flatten(1)
@@ -36,7 +37,7 @@ def _offset(codes: Tensor, offset: int) -> Tensor:
 
 
 def _levels(codes: Tensor) -> Tensor:
-    table = torch.tensor(_IQ4_LEVELS, dtype=torch.float32, device=codes.device)
+    table = table_for(codes, _IQ4_LEVELS)
     return table.index_select(0, codes.flatten().int()).view(codes.shape)
 
 

@@ -21,7 +21,7 @@ PLANES = {3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2)}
 CODEBOOK_BITS = (3, 4)
 GROUP_SIZE, FAST_ROTATION = 16, 256
 """comfy-kitchen's compiled kernels are made for these."""
-_CPU_VALUES, _GPU_VALUES = 3 << 18, 1 << 24
+_CPU_VALUES, _GPU_VALUES = 3 << 18, 1 << 22
 """Weights that are expanded at a time. On a CPU the temporaries then stay in cache; on a GPU this bounds them."""
 _INTEGERS = {16: torch.int16, 32: torch.int32, 64: torch.int64}
 

@@ -7,10 +7,12 @@ import torch
 
 from ..backends import Method, PackedBackend, QuantBackend
 from ..errors import QuantError, Wording
-from ..kernels import hardware
+from ..kernels import choice, hardware, measurements
 from ..registry import build_backend, find_method
 
 _SHAPE = (3072, 3072)
+FAST_FROM = 1.1
+"""A measured speed, as a multiple of float's."""
 
 
 class Speed(Wording):
@@ -34,7 +36,11 @@ def _bits(backend: QuantBackend) -> float:
     return 8 * backend.weight_bytes(_SHAPE, torch.bfloat16) / (_SHAPE[0] * _SHAPE[1])
 
 
-def _judge(backend: QuantBackend, device: torch.device) -> tuple[Speed, str]:
+def remember_speed(name: str, device: torch.device, speed: float) -> None:
+    measurements.remember(device, f"speed of {name}", speed, overwrite=True)
+
+
+def _judge(name: str, backend: QuantBackend, device: torch.device) -> tuple[Speed, str]:
     library = getattr(backend, "library", "").partition(".")[0]
     if library and importlib.util.find_spec(library) is None:
         return Speed.UNAVAILABLE, f"It needs the {library} package. Install it with ComfyUI's pip."
@@ -45,13 +51,21 @@ def _judge(backend: QuantBackend, device: torch.device) -> tuple[Speed, str]:
     fast_on = type(backend.config).fast_on if isinstance(backend, PackedBackend) else None
     if fast_on is None:
         return Speed.UNKNOWN, "It comes from another pack, which decides how it runs."
+    if choice.is_plain_forced():
+        return Speed.EMULATED, f"It saves memory, but not time, as {choice.PLAIN_SWITCH} is set."
+    if isinstance(speed := measurements.recall(device, f"speed of {name}"), float):
+        needs = f" To be fast it needs {missing}." if speed < FAST_FROM and (missing := fast_on(device)) else ""
+        return (
+            Speed.FAST if speed >= FAST_FROM else Speed.EMULATED,
+            f"Measured here at {speed:.1f} times the speed of float.{needs}",
+        )
     if (missing := fast_on(device)) is None:
         return Speed.FAST, "It saves memory, and this device multiplies it natively."
     cause = (
         ": every device multiplies it in float" if fast_on is hardware.nowhere else f". To be fast it needs {missing}"
     )
     faster = "comfy_kitchen_int4_w4a8" if _bits(backend) < 6 else "comfy_kitchen_int8_w8a8"
-    instead = "" if hardware.integer_product(device) else f" At this size, {faster} is fast here."
+    instead = "" if hardware.kitchen_integer_product(device) else f" At this size, {faster} is fast here."
     return Speed.EMULATED, f"It saves memory, but not time{cause}.{instead}"
 
 
@@ -61,4 +75,4 @@ def guidance(name: str, device: torch.device) -> Guidance:
     is_own = isinstance(backend.config, Method) and getattr(backend.config, "name", "") == name
     summary = getattr(backend.config, "summary", "") * is_own or find_method(name).label
     # To an eighth of a bit, which drops a scale for each row and keeps a scale for each block.
-    return Guidance(round(8 * _bits(backend)) / 8, summary, *_judge(backend, device))
+    return Guidance(round(8 * _bits(backend)) / 8, summary, *_judge(name, backend, device))

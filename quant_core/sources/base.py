@@ -4,6 +4,8 @@ import json
 import mmap
 import unicodedata
 import warnings
+import weakref
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from torch import Tensor
 from ..support.limits import HEADER_BYTES
 
 ENDINGS = (".safetensors", ".sft", ".gguf", ".pth")
+_READ_ONLY: "weakref.WeakKeyDictionary[mmap.mmap, Path]" = weakref.WeakKeyDictionary()
 
 
 @dataclass
@@ -36,6 +39,22 @@ def located(folder: Path, *parts: str) -> Path:
     if path.exists() or not path.parent.is_dir():
         return path
     return next((file for file in sorted(path.parent.iterdir()) if folded(file.name) == folded(path.name)), path)
+
+
+def map_file(path: Path, writable: bool) -> mmap.mmap:
+    """Windows and Linux both reserve memory for the whole of a mapping that may be written to."""
+    with path.open("rb") as file:
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY if writable else mmap.ACCESS_READ)
+    if not writable:
+        _READ_ONLY[mapping] = path
+    return mapping
+
+
+def release_pages(paths: Collection[Path]) -> None:
+    """Take what has been read of these files out of the process's memory. Windows has no such call."""
+    for mapping, path in list(_READ_ONLY.items()):
+        if path in paths and hasattr(mapping, "madvise"):
+            mapping.madvise(mmap.MADV_DONTNEED)
 
 
 def mapped(data: mmap.mmap, offset: int, size: int, dtype: torch.dtype = torch.uint8) -> Tensor:

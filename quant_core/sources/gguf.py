@@ -15,7 +15,7 @@ from ..layouts import decode
 from ..support import limits
 from ..support.libraries import require
 from . import llama_cpp
-from .base import Source, mapped
+from .base import Source, map_file, mapped
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
@@ -113,9 +113,8 @@ def _tensors(name: str, kind: str, data: Tensor, shape: tuple[int, ...], fixes: 
 
 
 def read_gguf(path: Path, headers_only: bool, writable: bool = True) -> Source:
-    with path.open("rb") as handle:
-        # torch has no read-only tensors, but memory is reserved for all of a mapping that is copied on write.
-        mapping = mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_COPY if writable else mmap.ACCESS_READ)
+    """Quantized blocks are always mapped read-only. With `writable`, float tensors are copies, or copied on write."""
+    mapping = map_file(path, False)
     header = _Header(mapping)
     fields, alignment = header.fields, header.fields.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1 or alignment & alignment - 1:
@@ -125,6 +124,12 @@ def read_gguf(path: Path, headers_only: bool, writable: bool = True) -> Source:
     start = header.end + -header.end % alignment
     stored = {name: _stored(mapping, start, entry, headers_only) for name, entry in header.entries.items()}
     limits.check_total(sum(data.nbytes for _, data in stored.values()), len(mapping))
+    floats = [name for name, (kind, _) in stored.items() if kind in _PLAIN and writable]
+    if 2 * sum(stored[name][1].nbytes for name in floats) > len(mapping):
+        own = map_file(path, True)
+        stored |= {name: _stored(own, start, header.entries[name], False) for name in floats}
+    else:
+        stored |= {name: (stored[name][0], stored[name][1].clone()) for name in floats}
     fixes, tensors = llama_cpp.Fixes(fields), dict[str, Tensor]()
     for key, entry in header.entries.items():
         if (name := fixes.name(key)) is None:
@@ -136,8 +141,8 @@ def read_gguf(path: Path, headers_only: bool, writable: bool = True) -> Source:
         tensors |= _tensors(name, *stored[key], shape, fixes)
     if not headers_only:
         tensors |= fixes.tokenizer(fields.get)
-    own = (_SHAPE_PREFIX, "general.", "tokenizer.")
+    skipped = (_SHAPE_PREFIX, "general.", "tokenizer.")
     return Source(
         fixes.finish(tensors),
-        {key: text for key, text in fields.items() if isinstance(text, str) and not key.startswith(own)},
+        {key: text for key, text in fields.items() if isinstance(text, str) and not key.startswith(skipped)},
     )

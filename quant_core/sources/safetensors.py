@@ -1,7 +1,6 @@
 """safetensors files."""
 
 import json
-import mmap
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..support import limits
-from .base import Source, mapped
+from .base import Source, map_file, mapped
 
 Reader = Callable[[Path], dict[str, Tensor]]
 DTYPES = {
@@ -38,10 +37,9 @@ MARKER = re.compile(r"(comfy_quant|bitsandbytes__\w+|weight_(shape|format|metada
 """Small tensors that describe a layer."""
 
 
-def _map(path: Path, access: int, wanted: Callable[[str], Any] = lambda key: True) -> dict[str, Tensor]:
+def _map(path: Path, writable: bool, wanted: Callable[[str], Any] = lambda key: True) -> dict[str, Tensor]:
     """The tensors of a file whose header has been checked. Those that are not wanted are on the meta device."""
-    with path.open("rb") as file:
-        data = mmap.mmap(file.fileno(), 0, access=access)
+    data = map_file(path, writable)
     start = 8 + int.from_bytes(data[:8], "little")
     tensors = {}
     for key, entry in sorted(json.loads(data[8:start]).items()):
@@ -56,11 +54,8 @@ def _map(path: Path, access: int, wanted: Callable[[str], Any] = lambda key: Tru
 
 
 def read_only(path: Path) -> dict[str, Tensor]:
-    """A `Reader` for files of any size. Writing to one of its tensors ends the process.
-
-    Windows and Linux both reserve memory for the whole of a mapping that may be written to, and refuse a large one.
-    """
-    return _map(path, mmap.ACCESS_READ)
+    """A `Reader` for files of any size. Writing to one of its tensors ends the process."""
+    return _map(path, False)
 
 
 def _checked(path: Path, start: bytes) -> tuple[set[str], dict[str, str]]:
@@ -90,9 +85,9 @@ def read_safetensors(path: Path, start: bytes, headers_only: bool = False, reade
     """With `headers_only`, every tensor but the markers is on the meta device. `reader` may map the file instead."""
     dtypes, metadata = _checked(path, start)
     if headers_only:
-        return Source(_map(path, mmap.ACCESS_READ, MARKER.search), metadata)
+        return Source(_map(path, False, MARKER.search), metadata)
     # ComfyUI's reader lets DynamicVRAM stream straight from the file, but goes by the ending and does not know E8M0.
     suits = path.suffix.lower() in (".safetensors", ".sft") and "F8_E8M0" not in dtypes
     if reader is read_only or (reader is not None and suits):
         return Source(reader(path), metadata)
-    return Source(_map(path, mmap.ACCESS_COPY), metadata)
+    return Source(_map(path, True), metadata)

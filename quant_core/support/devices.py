@@ -1,7 +1,8 @@
 """What a device can do, and work that moves to the CPU when the device cannot."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -11,6 +12,12 @@ from ..errors import QuantError, first_line
 T = TypeVar("T")
 Device = torch.device | str | None
 CPU = torch.device("cpu")
+_NO_VRAM = ("out of memory", "alloc_failed", "allocation_failed")
+_NO_RAM = ("not enough memory", "can't allocate memory", "cannot allocate memory", "bad_alloc", "bad allocation")
+
+
+class OutOfRam(QuantError, MemoryError, RuntimeError):
+    """It is caught as any of the errors that it stands for."""
 
 
 @functools.cache
@@ -37,10 +44,36 @@ def usable(device: Device) -> torch.device | None:
         raise QuantError(f"The device '{device}' cannot be used ({first_line(error)}). Use 'cpu'.") from error
 
 
+def _is_out_of_ram(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or any(words in str(error).lower() for words in _NO_RAM)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error).lower()
+    """On the device or in RAM. The libraries below torch raise a plain RuntimeError for it."""
+    on_device = isinstance(error, torch.OutOfMemoryError) or any(words in str(error).lower() for words in _NO_VRAM)
+    return on_device or _is_out_of_ram(error)
 
 
+@contextmanager
+def advising_on_memory() -> Iterator[None]:
+    """Say what to do about a lack of memory. That of a card gets the class by which ComfyUI knows to unload models."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, torch.OutOfMemoryError | OutOfRam) or not is_out_of_memory(error):
+            raise
+        if _is_out_of_ram(error):
+            raise OutOfRam(
+                f"There is not enough RAM ({first_line(error)}). Close other programs, enlarge the page file or swap, "
+                "or use Load and Quantize, which never holds the float model."
+            ) from error
+        raise torch.OutOfMemoryError(
+            f"The card is out of memory ({first_line(error)}). Close other programs that use it, make a smaller "
+            "picture or batch, or start ComfyUI with --reserve-vram 2."
+        ) from error
+
+
+@advising_on_memory()
 def on_device_or_cpu(work: Callable[[torch.device], T], device: torch.device) -> tuple[T, str]:
     """Run `work` on the device, else on the CPU. Returns its result and, after a fall back, a note."""
     try:

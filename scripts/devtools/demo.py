@@ -55,7 +55,8 @@ def demo(environment: Environment, options: argparse.Namespace) -> int:
         scene = set_scene(environment, options, base)
         say("Starting ComfyUI")
         cpu = options.cpu or not _has_gpu(environment)
-        with running_server(environment, base, output / "server.log", cpu=cpu) as server:
+        # The default cache drops results when memory is short, which would put a reload into a timed run.
+        with running_server(environment, base, output / "server.log", cpu=cpu, flags=["--cache-classic"]) as server:
             if not server.has_node("QuantCoreQuantizeModel"):
                 raise DevError(f"ComfyUI started, but could not load Quant Core. The reason is in {server.log}")
             results = [_measure(server, scene, label, method, output) for label, method in VARIANTS.items()]

@@ -125,8 +125,7 @@ def running_server(
     command += ["--listen", ADDRESS, "--port", str(port), "--disable-api-nodes", "--disable-auto-launch"]
     # The database is the one file that --base-directory leaves in the host's folder.
     command += ["--database-url", "sqlite:///:memory:"]
-    # The default cache drops results when memory is short, which would put a reload into a timed run.
-    command += ["--cache-classic", *(["--cpu"] if cpu else []), *flags]
+    command += [*(["--cpu"] if cpu else []), *flags]
     with log.open("wb") as output:
         process = subprocess.Popen(
             command, cwd=base, env=environment.variables(), stdin=subprocess.DEVNULL, stdout=output, stderr=output

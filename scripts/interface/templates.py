@@ -243,6 +243,17 @@ The result is saved in `output/clip`. Open it with Load Prequantized Text Encode
         {"encoder": ours("QuantizeTextEncoder", clip=["clip", 0], method=FOUR_BITS, calibration=["calibrate", 0])},
         {"save": ours("SaveQuantizedTextEncoder", clip=["encoder", 0], filename_prefix="clip/calibrated")},
     ],
+    "Check this machine": [
+        note(
+            """## Which methods are fast here?
+
+Press **Run**. This needs no model, and takes under a minute.
+
+The report says what to use on this card, and ends with a block of text to paste into a bug report. From then on, the
+line below each node's **method** goes by what was measured."""
+        ),
+        {"check": ours("CheckMachine")},
+    ],
     "Change the method of a file": [
         note(
             """## From one method to another

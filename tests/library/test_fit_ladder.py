@@ -9,10 +9,8 @@ from torch import nn
 from toy import RUNGS, error
 
 from quant_core import LADDER, QuantError, QuantizeConfig, calibrate, fit_to_memory, load_calibration, save_calibration
-from quant_core.fitting.formats import offer
 from quant_core.layouts.rotation import rotate
 from quant_core.planning import Rule
-from quant_core.support import devices
 from quant_core.tensor import true_bytes
 
 INT8 = "comfy_kitchen_int8_w8a8"
@@ -125,11 +123,3 @@ def test_a_saved_calibration_gives_the_same_plan(tmp_path):
     save_calibration(calibration, tmp_path / "c")
     fits = [fit_to_memory(c, budget(model, 6), formats=LADDER) for c in (calibration, load_calibration(tmp_path / "c"))]
     assert fits[0].choices == fits[1].choices
-
-
-@pytest.mark.parametrize(("capability", "nvfp4_is_fast"), [((7, 5), False), ((8, 9), False), ((12, 0), True)])
-def test_what_is_offered_is_fast_on_a_pretend_card(capability, nvfp4_is_fast, monkeypatch):
-    monkeypatch.setattr(devices, "nvidia_capability", lambda device: capability)
-    offered = offer(torch.device("cuda", 0))
-    assert offered.formats[: len(LADDER)] == LADDER
-    assert [rule.method for rule in offered.formats[len(LADDER) :]] == ["fouroversix_nvfp4"] * nvfp4_is_fast

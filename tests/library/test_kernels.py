@@ -3,6 +3,7 @@ import dataclasses
 import comfy_kitchen as ck
 import pytest
 import torch
+from pretend_card.runtime import scaled_product
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from toy import FORMATS, error, quantized_layer
@@ -204,18 +205,6 @@ def test_a_small_or_large_weight_gets_its_kernel_checked_in_float16(size):
     assert describe_kernel(weight, CPU, torch.float16) == "torchao integer product" and choice.PASSED
 
 
-def blackwell_product(a, b, scale_a, scale_b, bias, output_dtype, **recipes):
-    """An imitation of the one torch call that a CPU lacks, from comfy-kitchen's own decoders."""
-
-    def decoded(codes, scales):
-        if not isinstance(scales, list):
-            return ck.dequantize_mxfp8(codes, scales, torch.float32)
-        codes = codes.view(torch.uint8)
-        return ck.dequantize_nvfp4(codes, scales[1], scales[0].view(-1, codes.shape[1] // 8), torch.float32)
-
-    return nn.functional.linear(decoded(a, scale_a), decoded(b.t(), scale_b), bias.float()).to(output_dtype)
-
-
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("rows", "tokens"), [(96, 21), (160, 64)])
 @pytest.mark.parametrize(
@@ -224,7 +213,7 @@ def blackwell_product(a, b, scale_a, scale_b, bias, output_dtype, **recipes):
 )
 def test_the_microscaled_products_when_called_directly(method, product, tolerance, rows, tokens, device, monkeypatch):
     if device == "cpu":
-        monkeypatch.setattr(nn.functional, "scaled_mm", blackwell_product)
+        monkeypatch.setattr(nn.functional, "scaled_mm", scaled_product)
     elif torch.cuda.get_device_capability() < (10, 0):
         pytest.skip("needs compute capability 10.0")
     layer = quantized_layer(method, nn.Linear(256, rows, device=device, dtype=torch.bfloat16))

@@ -17,6 +17,7 @@ from toy import NEED_A_GPU, error, quantized_layer
 
 from quant_core import QUANT_METHODS, QuantError, QuantizeConfig
 from quant_core.dialects.adoption import adopt
+from quant_core.kernels import describe_kernel
 from quant_core.layers import QuantLinear
 from quant_core.tensor import is_packed, unwrap, wrap
 
@@ -150,7 +151,7 @@ def test_a_layer_for_another_card_is_decoded_here(method, caplog):
     layer = QuantLinear(wrap(QUANT_METHODS[method].config_factory({}).pack(weight, torch.float32)), None)
     assert unwrap(layer.weight).settings["_data"]["act_quant_kwargs"]
     assert error(layer(x), x @ weight.T) < 0.12
-    assert "compute capability" in caplog.text
+    assert "compute capability" in describe_kernel(unwrap(layer.weight), x.device, x.dtype) and not caplog.text
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU may run it")

@@ -286,11 +286,12 @@ import torch
 from quant_core.kernels import choice, triton_decoders
 from quant_core.packed import Packed
 
-anywhere = {"applies": lambda *_: True, "lacks": lambda _: triton_decoders.triton_fault()}
+anywhere = {"applies": lambda *_: True, "missing_support": lambda _: triton_decoders.triton_fault()}
 choice.KERNELS["mxfp4"] = [replace(triton_decoders.TRITON_DECODE, **anywhere)]
 codes, scales = torch.full((1, 16), 0x77, dtype=torch.uint8), torch.full((1, 1), 128, dtype=torch.uint8)
 weight = Packed("mxfp4", (1, 32), torch.float32, codes, {"block_scale": scales})
 print(choice.multiply(torch.ones(1, 32), weight, None).item())
+print(choice.describe_kernel(weight, torch.device("cpu"), torch.float32), file=sys.stderr)
 """
 
 
@@ -298,7 +299,7 @@ def test_without_triton_the_library_imports_and_torch_decodes():
     command = [sys.executable, "-c", WITHOUT_TRITON]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=True)
     assert float(result.stdout) == 32 * 6 * 2
-    assert "needs Triton (the triton" in result.stderr and f"'{choice.DECODE.name}'" in result.stderr
+    assert "needs Triton (the triton" in result.stderr and f"{choice.DECODE.name} (fallback" in result.stderr
 
 
 @pytest.mark.gpu

@@ -1,3 +1,5 @@
+import shutil
+
 import families
 import host
 import pytest
@@ -11,6 +13,7 @@ def folder(tmp_path):
     yield tmp_path
     host.management.interrupt_current_processing(False)
     host.management.unload_all_models()
+    shutil.rmtree(host.folder_paths.get_temp_directory(), ignore_errors=True)
 
 
 @pytest.fixture

@@ -69,7 +69,7 @@ def test_diffusers_names(flux, models, prefix):
 @pytest.mark.parametrize("method", ["comfy_kitchen_int8_w8a8", "bitsandbytes_nf4"])
 def test_a_cached_model_is_the_same_and_is_not_packed_again(models, entries, method, monkeypatch):
     model, report = from_file(method=method, size_gb=1)
-    monkeypatch.delattr(host.pack_module("host.jobs.from_file"), "quantize")
+    monkeypatch.delattr(host.pack_module("host.jobs.packing"), "run")
     again, second_report = from_file(method=method, size_gb=1)
     assert torch.equal(host.sample(again), host.sample(model))
     assert second_report == report.replace("saved for the next start", "loaded from the disk cache") != report
@@ -77,7 +77,7 @@ def test_a_cached_model_is_the_same_and_is_not_packed_again(models, entries, met
 
 def test_another_recipe_or_source_misses_the_cache(models, entries):
     changes = [{}, {"options": {"convrot": False}}, {"exclude_modules": "qkv"}, {"protect_sensitive": False}]
-    for inputs in [*changes, {"rules": host.rules(("qkv", "keep"))}]:
+    for inputs in [*changes, {"rules": host.rules(("proj", "keep"))}]:
         assert "Cache: saved" in from_file(size_gb=1, **inputs)[1]
     assert "Cache: loaded" in from_file(size_gb=1, options={"convrot": True})[1]
     os.utime(models / "flux.safetensors", (0, 0))
@@ -95,7 +95,8 @@ def test_a_damaged_entry_is_rebuilt(models, entries, ending, damage):
     [path] = entries.glob(f"*.{ending}")
     whole = path.read_bytes()
     path.unlink() if damage is None else path.write_bytes(damage(whole))
-    assert "Cache: saved" in from_file(size_gb=1)[1] and path.read_bytes() == whole
+    assert "Cache: saved" in from_file(size_gb=1)[1] and (ending == "json" or path.read_bytes() == whole)
+    assert "Cache: loaded" in from_file(size_gb=1)[1]
 
 
 def test_the_cache_keeps_to_its_limit_and_clears_up_after_a_crash(models, entries):
@@ -121,7 +122,7 @@ def test_a_hit_also_applies_a_lower_limit_and_clears_up(models, entries):
     left.write_bytes(b"x")
     os.utime(left, (0, 0))
     assert "Cache: loaded" in from_file(size_gb=1.5 * first.stat().st_size / 2**30)[1]
-    assert set(entries.iterdir()) == {first, first.with_suffix(".json")}
+    assert set(entries.iterdir()) == {first, first.with_suffix(".json"), entries / "locks"}
 
 
 def test_a_cache_that_cannot_be_written_is_only_a_warning(models, entries):

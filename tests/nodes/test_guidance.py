@@ -99,9 +99,3 @@ def test_deleting_a_file_saves_that_model_again_and_no_other(flux, folder):
     assert host.save(newer, prefix) == second
     assert (folder / "diffusion_models" / host.save(older, prefix)).exists()
     assert len(list((folder / "diffusion_models").glob(f"{folder.name}_*"))) == 2
-
-
-@pytest.mark.parametrize(("capability", "recommended"), [((6, 1), False), ((8, 6), True), ((12, 0), False)])
-def test_on_a_pretend_card_that_emulates_nvfp4_the_ladder_is_recommended(capability, recommended, monkeypatch):
-    monkeypatch.setattr("quant_core.support.devices.nvidia_capability", lambda device: capability)
-    assert ("comfy_kitchen_int4_w4a8" in guidance("fouroversix_nvfp4", torch.device("cuda", 0)).advice) == recommended

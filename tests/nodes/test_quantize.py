@@ -1,5 +1,6 @@
 import gc
 import re
+import shutil
 import weakref
 
 import comfy.memory_management
@@ -152,6 +153,7 @@ def test_progress_is_shown_and_cancel_acts_inside_a_layer(flux, monkeypatch):
 
 def test_a_layer_that_runs_out_of_memory_is_done_on_the_cpu(flux, monkeypatch):
     expected, pack, calls = host.sample(host.quantize(flux)), quant_core.backends.Method.pack, []
+    shutil.rmtree(host.folder_paths.get_temp_directory())
 
     def fail_once(self, *args):
         calls.append(1)

@@ -132,9 +132,10 @@ def test_no_file_is_open_or_mapped_when_it_is_renamed(flux, folder, links, monke
 
         return checked
 
+    model = host.quantize(flux)
     monkeypatch.setattr(os, "link", watched(os.link))
     monkeypatch.setattr(Path, "rename", watched(Path.rename))
-    host.save(host.load_prequantized(host.save(host.quantize(flux))))
+    host.save(host.load_prequantized(host.save(model)))
     assert moves == (["link"] if links else ["link", "rename"]) * 2 and len(files_in(folder)) == 3
 
 
@@ -169,7 +170,7 @@ def test_a_failed_save_leaves_nothing(flux, folder, fault, monkeypatch):
 
     from quant_core.checkpoints import files
 
-    model, write, calls = host.quantize(flux), files._write_tensor, []
+    model, write, calls = host.quantize(flux), files.write_tensor, []
 
     def failing(*args):
         calls.append(1)
@@ -179,7 +180,7 @@ def test_a_failed_save_leaves_nothing(flux, folder, fault, monkeypatch):
             raise OSError(errno.ENOSPC, "No space left on device")
         write(*args)
 
-    monkeypatch.setattr(files, "_write_tensor", failing)
+    monkeypatch.setattr(files, "write_tensor", failing)
     if fault == "no room at the start":
         usage = shutil.disk_usage(folder)._replace(free=1000)
         monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)

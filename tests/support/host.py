@@ -14,7 +14,7 @@ if "COMFYUI_ROOT" not in os.environ:
     raise RuntimeError("These tests need ComfyUI. Run `python scripts/dev.py test`, or set COMFYUI_ROOT.")
 sys.path.insert(0, os.environ["COMFYUI_ROOT"])
 # Bit-for-bit comparisons need the CPU. The GPU tests start ComfyUI in processes of their own.
-importlib.import_module("comfy.cli_args").args.cpu = True
+importlib.import_module("comfy.cli_args").args.cpu = "QUANT_CORE_CARD" not in os.environ
 stock = importlib.import_module("nodes")
 folder_paths = importlib.import_module("folder_paths")
 management = importlib.import_module("comfy.model_management")
@@ -33,6 +33,11 @@ def pack_module(name):
 def use_folder(folder):
     """Make `folder` ComfyUI's output folder, and where it looks for models."""
     folder_paths.set_output_directory(str(folder))
+    folder_paths.set_temp_directory(str(folder.with_name(f"{folder.name} temp")))
+    if "QuantCoreQuantizeModel" in stock.NODE_CLASS_MAPPINGS:
+        pack_module("host.files.store").DISK_RESERVE = 0  # The tests must not depend on how full the disk is.
+    if measurements := sys.modules.get("quant_core.kernels.measurements"):
+        measurements.keep_in(None)  # Not in the host's own user folder.
     for kind, name in (("diffusion_models",) * 2, ("text_encoders", "clip"), ("loras",) * 2, ("checkpoints",) * 2):
         (folder / name).mkdir(parents=True, exist_ok=True)
         folder_paths.folder_names_and_paths[kind] = ([str(folder / name)], folder_paths.supported_pt_extensions)

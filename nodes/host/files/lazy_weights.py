@@ -30,14 +30,23 @@ def set_lazy_weight(layer: Any, value: Tensor, dtype: torch.dtype) -> None:
 
 def weight_of(layer: Any) -> Tensor:
     """The layer's true weight. A lazy one may be mapped, and must not be written to."""
-    return layer.quant_core_read() if hasattr(layer, "quant_core_read") else layer.weight
+    return layer.quant_core_read() if is_lazy(layer) else layer.weight
 
 
-def copy_out_of_file(model: nn.Module, to_be_packed: Collection[nn.Module]) -> None:
-    """If the model was loaded lazily, copy into memory all that will not be packed."""
+def is_lazy(layer: Any) -> bool:
+    return hasattr(layer, "quant_core_read")
+
+
+def fill(layer: Any, weight: Tensor) -> None:
+    layer._parameters["weight"] = as_parameter(weight)
+    del layer.quant_core_read
+
+
+def copy_out_of_file(model: nn.Module, replaced: Collection[nn.Module]) -> None:
+    """If the model was loaded lazily, copy into memory all but the weights of the layers that are `replaced`."""
     if not vars(model).pop("quant_core_lazy", False):
         return
-    skipped = set(map(id, to_be_packed))
+    skipped = set(map(id, replaced))
     copies: dict[int, tuple[Tensor, Tensor]] = {}  # Tied tensors stay tied.
     for module in model.modules():
         groups: tuple[Any, Any] = (module._parameters, module._buffers)

@@ -14,10 +14,12 @@ import torch
 from torch import Tensor
 
 from quant_core.checkpoints.foreign import mistaken_kind
+from quant_core.checkpoints.identity import SourceFiles
 from quant_core.checkpoints.opening import Opened, naming, open_checkpoint
 from quant_core.comfy_format.prefixes import protective_prefix
 from quant_core.errors import QuantError, some
 from quant_core.pipeline.report import Report
+from quant_core.sources.folders import files_of
 from quant_core.sources.safetensors import read_only
 from quant_core.tensor import is_packed, sized
 
@@ -57,9 +59,9 @@ def _shapes_checked() -> Iterator[None]:
         raise QuantError(f"It does not fit ComfyUI's model: {detail} Update ComfyUI, or fetch it again.") from error
 
 
-def _finish(patcher: Any, metadata: dict[str, str]) -> Any:
+def _finish(patcher: Any, metadata: dict[str, str], files: SourceFiles) -> Any:
     tree = Tree(Original.of(patcher))
-    tree.model.quant_core_metadata = metadata
+    tree.model.quant_core_metadata, tree.model.quant_core_files = metadata, files
     return derive(patcher, tree, {})
 
 
@@ -98,14 +100,11 @@ def _build_model(opened: Opened, lazy: bool = False) -> tuple[Any, list[str]]:
 
 
 def load_model(name: str) -> tuple[Any, Report]:
-    return load_model_at(model_path("diffusion_models", name))
-
-
-def load_model_at(path: Path) -> tuple[Any, Report]:
-    opened = open_model(path)
+    path = model_path("diffusion_models", name)
+    files, opened = SourceFiles(files_of(path)), open_model(path)
     with naming(opened.name):
         patcher, facts = _build_model(opened)
-    patcher = _finish(patcher, opened.metadata)
+    patcher = _finish(patcher, opened.metadata, files)
     report = describe(patcher)
     report.facts += facts
     return patcher, report
@@ -113,12 +112,13 @@ def load_model_at(path: Path) -> tuple[Any, Report]:
 
 def load_lazily(path: Path) -> tuple[Any, list[str]]:
     """A patcher that is fit only to be quantized: its Linear weights are still in the file, which may exceed RAM."""
-    opened = open_checkpoint(path, fast=True, reader=read_only)
+    files, opened = SourceFiles(files_of(path)), open_checkpoint(path, fast=True, reader=read_only)
     # The mapping cannot be written to, and ComfyUI may change vectors in place.
     opened.tensors.update({key: value.clone() for key, value in opened.tensors.items() if value.ndim < 2})
     with naming(opened.name):
         patcher, facts = _build_model(opened, lazy=True)
     patcher.model.quant_core_metadata, patcher.model.quant_core_lazy = opened.metadata, True
+    patcher.model.quant_core_files = files
     return patcher, facts
 
 
@@ -136,7 +136,8 @@ def _encoders_in(opened: Opened) -> list[dict[str, Tensor]]:
 
 def load_text_encoders(names: Sequence[str], kind: str) -> tuple[Any, Report]:
     kind_of_clip, log = clip_type(kind), LoadLog()
-    files = [open_model(model_path("text_encoders", name)) for name in names]
+    paths = [model_path("text_encoders", name) for name in names]
+    sources, files = SourceFiles(file for path in paths for file in files_of(path)), list(map(open_model, paths))
     contents = [tensors for opened in files for tensors in _encoders_in(opened)]
     offered = sum(is_packed(value) for tensors in contents for value in tensors.values())
     options = {
@@ -159,7 +160,7 @@ def load_text_encoders(names: Sequence[str], kind: str) -> tuple[Any, Report]:
     for key in [key for key, tensor in model.named_parameters() if tensor.is_meta]:
         comfy.utils.set_attr_param(model, key, torch.zeros_like(model.get_parameter(key), device="cpu"))
     empty = [name for name, module in model.named_modules() if isinstance(module, Deferred) and module.is_empty]
-    patcher = _finish(clip.patcher, files[0].metadata if len(files) == 1 else {})
+    patcher = _finish(clip.patcher, files[0].metadata if len(files) == 1 else {}, sources)
     report = describe(patcher)
     if empty:
         report.warnings.append(f"the files lack {some(empty)}, which are left at zero.")

@@ -1,7 +1,10 @@
 """Calibrate a MODEL or a CLIP while ComfyUI runs it, wherever ComfyUI keeps its weights."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import comfy.ldm.modules.attention
@@ -9,27 +12,29 @@ import comfy.model_management
 import comfy.ops
 from torch import Tensor
 
-from quant_core.calibration import Calibration, Recorder
+from quant_core.calibration import Calibration, Recorder, load_calibration, save_calibration
 from quant_core.calibration.record import blank_record, spread
 from quant_core.calibration.recorder import PROBES
+from quant_core.checkpoints.cache import Cache
 from quant_core.errors import QuantError
 from quant_core.support.cancel import cancellable
 
 from ..describe import listed_layers
+from ..files.store import Job, Kept
 from ..progress import progress
 from ..runtime.model import component_of, root_of
 from ..text_encoders import encoders_of
 from .budget import tensor_sizes
+from .identity import Sources, running_state
 from .sampling import Sampling, step_of
-from .survey import survey
+from .survey import Survey, survey
 
 _PROMPTS_PROBED = 16
 """More than for pictures, as a prompt has few tokens."""
 
 
-def _blank(patcher: Any) -> Calibration:
+def _blank(patcher: Any, found: Survey) -> Calibration:
     """The model as Quantize Model would see it."""
-    found = survey(patcher)
     sizes = tensor_sizes(patcher, found.tree)
     records, size = {}, sum(sizes.values())
     for layer in found.layers:
@@ -69,8 +74,8 @@ def _with_layers(recorder: Recorder, patcher: Any) -> Any:
     return recorder.recording(listed_layers(root_of(patcher.model)[0], component_of(patcher)))
 
 
-def calibrate_model(model: Any, sampling: Sampling, earlier: Calibration | None, memory: int) -> Calibration:
-    recorder, (root, _) = Recorder(_blank(model), earlier, memory), root_of(model.model)
+def _sample(model: Any, sampling: Sampling, recorder: Recorder) -> Calibration:
+    root = root_of(model.model)[0]
     probed: set[int] = set()
 
     def before_call(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -90,10 +95,8 @@ def calibrate_model(model: Any, sampling: Sampling, earlier: Calibration | None,
     return recorder.result(len(sampling.positive))
 
 
-def calibrate_text_encoder(clip: Any, prompts: Sequence[str], earlier: Calibration | None, memory: int) -> Calibration:
-    if not prompts:
-        raise QuantError("There are no prompts to calibrate with. Type some of your own, one a line.")
-    recorder, probing = Recorder(_blank(clip.patcher), earlier, memory), False
+def _encode(clip: Any, prompts: Sequence[str], recorder: Recorder) -> Calibration:
+    probing = False
 
     def before_encoder(encoder: Any, args: Any, kwargs: dict[str, Any]) -> None:
         if probing:
@@ -118,3 +121,44 @@ def calibrate_text_encoder(clip: Any, prompts: Sequence[str], earlier: Calibrati
             clip.encode_from_tokens_scheduled(clip.tokenize(prompt), show_pbar=False)
             advance()
     return recorder.result(len(prompts))
+
+
+@dataclass(frozen=True)
+class Request:
+    earlier: Calibration | None
+    memory: int
+    cache: Cache | None
+
+    def _run(self, patcher: Any, settings: Any, record: Callable[[Recorder], Calibration]) -> Kept[Calibration]:
+        sources, found = Sources(patcher), survey(patcher)
+        recorder = functools.cache(lambda: Recorder(_blank(patcher, found), self.earlier, self.memory))
+
+        @functools.cache  # If the file cannot be written after all, the result is there already.
+        def result() -> Calibration:
+            calibration = record(recorder())
+            sources.files.check()
+            return calibration
+
+        def write(path: Path) -> None:
+            save_calibration(result(), path)
+
+        earlier = self.earlier and [
+            self.earlier.digest(),
+            [(r.sensitivity, r.probes) for r in self.earlier.layers.values()],
+        ]
+        with progress(0):
+            identity = sources.identify(running_state(patcher, found.tree.model), settings, earlier, self.memory)
+        job = Job(
+            "calibration", identity, lambda: recorder().nbytes, write, lambda path, _: load_calibration(path), result
+        )
+        with cancellable(comfy.model_management.throw_exception_if_processing_interrupted):
+            return job.run(self.cache)
+
+    def for_model(self, model: Any, sampling: Sampling) -> Kept[Calibration]:
+        return self._run(model, vars(sampling), functools.partial(_sample, model, sampling))
+
+    def for_text_encoder(self, clip: Any, prompts: Sequence[str]) -> Kept[Calibration]:
+        if not prompts:
+            raise QuantError("There are no prompts to calibrate with. Type some of your own, one a line.")
+        settings = [list(map(clip.tokenize, prompts)), clip.layer_idx, clip.use_clip_schedule]
+        return self._run(clip.patcher, settings, functools.partial(_encode, clip, prompts))

@@ -11,14 +11,17 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 
 from quant_core.calibration import Calibration
-from quant_core.pipeline.loop import run
+from quant_core.checkpoints.cache import Cache
+from quant_core.checkpoints.identity import SourceFiles
 from quant_core.pipeline.report import Report
-from quant_core.planning import Layer, Recipe, make_plan
+from quant_core.planning import Recipe, make_plan
 from quant_core.support.devices import CPU, on_device_or_cpu
 from quant_core.tensor import as_parameter, to_float
 
 from ..describe import describe
-from ..files.lazy_weights import copy_out_of_file, weight_of
+from ..files.lazy_weights import copy_out_of_file, fill
+from ..files.loading import load_lazily
+from ..files.model_files import model_path
 from ..progress import progress
 from ..runtime.adapters import Patch, merged, merged_dtype
 from ..runtime.layers import PackedLinear, float_layer, packed_layer
@@ -26,6 +29,8 @@ from ..runtime.model import compute_dtype, source_metadata
 from ..runtime.patcher import derive, open_tree
 from ..runtime.tree import Tree
 from .budget import check_budget
+from .identity import Sources
+from .packing import Packing
 from .survey import survey
 
 _WORKING_BYTES_PER_WEIGHT = 24
@@ -56,44 +61,54 @@ def _merge_into_float(tree: Tree, key: str, patches: Sequence[Patch], dtype: tor
     return True
 
 
-def quantize(patcher: Any, recipe: Recipe, on_cpu: bool, calibration: Calibration | None = None) -> tuple[Any, Report]:
+def quantize(
+    patcher: Any, recipe: Recipe, on_cpu: bool, calibration: Calibration | None = None, cache: Cache | None = None
+) -> tuple[Any, Report]:
     device, dtype = CPU if on_cpu else patcher.load_device, compute_dtype(patcher)
     _make_room(patcher, device)
-    found, patches = survey(patcher), dict(patcher.patches)
+    sources, found, patches = Sources(patcher), survey(patcher), dict(patcher.patches)
     tree, modules, keys = found.tree, found.modules, found.keys
     plan = make_plan(found.layers, recipe.main, recipe.rules, found.preset, patcher.load_device, recipe.protect)
     plan.require_work()
-
-    def unpatched(layer: Layer, device: torch.device | None) -> Tensor:
-        return weight_of(modules[layer.name])
-
-    def patched(layer: Layer, device: torch.device | None) -> Tensor:
-        key, weight = keys[layer.name], unpatched(layer, device)
-        return merged(key, weight, patcher.patches[key], device) if key in patcher.patches else weight
-
-    inputs_of = None if calibration is None else calibration.inputs_for(plan, unpatched)
     work = {keys[decision.layer.name]: decision for decision in plan.work}
     check_budget(patcher, tree, work, recipe.rules)
-    copy_out_of_file(tree.model, [modules[decision.layer.name] for decision in plan.work])
-    float_keys, outcomes = sorted(patches.keys() - work.keys()), {}
-    with progress(len(work) + len(float_keys)) as advance:
-        for key in float_keys:
+
+    packing = Packing(patcher, found, plan, calibration, sources, device)
+    copy_out_of_file(tree.model, [modules[name] for name in (*packing.kept, *(d.layer.name for d in plan.work))])
+    kept = packing.run(cache)
+    weights, outcomes = kept.value
+    for name, weight in weights.items():
+        if name in outcomes:
+            tree.replace(modules[name], packed_layer(modules[name], weight))
+            patches.pop(keys[name], None)
+        else:
+            fill(modules[name], weight)
+    with progress(len(patches)) as advance:
+        for key in sorted(patches):
             if _merge_into_float(tree, key, patches[key], dtype, device):
                 del patches[key]
             advance()
-        for done in run(plan, patched, inputs_of, device):
-            name = done.decision.layer.name
-            tree.replace(modules[name], packed_layer(modules[name], as_parameter(done.weight, patcher.offload_device)))
-            patches.pop(keys[name], None)
-            outcomes[name] = done.outcome
-            advance()
+    tree.model.quant_core_files = SourceFiles(
+        [*sources.files.paths * (not sources.is_lazy), *filter(None, [kept.path])]
+    )
 
     result = derive(patcher, tree, patches)
     report = describe(result)
     report.add_work(plan, outcomes, patcher.size or comfy.model_management.module_size(patcher.model))
     if merged_count := len(patcher.patches) - len(patches):
         report.facts.append(f"Patches on {merged_count} tensors were merged in float before rounding.")
+    report.facts += kept.facts
+    report.warnings += kept.warnings
     return result, report
+
+
+def load_and_quantize(
+    name: str, recipe: Recipe, on_cpu: bool, calibration: Calibration | None, cache: Cache | None
+) -> tuple[Any, Report]:
+    source, facts = load_lazily(model_path("diffusion_models", name))
+    patcher, report = quantize(source, recipe, on_cpu, calibration, cache)
+    report.facts += facts
+    return patcher, report
 
 
 def _decode(weight: Tensor, dtype: torch.dtype, target: torch.device, device: torch.device) -> Tensor:

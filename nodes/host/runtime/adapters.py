@@ -89,6 +89,11 @@ def _plain_lora(patch: Patch) -> tuple[Tensor, Tensor] | None:
     return (up.flatten(1), down.flatten(1)) if middle is None and dora_scale is None else None
 
 
+def pair_values(patches: Sequence[Patch], shape: Sequence[int]) -> int:
+    """The size of the low-rank pair that these patches would make, at most."""
+    return sum(shape) * sum(len(pair[1]) for pair in map(_plain_lora, patches) if pair)
+
+
 def _has_effect(key: str, patch: Patch, shape: tuple[int, ...]) -> bool:
     strength, value, on_weight = patch[:3]
     if strength == 0 and on_weight == 1 and not (isinstance(value, tuple) and isinstance(value[0], str)):

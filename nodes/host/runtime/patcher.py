@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from quant_core.errors import QuantError
 from quant_core.kernels.choice import warn_once
 
-from .adapters import Merger, Patch, build_adapter, merged
+from .adapters import Merger, Patch, build_adapter, merged, pair_values
 from .contents import state_for_stock_save
 from .layers import HostLayer, PackedLinear, is_linear
 from .model import component_of, compute_dtype
@@ -25,7 +25,7 @@ from .tree import Original, Tree
 _DENSE_BYTES_PER_WEIGHT = 12
 """A decoded float32 weight, a patch of that size, and their sum."""
 _CACHED_HOOK_SETS = 4
-_CALLBACK_KEY = "quant_core"
+CALLBACK_KEY = "quant_core"
 
 
 def packed_layers(model: nn.Module) -> dict[str, HostLayer]:
@@ -60,6 +60,22 @@ class PackedPatcher(ModelPatcher):
     def _patches_of(self, key: str) -> list[Patch]:
         return (self._all_patches or self.patches).get(key, [])
 
+    def model_size(self) -> int:
+        """With the LoRA pairs, which lie on the device beside the packed weights."""
+        size, patches = super().model_size(), self.patches
+        if self._all_patches is not None:  # ComfyUI is loading the weights, and would count the pairs as some.
+            return size
+        if getattr(self, "_pairs", (None, 0))[0] != self.patches_uuid:
+            layers = packed_layers(self.model).items() if patches else ()
+            self._pairs = (
+                self.patches_uuid,
+                sum(pair_values(patches.get(key, ()), layer.weight.shape) for key, layer in layers),
+            )
+        return size + self._pairs[1] * compute_dtype(self).itemsize
+
+    def loaded_size(self) -> int:
+        return super().loaded_size() + getattr(self.model, "quant_core_placed", 0)
+
     def _bind(self) -> int:
         """Give each packed layer its adapter. Returns the memory that they need while the model runs."""
         layers, dtype = packed_layers(self.model), compute_dtype(self)
@@ -74,7 +90,7 @@ class PackedPatcher(ModelPatcher):
         return sum(adapter.nbytes for adapter, _ in adapted) + _DENSE_BYTES_PER_WEIGHT * decoded
 
     def _place(self, device: torch.device) -> None:
-        """ComfyUI does not count the adapters, so they go to the device only if it has room to spare."""
+        """ComfyUI cannot stream the adapters, so they go to the device only if it has room to spare."""
         layers = packed_layers(self.model)
         adapters = [layer.adapter for layer in layers.values() if layer.adapter is not None]
         needed = sum(a.nbytes for a in adapters if a.up is not None and a.up.device != device)
@@ -82,6 +98,7 @@ class PackedPatcher(ModelPatcher):
         if needed and device != self.offload_device and self.get_free_memory(device) < needed + spare:
             warn_once(f"there is no room on {device} for the LoRAs, so they are copied to it at every step.")
             device = self.offload_device
+        self.model.quant_core_placed = sum(adapter.nbytes for adapter in adapters) * (device == self.load_device)
         for key, layer in layers.items():
             layer.adapter = None if layer.adapter is None else layer.adapter.to(device)
             if (isinstance(layer, nn.Embedding) or key.endswith("lm_head.weight")) and self._patches_of(key):
@@ -92,7 +109,7 @@ class PackedPatcher(ModelPatcher):
         for layer in packed_layers(self.model).values():
             layer.adapter = None
             layer.weight_function = [function for function in layer.weight_function if not isinstance(function, Merger)]
-        self.model.quant_core_bound = None
+        self.model.quant_core_bound, self.model.quant_core_placed = None, 0
 
     def load(
         self, device_to: torch.device | None = None, lowvram_model_memory: float = 0, *args: Any, **kwargs: Any
@@ -104,11 +121,13 @@ class PackedPatcher(ModelPatcher):
         self._place(device_to or self.offload_device)
         return result
 
-    def partially_unload(self, *args: Any, **kwargs: Any) -> Any:
+    def partially_unload(self, device_to: torch.device, memory_to_free: float = 0, *args: Any, **kwargs: Any) -> Any:
+        """The adapters go last: they are small, and each step would have to copy them back."""
         with self._packed_keys_hidden():
-            freed = super().partially_unload(*args, **kwargs)
-        self._place(self.offload_device)
-        return freed
+            freed = super().partially_unload(device_to, memory_to_free, *args, **kwargs)
+        placed = getattr(self.model, "quant_core_placed", 0)
+        self._place(self.load_device if placed and freed >= memory_to_free else self.offload_device)
+        return freed + placed - self.model.quant_core_placed
 
     def unpatch_model(self, device_to: torch.device | None = None, unpatch_weights: bool = True) -> Any:
         if unpatch_weights:
@@ -189,6 +208,7 @@ def _unmixed(cls: type) -> type:
 def _restore_class(original: Any, clone: Any) -> None:
     """A clone for the compile node or for hooks is made as a plain ModelPatcher."""
     clone.__class__ = _mixed(clone.__class__)
+    clone.size = original.size  # Without the LoRA pairs, which the clone adds itself.
 
 
 def _fresh_patcher(
@@ -247,10 +267,10 @@ def derive(patcher: Any, tree: Tree, patches: dict[str, list[Patch]]) -> Any:
     new.object_patches = tree.rebound(new.object_patches)
     base = new.__class__ = _unmixed(type(new))
     new.cached_patcher_init = (_fresh_patcher, (Original.of(new), base, new.load_device, new.offload_device))
-    new.remove_callbacks_with_key(CallbacksMP.ON_CLONE, _CALLBACK_KEY)
+    new.remove_callbacks_with_key(CallbacksMP.ON_CLONE, CALLBACK_KEY)
     if layers := packed_layers(tree.model):
         new.__class__ = _mixed(base)
-        new.add_callback_with_key(CallbacksMP.ON_CLONE, _CALLBACK_KEY, _restore_class)
+        new.add_callback_with_key(CallbacksMP.ON_CLONE, CALLBACK_KEY, _restore_class)
         for layer in layers.values():
             if isinstance(layer, PackedLinear):
                 layer.weight_only = component_of(new).float_activations

@@ -1,0 +1,49 @@
+"""Weights in a file, written as they come and read back mapped. Only the cache holds such files.
+
+They are safetensors, so that ComfyUI streams from them as from any model. Each weight's tensors are stored as they are
+in memory, and its description goes into the cache's record.
+"""
+
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ..dialects.base import dtype_name, float_dtype
+from ..tensor import assemble, is_packed, wrap
+from .files import ALIGNMENT, table_entry, write_tensor
+from .parts import part_file
+
+_MOST_TENSORS, _ENTRY_BYTES = 2 * 7, 160
+"""For a weight: its codes and six parts, each with padding after it. And what the header spends on one."""
+
+
+def write_weights(path: Path, count: int, size: int, weights: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Returns what `read_weights` needs besides the tensors. The header comes last, into room that was left for it."""
+    room = -(-(count + 1) * _MOST_TENSORS * _ENTRY_BYTES // ALIGNMENT) * ALIGNMENT
+    table: dict[str, Any] = {}
+    described = {}
+    with part_file(path, size + room) as part:
+        part.file.write((room - 8).to_bytes(8, "little").ljust(room, b" "))
+        for name, weight in weights:
+            tensors = weight.layout_cls.get_plain_tensors(weight) if is_packed(weight) else [weight]
+            spec = [weight.params.spec, dtype_name(weight.dtype)] if is_packed(weight) else None
+            described[name] = {"first": len(table), "count": len(tensors), "spec": spec}
+            for tensor in tensors:
+                for stored in (tensor, tensor.new_zeros(-tensor.nbytes % ALIGNMENT // tensor.element_size())):
+                    table[str(len(table))] = table_entry(stored, part.file.tell() - room)
+                    write_tensor(part.file, stored)
+        part.file.seek(8)
+        part.file.write(json.dumps(table, separators=(",", ":")).encode())
+    return described
+
+
+def read_weights(tensors: Mapping[str, Tensor], described: Mapping[str, Any]) -> dict[str, Tensor]:
+    weights = {}
+    for name, entry in described.items():
+        codes, *parts = (tensors[str(entry["first"] + 2 * index)] for index in range(entry["count"]))
+        spec = entry["spec"]
+        weights[name] = wrap(assemble(codes, parts, spec[0], float_dtype(spec[1]))) if spec else codes
+    return weights

@@ -1,0 +1,96 @@
+"""What has been measured on this machine. It is kept in a file, so that a restart makes the same choices."""
+
+import contextlib
+import functools
+import importlib.metadata
+import json
+import platform
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import comfy_kitchen as ck
+import torch
+from filelock import FileLock
+
+_file: Path | None = None
+
+
+def keep_in(file: Path | None) -> None:
+    """Without a file, nothing is remembered."""
+    global _file
+    _file = file
+    _read.cache_clear()
+
+
+def is_kept() -> bool:
+    return _file is not None
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return (
+        f"{platform.machine()} CPU with {torch.backends.cpu.get_cpu_capability()}"
+        if device.type == "cpu"
+        else device.type
+    )
+
+
+@functools.cache
+def _software(device: torch.device) -> str:
+    return (
+        f"{device_name(device)}, torch {torch.__version__}, comfy-kitchen {importlib.metadata.version('comfy-kitchen')}"
+    )
+
+
+def _name(device: torch.device, subject: str) -> str:
+    backends = "+".join(filter(ck.registry.is_available, ("cuda", "hip", "triton", "eager")))
+    return f"{_software(device)} ({backends}): {subject}"
+
+
+@functools.cache
+def _read(file: Path) -> dict[str, Any]:
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        return dict(json.loads(file.read_bytes()))
+    return {}
+
+
+def recall(device: torch.device, subject: str) -> Any:
+    return None if _file is None or not (known := _read(_file)) else known.get(_name(device, subject))
+
+
+def remember(device: torch.device, subject: str, value: Any, overwrite: bool = False) -> None:
+    """Without `overwrite`, what another process has noted stands. A file that cannot be written is given up."""
+    if _file is None:
+        return
+    try:
+        _file.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(_file.with_suffix(".lock"), timeout=10):
+            known, new = _read.__wrapped__(_file), {_name(device, subject): value}
+            _file.with_suffix(".new").write_text(
+                json.dumps(known | new if overwrite else new | known, indent=1), "utf-8"
+            )
+            _file.with_suffix(".new").replace(_file)
+        _read.cache_clear()
+    except OSError:
+        keep_in(None)
+
+
+def seconds(jobs: list[Callable[[], object]], device: torch.device, rounds: int = 3) -> list[float]:
+    """The least time of each job. They take turns, so that a change in the machine's load hits them alike."""
+    least = [float("inf")] * len(jobs)
+    for _ in range(rounds):
+        for index, job in enumerate(jobs):
+            _wait(device)
+            start = time.perf_counter()
+            job()
+            _wait(device)
+            least[index] = min(least[index], time.perf_counter() - start)
+    return least
+
+
+def _wait(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.get_device_module(device).synchronize()

@@ -1,0 +1,131 @@
+"""Check This Machine: which kernels run here, whether they are right, and how fast they are. It needs no model."""
+
+import functools
+import importlib.metadata
+import platform
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor
+
+from .backends import PackedBackend
+from .errors import first_line, format_size
+from .kernels import choice, describe_kernel, measurements, multiply
+from .kernels.check import disagreement
+from .planning.guidance import FAST_FROM, remember_speed
+from .registry import build_backend
+from .support.devices import on_device_or_cpu
+
+INT8, W4A8, NVFP4, FP8 = (
+    "comfy_kitchen_int8_w8a8",
+    "comfy_kitchen_int4_w4a8",
+    "fouroversix_nvfp4",
+    "comfy_kitchen_fp8_w8a8",
+)
+METHODS = (INT8, *(f"comfy_kitchen_int{bits}_w{bits}a8" for bits in (3, 4, 5, 6)), NVFP4, FP8)
+SIZES = {"cpu": (2048, 1024), "other": (3072, 4096)}
+"""The side of the layer, and the tokens."""
+_LIBRARIES = ("torch", "comfy-kitchen", "bitsandbytes", "torchao")
+
+
+@dataclass(frozen=True)
+class Finding:
+    method: str
+    kernel: str = ""
+    fault: str | None = None
+    """None if the product agrees with the decoder."""
+    speed: float = 0.0
+    """As a multiple of float's."""
+
+    def __str__(self) -> str:
+        speed = f"{self.speed:.2f} x float" if self.speed else "not timed"
+        return f"{self.method}: {speed}, {self.fault or 'agrees with the decoder'}\n    {self.kernel}".rstrip()
+
+
+def _try(method: str, weight: Tensor, x: Tensor) -> Finding:
+    backend = build_backend(method, {})
+    assert isinstance(backend, PackedBackend)
+    packed = on_device_or_cpu(lambda on: backend.config.pack(weight.to(on), x.dtype), x.device)[0].to(x.device)
+    multiply(x, packed, None)  # Its first use checks the kernels, and chooses among them.
+    fault = disagreement(multiply, packed, x.device, x.dtype, len(x))
+    jobs: list[Callable[[], object]] = [
+        functools.partial(torch.nn.functional.linear, x, weight),
+        lambda: multiply(x, packed, None),
+    ]
+    plain, own = measurements.seconds(jobs, x.device, rounds=5)
+    return Finding(method, describe_kernel(packed, x.device, x.dtype, tokens=len(x)), fault, plain / own)
+
+
+def _version(name: str) -> str:
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _facts(device: torch.device, host: str, folder: Path) -> list[str]:
+    card, ram = measurements.device_name(device), psutil.virtual_memory()
+    if device.type == "cuda":
+        free, total = map(format_size, torch.cuda.mem_get_info(device))
+        card += ", capability {}.{}, {} free of {}".format(*torch.cuda.get_device_capability(device), free, total)
+    toolkit = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda or 'none'}"
+    return [
+        f"ComfyUI: {host}",
+        f"System: {platform.system()} {platform.release()}, Python {platform.python_version()}, {toolkit}",
+        f"Libraries: {', '.join(f'{name} {_version(name)}' for name in _LIBRARIES)}",
+        f"Device: {card}",
+        f"RAM: {format_size(ram.available)} free of {format_size(ram.total)}",
+        f"Disk: {format_size(shutil.disk_usage(folder).free)} free",
+    ]
+
+
+def advice(findings: list[Finding]) -> list[str]:
+    """The method with the least loss at each size, unless it is slow here and the other one is not."""
+    speeds = {finding.method: 0 if finding.fault else finding.speed for finding in findings}
+    lines = []
+    for size, best, other in (("half the size", INT8, FP8), ("about a quarter", W4A8, NVFP4)):
+        method = other if speeds[best] < FAST_FROM <= speeds[other] or not speeds[best] else best
+        effect = (
+            f"{speeds[method]:.1f} times as fast as float"
+            if speeds[method] >= FAST_FROM
+            else "which saves memory but not time"
+        )
+        lines.append(
+            f"For {size}, use {method}, {effect}."
+            if speeds[method]
+            else f"For {size}, nothing works here. Please report that."
+        )
+    if slow := [method for method in METHODS[1:5] if speeds[method] < speeds[INT8] / 2]:
+        lines.append(f"Far slower than int8 here: {', '.join(slow)}.")
+    return lines
+
+
+def check_machine(
+    device: torch.device,
+    dtype: torch.dtype,
+    host: str,
+    folder: Path,
+    advance: Callable[[float], object] = lambda share: None,
+) -> str:
+    """The report. `folder` is where models would be written. Guidance on methods then goes by these speeds."""
+    facts, (side, tokens) = _facts(device, host, folder), SIZES.get(device.type, SIZES["other"])
+    generator, findings = torch.Generator("cpu").manual_seed(0), []
+    weight, x = (torch.randn(rows, side, generator=generator, device="cpu") for rows in (side, tokens))
+    weight, x = (weight / side**0.5).to(device, dtype), x.to(device, dtype)
+    for index, method in enumerate(METHODS):
+        try:
+            with torch.no_grad():
+                findings.append(_try(method, weight, x))
+        except Exception as error:  # That is what the user came to find out.
+            findings.append(Finding(method, fault=f"failed with {first_line(error)}"))
+        if not findings[-1].fault and not choice.is_plain_forced():
+            for name in (method, "comfy_kitchen_nvfp4") if method == NVFP4 else (method,):
+                remember_speed(name, device, findings[-1].speed)
+        advance((index + 1) / len(METHODS))
+    heading = f"A Linear {side} x {side} with {tokens} tokens, in {str(dtype).removeprefix('torch.')}:"
+    block = [*facts, "", heading, *map(str, findings)]
+    return "\n".join(["What to use here", *advice(findings), "", "To paste into a bug report:", "```", *block, "```"])
