@@ -1,0 +1,183 @@
+import contextlib
+import json
+import os
+import re
+from pathlib import Path
+from unittest import mock
+
+import comfy.clip_model
+import comfy.memory_management
+import comfy.sd
+import comfy_kitchen as ck
+import families
+import host
+import loras
+import pytest
+import torch
+from safetensors.torch import save_file
+from toy import DATA, ONE_OF_EACH, RUNGS, bits_of, error
+
+from quant_core import QUANT_METHODS, machine
+from quant_core.checkpoints.opening import open_checkpoint
+from quant_core.fitting.formats import LADDER, offer
+from quant_core.kernels import choice, describe_kernel, measurements, multiply
+from quant_core.planning.guidance import guidance
+from quant_core.tensor import is_packed, unwrap
+
+INT8, NVFP4, FP8 = "comfy_kitchen_int8_w8a8", "fouroversix_nvfp4", "comfy_kitchen_fp8_w8a8"
+DEVICE, CAPABILITY = torch.device("cuda", 0), torch.cuda.get_device_capability()
+IS_REAL = os.environ["QUANT_CORE_CARD"].startswith("real")
+IS_DYNAMIC, IS_COMPILED = comfy.memory_management.aimdo_enabled, ck.registry.is_available("cuda")
+only_pretended = pytest.mark.skipif(IS_REAL, reason="reads the pretend card's counters")
+
+
+def resident(share):
+    if not IS_DYNAMIC:
+        return host.resident(share)
+    host.management.unload_all_models()
+    return contextlib.nullcontext() if IS_REAL else mock.patch("pretend_card.Residency.share", share)
+
+
+def packed(method, rows=256, columns=512):
+    weight = torch.randn(rows, columns) / 20
+    return QUANT_METHODS[method].config_factory({}).pack(weight, torch.float32).to(DEVICE)
+
+
+@pytest.mark.parametrize("method", [INT8, RUNGS[4], NVFP4, FP8, *ONE_OF_EACH[2:]])
+def test_quantize_offload_lora_save_and_load(flux, method, caplog):
+    assert flux.is_dynamic() == IS_DYNAMIC
+    assert flux.model.get_dtype_inference() == (torch.bfloat16 if CAPABILITY >= (8, 0) else torch.float16)
+    expected, lora = host.sample(flux), loras.make(flux, size=0.3)
+    model, report = host.quantize_with_report(flux, method)
+    assert "on cuda:0" in report and "done on the CPU" not in report and model.is_dynamic() == IS_DYNAMIC
+    got = host.sample(model)
+    assert 0 < error(got, expected) < (0.15 if bits_of(method) == 4 else 0.05)
+    for share in (0.5, 0):
+        with resident(share):
+            assert torch.equal(host.sample(model), got)
+    with resident(0.5):
+        effect = host.sample(loras.apply(flux, lora)) - expected
+        assert error(host.sample(loras.apply(model, lora)) - got, effect) < 0.5
+        assert torch.equal(host.sample(host.load_prequantized(host.save(model))), got)
+    assert torch.equal(host.sample(flux), expected) and "Quant Core:" not in caplog.text
+
+
+def test_results_are_mapped_found_again_and_release_their_source(flux):
+    for quantize in (
+        lambda: host.quantize_with_report(host.load_stock("flux.safetensors")),
+        lambda: host.run("LoadAndQuantize", model_name="flux.safetensors", method={"method": INT8}).result,
+    ):
+        (model, first), (again, second) = quantize(), quantize()
+        assert "Kept: written" in first and "Kept: found again" in second
+        assert torch.equal(host.sample(again), host.sample(model))
+        codes = unwrap(model.model.diffusion_model.single_blocks[0].linear1.weight).codes
+        assert hasattr(codes.untyped_storage(), "_comfy_tensor_file_slice") == IS_DYNAMIC
+    if IS_DYNAMIC and not IS_REAL:
+        host.quantize(flux, NVFP4)
+        source = flux.model.diffusion_model.single_blocks[0].linear1.weight
+        assert source.untyped_storage()._comfy_tensor_mmap_refs[0].bounces == 13
+
+
+def test_lora_pairs_are_counted_and_released(flux):
+    model = host.quantize(flux)
+    patched = loras.apply(model, loras.make(flux, rank=8))
+    pairs = sum(2 * 8 * sum(weight.shape) for weight in loras.block_weights(flux).values())
+    assert patched.model_size() == model.model_size() + pairs
+    host.sample(patched)
+    adapters = [layer for layer in patched.model.modules() if getattr(layer, "adapter", None)]
+    assert all(layer.adapter.up.is_cuda for layer in adapters) and patched.loaded_size() > pairs
+    before = patched.loaded_size()
+    freed = patched.partially_unload(patched.offload_device, 1 << 40)
+    assert not any(layer.adapter.up.is_cuda for layer in adapters)
+    assert before - patched.loaded_size() >= pairs and freed >= pairs
+
+
+def test_calibrate_fit_and_compare(flux):
+    with resident(0.5):
+        calibration = host.calibrate(flux, latent=(2, 16, 16, 16))
+    assert not calibration.warnings and host.calibrate(flux, latent=(2, 16, 16, 16)).digest() == calibration.digest()
+    # One layer is left free, since each column of a trial is many calls for the pretend card.
+    given = host.rules((r"re:(?!.*img_attn\.proj).*", "keep"))
+    size = host.quantize(flux, RUNGS[5], rules=given).model_size()
+    rules = host.run(
+        "FitToMemory", calibration=calibration, size_gb=size / 2**30, rules=given, stock_formats_only=False
+    )[0]
+    model = host.quantize(flux, rules=rules, calibration=calibration)
+    assert model.model_size() <= size
+    report = host.run("CompareModels", reference=flux, model=model, **host.sampler_inputs())[0]
+    assert float(re.search(r"PSNR: ([\d.]+) dB", report)[1]) > 25
+
+
+def test_a_text_encoder(folder, with_weights):
+    settings = json.loads((Path(comfy.sd.__file__).parent / "sd1_clip_config.json").read_text())
+    with with_weights:
+        encoder = comfy.clip_model.CLIPTextModel(settings, torch.float16, "meta", comfy.ops.manual_cast)
+        save_file(families.random_weights(encoder, torch.float16), folder / "clip" / "l.safetensors")
+
+    def encode(clip):
+        return host.stock.CLIPTextEncode().encode(clip, "A fox in the snow")[0][0][0]
+
+    with torch.inference_mode():
+        source = host.stock.CLIPLoader().load_clip("l.safetensors")[0]
+        calibration = host.run("CalibrateTextEncoder", clip=source, prompts="A boat on a lake")[0]
+        inputs = {"target_modules": "layers.0.self_attn.q_proj, token_embedding", "calibration": calibration}
+        clip = host.run("QuantizeTextEncoder", clip=source, method={"method": RUNGS[4]}, **inputs)[0]
+        name = host.run("SaveQuantizedTextEncoder", clip=clip).ui["files"][0]["filename"]
+        loaded = host.run("LoadPrequantizedTextEncoder", clip_name=name, type="stable_diffusion")[0]
+        assert 0 < error(encode(clip), encode(source)) < 0.15 and torch.equal(encode(loaded), encode(clip))
+
+
+def test_what_is_called_fast_is_what_runs():
+    native = {INT8: IS_COMPILED, RUNGS[4]: IS_COMPILED, NVFP4: IS_COMPILED and CAPABILITY >= (10, 0)}
+    for method, is_fast in (native | {FP8: CAPABILITY >= (8, 9)}).items():
+        kernel = describe_kernel(packed(method), DEVICE, torch.float16)
+        assert (guidance(method, DEVICE).state == "fast") == is_fast == ("decode, then" not in kernel), kernel
+    kernel, advice = describe_kernel(packed(INT8), DEVICE, torch.float16), guidance(INT8, DEVICE).advice
+    assert "by its cuda backend" in kernel if IS_COMPILED else "CUDA backend" in kernel and "CUDA backend" in advice
+    assert (RUNGS[4] in guidance(NVFP4, DEVICE).advice) == (IS_COMPILED and not native[NVFP4])
+    if IS_COMPILED:
+        formats = offer(DEVICE).formats
+        assert formats[: len(LADDER)] == LADDER and len(formats) == len(LADDER) + native[NVFP4]
+
+
+@only_pretended
+def test_a_product_copies_nothing_from_the_cpu():
+    from pretend_card import LEDGER
+
+    methods = [
+        name for name in QUANT_METHODS if name.startswith(("comfy", "four", "compressed")) or name.endswith("8da4w")
+    ]
+    weights = {name: packed(name) for name in methods}
+    for folder in (DATA / "formats").glob("gguf_*"):
+        weights[folder.name] = next(unwrap(t) for t in open_checkpoint(folder).tensors.values() if is_packed(t)).to(
+            DEVICE
+        )
+    for name, weight in weights.items():
+        x = torch.randn(40, weight.shape[1]).to(DEVICE, torch.float16)
+        for weight_only in (False, True):
+            multiply(x, weight, None, weight_only)
+            before = LEDGER.uploads
+            multiply(x, weight, None, weight_only)
+            assert LEDGER.uploads == before, name
+
+
+@pytest.mark.skipif(not IS_COMPILED, reason="only one kernel applies")
+def test_the_faster_kernel_is_chosen_once_and_for_good(folder, monkeypatch):
+    weight, x = packed(INT8), torch.randn(40, 512).to(DEVICE, torch.float16)
+    first, plain = multiply(x, weight, None), multiply(x, weight, None, weight_only=True)
+    for name, times, expected in (("a", [2, 1], plain), ("a", [1, 2], plain), ("b", [1.1, 1], first)):
+        measurements.keep_in(folder / f"{name}.json")  # As at a start.
+        monkeypatch.setattr(measurements, "seconds", mock.Mock(return_value=list(times)))
+        assert torch.equal(multiply(x, weight, None), expected) and torch.equal(multiply(x, weight, None), expected)
+        assert measurements.seconds.call_count == (times[0] > times[1])
+        assert ("timed as slower" in describe_kernel(weight, DEVICE, x.dtype, tokens=40)) == (expected is plain)
+    assert not torch.equal(first, plain)
+
+
+def test_check_this_machine(folder, monkeypatch):
+    if not IS_REAL:
+        monkeypatch.setitem(machine.SIZES, "other", (256, 40))
+    measurements.keep_in(folder / "measurements.json")
+    report = host.run("CheckMachine")[0]
+    assert report.count("x float, agrees with the decoder") == 7 and torch.cuda.get_device_name() in report
+    assert "Measured here" in guidance(RUNGS[6], DEVICE).advice and choice.PASSED
