@@ -11,6 +11,7 @@ from devtools.demo_options import add_demo_options, check_demo_options
 from devtools.drift import drift, newest_kitchen
 from devtools.environment import prepare
 from devtools.lint import lint
+from devtools.windows import windows
 
 # These commands hand all their arguments, --help included, to another program.
 FORWARDED = {
@@ -33,6 +34,7 @@ def build_parser() -> argparse.ArgumentParser:
     add_demo_options(commands.add_parser("demo", help="compare float, int8 and 4-bit pictures in a real ComfyUI"))
     commands.add_parser("test", help="run the tests; further arguments go to pytest")
     commands.add_parser("drift", help="run the tests that touch comfy-kitchen against its newest release")
+    commands.add_parser("windows", help="run the library's file tests under Wine; further arguments go to pytest")
     commands.add_parser("lint", help="run ruff, mypy and deno's linter")
     commands.add_parser("templates", help="make the templates and their thumbnails in the real interface")
     commands.add_parser("screenshots", help="take the manual's pictures of the interface")
@@ -46,6 +48,8 @@ def dispatch(arguments: Sequence[str]) -> int:
     if arguments and arguments[0] in WITH_NEWEST_KITCHEN:
         with newest_kitchen(prepare()) as newest:
             return newest.run(*FORWARDED[arguments[0]], *arguments[1:])
+    if arguments and arguments[0] == "windows":
+        return windows(prepare(), arguments[1:])
     if arguments and arguments[0] in FORWARDED:
         return prepare().run(*FORWARDED[arguments[0]], *arguments[1:])
     options = build_parser().parse_args(arguments)
