@@ -1,16 +1,16 @@
 """Peak memory while a synthetic bf16 file of Flux.1's real shapes is quantized. Run alone, it is Load and Quantize."""
 
 import importlib
-import re
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import comfy_host
 import psutil
 import torch
-from memory import watching
+from memory import private_bytes, watching
 from timing import print_table
 
 DEPTHS = {"a tenth of the blocks": (2, 4), "Flux.1": (19, 38)}
@@ -58,16 +58,26 @@ def large_file(device: torch.device) -> None:
             write_flux(source, *depths)
             to_file, _ = _run("-m", "quant_core", "quantize", source, output, "--device", device)
             output.unlink()
-            in_node, printed = _run(__file__, source, device)
-            size = int(re.findall(r"\d+", printed)[-1])
-            figures = (source.stat().st_size, to_file, size, in_node - size)
-            rows.append([label, *(f"{figure / 1e9:.2f}" for figure in figures)])
-    header = ["Model", "File", "Peak of `quant-core quantize`", "Packed size", "Load and Quantize's peak above that"]
+            size, peak, kept, repeat = map(float, _run(__file__, source, device)[1].split()[-4:])
+            figures = (source.stat().st_size, to_file, size, peak, kept)
+            rows.append([label, *(f"{figure / 1e9:.2f}" for figure in figures), f"{repeat:.1%}"])
+    header = ["Model", "File", "Peak of the command", "Node's result", "Peak growth", "Growth afterwards", "A repeat"]
     print_table(f"Private memory in GB: the default method to a file, and {NODE_METHOD} in the node", header, rows)
 
 
-if __name__ == "__main__":
-    file, nodes = Path(sys.argv[1]), comfy_host.start(torch.device(sys.argv[2]))
+def _in_the_node(file: Path, device: torch.device) -> None:
+    """Prints the result's size, the growth of memory at its peak and afterwards, and a repeat's share of the time."""
+    node, process = comfy_host.start(device)["QuantCoreLoadAndQuantize"], psutil.Process()
     importlib.import_module("folder_paths").add_model_folder_path("diffusion_models", str(file.parent), True)
+    times = [time.perf_counter()]
     with torch.inference_mode():
-        print(nodes["QuantCoreLoadAndQuantize"].execute(file.name, method={"method": NODE_METHOD})[0].model_size())
+        with watching(process) as peak:
+            model = node.execute(file.name, method={"method": NODE_METHOD})[0]
+        kept = private_bytes(process) - peak.start
+        times.append(time.perf_counter())
+        node.execute(file.name, method={"method": NODE_METHOD})
+    print(model.model_size(), peak.bytes - peak.start, kept, (time.perf_counter() - times[1]) / (times[1] - times[0]))
+
+
+if __name__ == "__main__":
+    _in_the_node(Path(sys.argv[1]), torch.device(sys.argv[2]))

@@ -18,6 +18,9 @@ PYTHON = "3.11"
 TESTS = ("cli", "folders", "gguf", "limits", "quantize_file", "released_library", "sources", "writing")
 _LINKER = "x86_64-w64-mingw32-ld"
 _PROGRAMS = {"wine": "Debian's wine", _LINKER: "Debian's binutils-mingw-w64-x86-64", "micromamba": "micromamba"}
+_NEED_TORCH = ("torch", "bitsandbytes", "compressed")
+_UNDECLARED = ("sympy", "networkx", "jinja2", "pydantic", "transformers", "loguru", "colorama", "win32-setctime")
+"""pip reads markers for this system, whatever the target. So these packages' needs on Windows are named here."""
 _RANDOM_NUMBERS = "LIBRARY bcryptprimitives.dll\nEXPORTS\nProcessPrng=advapi32.SystemFunction036\n"
 """Rust's standard library imports this function, which Wine 8 has under another name."""
 
@@ -33,12 +36,8 @@ def _install(environment: Environment, python: Path) -> None:
         for name in ("requirements.txt", "requirements-dev.txt")
         for line in (REPOSITORY / name).read_text("utf-8").splitlines()
     ]
-    # pip reads markers for this system, and so misses colorama.
-    wanted = [
-        TORCH[0],
-        "colorama",
-        *(line for line in lines if ">=" in line or line.startswith(("pytest=", "compressed"))),
-    ]
+    wanted = [TORCH[0], *(line for line in lines if ">=" in line or line.startswith(("pytest=", "compressed")))]
+    wanted += _UNDECLARED
     stamp = python / "installed.txt"
     if stamp.exists() and stamp.read_text("utf-8").splitlines() == wanted:
         return
@@ -47,7 +46,9 @@ def _install(environment: Environment, python: Path) -> None:
     _run("micromamba", "create", "-qy", "--platform", "win-64", "-c", "conda-forge", "-p", python, f"python={PYTHON}")
     for_windows = ("--platform", "win_amd64", "--python-version", PYTHON, "--only-binary=:all:", "--no-compile")
     target = ("--target", python / "Lib" / "site-packages")
-    _run(environment.python, "-m", "pip", "install", "-q", *for_windows, *target, *wanted)
+    alone = [line for line in wanted if line.startswith(_NEED_TORCH)]
+    for packages in (["--no-deps", *alone], [line for line in wanted if line not in alone]):
+        _run(environment.python, "-m", "pip", "install", "-q", *for_windows, *target, *packages)
     (python / "random.def").write_text(_RANDOM_NUMBERS, encoding="utf-8")
     _run(_LINKER, "--shared", "-e", "0", python / "random.def", "-o", python / "bcryptprimitives.dll")
     stamp.write_text("\n".join(wanted), encoding="utf-8")

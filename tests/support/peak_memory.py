@@ -1,4 +1,4 @@
-"""Usage: peak_memory.py FOLDER quantize|load NAME. Prints the peak growth of private memory, and the model's size."""
+"""Usage: peak_memory.py FOLDER quantize|load NAME. Prints private memory's growth, at most and at last, and the size."""
 
 import re
 import sys
@@ -29,4 +29,4 @@ if __name__ == "__main__":
     model = host.quantize(source) if source else host.load_prequantized(name)
     if source:
         host.save(model)
-    print(max(readings) - readings[0], model.model_size())
+    print(max(readings) - readings[0], private_bytes() - readings[0], model.model_size())
