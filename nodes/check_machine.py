@@ -31,6 +31,11 @@ class CheckMachine(io.ComfyNode):
         )
 
     @classmethod
+    def fingerprint_inputs(cls) -> float:
+        """Never equal to the last one, so that each run measures anew."""
+        return float("nan")
+
+    @classmethod
     def execute(cls) -> io.NodeOutput:
         management = comfy.model_management
         device = management.get_torch_device()

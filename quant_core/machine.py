@@ -122,9 +122,9 @@ def check_machine(
                 findings.append(_try(method, weight, x))
         except Exception as error:  # That is what the user came to find out.
             findings.append(Finding(method, fault=f"failed with {first_line(error)}"))
-        if not findings[-1].fault and not choice.is_plain_forced():
+        if not choice.is_plain_forced():
             for name in (method, "comfy_kitchen_nvfp4") if method == NVFP4 else (method,):
-                remember_speed(name, device, findings[-1].speed)
+                remember_speed(name, device, 0.0 if findings[-1].fault else findings[-1].speed)
         advance((index + 1) / len(METHODS))
     heading = f"A Linear {side} x {side} with {tokens} tokens, in {str(dtype).removeprefix('torch.')}:"
     block = [*facts, "", heading, *map(str, findings)]

@@ -29,6 +29,7 @@ def fresh_state():
     torch.manual_seed(0)
     choice.SET_ASIDE.clear()
     choice.PASSED.clear()
+    choice.GIVEN_UP.clear()
     choice.warn_once.cache_clear()
     measurements.keep_in(None)
 

@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,8 @@ from ..sources.base import release_pages
 
 _SAMPLES, _SAMPLE_BYTES = 16, 256
 _WORDS = 2048
+_FACTORS = np.frombuffer(hashlib.shake_128(b"quant_core").digest(8 * _WORDS), np.int64) | 1
+"""One for each place in a block. Plain sums would not tell a mask from its mirror image."""
 
 
 def key_for(description: object) -> str:
@@ -32,6 +35,7 @@ def fingerprint(path: Path) -> list[object]:
 def tensor_digest(tensor: Tensor, whole: bool = True) -> str:
     """From samples of its bytes and, if `whole`, from sums that every byte enters twice."""
     data = tensor.detach().contiguous().reshape(-1).view(torch.uint8)
+    digest = hashlib.sha256(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
     blocks = len(data) // (8 * _WORDS)
     pieces = [data[blocks * 8 * _WORDS :]]
     if blocks:
@@ -39,8 +43,8 @@ def tensor_digest(tensor: Tensor, whole: bool = True) -> str:
     if blocks and whole:
         data = data.clone() if data.storage_offset() % 8 or data.data_ptr() % 8 else data
         words = data[: blocks * 8 * _WORDS].view(torch.int64).view(blocks, _WORDS)
-        pieces += [words.sum(dim).view(torch.uint8) for dim in (0, 1)]
-    digest = hashlib.sha256(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
+        pieces.append(words.sum(0).view(torch.uint8))
+        digest.update(np.einsum("ij,j->i", words.cpu().numpy(), _FACTORS).data)
     digest.update(torch.cat(pieces).cpu().numpy().data)
     return digest.hexdigest()
 
@@ -60,12 +64,16 @@ class SourceFiles:
             return None
 
     def check(self) -> None:
-        """A mapping shows what is written to its file, so a result made meanwhile would mix two models."""
-        if self._versions() != self.versions:
-            raise QuantError(
-                f"{self.paths[0].name} changed while it was being read, so the result was dropped. "
-                "Wait until the file is complete, and run again."
-            )
+        """A mapping shows what is written to its file, so a result made meanwhile would mix two models.
+
+        It outlives the file's deletion, which is how a cache may make room.
+        """
+        for path, version in zip(self.paths, self.versions or (), strict=False):
+            if path.exists() and SourceFiles([path]).versions != [version]:
+                raise QuantError(
+                    f"{path.name} changed while it was being read, so the result was dropped. "
+                    "Wait until the file is complete, and run again."
+                )
 
     def release_pages(self) -> None:
         release_pages(self.paths)

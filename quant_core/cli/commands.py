@@ -4,6 +4,7 @@ import argparse
 import math
 import os
 import sys
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from ..checkpoints.opening import Opened, open_checkpoint, packed_if_fp8
 from ..checkpoints.parts import remove_parts_on_sigterm
 from ..comfy_format.backends import backends_of_comfyui
 from ..errors import QuantError, format_size
+from ..kernels import measurements
 from ..layouts import label
 from ..machine import check_machine
 from ..planning import Names, Recipe, Rule
@@ -98,17 +100,17 @@ def _device(name: str) -> torch.device:
 
 def _check(options: argparse.Namespace) -> None:
     device = _device(options.device)
-    dtype = (
-        torch.bfloat16
-        if nvidia_capability(device) >= (8, 0)
-        else torch.float32
-        if device.type == "cpu"
-        else torch.float16
+    half = torch.bfloat16 if nvidia_capability(device) >= (8, 0) else torch.float16
+    dtype, host = (
+        torch.float32 if device.type == "cpu" else half,
+        "not running; its usual choice of backends is imitated",
     )
-    with progress_bar() as advance, backends_of_comfyui():
-        report = check_machine(
-            device, dtype, "not running; its usual choice of backends is imitated", Path.cwd(), advance
-        )
+    with progress_bar() as advance, backends_of_comfyui(), tempfile.TemporaryDirectory() as folder:
+        before = measurements.keep_in(Path(folder, "measurements.json"))  # So that kernels are timed, as in ComfyUI.
+        try:
+            report = check_machine(device, dtype, host, Path.cwd(), advance)
+        finally:
+            measurements.keep_in(before)
     print(report)
 
 

@@ -70,6 +70,8 @@ KERNELS: dict[str, list[Kernel]] = {}
 SET_ASIDE: dict[tuple[object, ...], str] = {}
 """Kernels that have failed or been wrong, and how. Each is set aside only for that device, dtype and kind of weight."""
 PASSED: set[tuple[object, ...]] = set()
+GIVEN_UP: set[tuple[object, ...]] = set()
+"""Timings, and checks at real size, that found no memory. Trying again would slow every step."""
 
 
 def register_kernel(layout: str, kernel: Kernel) -> None:
@@ -91,6 +93,8 @@ def _fault(kernel: Kernel, weight: Packed, device: torch.device, dtype: torch.dt
         checked = (*key, _token_class(count))
         if kernel is DECODE or checked in PASSED or key in SET_ASIDE or not _can_check(weight, device):
             continue
+        if count and checked in GIVEN_UP:
+            continue
         try:
             with torch.no_grad():
                 fault = disagreement(kernel.multiply, weight, device, dtype, count)
@@ -98,6 +102,7 @@ def _fault(kernel: Kernel, weight: Packed, device: torch.device, dtype: torch.dt
             raise
         except Exception as error:
             if is_out_of_memory(error):
+                GIVEN_UP.add(checked)
                 return None
             fault = f"failed with {first_line(error)}"
         if fault:
@@ -153,13 +158,16 @@ class _Choice:
     def candidates(self) -> Iterator[tuple[Kernel, str | None]]:
         """Each kernel that is meant for the weight, with the reason why it does not run, if any."""
         kernels, fastest = self._meant(), self._fastest()
-        names = [kernel.name for kernel in kernels]
+        names = [
+            None if fastest and _key(kernel, self.weight, self.device, self.dtype) in SET_ASIDE else kernel.name
+            for kernel in kernels
+        ]
         for index, kernel in enumerate(kernels):
             if kernel is not DECODE and is_plain_forced():
                 yield kernel, f"is turned off by {PLAIN_SWITCH}"
             elif missing := kernel.missing_support(self.device):
                 yield kernel, f"needs {missing}"
-            elif fastest in names[index + 1 :]:
+            elif fastest and fastest in names[index + 1 :]:
                 yield kernel, "was timed as slower here"
             else:
                 # One that this weight cannot check is not used until another layer of its kind has.
@@ -173,13 +181,14 @@ class _Choice:
         if x.is_cpu or not measurements.is_kept() or self._fastest() or not _can_check(self.weight, self.device):
             return
         usable = [kernel for kernel, reason in self.candidates() if reason is None]
-        if len(usable) > 1:
-            # A kernel that fails on the real input fails again in the product, which deals with that.
-            with contextlib.suppress(Exception):
+        if len(usable) > 1 and (self.device, self._subject) not in GIVEN_UP:
+            try:
                 jobs = [functools.partial(kernel.multiply, x, self.weight, bias) for kernel in usable]
                 times = measurements.seconds([*jobs], self.device)
                 times[0] /= _LEAST_GAIN
                 measurements.remember(self.device, self._subject, usable[times.index(min(times))].name)
+            except Exception:  # A kernel that fails on the real input fails again in the product, which deals with it.
+                GIVEN_UP.add((self.device, self._subject))
 
 
 @functools.cache

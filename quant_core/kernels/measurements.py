@@ -15,13 +15,16 @@ import torch
 from filelock import FileLock
 
 _file: Path | None = None
+_unsaved: dict[str, Any] = {}
 
 
-def keep_in(file: Path | None) -> None:
-    """Without a file, nothing is remembered."""
+def keep_in(file: Path | None) -> Path | None:
+    """Without a file, nothing is remembered. Returns the file that was in use."""
     global _file
-    _file = file
+    before, _file = _file, file
+    _unsaved.clear()
     _read.cache_clear()
+    return before
 
 
 def is_kept() -> bool:
@@ -58,11 +61,14 @@ def _read(file: Path) -> dict[str, Any]:
 
 
 def recall(device: torch.device, subject: str) -> Any:
-    return None if _file is None or not (known := _read(_file)) else known.get(_name(device, subject))
+    if _file is None or not (_unsaved or _read(_file)):
+        return None
+    name = _name(device, subject)
+    return _unsaved.get(name, _read(_file).get(name))
 
 
 def remember(device: torch.device, subject: str, value: Any, overwrite: bool = False) -> None:
-    """Without `overwrite`, what another process has noted stands. A file that cannot be written is given up."""
+    """Without `overwrite`, what another process has noted stands. If writing fails, it holds until the end."""
     if _file is None:
         return
     try:
@@ -73,9 +79,10 @@ def remember(device: torch.device, subject: str, value: Any, overwrite: bool = F
                 json.dumps(known | new if overwrite else new | known, indent=1), "utf-8"
             )
             _file.with_suffix(".new").replace(_file)
+        _unsaved.pop(_name(device, subject), None)
         _read.cache_clear()
     except OSError:
-        keep_in(None)
+        _unsaved[_name(device, subject)] = value
 
 
 def seconds(jobs: list[Callable[[], object]], device: torch.device, rounds: int = 3) -> list[float]:

@@ -54,6 +54,8 @@ def _judge(name: str, backend: QuantBackend, device: torch.device) -> tuple[Spee
     if choice.is_plain_forced():
         return Speed.EMULATED, f"It saves memory, but not time, as {choice.PLAIN_SWITCH} is set."
     if isinstance(speed := measurements.recall(device, f"speed of {name}"), float):
+        if not speed:
+            return Speed.EMULATED, "It failed in Check This Machine. Run that again to see how."
         needs = f" To be fast it needs {missing}." if speed < FAST_FROM and (missing := fast_on(device)) else ""
         return (
             Speed.FAST if speed >= FAST_FROM else Speed.EMULATED,

@@ -13,7 +13,15 @@ T = TypeVar("T")
 Device = torch.device | str | None
 CPU = torch.device("cpu")
 _NO_VRAM = ("out of memory", "alloc_failed", "allocation_failed")
-_NO_RAM = ("not enough memory", "can't allocate memory", "cannot allocate memory", "bad_alloc", "bad allocation")
+_NO_RAM = (
+    "not enough memory",
+    "can't allocate memory",
+    "cannot allocate memory",
+    "bad_alloc",
+    "bad allocation",
+    "paging file is too small",
+    "error 1455",
+)
 
 
 class OutOfRam(QuantError, MemoryError, RuntimeError):
@@ -59,7 +67,7 @@ def advising_on_memory() -> Iterator[None]:
     """Say what to do about a lack of memory. That of a card gets the class by which ComfyUI knows to unload models."""
     try:
         yield
-    except (RuntimeError, MemoryError) as error:
+    except (RuntimeError, MemoryError, OSError) as error:
         if isinstance(error, torch.OutOfMemoryError | OutOfRam) or not is_out_of_memory(error):
             raise
         if _is_out_of_ram(error):

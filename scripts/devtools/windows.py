@@ -19,7 +19,17 @@ TESTS = ("cli", "folders", "gguf", "limits", "quantize_file", "released_library"
 _LINKER = "x86_64-w64-mingw32-ld"
 _PROGRAMS = {"wine": "Debian's wine", _LINKER: "Debian's binutils-mingw-w64-x86-64", "micromamba": "micromamba"}
 _NEED_TORCH = ("torch", "bitsandbytes", "compressed")
-_UNDECLARED = ("sympy", "networkx", "jinja2", "pydantic", "transformers", "loguru", "colorama", "win32-setctime")
+_UNDECLARED = (
+    "sympy",
+    "networkx",
+    "jinja2",
+    "pydantic",
+    "transformers",
+    "loguru",
+    "colorama",
+    "win32-setctime",
+    "sentencepiece",
+)
 """pip reads markers for this system, whatever the target. So these packages' needs on Windows are named here."""
 _RANDOM_NUMBERS = "LIBRARY bcryptprimitives.dll\nEXPORTS\nProcessPrng=advapi32.SystemFunction036\n"
 """Rust's standard library imports this function, which Wine 8 has under another name."""
@@ -71,6 +81,11 @@ def windows(environment: Environment, arguments: Sequence[str]) -> int:
         }
         selected = arguments or [f"tests/library/test_{name}.py" for name in TESTS]
         command: list[str | Path] = ["wine", home / "python" / "python.exe", "-m", "pytest", "-p", "no:cacheprovider"]
-        return subprocess.run(
-            [*command, *selected], cwd=REPOSITORY, env=variables, stdin=subprocess.PIPE, check=False
-        ).returncode
+        pipe = subprocess.PIPE  # Under Wine, Python does not start if a standard stream is a file.
+        with subprocess.Popen(
+            [*command, *selected], cwd=REPOSITORY, env=variables, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT
+        ) as child:
+            assert child.stdout
+            for line in child.stdout:
+                say(line.decode(errors="replace").rstrip())
+        return child.returncode

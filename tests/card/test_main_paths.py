@@ -22,6 +22,7 @@ from quant_core.checkpoints.opening import open_checkpoint
 from quant_core.fitting.formats import LADDER, offer
 from quant_core.kernels import choice, describe_kernel, measurements, multiply
 from quant_core.planning.guidance import guidance
+from quant_core.registry import build_backend
 from quant_core.tensor import is_packed, unwrap
 
 INT8, NVFP4, FP8 = "comfy_kitchen_int8_w8a8", "fouroversix_nvfp4", "comfy_kitchen_fp8_w8a8"
@@ -180,4 +181,17 @@ def test_check_this_machine(folder, monkeypatch):
     measurements.keep_in(folder / "measurements.json")
     report = host.run("CheckMachine")[0]
     assert report.count("x float, agrees with the decoder") == 7 and torch.cuda.get_device_name() in report
-    assert "Measured here" in guidance(RUNGS[6], DEVICE).advice and choice.PASSED
+    assert "Measured here" in guidance(RUNGS[6], DEVICE).advice
+
+
+def test_a_timing_that_finds_no_memory_is_not_tried_at_every_step(folder, monkeypatch):
+    def no_memory(*arguments):
+        attempts.append(1)
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    attempts, x = [], torch.randn(64, 256).to(DEVICE, torch.float16)
+    measurements.keep_in(folder / "measurements.json")
+    weight = build_backend("comfy_kitchen_int8_w8a8", {}).config.pack(torch.randn(256, 256), x.dtype).to(DEVICE)
+    monkeypatch.setitem(choice.KERNELS, weight.layout, [choice.Kernel("another", choice.DECODE.run)])
+    monkeypatch.setattr(measurements, "seconds", no_memory)
+    assert torch.equal(*(choice.multiply(x, weight, None) for _ in range(2))) and len(attempts) == 1

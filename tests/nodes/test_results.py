@@ -14,6 +14,7 @@ from toy import METHODS
 
 from quant_core import QuantError
 from quant_core.checkpoints import results
+from quant_core.checkpoints.identity import tensor_digest
 
 WRITTEN, FOUND = "Kept: written", "Kept: found again"
 
@@ -134,3 +135,15 @@ def test_a_source_that_is_overwritten_in_mid_run_is_refused_and_not_kept(flux, f
     with pytest.raises(QuantError, match="changed while it was being read"):
         host.run("LoadAndQuantize", model_name="flux.safetensors", method={"method": METHODS[0]})
     assert not temp_files() and not list(Path(host.folder_paths.get_temp_directory()).rglob("*.part"))
+
+
+def test_a_mask_and_its_mirror_image_differ():
+    mask = torch.zeros(1024, 1024)
+    mask[100:300, 100:300] = mask[724:924, 724:924] = 1
+    assert len({tensor_digest(each) for each in (mask, mask.flip(-1), -mask, mask.roll(4, 0), mask.clone())}) == 4
+
+
+def test_a_job_may_evict_the_entry_that_its_source_came_from(flux, monkeypatch):
+    source = host.run("DequantizeOnce", model=host.quantize(flux), dtype="auto")[0]
+    monkeypatch.setattr(host.pack_module("host.files.store"), "TEMP_LIMIT", int(1.2 * temp_files()[0].stat().st_size))
+    assert WRITTEN in report(source, options={"convrot": False}) and len(temp_files()) == 1

@@ -1,4 +1,4 @@
-"""Usage: peak_memory.py FOLDER quantize|load NAME. Prints private memory's growth, at most and at last, and the size."""
+"""Usage: peak_memory.py FOLDER quantize|load NAME. Prints private memory's peak and last growth, and the size."""
 
 import re
 import sys

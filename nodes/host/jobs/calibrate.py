@@ -136,7 +136,7 @@ class Request:
         @functools.cache  # If the file cannot be written after all, the result is there already.
         def result() -> Calibration:
             calibration = record(recorder())
-            sources.files.check()
+            sources.check()
             return calibration
 
         def write(path: Path) -> None:

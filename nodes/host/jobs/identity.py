@@ -2,6 +2,8 @@
 
 import contextlib
 import enum
+import os
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +14,7 @@ from comfy.weight_adapter import WeightAdapterBase
 from torch import Tensor, nn
 
 from quant_core.checkpoints.identity import SourceFiles, key_for, tensor_digest
+from quant_core.errors import QuantError
 from quant_core.kernels.measurements import device_name
 from quant_core.support.cancel import check_cancel
 from quant_core.tensor import is_packed, is_plain
@@ -56,6 +59,26 @@ class Sources:
         is_current = loaded is None or loaded.versions == self.files.versions
         self._versions = self.files.versions if is_current else None
         self._is_used = self.is_lazy
+        self._borrowed: list[tuple[Tensor, str]] = []
+        """Tensors that are mapped from other files, such as LoRAs, and their digests."""
+
+    def check(self) -> None:
+        self.files.check()
+        if any(tensor_digest(tensor) != digest for tensor, digest in self._borrowed):
+            raise QuantError(
+                "A LoRA's file changed while it was being read, so the result was dropped. "
+                "Wait until the file is complete, and run again."
+            )
+
+    def _is_own(self, tensor: Tensor) -> bool:
+        """Whether it is mapped from one of the files, and not from another, or from an older one of the same name."""
+        with contextlib.suppress(OSError, AttributeError, TypeError):
+            mapping, content = tensor.untyped_storage()._comfy_tensor_mmap_refs  # type: ignore[attr-defined]
+            files = [path.stat() for path in self.files.paths if self._versions]
+            if sys.platform == "win32":  # There a mapped file cannot be replaced.
+                return any(file.st_size == len(content.obj) for file in files)
+            return any(os.path.samestat(file, os.fstat(mapping.get_file_handle())) for file in files)
+        return False
 
     def release(self, weight: Tensor) -> None:
         """Give back the pages that reading the weight brought in. The system can read them again."""
@@ -73,9 +96,11 @@ class Sources:
             raise _Unknown
         digests = [tensor.params.spec] if is_packed(tensor) else []
         for part in _plain_tensors(tensor):
-            is_mapped = bool(self._versions) and _host_mapping(part) is not None
-            self._is_used |= is_mapped
-            digests.append(tensor_digest(part, whole=not is_mapped))
+            is_own = self._is_own(part)
+            self._is_used |= is_own
+            digests.append(tensor_digest(part, whole=not is_own))
+            if not is_own and _host_mapping(part) is not None:
+                self._borrowed.append((part, digests[-1]))
         return digests
 
     def _data(self, value: Any) -> object:

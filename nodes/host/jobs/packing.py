@@ -64,8 +64,10 @@ class Packing:
                 yield name, done.weight
                 self.sources.release(self.found.modules[name].weight)
                 advance()
-            yield from ((name, weight_of(self.found.modules[name]).clone()) for name in self.kept)
-        self.sources.files.check()
+            for name in self.kept:
+                yield name, weight_of(self.found.modules[name]).clone()
+                self.sources.release(self.found.modules[name].weight)
+        self.sources.check()
 
     def in_ram(self) -> Weights:
         outcomes: dict[str, Outcome] = {}
