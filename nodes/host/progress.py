@@ -8,6 +8,7 @@ import comfy.utils
 import torch
 
 from quant_core.support.cancel import cancellable, check_cancel
+from quant_core.support.devices import advising_on_memory
 
 
 @contextmanager
@@ -19,6 +20,10 @@ def progress(total: int) -> Iterator[Callable[[], None]]:
         bar.update(1)
         check_cancel()
 
-    with cancellable(comfy.model_management.throw_exception_if_processing_interrupted), torch.no_grad():
+    with (
+        cancellable(comfy.model_management.throw_exception_if_processing_interrupted),
+        torch.no_grad(),
+        advising_on_memory(),
+    ):
         check_cancel()
         yield advance

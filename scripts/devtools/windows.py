@@ -16,6 +16,7 @@ from .files import exclusive
 PYTHON = "3.11"
 """From 3.12 on, Python asks WMI for the platform, and Wine's hangs."""
 TESTS = ("cli", "folders", "gguf", "limits", "quantize_file", "released_library", "sources", "writing")
+_DOWNLOADS = "test_the_tokenizer_is_rebuilt_from_the_metadata"
 _LINKER = "x86_64-w64-mingw32-ld"
 _PROGRAMS = {"wine": "Debian's wine", _LINKER: "Debian's binutils-mingw-w64-x86-64", "micromamba": "micromamba"}
 _NEED_TORCH = ("torch", "bitsandbytes", "compressed")
@@ -79,7 +80,7 @@ def windows(environment: Environment, arguments: Sequence[str]) -> int:
             "KMP_AFFINITY": "disabled",
             "PYTHONDONTWRITEBYTECODE": "1",
         }
-        selected = arguments or [f"tests/library/test_{name}.py" for name in TESTS]
+        selected = arguments or [*(f"tests/library/test_{name}.py" for name in TESTS), "-k", f"not {_DOWNLOADS}"]
         command: list[str | Path] = ["wine", home / "python" / "python.exe", "-m", "pytest", "-p", "no:cacheprovider"]
         pipe = subprocess.PIPE  # Under Wine, Python does not start if a standard stream is a file.
         with subprocess.Popen(

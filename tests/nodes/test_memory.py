@@ -22,7 +22,6 @@ def growth_and_size(folder, job, name):
 def test_the_result_takes_no_private_memory(folder):
     name = families.write(families.flux(1024, depth=4), folder / "diffusion_models" / "float.safetensors")
     peak, kept, size = growth_and_size(folder, "quantize", name)
-    print(peak, kept, size)
     assert peak < 5 * LARGEST_LAYER < size
     assert kept < 0.3 * size
     peak, _, size = growth_and_size(folder, "load", "saved_00001_.safetensors")

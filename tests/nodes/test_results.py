@@ -147,3 +147,12 @@ def test_a_job_may_evict_the_entry_that_its_source_came_from(flux, monkeypatch):
     source = host.run("DequantizeOnce", model=host.quantize(flux), dtype="auto")[0]
     monkeypatch.setattr(host.pack_module("host.files.store"), "TEMP_LIMIT", int(1.2 * temp_files()[0].stat().st_size))
     assert WRITTEN in report(source, options={"convrot": False}) and len(temp_files()) == 1
+
+
+def test_a_result_that_windows_cannot_map_says_what_to_do(flux, monkeypatch):
+    def refuse(path):
+        raise OSError("The paging file is too small for this operation to complete. (os error 1455)")
+
+    monkeypatch.setattr("comfy.utils.load_torch_file", refuse)
+    with pytest.raises(QuantError, match="enlarge the page file"):
+        host.quantize(flux)
