@@ -2,7 +2,7 @@
 
 from . import aliases
 from .backends import BackendConfig, QuantBackend
-from .calibration import Calibration, calibrate, load_calibration, save_calibration
+from .calibration import Calibration, calibrate, calibrating, load_calibration, save_calibration
 from .checkpoints.loading import load_prequantized
 from .checkpoints.opening import iter_dequantized
 from .config import MixedQuantizeConfig, QuantizeConfig, estimate_size
@@ -30,6 +30,7 @@ __all__ = [
     "QuantLinear",
     "QuantizeConfig",
     "calibrate",
+    "calibrating",
     "describe_quant_method",
     "estimate_size",
     "fit_to_memory",

@@ -2,6 +2,16 @@
 
 from .file import load_calibration, save_calibration
 from .record import Calibration, LayerRecord
-from .recorder import Recorder, calibrate
+from .recorder import Recorder
+from .runs import Recording, calibrate, calibrating
 
-__all__ = ["Calibration", "LayerRecord", "Recorder", "calibrate", "load_calibration", "save_calibration"]
+__all__ = [
+    "Calibration",
+    "LayerRecord",
+    "Recorder",
+    "Recording",
+    "calibrate",
+    "calibrating",
+    "load_calibration",
+    "save_calibration",
+]

@@ -2,20 +2,18 @@
 
 import functools
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..errors import QuantError, first_line, format_size
-from ..pipeline.survey import survey_linears
+from ..errors import QuantError, first_line, format_size, some
 from ..solvers.error_feedback import Hessian
 from ..support.cancel import check_cancel
-from ..tensor import true_bytes
-from .record import SAMPLE_ROWS, SAMPLE_TOKENS, Calibration, blank_record, spread
+from .record import SAMPLE_ROWS, SAMPLE_TOKENS, Calibration
 from .sensitivity import WeightAccess, measure_sensitivity, own_weight, without_outliers
 
 MEMORY = 7 << 30
@@ -156,36 +154,9 @@ class Recorder:
             name: replace(record, sensitivity=record.sensitivity + sum(probe.get(name, 0) for probe in probes))
             for name, record in self._records.items()
         }
-        return replace(self._blank, layers=records, runs=self._runs + runs, warnings=tuple(self._warnings))
-
-
-def calibrate(
-    model: nn.Module,
-    batches: Iterable[Any],
-    add_to: Calibration | None = None,
-    memory: int = MEMORY,
-    probes: int = PROBES,
-    seed: int = 0,
-) -> Calibration:
-    """Run the model on each batch: a tensor, a tuple of arguments, or a dict of them by keyword.
-
-    `memory` bounds the bytes of the statistics. On `probes` of the batches a backward pass measures sensitivity.
-    """
-    layers, records = {}, {}
-    for layer in survey_linears(model):
-        module = layers[layer.name] = cast(nn.Linear, model.get_submodule(layer.name))
-        if module.weight is None or module.weight.is_meta:
-            raise QuantError(f"{layer.name} has no weight yet. Load the model's weights before calibrating it.")
-        records[layer.name] = blank_record(layer, module.weight, true_bytes(module.weight))
-    size = sum(map(true_bytes, model.state_dict().values()))
-    size += sum(records[name].size - true_bytes(layer.weight) for name, layer in layers.items())
-    recorder = Recorder(Calibration(records, size), add_to, memory)
-    batches = list(batches)
-    with recorder.recording(layers), torch.no_grad():
-        for index, batch in enumerate(batches):
-            kwargs = dict(batch) if isinstance(batch, Mapping) else {}
-            args = () if isinstance(batch, Mapping) else batch if isinstance(batch, tuple) else (batch,)
-            if index in spread(len(batches), probes):
-                recorder.probe(model, args, kwargs, seed)
-            model(*args, **kwargs)
-    return recorder.result(len(batches))
+        warnings = list(self._warnings)
+        if unseen := [
+            name for name in self._layers if not records[name].inputs and not records[name].layer.skip_reason
+        ]:
+            warnings.append(f"These layers saw no input, and will be rounded without data: {some(unseen)}.")
+        return replace(self._blank, layers=records, runs=self._runs + runs, warnings=tuple(warnings))
