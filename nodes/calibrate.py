@@ -26,6 +26,7 @@ class Calibrate(io.ComfyNode):
                 *inputs.sampler_inputs(),
                 *inputs.calibrate_inputs(),
                 inputs.cache_input(),
+                inputs.sigmas_input(),
             ],
             outputs=[inputs.calibration_output()],
             has_intermediate_output=True,

@@ -26,6 +26,7 @@ class CompareModels(io.ComfyNode):
                 io.Vae.Input(
                     "vae", optional=True, tooltip="Without it, the pictures are rough previews of the latent."
                 ),
+                inputs.sigmas_input(),
             ],
             outputs=[
                 io.String.Output("report", tooltip="Size, speed, error by noise level, the worst layers and PSNR."),

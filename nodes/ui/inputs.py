@@ -133,6 +133,12 @@ def sampler_inputs() -> list[Any]:
     ]
 
 
+def sigmas_input() -> Any:
+    return io.Sigmas.Input(
+        "sigmas", optional=True, tooltip="A schedule, or part of one. It replaces steps, scheduler and denoise."
+    )
+
+
 def calibrate_inputs() -> list[Any]:
     return [
         Calibration.Input("calibration", optional=True, tooltip="One to add to. It is not changed."),

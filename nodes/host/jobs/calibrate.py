@@ -22,6 +22,7 @@ from quant_core.support.cancel import cancellable
 from ..describe import listed_layers
 from ..files.store import Job, Kept
 from ..progress import progress
+from ..runtime.fusion import every_layer_called
 from ..runtime.model import component_of, root_of
 from ..text_encoders import encoders_of
 from .budget import tensor_sizes
@@ -70,8 +71,10 @@ def _torch_attention(chosen: Any, *args: Any, **kwargs: Any) -> Tensor:
     return comfy.ldm.modules.attention.attention_pytorch(*args, **kwargs)
 
 
-def _with_layers(recorder: Recorder, patcher: Any) -> Any:
-    return recorder.recording(listed_layers(root_of(patcher.model)[0], component_of(patcher)))
+@contextmanager
+def _with_layers(recorder: Recorder, patcher: Any) -> Iterator[None]:
+    with every_layer_called(), recorder.recording(listed_layers(root_of(patcher.model)[0], component_of(patcher))):
+        yield
 
 
 def _sample(model: Any, sampling: Sampling, recorder: Recorder) -> Calibration:

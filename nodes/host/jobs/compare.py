@@ -24,6 +24,7 @@ from quant_core.errors import QuantError
 from quant_core.pipeline.measure import relative_error
 
 from ..describe import listed_layers
+from ..runtime.fusion import every_layer_called
 from ..runtime.model import component_of, root_of
 from .sampling import Sampling, step_of
 
@@ -97,6 +98,7 @@ class _Layers:
 def _watched(patcher: Any, sampling: Sampling, trace: _Trace, hook: Any) -> dict[str, Any]:
     with ExitStack() as hooks:
         if "torch_compile_kwargs" not in patcher.model_options:  # A hook would be compiled in, or skipped.
+            hooks.enter_context(every_layer_called())
             for name, layer in _layers(patcher).items():
                 hooks.enter_context(layer.register_forward_hook(functools.partial(hook, trace, name)))
         return trace.run(patcher, sampling)

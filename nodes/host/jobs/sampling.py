@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import comfy.samplers
+from comfy_extras.nodes_custom_sampler import SamplerCustom
+from torch import Tensor
 
 import nodes
 from quant_core.errors import QuantError
@@ -23,11 +25,15 @@ class Sampling:
     sampler_name: str = "euler"
     scheduler: str = "simple"
     denoise: float = 1.0
+    sigmas: Tensor | None = None
+    """In place of `steps`, `scheduler` and `denoise`."""
 
     def __post_init__(self) -> None:
         if not self.positive:
             raise QuantError("There is no prompt: positive is empty. Connect a text encode node to it.")
-        if self.steps < 1 or not self.denoise > 0:
+        if self.sigmas is not None and len(self.sigmas) < 2:
+            raise QuantError("With these sigmas the model never runs. Give a schedule of 1 step or more.")
+        if self.sigmas is None and (self.steps < 1 or not self.denoise > 0):
             raise QuantError("With these settings the model never runs. Give 1 step or more, and a denoise above 0.")
         stock = comfy.samplers.KSampler
         for name, known in (("sampler_name", stock.SAMPLERS), ("scheduler", stock.SCHEDULERS)):
@@ -35,7 +41,14 @@ class Sampling:
                 raise QuantError(f"Unknown {name} {getattr(self, name)!r}. Choose one of: {', '.join(known)}.")
 
     def run(self, model: Any) -> dict[str, Any]:
-        """The latent, exactly as KSampler gives it, with its progress bar and its Cancel."""
+        """The latent, exactly as KSampler or SamplerCustom gives it, with its progress bar and its Cancel."""
+        if self.sigmas is not None:
+            sampler = comfy.samplers.sampler_object(self.sampler_name)
+            prompts = (self.positive, self.negative)
+            latents = SamplerCustom.execute(
+                model, True, self.seed, self.cfg, *prompts, sampler, self.sigmas, self.latent_image
+            )
+            return latents[1] if self.sigmas[-1] > 0 else latents[0]  # The second is without the noise that is left.
         settings = (self.seed, self.steps, self.cfg, self.sampler_name, self.scheduler)
         return nodes.common_ksampler(model, *settings, self.positive, self.negative, self.latent_image, self.denoise)[0]
 
