@@ -9,7 +9,7 @@ from pathlib import Path
 import comfy_host
 import torch
 
-PARTS = ("layer", "ladder", "block", "packing", "lora", "growth", "startup")
+PARTS = ("layer", "ladder", "block", "packing", "lora", "growth", "repeat", "startup")
 LONG_PARTS = ("file",)
 
 
@@ -55,6 +55,8 @@ def main() -> None:
         module("block").lora_cost(device, dtype, tokens, rounds)
     if "growth" in parts:
         module("many_layers").growth(nodes, rounds)
+    if "repeat" in parts:
+        module("repeat").repeat_cost(nodes, rounds)
     if "startup" in parts:
         module("startup").startup_cost(rounds)
     if "file" in parts:

@@ -1,7 +1,6 @@
 """Check This Machine: which kernels run here, whether they are right, and how fast they are. It needs no model."""
 
 import functools
-import importlib.metadata
 import platform
 import shutil
 from collections.abc import Callable
@@ -19,6 +18,7 @@ from .kernels.check import disagreement
 from .planning.guidance import FAST_FROM, remember_speed
 from .registry import build_backend
 from .support.devices import on_device_or_cpu
+from .support.libraries import versions
 
 INT8, W4A8, NVFP4, FP8 = (
     "comfy_kitchen_int8_w8a8",
@@ -29,7 +29,6 @@ INT8, W4A8, NVFP4, FP8 = (
 METHODS = (INT8, *(f"comfy_kitchen_int{bits}_w{bits}a8" for bits in (3, 4, 5, 6)), NVFP4, FP8)
 SIZES = {"cpu": (2048, 1024), "other": (3072, 4096)}
 """The side of the layer, and the tokens."""
-_LIBRARIES = ("torch", "comfy-kitchen", "bitsandbytes", "torchao")
 
 
 @dataclass(frozen=True)
@@ -60,13 +59,6 @@ def _try(method: str, weight: Tensor, x: Tensor) -> Finding:
     return Finding(method, describe_kernel(packed, x.device, x.dtype, tokens=len(x)), fault, plain / own)
 
 
-def _version(name: str) -> str:
-    try:
-        return importlib.metadata.version(name)
-    except importlib.metadata.PackageNotFoundError:
-        return "not installed"
-
-
 def _facts(device: torch.device, host: str, folder: Path) -> list[str]:
     card, ram = measurements.device_name(device), psutil.virtual_memory()
     if device.type == "cuda":
@@ -76,7 +68,7 @@ def _facts(device: torch.device, host: str, folder: Path) -> list[str]:
     return [
         f"ComfyUI: {host}",
         f"System: {platform.system()} {platform.release()}, Python {platform.python_version()}, {toolkit}",
-        f"Libraries: {', '.join(f'{name} {_version(name)}' for name in _LIBRARIES)}",
+        f"Libraries: {versions()}",
         f"Device: {card}",
         f"RAM: {format_size(ram.available)} free of {format_size(ram.total)}",
         f"Disk: {format_size(shutil.disk_usage(folder).free)} free",

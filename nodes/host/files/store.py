@@ -1,6 +1,5 @@
 """Where the results of the long jobs live: in files, so that they cost no private RAM and outlive the node cache."""
 
-import importlib.metadata
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,13 +12,13 @@ import folder_paths
 from quant_core.checkpoints.cache import Cache
 from quant_core.checkpoints.identity import key_for
 from quant_core.checkpoints.parts import NotWritten
+from quant_core.support.libraries import versions
 
 T = TypeVar("T")
 FORMAT = 1
 """Raise it with any change to what a job computes, or to how an entry stores that."""
 TEMP_LIMIT, DISK_RESERVE = 64 << 30, 10 << 30
 _FOLDER = "quant_core_cache"
-_LIBRARIES = ("torch", "comfy-kitchen", "bitsandbytes", "torchao")
 
 
 def cache_folder() -> Path:
@@ -27,13 +26,6 @@ def cache_folder() -> Path:
     if _FOLDER in folder_paths.folder_names_and_paths:
         return Path(folder_paths.get_folder_paths(_FOLDER)[0])
     return Path(folder_paths.models_dir) / _FOLDER
-
-
-def _version(name: str) -> str:
-    try:
-        return importlib.metadata.version(name)
-    except importlib.metadata.PackageNotFoundError:
-        return ""
 
 
 @dataclass(frozen=True)
@@ -63,7 +55,7 @@ class Job(Generic[T]):
 
     def run(self, cache: Cache | None) -> Kept[T]:
         """In the cache, or else in ComfyUI's temp folder, or else in RAM."""
-        key = key_for([FORMAT, comfyui_version.__version__, *map(_version, _LIBRARIES), self.identity or uuid.uuid4()])
+        key = key_for([FORMAT, comfyui_version.__version__, versions(), self.identity or uuid.uuid4()])
         warnings = []
         if cache and self.identity is None:
             warnings.append(
