@@ -261,7 +261,7 @@ def test_it_compiles_for_amd(name, architecture, programs):
 def test_it_is_offered_on_a_gpu_only(name):
     weight = case(name)[0]
     assert NAME in describe_kernel(weight, CUDA, torch.float16, weight_only=True)
-    assert (describe_kernel(weight, CUDA, torch.float16) == "torchao 8da4w emulation") == (name == "8da4w")
+    assert NAME in describe_kernel(weight, CUDA, torch.float16)
     for other in ("cpu", "mps"):
         assert NAME not in describe_kernel(weight, torch.device(other), torch.float16, weight_only=True)
 

@@ -76,7 +76,7 @@ def quantizing(interface, **inputs):
 
 
 def saved_values(exported, number):
-    return next(each["widgets_values"] for each in exported["workflow"]["nodes"] if each["id"] == number)
+    return next(each.get("widgets_values", []) for each in exported["workflow"]["nodes"] if each["id"] == number)
 
 
 def overlaps(nodes):
@@ -243,11 +243,11 @@ def test_each_nodes_stored_workflow_and_prompt_load_with_the_same_values(interfa
     interface.set_renderer(False)
     for path in sorted(STORED.glob("*.json")):
         stored = json.loads(path.read_text("utf-8"))
-        (wanted,), values = stored["prompt"].values(), stored["workflow"]["nodes"][0]["widgets_values"]
+        (wanted,), values = stored["prompt"].values(), stored["workflow"]["nodes"][0].get("widgets_values", [])
         for function, content in (("openPrompt", stored["prompt"]), ("open", stored["workflow"])):
             interface.call(function, content, f"{path.stem} {function}")
             exported = interface.call("exported")
             (got,) = exported["prompt"].values()
             assert {name: got["inputs"].get(name) for name in wanted["inputs"]} == wanted["inputs"], path.stem
-        assert exported["workflow"]["nodes"][0]["widgets_values"][: len(values)] == values
+        assert exported["workflow"]["nodes"][0].get("widgets_values", [])[: len(values)] == values
         interface.call("closeOthers")
