@@ -17,6 +17,7 @@ from ..dialects.base import dtype_name, float_dtype, parents
 from ..errors import QuantError, first_line, some
 from ..layers import fitted
 from ..layouts import LAYOUTS
+from ..layouts.bank import BANK, bank_of, expert
 from ..layouts.bitsandbytes import BNB_INT8
 from ..packed import Packed
 from ..support.cancel import check_cancel
@@ -126,7 +127,8 @@ def _check(packed: Packed) -> None:
     """Decoding on the meta device finds parts that do not fit together without reading the codes."""
     layout = LAYOUTS[packed.layout]
     decoded = layout.decode(packed.to(torch.device("meta")))
-    if decoded.ndim != 2 or not all(0 < need <= have for have, need in zip(decoded.shape, packed.shape, strict=True)):
+    sides = zip(decoded.shape, packed.shape, strict=False)
+    if decoded.ndim != len(packed.shape) or not all(0 < need <= have for have, need in sides):
         raise ValueError(f"its tensors decode to {tuple(decoded.shape)}, not {packed.shape}")
     scales = [part for part in (*packed.parts.values(), *layout.byte_scales(packed)) if part.is_floating_point()]
     if not all(scale.is_meta or scale.float().isfinite().all() for scale in scales):
@@ -142,8 +144,17 @@ def _read_layer(dialect: Dialect, checkpoint: Checkpoint, prefix: str, record: A
     packed = replace(packed, method=str(record["method"]), options=options, dtype=float_dtype(record["dtype"]))
     if packed.layout == BNB_INT8 and "threshold" in options:  # Its dialect has no place for this.
         packed = replace(packed, settings={"threshold": float(options["threshold"])})
-    rows, columns = record["shape"]
-    return fitted(wrap(packed), (rows, columns), prefix + "weight")
+    shape = tuple(map(int, record["shape"]))
+    return (fitted_bank if packed.layout == BANK else fitted)(wrap(packed), shape, prefix + "weight")
+
+
+def fitted_bank(weight: Tensor, shape: tuple[int, ...], key: str) -> Tensor:
+    """`fitted` for a packed bank of experts, whose matrices may be padded."""
+    bank = unwrap(weight)
+    if len(shape) != 3 or shape[0] != len(bank.codes):
+        return fitted(weight, shape, key)
+    first = unwrap(fitted(wrap(expert(bank, 0)), shape[1:], key))
+    return wrap(replace(bank, shape=bank_of(first, bank.codes, bank.parts).shape))
 
 
 def read_layers(

@@ -53,7 +53,9 @@ def _inspect(options: argparse.Namespace) -> None:
     lines += [f"{layers} layers in {kind}" for kind, layers in Counter(row[1] for row in rows).items()]
     lines += [f"{len(tensors) - len(rows)} tensors are not quantized", ""]
     width = min(100, max((len(row[0]) for row in rows), default=0))
-    lines += [f"{name:<{width}}  {shape[0]} x {shape[1]}  {kind}, {bits:.2f} bits" for name, kind, shape, bits in rows]
+    lines += [
+        f"{name:<{width}}  {' x '.join(map(str, shape))}  {kind}, {bits:.2f} bits" for name, kind, shape, bits in rows
+    ]
     print(printable("\n".join(lines).rstrip()))
 
 

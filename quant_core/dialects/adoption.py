@@ -8,7 +8,6 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 
-from ..packed import shape_of
 from ..tensor import wrap
 from . import Checkpoint
 from .base import json_tensor
@@ -25,9 +24,11 @@ def adopt(
     `extras` are the layer's other tensors in ComfyUI's dialect, such as `input_scale`.
     """
     names = [cls.__name__ for cls in weight.layout_cls.__mro__ if cls.__name__ in _FORMAT_OF_CLASS]
-    if not names or weight.ndim != 2:
+    if not names or weight.ndim not in (2, 3):
         return weight
     marker: dict[str, Any] = {"format": _FORMAT_OF_CLASS[names[0]], "full_precision_matrix_mult": full_precision}
+    if weight.ndim == 3:
+        marker["num_experts"] = len(weight)
     for name in ("convrot", "convrot_groupsize", "group_size", "linear_dtype"):
         if hasattr(weight.params, name):
             marker[name] = getattr(weight.params, name)
@@ -38,4 +39,4 @@ def adopt(
         packed = COMFYUI.read(Checkpoint(tensors, {}), "")
     except ValueError:  # A variant that a newer comfy-kitchen has added.
         return weight
-    return wrap(replace(packed, shape=shape_of(weight), dtype=weight.dtype))
+    return wrap(replace(packed, shape=tuple(weight.shape), dtype=weight.dtype))

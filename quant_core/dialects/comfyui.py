@@ -9,6 +9,7 @@ from torch import Tensor
 from ..comfy_format.guard import HEADER as HEADER
 from ..comfy_format.prefixes import tails
 from ..layouts import LAYOUTS, ROTATION, ComfyFormat, comfy_format_of, rotation_of
+from ..layouts.bank import BANK, bank_of, expert
 from ..layouts.codes import round_up
 from ..layouts.float8 import DTYPES, FP8
 from ..layouts.integer import INT8, ROTATED_INT4
@@ -140,11 +141,36 @@ FORMATS: dict[str, tuple[str, ComfyFormat]] = {
 }
 
 
+def _keys(form: ComfyFormat) -> dict[str, tuple[str, torch.dtype | None]]:
+    return {**form.keys, "input_scale": ("input_scale", None)}
+
+
 def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
     marker = checkpoint.take_json(prefix + "comfy_quant")
     marker = {**(marker.get("params") or {}), **marker}
     if marker["format"] not in FORMATS:
         raise ValueError(f"its format {marker['format']!r} is not one that this release reads")
+    return (_read_bank if "num_experts" in marker else _read_matrix)(checkpoint, prefix, marker)
+
+
+def _read_bank(checkpoint: Checkpoint, prefix: str, marker: Marker) -> Packed:
+    """Each tensor has a leading axis of experts, unless they all share it."""
+    codes, count = checkpoint.take(prefix + "weight"), marker["num_experts"]
+    if codes.ndim != 3 or len(codes) != count:
+        raise ValueError(f"a weight of shape {tuple(codes.shape)} is not that of {count} experts")
+    keys = {name: prefix + key for name, (key, _) in _keys(FORMATS[marker["format"]][1]).items()}
+    stored = {key: checkpoint.take(key) for key in keys.values() if key in checkpoint.tensors}
+    shared = {key for key in stored if key.endswith(("codebook", "pre_quant_scale")) and stored[key].ndim == 1}
+    own = {key: part[0] for key, part in stored.items() if part.shape[:1] == (count,) and key not in shared}
+    first = _read_matrix(Checkpoint(stored | own | {prefix + "weight": codes[0]}, {}), prefix, marker)
+    parts = {
+        name: stored[keys[name]].view(like.dtype) if like.dtype == torch.uint8 else stored[keys[name]].to(like.dtype)
+        for name, like in first.parts.items()
+    }
+    return bank_of(first, codes.view(first.codes.dtype), parts)
+
+
+def _read_matrix(checkpoint: Checkpoint, prefix: str, marker: Marker) -> Packed:
     (layout, form), codes = FORMATS[marker["format"]], checkpoint.take(prefix + "weight")
     if codes.dtype not in (torch.uint8, *(DTYPES.values() if form.codes.is_floating_point else [torch.int8])):
         raise ValueError(f"a weight of {codes.dtype} does not fit the format {form.name!r}")
@@ -160,13 +186,16 @@ def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
 
 
 def _write(weight: Packed) -> Stored:
-    form, settings = comfy_format_of(weight), weight.settings
+    form = comfy_format_of(weight)
     assert form is not None
     tensors = {"weight": weight.codes.view(form.codes)}
-    for name, (key, dtype) in {**form.keys, "input_scale": ("input_scale", None)}.items():
+    for name, (key, dtype) in _keys(form).items():
         if (part := weight.parts.get(name)) is not None:
             tensors[key] = part.view(dtype) if dtype and part.dtype == torch.uint8 else part
     marker: Marker = {"format": form.name}
+    if weight.layout == BANK:
+        marker["num_experts"], weight = len(weight.codes), expert(weight, 0)
+    settings = weight.settings
     if "group_scale" in weight.parts:
         marker["group_size"] = weight.shape[1] // weight.parts["group_scale"].shape[1]
     if rotation := rotation_of(weight):
@@ -180,4 +209,4 @@ def _write(weight: Packed) -> Stored:
 
 
 # Before compressed-tensors, which has a `weight_scale` too.
-COMFYUI = register_dialect(Dialect("comfyui", tuple(_READERS), _find, _read, _write, priority=20))
+COMFYUI = register_dialect(Dialect("comfyui", (*_READERS, BANK), _find, _read, _write, priority=20))

@@ -54,7 +54,7 @@ class Layout:
     """Row r depends only on row r of the codes and of each part that has a row for each."""
     byte_scales: Callable[[Packed], list[Tensor]] = lambda weight: []
     """The scales that are held as bytes, decoded, so that a file's can be checked."""
-    label: str = ""
+    label: str | Callable[[Packed], str] = ""
     """A name for reports, with settings in braces."""
     axis: Callable[[Packed, str], Axis] | None = None
     """Of each part, where it is not simply the first. With neither this nor `by_row`, a weight is never cut."""
@@ -73,6 +73,8 @@ class Layout:
     """ComfyUI's format stores the codes under `weight`, but with fewer columns than the matrix has."""
     nearest_method: str = ""
     """Packs new values for a weight that another program made. May have settings in braces."""
+    comfy_format: Callable[[Packed], ComfyFormat | None] | None = None
+    """In place of `comfy_formats`, for a layout that holds another."""
 
     def is_shared(self, part: str) -> bool:
         return part in (*self.shared_parts, *self.input_scales, *self.input_factors)
@@ -87,8 +89,8 @@ def register_layout(layout: Layout) -> str:
 
 
 def decode(packed: Packed, dtype: torch.dtype = torch.float32) -> Tensor:
-    rows, columns = packed.shape
-    return LAYOUTS[packed.layout].decode(packed)[:rows, :columns].to(dtype).contiguous()
+    rows, columns = packed.shape[-2:]
+    return LAYOUTS[packed.layout].decode(packed)[..., :rows, :columns].to(dtype).contiguous()
 
 
 def decode_rows(packed: Packed, rows: Tensor, dtype: torch.dtype) -> Tensor:
@@ -105,7 +107,8 @@ def decode_rows(packed: Packed, rows: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def label(packed: Packed) -> str:
-    return LAYOUTS[packed.layout].label.format_map(packed.settings) or packed.layout
+    text = LAYOUTS[packed.layout].label
+    return text(packed) if callable(text) else text.format_map(packed.settings) or packed.layout
 
 
 def rotation_of(packed: Packed) -> int:
@@ -113,5 +116,7 @@ def rotation_of(packed: Packed) -> int:
 
 
 def comfy_format_of(packed: Packed) -> ComfyFormat | None:
-    formats = LAYOUTS[packed.layout].comfy_formats
-    return next((form for form in formats if form.settings.items() <= packed.settings.items()), None)
+    layout = LAYOUTS[packed.layout]
+    if layout.comfy_format:
+        return layout.comfy_format(packed)
+    return next((form for form in layout.comfy_formats if form.settings.items() <= packed.settings.items()), None)

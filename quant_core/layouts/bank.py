@@ -1,0 +1,70 @@
+"""A bank of experts: matrices of one shape and layout, whose tensors are stacked along a leading axis.
+
+Its shape is (experts, rows, columns). The settings hold the experts' `layout` and `settings`, and under `shapes` the
+shape of each part for one expert. A part with just that many values is shared by all.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..packed import Packed
+from .base import LAYOUTS, ComfyFormat, Layout, comfy_format_of, decode, label, register_layout, rotation_of
+from .integer import INT8
+
+
+def bank_of(first: Packed, codes: Tensor, parts: Mapping[str, Tensor]) -> Packed:
+    """The bank with these tensors, of which `first` is the first expert."""
+    shapes = {name: list(part.shape) for name, part in first.parts.items()}
+    for name, part in parts.items():
+        if part.numel() not in (math.prod(shapes[name]), len(codes) * math.prod(shapes[name])):
+            raise ValueError(f"its {name} of shape {tuple(part.shape)} does not fit {len(codes)} experts")
+    shape: Any = (len(codes), *first.shape)
+    settings = {"layout": first.layout, "settings": dict(first.settings), "shapes": shapes}
+    return Packed(BANK, shape, first.dtype, codes, dict(parts), settings)
+
+
+def expert(bank: Packed, index: int) -> Packed:
+    """One matrix of the bank, over the same bytes."""
+    settings, parts = bank.settings, {}
+    for name, part in bank.parts.items():
+        shape = settings["shapes"][name]
+        parts[name] = part.reshape(-1, *shape)[0 if part.numel() == math.prod(shape) else index]
+    matrix = {"shape": bank.shape[-2:], "codes": bank.codes[index], "parts": parts}
+    return replace(bank, layout=settings["layout"], settings=settings["settings"], **matrix)
+
+
+def matrices_of(weight: Packed) -> list[Packed]:
+    """A bank's experts, or else the weight itself."""
+    return [expert(weight, index) for index in range(len(weight.codes))] if weight.layout == BANK else [weight]
+
+
+def _decode(bank: Packed) -> Tensor:
+    values = bank.codes.new_empty(bank.shape, dtype=torch.float32)
+    for target, matrix in zip(values, matrices_of(bank), strict=True):
+        target.copy_(decode(matrix))
+    return values
+
+
+def _comfy_format(bank: Packed) -> ComfyFormat | None:
+    first = expert(bank, 0)
+    if (form := comfy_format_of(first)) is None:
+        return None
+    # ComfyUI leaves the rotation behind when it takes an int8 expert out of its bank.
+    is_misread = form.is_misread(first) or (first.layout == INT8 and bool(rotation_of(first)))
+    return replace(form, is_misread=lambda weight: is_misread, always_rounds=False)
+
+
+BANK = register_layout(
+    Layout(
+        "bank",
+        _decode,
+        byte_scales=lambda bank: [s for m in matrices_of(bank) for s in LAYOUTS[m.layout].byte_scales(m)],
+        label=lambda bank: f"experts in {label(expert(bank, 0))}",
+        comfy_format=_comfy_format,
+    )
+)
