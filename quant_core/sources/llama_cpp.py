@@ -50,6 +50,8 @@ _NAMES = {
     **dict.fromkeys(("llama", "mistral3", "qwen2", "qwen2vl", "qwen3", "qwen3vl"), _LLAMA),
     **dict.fromkeys(("gemma2", "gemma3"), _GEMMA),
 }
+ARCHITECTURE = "llama_cpp.architecture"
+WITH_VISION = ("qwen2vl", "qwen3vl", "qwen35", "gemma3", "gemma4")
 _BLOCK = re.compile(r"(enc\.)?blk\.(\d+)\.(\w+)")
 _NORMAL_PIECE, _BYTE_PIECE = 1, 6
 
@@ -76,6 +78,10 @@ class Fixes:
         if self._names is _T5 and not any(".wi_0." in key for key in tensors):
             return {key.replace(".wi_1.", ".wi."): value for key, value in tensors.items()}
         return tensors
+
+    def metadata(self) -> dict[str, str]:
+        """What the tensors do not tell: that pictures are read by a part in another file."""
+        return {ARCHITECTURE: self._architecture} if self._architecture in WITH_VISION else {}
 
     def shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
         """GGUF drops a leading 1, which Z-Image's padding tokens have."""
