@@ -27,6 +27,7 @@ class Calibrate(io.ComfyNode):
                 *inputs.calibrate_inputs(),
                 inputs.cache_input(),
                 inputs.sigmas_input(),
+                inputs.measure_input(),
             ],
             outputs=[inputs.calibration_output()],
             has_intermediate_output=True,
@@ -39,7 +40,8 @@ class Calibrate(io.ComfyNode):
         calibration: Any = None,
         statistics_gb: float = MEMORY / 2**30,
         cache: Any = None,
+        measure_effect: bool = True,
         **sampling: Any,
     ) -> io.NodeOutput:
-        request = Request(calibration, inputs.gib_to_bytes("statistics_gb", statistics_gb), cache)
+        request = Request(calibration, inputs.gib_to_bytes("statistics_gb", statistics_gb), cache, measure_effect)
         return with_calibration(request.for_model(model, Sampling(**sampling)))

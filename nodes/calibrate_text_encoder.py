@@ -36,6 +36,7 @@ class CalibrateTextEncoder(io.ComfyNode):
                 ),
                 *inputs.calibrate_inputs(),
                 inputs.cache_input(),
+                inputs.measure_input(),
             ],
             outputs=[inputs.calibration_output()],
             has_intermediate_output=True,
@@ -49,7 +50,7 @@ class CalibrateTextEncoder(io.ComfyNode):
         calibration: Any = None,
         statistics_gb: float = MEMORY / 2**30,
         cache: Any = None,
+        measure_effect: bool = True,
     ) -> io.NodeOutput:
-        lines = [line.strip() for line in prompts.splitlines() if line.strip()]
-        request = Request(calibration, inputs.gib_to_bytes("statistics_gb", statistics_gb), cache)
-        return with_calibration(request.for_text_encoder(clip, lines))
+        request = Request(calibration, inputs.gib_to_bytes("statistics_gb", statistics_gb), cache, measure_effect)
+        return with_calibration(request.for_text_encoder(clip, inputs.lines_of(prompts)))

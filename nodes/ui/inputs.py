@@ -155,6 +155,15 @@ def calibrate_inputs() -> list[Any]:
     ]
 
 
+def measure_input() -> Any:
+    return io.Boolean.Input(
+        "measure_effect",
+        default=True,
+        optional=True,
+        tooltip="Also measure how much each layer matters, which only Fit to Memory needs. Off saves time and RAM.",
+    )
+
+
 def calibration_output() -> Any:
     return Calibration.Output("calibration", tooltip="For the quantize nodes, Fit to Memory or Save Calibration.")
 
@@ -163,6 +172,10 @@ def gib_to_bytes(name: str, value: float) -> int:
     if not 0 <= value < float("inf"):
         raise QuantError(f"{name} must be a number of GiB, 0 or more, not {value!r}.")
     return int(value * 2**30)
+
+
+def lines_of(prompts: str) -> list[str]:
+    return [line.strip() for line in prompts.splitlines() if line.strip()]
 
 
 def report_output() -> Any:

@@ -1,6 +1,7 @@
 """A calibration as a safetensors file: up to three tensors a layer, and the rest as JSON in the header.
 
-A file of format 1 may lack `digest`, `tokens`, `most_tokens` and `stand_in_bits`.
+Format 1 has a square `covariance` for each layer, and may lack `digest`, `tokens`, `most_tokens` and `stand_in_bits`.
+In format 2 that tensor may hold triangles, and a layer may name another whose `covariance` it shares.
 """
 
 import json
@@ -16,13 +17,13 @@ from torch import Tensor
 from ..checkpoints.files import write_file
 from ..errors import QuantError, first_line
 from ..planning import Layer, Reason
-from ..solvers.error_feedback import Hessian
 from ..sources import open_source
 from ..sources.safetensors import read_only
 from .record import SAMPLE_ROWS, SAMPLE_TOKENS, Calibration, LayerRecord
+from .triangles import TriangleHessian, hessian_of, stored_shape
 
 HEADER = "quant_core_calibration"
-VERSION = 1
+VERSION = 2
 _FLAGS = ("is_table", "is_fp8", "is_quantized", "width_is_read")
 _REASONS = {reason.value: reason for reason in Reason} | {"": None}
 
@@ -43,7 +44,9 @@ def save_calibration(
     calibration: Calibration, path: str | PathLike[str] | Iterable[Path], overwrite: bool = False
 ) -> Path:
     """Write it whole or not at all. Of several paths, the first that is free is taken."""
-    tensors, layers = {}, []
+    tensors, version = {}, 1
+    layers: list[dict[str, Any]] = []
+    owners: dict[int, str] = {}
     for name, record in calibration.layers.items():
         samples = record.inputs.samples if record.inputs else 0
         measured = {"samples": samples, "sensitivity": record.sensitivity, "probes": record.probes}
@@ -54,9 +57,14 @@ def save_calibration(
         if record.tokens is not None:
             tensors[f"{name}.tokens"] = record.tokens
         if record.inputs:
-            tensors[f"{name}.covariance"] = record.inputs.covariance
+            if (owner := owners.setdefault(id(record.inputs.stored), name)) == name:
+                tensors[f"{name}.covariance"] = record.inputs.stored
+            else:
+                layers[-1]["shares"] = owner
+            if owner != name or isinstance(record.inputs, TriangleHessian):
+                version = VERSION
     facts = {name: getattr(calibration, name) for name in ("size", "preset", "runs", "warnings")}
-    header = json.dumps({"format_version": VERSION, **facts, "digest": calibration.digest(), "layers": layers})
+    header = json.dumps({"format_version": version, **facts, "digest": calibration.digest(), "layers": layers})
     names = Path(path) if isinstance(path, str | PathLike) else path
     return write_file(names, tensors, {HEADER: header}, overwrite=overwrite)
 
@@ -74,9 +82,11 @@ def _record(entry: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> LayerRec
     if rows is not None:
         fits &= rows.shape == (SAMPLE_ROWS, width) and rows.dtype == torch.bfloat16
     if samples:
-        inputs = Hessian(tensors[f"{layer.name}.covariance"], samples)
-        blocks, side, other_side = inputs.covariance.shape
-        fits &= (blocks * side, other_side, inputs.covariance.dtype) == (width, side, torch.float32)
+        stored = tensors[f"{entry.get('shares', layer.name)}.covariance"]
+        blocks, _, _ = stored.shape
+        inputs = hessian_of(stored, samples)
+        forms = ((blocks, inputs.side, inputs.side), stored_shape(width, max(1, inputs.side)))
+        fits &= blocks * inputs.side == width and stored.shape in forms and stored.dtype == torch.float32
     if not fits:
         raise ValueError(f"the statistics of {layer.name} do not fit that layer")
     return LayerRecord(layer, size, rows, inputs, sensitivity, probes, tokens, most, bits)
@@ -88,13 +98,15 @@ def load_calibration(path: str | PathLike[str]) -> Calibration:
     if HEADER not in source.metadata:
         raise QuantError(f"{name} is not a calibration. Choose a file that Save Calibration wrote.")
     try:
-        header = json.loads(source.metadata[HEADER])
-        if (version := header["format_version"]) == VERSION:
-            records = [_record(entry, source.tensors) for entry in header["layers"]]
+        tensors, header = dict(source.tensors), json.loads(source.metadata[HEADER])
+        if (version := header["format_version"]) in range(1, VERSION + 1):
+            records = [_record(entry, tensors) for entry in header["layers"]]
             facts = int(header["size"]), str(header["preset"]), int(header["runs"]), tuple(map(str, header["warnings"]))
             calibration = Calibration({record.layer.name: record for record in records}, *facts)
             calibration.known.update({"digest": str(header["digest"])} if "digest" in header else {})
             return calibration
     except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise QuantError(f"The calibration {name} is damaged ({first_line(error)}). Calibrate again.") from error
-    raise QuantError(f"{name} has calibration format {version}, and this release reads {VERSION}. Update Quant Core.")
+    raise QuantError(
+        f"{name} has calibration format {version}, and this release reads up to {VERSION}. Update Quant Core."
+    )

@@ -89,9 +89,8 @@ class Calibration:
     @property
     def nbytes(self) -> int:
         samples = [part for record in self.layers.values() for part in (record.rows, record.tokens) if part is not None]
-        return sum(part.nbytes for part in samples) + sum(
-            record.inputs.covariance.nbytes for record in self.layers.values() if record.inputs
-        )
+        shared = {id(record.inputs.stored): record.inputs.stored for record in self.layers.values() if record.inputs}
+        return sum(part.nbytes for part in (*samples, *shared.values()))
 
     def match(self, weights: Mapping[str, Tensor]) -> dict[str, LayerRecord]:
         """The record for each of these Linear weights, given by layer name. Raises if they are another model's.
@@ -132,14 +131,14 @@ class Calibration:
         return found
 
     def digest(self) -> str:
-        """Tells calibrations apart for a cache, from the diagonal and the first row of each covariance."""
+        """Tells calibrations apart for a cache, from three lines of each covariance."""
         if "digest" in self.known:
             return self.known["digest"]
         digest = hashlib.sha256()
         for name, record in self.layers.items():
             if inputs := record.inputs:
-                digest.update(f"{name} {inputs.samples} {inputs.covariance.shape}".encode())
-                for part in (inputs.covariance.diagonal(dim1=1, dim2=2), inputs.covariance[:, 0]):
+                digest.update(f"{name} {inputs.samples} {inputs.stored.shape}".encode())
+                for part in (inputs.stored.diagonal(dim1=1, dim2=2), inputs.stored[:, 0], inputs.stored[:, -1]):
                     digest.update(part.numpy().tobytes())
         return digest.hexdigest()
 
@@ -152,8 +151,8 @@ class Calibration:
             "measured effect on the output",
         ]
         if seen:
-            widest = max(inputs.covariance.shape[1] for inputs in seen)
-            whole = all(len(inputs.covariance) == 1 for inputs in seen)
+            widest = max(inputs.side for inputs in seen)
+            whole = all(len(inputs.stored) == 1 for inputs in seen)
             lines.append(f"Covariances: {'whole' if whole else f'diagonal blocks of up to {widest} inputs'}")
             lines.append(f"Tokens: {statistics.median_high(inputs.samples for inputs in seen)} in a typical layer")
         return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from ..errors import QuantError
 from ..pipeline.survey import survey_linears
@@ -44,6 +45,10 @@ def calibrate(
         for index, batch in enumerate(batches):
             kwargs = dict(batch) if isinstance(batch, Mapping) else {}
             args = () if isinstance(batch, Mapping) else batch if isinstance(batch, tuple) else (batch,)
+            if index == 0 and recorder.is_cramped:
+                with recorder.rehearsal():
+                    copies = tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
+                    model(*copies[0], **copies[1])
             if index in spread(len(batches), probes):
                 recorder.probe(model, args, kwargs, seed)
             model(*args, **kwargs)

@@ -32,6 +32,18 @@ class Hessian:
     """[blocks, width, width]: the diagonal blocks of the sum of `x.T @ x`, with the mean left in."""
     samples: int
 
+    @property
+    def stored(self) -> Tensor:
+        """What takes the memory. Layers with the same input share it."""
+        return self.covariance
+
+    @property
+    def side(self) -> int:
+        return self.covariance.shape[1]
+
+    def copy_on(self, device: torch.device) -> Tensor:
+        return self.covariance.to(device, torch.float32, copy=True)
+
 
 class Rounding(Wording):
     """What a method made of a layer's calibration."""
@@ -54,7 +66,7 @@ class UnusableStatistics(Exception):
 
 def regularized(inputs: Hessian, device: torch.device) -> Tensor:
     """Correlations from few samples are partly chance, and a solver that trusts them does worse on new inputs."""
-    covariance = inputs.covariance.to(device, torch.float32, copy=True)
+    covariance = inputs.copy_on(device)
     power = covariance.diagonal(dim1=1, dim2=2).clone()
     if not inputs.samples:
         raise UnusableStatistics(Rounding.NO_INPUT)

@@ -42,8 +42,8 @@ def test_the_statistics_are_those_of_the_inputs_and_calls_add_up():
 
 def test_the_statistics_keep_to_their_memory():
     model, data = Toy(), batches(1)
-    whole, small = calibrate(model, data), calibrate(model, data, memory=800_000)
-    assert small.nbytes <= 800_000 < whole.nbytes
+    whole, small = calibrate(model, data), calibrate(model, data, memory=500_000)
+    assert small.nbytes <= 500_000 < whole.nbytes
     blocks, full = (c.layers["blocks.1.down"].inputs.covariance for c in (small, whole))
     assert blocks.shape == (3, 128, 128) and error(blocks[1], full[0, 128:256, 128:256]) < 1e-6
     with pytest.raises(QuantError, match="take at least"):
@@ -75,13 +75,15 @@ class InPlaceBlock(nn.Module):
 
 
 class InPlace(nn.Module):
+    gains = (3.0, 0.1, 1.0)
+
     def __init__(self):
         super().__init__()
         self.blocks, self.spare = nn.ModuleList(InPlaceBlock() for _ in range(3)), nn.Linear(32, 32)
 
     def forward(self, x):
         x = x.clone()
-        for block, gain in zip(self.blocks, (3.0, 0.1, 1.0), strict=True):
+        for block, gain in zip(self.blocks, self.gains, strict=True):
             x = block(x, gain=gain)
         return x
 
@@ -90,7 +92,7 @@ def test_sensitivity_predicts_the_effect_of_real_noise():
     with torch.inference_mode():
         model, x = InPlace(), torch.randn(512, 32)
         calibration, expected = calibrate(model, [x] * 4), model(x)
-        assert not calibration.warnings and is_untouched(model)
+        assert len(calibration.warnings) == 1 and "spare" in calibration.warnings[0] and is_untouched(model)
         assert calibration.layers["spare"].probes == 0
         for name, record in list(calibration.layers.items())[:-1]:
             weight, effects = model.get_submodule(name).weight, []
@@ -104,11 +106,25 @@ def test_sensitivity_predicts_the_effect_of_real_noise():
             assert record.sensitivity / record.probes == pytest.approx(sum(effects) / 20, rel=0.15)
 
 
-def test_a_model_without_a_gradient_is_still_calibrated():
+@pytest.mark.parametrize(("depth", "tolerance"), [(1, 0.2), (3, 0.5), (20, 1.0)])
+def test_without_a_gradient_noise_gives_about_what_the_gradient_would(depth, tolerance):
+    model, x = InPlace(), torch.randn(512, 32)
+    model.blocks = nn.ModuleList(InPlaceBlock() for _ in range(depth))
+    model.gains = [2 * 0.85**index for index in range(depth)]
+    wanted, calls = calibrate(model, [x] * 4), []
+    model.blocks[-1].register_forward_hook(lambda module, args, output: calls.append(1) or output.detach())
+    got = calibrate(model, [x] * 4)
+    assert "noise is added instead" in got.warnings[0] and len(calls) <= 5 + 2 * (3 + min(depth, 12))
+    for name, record in list(wanted.layers.items())[:-1]:
+        ratio = (got.layers[name].sensitivity / got.layers[name].probes) / (record.sensitivity / record.probes)
+        assert 1 / (1 + tolerance) < ratio < 1 + tolerance, name
+
+
+def test_a_model_that_cannot_be_measured_is_still_calibrated():
     model = Toy()
-    model.blocks.register_forward_hook(lambda module, args, output: output.detach())
+    model.blocks.register_forward_hook(lambda module, args, output: output.detach() * 0)
     calibration = calibrate(model, batches(1))
-    assert "backward pass" in calibration.warnings[0] and "4 of 4 saw input, and 0 have" in str(calibration)
+    assert "could not be measured" in calibration.warnings[1] and "4 of 4 saw input, and 0 have" in str(calibration)
 
 
 def test_layers_that_are_not_calibrated_are_reported(caplog):
@@ -168,7 +184,7 @@ def test_cancel_leaves_no_hook(checks):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda tensors, header: header.update(format_version=2), "Update Quant Core"),
+        (lambda tensors, header: header.update(format_version=3), "Update Quant Core"),
         (lambda tensors, header: header["layers"][0].update(sensitivity=-1), "damaged"),
         (lambda tensors, header: header["layers"][0]["layer"].update(shape=[4, 4]), "damaged"),
         (lambda tensors, header: tensors.pop("blocks.0.up.covariance"), "damaged"),

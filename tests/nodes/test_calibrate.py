@@ -10,8 +10,6 @@ from huggingface_hub import hf_hub_download
 from toy import error
 
 from quant_core import QuantError
-from quant_core.calibration.record import SAMPLE_ROWS
-from quant_core.calibration.recorder import MEMORY, block_widths
 from quant_core.checkpoints.cache import Cache
 
 FOUR_BITS = "fouroversix_nvfp4"
@@ -99,22 +97,6 @@ def test_the_disk_cache_tells_calibrations_apart(flux, folder):
     ]
     assert ["loaded from the disk cache" in report for report in reports] == [False, False, False, True]
     assert "Calibration: 1 calibrated" in reports[-1]
-
-
-def test_the_statistics_of_flux_1_stay_under_8_gb():
-    shapes = families.flux_shapes(3072, 19) | {f"single_blocks.{i}.linear1.weight": (1, 1) for i in range(38)}
-    shapes |= families.flux(3072).shapes | {"txt_in.weight": (3072, 4096)}
-    model = families.model_on_meta(families.Family("Flux.1", shapes))
-    assert 11.8e9 < sum(parameter.numel() for parameter in model.parameters()) < 12e9
-    widths = [module.in_features for module in model.modules() if isinstance(module, torch.nn.Linear)]
-    sides = block_widths(widths, MEMORY)
-    assert sides[3072] == sides[15360] == 1024
-    assert (
-        sum(width * (4 * sides[width] + 2 * SAMPLE_ROWS) for width in widths)
-        < 8e9
-        < 60e9
-        < sum(4 * w * w for w in widths)
-    )
 
 
 def test_bad_input(flux, folder):

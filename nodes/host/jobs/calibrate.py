@@ -7,9 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import comfy.ldm.modules.attention
 import comfy.model_management
-import comfy.ops
 from torch import Tensor
 
 from quant_core.calibration import Calibration, Recorder, load_calibration, save_calibration
@@ -27,6 +25,7 @@ from ..runtime.model import component_of, root_of
 from ..text_encoders import encoders_of
 from .budget import tensor_sizes
 from .identity import Sources, running_state
+from .probing import Prober, probe
 from .sampling import Sampling, step_of
 from .survey import Survey, survey
 
@@ -34,7 +33,7 @@ _PROMPTS_PROBED = 16
 """More than for pictures, as a prompt has few tokens."""
 
 
-def _blank(patcher: Any, found: Survey) -> Calibration:
+def blank_calibration(patcher: Any, found: Survey) -> Calibration:
     """The model as Quantize Model would see it."""
     sizes = tensor_sizes(patcher, found.tree)
     records, size = {}, sum(sizes.values())
@@ -46,64 +45,46 @@ def _blank(patcher: Any, found: Survey) -> Calibration:
 
 
 @contextmanager
-def _streamed_weight(layer: Any, like: Tensor) -> Iterator[Tensor]:
-    if not hasattr(layer, "weight_function"):
-        yield layer.weight
-        return
-    weight, bias, stream = comfy.ops.cast_bias_weight(layer, like, offloadable=True)
-    try:
-        yield weight
-    finally:
-        comfy.ops.uncast_bias_weight(layer, weight, bias, stream)
-
-
-def _probe(recorder: Recorder, model: Any, args: Any, kwargs: Any, seed: int) -> None:
-    # The flag turns ComfyUI's fused operations, which have no gradient, into plain ones.
-    before, comfy.model_management.in_training = comfy.model_management.in_training, True
-    try:
-        recorder.probe(model, args, kwargs, seed, _streamed_weight)
-    finally:
-        comfy.model_management.in_training = before
-
-
-def _torch_attention(chosen: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """Of ComfyUI's attention functions, the one that is sure to have a gradient."""
-    return comfy.ldm.modules.attention.attention_pytorch(*args, **kwargs)
-
-
-@contextmanager
 def _with_layers(recorder: Recorder, patcher: Any) -> Iterator[None]:
     with every_layer_called(), recorder.recording(listed_layers(root_of(patcher.model)[0], component_of(patcher))):
         yield
 
 
-def _sample(model: Any, sampling: Sampling, recorder: Recorder) -> Calibration:
-    root = root_of(model.model)[0]
-    probed: set[int] = set()
+def record_sampling(
+    model: Any,
+    runs: Sequence[Sampling],
+    recorder: Recorder,
+    measure: bool,
+    starting: Callable[[int], None] = lambda index: None,
+) -> Calibration:
+    """`starting` is told the index of each run. With `measure`, each later probe is at a later step."""
+    root, count = root_of(model.model)[0], max(PROBES, min(len(runs), 2 * PROBES))
+    prober = Prober(recorder, root, measure)
+    probed: set[tuple[int, int]] = set()
 
-    def before_call(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    def before_call(index: int, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
         options = kwargs.get("transformer_options", {})
         step, steps = step_of(options) if "sigmas" in options else (0, 1)
-        if step in spread(steps, PROBES) - probed:
-            probed.add(step)
-            options = {**options, "optimized_attention_override": _torch_attention, "prefetch_dynamic_vbars": False}
-            _probe(recorder, root, args, {**kwargs, "transformer_options": options}, sampling.seed)
+        wanted = {(k * len(runs) // count, (2 * k + 1) * steps // (2 * count)) for k in range(count)}
+        prober.prepare(args, kwargs)
+        if (index, step) in wanted - probed:
+            probed.add((index, step))
+            prober.probe(args, kwargs, runs[index].seed)
 
-    with (
-        cancellable(comfy.model_management.throw_exception_if_processing_interrupted),
-        _with_layers(recorder, model),
-        root.register_forward_pre_hook(before_call, with_kwargs=True),
-    ):
-        sampling.run(model)
-    return recorder.result(len(sampling.positive))
+    with cancellable(comfy.model_management.throw_exception_if_processing_interrupted), _with_layers(recorder, model):
+        for index, sampling in enumerate(runs):
+            starting(index)
+            with root.register_forward_pre_hook(functools.partial(before_call, index), with_kwargs=True):
+                sampling.run(model)
+        return recorder.result(sum(len(sampling.positive) for sampling in runs))
 
 
-def _encode(clip: Any, prompts: Sequence[str], recorder: Recorder) -> Calibration:
+def record_encoding(clip: Any, prompts: Sequence[str], recorder: Recorder, measure: bool) -> Calibration:
     probing = False
 
     def before_encoder(encoder: Any, args: Any, kwargs: dict[str, Any]) -> None:
         if probing:
-            _probe(recorder, encoder, args, kwargs, 0)
+            probe(recorder, encoder, args, kwargs, 0)
 
     def before_transformer(transformer: Any, args: Any) -> None:
         recorder.mask = args[1] if len(args) > 1 and isinstance(args[1], Tensor) else None
@@ -119,11 +100,24 @@ def _encode(clip: Any, prompts: Sequence[str], recorder: Recorder) -> Calibratio
             if encoder.zero_out_masked:  # Its padding is thrown away, so errors there cost nothing.
                 stack.enter_context(encoder.transformer.register_forward_pre_hook(before_transformer))
                 stack.enter_context(encoder.transformer.register_forward_hook(after_transformer))
+        if recorder.is_cramped:
+            with recorder.rehearsal():
+                clip.encode_from_tokens_scheduled(clip.tokenize(prompts[0]), show_pbar=False)
         for index, prompt in enumerate(prompts):
-            probing = index in spread(len(prompts), _PROMPTS_PROBED)
+            probing = measure and index in spread(len(prompts), _PROMPTS_PROBED)
             clip.encode_from_tokens_scheduled(clip.tokenize(prompt), show_pbar=False)
             advance()
-    return recorder.result(len(prompts))
+        return recorder.result(len(prompts))
+
+
+def calibration_job(identity: object, size: Callable[[], int], record: Callable[[], Calibration]) -> Job[Calibration]:
+    result = functools.cache(record)  # If the file cannot be written after all, the result is there already.
+
+    def write(path: Path) -> None:
+        save_calibration(result(), path)
+        result.cache_clear()
+
+    return Job("calibration", identity, size, write, lambda path, _: load_calibration(path), result)
 
 
 @dataclass(frozen=True)
@@ -131,37 +125,40 @@ class Request:
     earlier: Calibration | None
     memory: int
     cache: Cache | None
+    measure: bool = True
+    """Whether to measure each layer's effect, which only a plan needs."""
 
-    def _run(self, patcher: Any, settings: Any, record: Callable[[Recorder], Calibration]) -> Kept[Calibration]:
+    def _run(
+        self, patcher: Any, settings: Any, steps: int, record: Callable[[Recorder], Calibration]
+    ) -> Kept[Calibration]:
         sources, found = Sources(patcher), survey(patcher)
-        recorder = functools.cache(lambda: Recorder(_blank(patcher, found), self.earlier, self.memory))
+        blank = functools.cache(lambda: blank_calibration(patcher, found))
 
-        @functools.cache  # If the file cannot be written after all, the result is there already.
+        def recorder() -> Recorder:
+            return Recorder(blank(), self.earlier, self.memory, steps)
+
         def result() -> Calibration:
             calibration = record(recorder())
             sources.check()
             return calibration
-
-        def write(path: Path) -> None:
-            save_calibration(result(), path)
 
         earlier = self.earlier and [
             self.earlier.digest(),
             [(r.sensitivity, r.probes) for r in self.earlier.layers.values()],
         ]
         with progress(0):
-            identity = sources.identify(running_state(patcher, found.tree.model), settings, earlier, self.memory)
-        job = Job(
-            "calibration", identity, lambda: recorder().nbytes, write, lambda path, _: load_calibration(path), result
-        )
+            state = running_state(patcher, found.tree.model)
+            identity = sources.identify(state, settings, earlier, self.memory, self.measure)
         with cancellable(comfy.model_management.throw_exception_if_processing_interrupted):
-            return job.run(self.cache)
+            return calibration_job(identity, lambda: recorder().nbytes, result).run(self.cache)
 
     def for_model(self, model: Any, sampling: Sampling) -> Kept[Calibration]:
-        return self._run(model, vars(sampling), functools.partial(_sample, model, sampling))
+        record = functools.partial(record_sampling, model, [sampling], measure=self.measure)
+        return self._run(model, vars(sampling), sampling.step_count, record)
 
     def for_text_encoder(self, clip: Any, prompts: Sequence[str]) -> Kept[Calibration]:
         if not prompts:
             raise QuantError("There are no prompts to calibrate with. Type some of your own, one a line.")
         settings = [list(map(clip.tokenize, prompts)), clip.layer_idx, clip.use_clip_schedule]
-        return self._run(clip.patcher, settings, functools.partial(_encode, clip, prompts))
+        record = functools.partial(record_encoding, clip, prompts, measure=self.measure)
+        return self._run(clip.patcher, settings, 0, record)

@@ -40,6 +40,10 @@ class Sampling:
             if getattr(self, name) not in known:
                 raise QuantError(f"Unknown {name} {getattr(self, name)!r}. Choose one of: {', '.join(known)}.")
 
+    @property
+    def step_count(self) -> int:
+        return self.steps if self.sigmas is None else len(self.sigmas) - 1
+
     def run(self, model: Any) -> dict[str, Any]:
         """The latent, exactly as KSampler or SamplerCustom gives it, with its progress bar and its Cancel."""
         if self.sigmas is not None:

@@ -1,0 +1,87 @@
+"""The running statistics of one input. They lie in RAM, and as little as possible crosses from the device."""
+
+import copy
+import functools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..solvers.error_feedback import Hessian
+from ..support.devices import CPU, on_device_or_cpu
+from .record import SAMPLE_TOKENS, LayerRecord
+from .triangles import hessian_of, to_triangles
+
+_PIECE = 1 << 24
+_GOLDEN = 0.6180339887
+"""Its multiples spread evenly over any period, such as that of the steps or of the two prompts."""
+
+
+@dataclass(frozen=True)
+class Pace:
+    waiting_bytes: int = 0
+    """For each column. Short inputs wait in RAM until they fill this, as they are smaller than their covariance."""
+    share: float = 1.0
+    """Of the calls, for inputs too long to wait."""
+
+
+def _resampled(tokens: Tensor | None, seen: int, x: Tensor) -> Tensor:
+    """Keep the sample even over all tokens so far: `seen` earlier ones, and `x`."""
+    seen, generator = 0 if tokens is None else seen, torch.Generator("cpu").manual_seed(seen)
+    drawn = torch.randint(-seen, len(x), (SAMPLE_TOKENS,), generator=generator, device="cpu")
+    new = x[drawn.clamp(min=0).to(x.device)].to("cpu", torch.bfloat16)
+    return new if tokens is None else torch.where(drawn[:, None] < 0, tokens, new)
+
+
+def _products(x: Tensor, side: int, device: torch.device) -> Tensor:
+    total = torch.zeros(x.shape[1] // side, side, side, dtype=torch.float32, device=device)
+    with torch.autocast(device.type, enabled=False):
+        for piece in x.split(max(1, _PIECE // x.shape[1])):
+            blocks = piece.to(device).float().unflatten(1, (len(total), -1)).transpose(0, 1)
+            total.baddbmm_(blocks.mT, blocks)
+    return to_triangles(total).to("cpu")
+
+
+class Moments:
+    def __init__(self, side: int, pace: Pace, turn: int, earlier: LayerRecord | None = None) -> None:
+        """Inputs with another `turn` leave out other calls."""
+        self._side, self._pace, self._turn = side, pace, turn
+        self._total: Tensor | None = None
+        self._waiting: list[Tensor] = []
+        self._device, self._calls, self._samples = CPU, 0, 0
+        self.tokens = earlier.tokens if earlier else None
+        if earlier and (inputs := earlier.inputs):
+            self._total, self._side, self._samples = to_triangles(inputs.copy_on(CPU)), inputs.side, inputs.samples
+
+    def add(self, x: Tensor) -> None:
+        """`x` is [tokens, width]."""
+        room = min(self._pace.waiting_bytes, 4 * self._side) * x.shape[1]
+        is_short, self._device, self._calls = 2 * x.nbytes <= room, x.device, self._calls + 1
+        if not is_short and self._calls > 1 and (self._calls + self._turn) * _GOLDEN % 1 >= self._pace.share:
+            return
+        self.tokens, self._samples = _resampled(self.tokens, self._samples, x), self._samples + len(x)
+        if not is_short:
+            self._sum(x)
+            return
+        if sum(earlier.nbytes for earlier in self._waiting) + x.nbytes > room:
+            self._flush()
+        self._waiting.append(x.to("cpu", copy=True))
+
+    def _sum(self, x: Tensor) -> None:
+        with torch.inference_mode():  # Only in it can every tensor be added to, whichever mode made it.
+            part = on_device_or_cpu(functools.partial(_products, x, self._side), self._device)[0]
+            self._total = part if self._total is None else self._total.add_(part)
+
+    def _flush(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        if waiting:
+            self._sum(torch.cat(waiting))
+
+    def copy(self) -> "Moments":
+        other = copy.copy(self)
+        other._total, other._waiting = None if self._total is None else self._total.clone(), list(self._waiting)
+        return other
+
+    def hessian(self) -> Hessian | None:
+        self._flush()
+        return None if self._total is None else hessian_of(self._total, self._samples)

@@ -1,0 +1,93 @@
+"""Layers that get the same input, as q, k and v do, share its statistics.
+
+They are told by their input's values, since a model may compute it twice, or change a tensor between two layers. So an
+input is counted only once each layer of its group has had it. A layer that gets another one leaves with a copy.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ..errors import QuantError
+from .moments import Moments
+
+_MOST_TOKENS = 16384
+"""Of one call. A video has several times as many, and they are much alike."""
+_PIECE = 1 << 24
+
+
+def fingerprint(name: str, x: Tensor) -> int:
+    """Equal for equal inputs. Raises if a value is not finite."""
+    sums = sum(piece.sum(0, dtype=torch.float32) for piece in x.split(max(1, _PIECE // x.shape[1])))
+    marks = torch.cat([sums, *(x[row].float() for row in (0, len(x) // 2, -1))]).cpu()  # type: ignore[list-item]
+    if not marks.isfinite().all():
+        raise QuantError(
+            f"The input of {name} holds NaN or infinite values, so there is nothing to calibrate on. Check that "
+            "the float model works with these prompts and settings; if it overflows in float16, run it in bfloat16."
+        )
+    # Zeros, as of an empty prompt, say nothing of where they came from.
+    return hash((len(x), marks.numpy().tobytes() if marks.any() else name))
+
+
+def _sampled(x: Tensor, seed: int) -> Tensor:
+    if len(x) <= _MOST_TOKENS:
+        return x
+    order = torch.randperm(len(x), generator=torch.Generator("cpu").manual_seed(seed), device="cpu")
+    return x[order[:_MOST_TOKENS].to(x.device)]
+
+
+@dataclass(eq=False)
+class Group:
+    names: set[str]
+    moments: Moments | None
+    """None if only the groups are wanted."""
+    calls: int = 0
+    latest: tuple[int, Tensor | None] | None = None
+    """The fingerprint and the values of the input that only `arrived` have had."""
+    arrived: set[str] = field(default_factory=set)
+
+
+class Groups:
+    def __init__(self, new_moments: Callable[[str], Moments | None]) -> None:
+        self._new_moments = new_moments
+        self._of: dict[str, Group] = {}
+        self._by_first_input: dict[int, Group] = {}
+
+    def add(self, names: Iterable[str], moments: Moments | None) -> Group:
+        group = Group(set(names), moments)
+        self._of.update(dict.fromkeys(group.names, group))
+        return group
+
+    def observe(self, name: str, x: Tensor) -> None:
+        mark = fingerprint(name, x)
+        if name not in self._of:
+            if (known := self._by_first_input.get(mark)) and known.calls == 1 and not known.latest:
+                known.names.add(name)
+                self._of[name] = known
+                return
+            self._by_first_input[mark] = self.add([name], self._new_moments(name))
+        group = self._of[name]
+        if group.latest and (name in group.arrived or group.latest[0] != mark):
+            self._count(group)
+            group = self._of[name]
+        if not group.latest:
+            values = _sampled(x, group.calls) if group.moments else None
+            group.latest = (mark, x.clone() if values is x and len(group.names) > 1 else values)
+        group.arrived.add(name)
+        if group.arrived == group.names:
+            self._count(group)
+
+    def _count(self, group: Group) -> None:
+        if absent := group.names - group.arrived:
+            self.add(absent, group.moments and group.moments.copy()).calls = group.calls
+        if group.moments and group.latest and group.latest[1] is not None:
+            group.moments.add(group.latest[1])
+        group.names, group.arrived, group.latest, group.calls = group.arrived, set(), None, group.calls + 1
+
+    def finished(self) -> list[Group]:
+        for group in dict.fromkeys(self._of.values()):
+            if group.latest:
+                self._count(group)
+        return list(dict.fromkeys(self._of.values()))

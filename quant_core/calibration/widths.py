@@ -1,0 +1,49 @@
+"""How wide the diagonal blocks of the covariances can be, in a given memory."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from ..errors import QuantError, format_size
+from .record import SAMPLE_ROWS, SAMPLE_TOKENS
+from .triangles import stored_shape
+
+WIDEST, _NARROWEST = 4096, 64
+"""Past the widest, the solver's own matrices would crowd a small card."""
+
+
+def _sides(width: int) -> list[int]:
+    """Rising divisors of the width. Multiples of 64 are preferred, as they hold whole groups of most layouts."""
+    divisors = [side for side in range(1, min(width, WIDEST) + 1) if width % side == 0]
+    round_ones = [side for side in divisors if side == width or side % _NARROWEST == 0]
+    narrowest = max(side for side in divisors if side <= _NARROWEST)
+    return sorted({narrowest, *(round_ones or (side for side in divisors if side > narrowest))})
+
+
+def statistics_bytes(widths: Sequence[int], distinct: Sequence[int], sides: dict[int, int]) -> int:
+    covariances = sum(4 * count * math.prod(stored_shape(w, sides[w])) for w, count in Counter(distinct).items())
+    return covariances + 2 * (SAMPLE_ROWS + SAMPLE_TOKENS) * sum(widths)
+
+
+def least_bytes(widths: Sequence[int]) -> int:
+    return statistics_bytes(widths, widths, {width: _sides(width)[0] for width in set(widths)})
+
+
+def most_bytes(widths: Sequence[int]) -> int:
+    return statistics_bytes(widths, widths, {width: _sides(width)[-1] for width in set(widths)})
+
+
+def block_widths(widths: Sequence[int], memory: int, distinct: Sequence[int] | None = None) -> dict[int, int]:
+    """The side for each width of input. `widths` are the layers', and `distinct` count a shared input once."""
+    if (needed := least_bytes(widths)) > memory:
+        raise QuantError(
+            f"The statistics of this model take at least {format_size(needed)}. Allow them that much memory."
+        )
+    wider = {width: _sides(width) for width in sorted(set(widths))}
+    sides = {width: options.pop(0) for width, options in wider.items()}
+    while left := [width for width, options in wider.items() if options]:
+        width = min(left, key=lambda width: wider[width][0])
+        tried = sides | {width: wider[width].pop(0)}
+        if statistics_bytes(widths, widths if distinct is None else distinct, tried) <= memory:
+            sides = tried
+    return sides
