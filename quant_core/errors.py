@@ -13,6 +13,14 @@ class UnavailableError(QuantError):
     """A method needs a library or a device that this machine lacks."""
 
 
+class Unreadable(ValueError):
+    """A layer is sound, but in a format that is not read. The arguments are the cause, and perhaps a remedy."""
+
+    def sentences(self) -> str:
+        cause, remedy = (*self.args, "Use the loader that the file was made for, or quantize the float model")[:2]
+        return f"{cause}. {remedy}."
+
+
 def some(names: Iterable[str], limit: int = 4) -> str:
     """Join the first few names, and count the others."""
     listed = list(names)

@@ -21,9 +21,10 @@ _FORMATS = (
     (r"\.W_q$", "HQQ"),
     (r"\.(trellis|q_weight)$", "ExLlama"),
     (r"\.(svd_up|svd_down)$", "SDNQ"),
+    (r"\.int8_weight$", "TurboDiffusion"),
 )
 _STRAY = re.compile(
-    r"(^|\.)(weight_(scale|packed|zero_point|global_scale|g_idx|shape|s_rel|s_channel|blocks|format|codes|part_)\w*|_weight_\w+|"
+    r"(^|\.)(weight_(scal[ea]|packed|zero_point|global_scale|g_idx|shape|s_rel|s_channel|blocks|format|codes|part_)\w*|_weight_\w+|"
     r"scale_(weight|input)|input_(global_)?scale|pre_quant_scale|SCB|"
     r"quantized_weight_\w+|weight\.(\w+absmax|absmax|\w*quant_\w+).*)$"
 )
@@ -33,6 +34,7 @@ _TABLE = re.compile(r"(shared|emb\w*)\.weight$")
 """T5's table holds values as large as scaled codes."""
 _SCALED_TOP = 224
 """A scale takes a layer's largest value to the top of e4m3's range. No unscaled layer comes near it."""
+_SAMPLED_LAYERS = 4
 _KINDS = (
     (r"lora_(up|down|A|B)|\.lora\.|lokr_w|hada_w|lora\d*\.(up|down)\.|\.diff(_b)?$", "a LoRA. Load it with Load LoRA"),
     (
@@ -40,6 +42,17 @@ _KINDS = (
         "a VAE. Load it with Load VAE",
     ),
 )
+
+
+def _refuse_sdnq(tensors: Mapping[str, Tensor]) -> None:
+    """Without its low-rank part, it has only whole numbers beside a `scale`."""
+    for key in (key for key in tensors if key.endswith(".scale")):
+        weight = tensors.get(key.removesuffix("scale") + "weight")
+        if weight is not None and weight.dtype in (torch.int8, torch.uint8) and not is_packed(weight):
+            raise QuantError(
+                f"The layer {key.rpartition('.')[0]} has integers beside a `scale`, as in the format of SDNQ, "
+                "which Quant Core does not read. Use that format's own loader, or quantize the float model."
+            )
 
 
 def refuse_other_formats(keys: Collection[str], config: Mapping[str, object]) -> None:
@@ -56,17 +69,22 @@ def refuse_other_formats(keys: Collection[str], config: Mapping[str, object]) ->
 def _without_their_scales(tensors: Mapping[str, Tensor], flagged: bool) -> list[str]:
     """The fp8 matrices that would pass for plain fp8, though their values are still scaled."""
     layouts = {unwrap(tensor).layout for tensor in tensors.values() if is_packed(tensor)}
-    has_scales, lost = flagged or layouts & {FP8, BLOCK_FP8, MXFP8}, []
-    for key, tensor in tensors.items():
-        kind = next((kind for kind, dtype in DTYPES.items() if tensor.dtype == dtype), None)
-        if kind is None or tensor.ndim != 2 or not key.endswith(".weight"):
-            continue
-        if key.removesuffix("weight") + "scale" in tensors:
-            lost.append(key)
-        elif has_scales and tensor.numel() and not tensor.is_meta and not _TABLE.search(key):
-            largest = (tensor.view(torch.uint8) & 127).max()
-            lost += [key] if fp8_to_float(largest, kind) >= _SCALED_TOP else []
-    return lost
+    plain = {
+        key: kind
+        for key, tensor in tensors.items()
+        for kind, dtype in DTYPES.items()
+        if tensor.dtype == dtype and tensor.ndim == 2 and key.endswith(".weight")
+    }
+
+    def is_scaled(key: str) -> bool:
+        return bool(fp8_to_float((tensors[key].view(torch.uint8) & 127).max(), plain[key]) >= _SCALED_TOP)
+
+    known = [key for key in plain if tensors[key].numel() and not tensors[key].is_meta and not _TABLE.search(key)]
+    # Where no scale at all is left, a few layers show whether the rest are worth reading.
+    sample = known[:: max(1, len(known) // _SAMPLED_LAYERS)]
+    has_scales = flagged or layouts & {FP8, BLOCK_FP8, MXFP8} or 2 * sum(map(is_scaled, sample)) > max(2, len(sample))
+    named = [key for key in plain if key.removesuffix("weight") + "scale" in tensors]
+    return named or ([key for key in known if is_scaled(key)] if has_scales else [])
 
 
 def refuse_strays(tensors: Mapping[str, Tensor], flagged: bool = False) -> None:
@@ -74,6 +92,7 @@ def refuse_strays(tensors: Mapping[str, Tensor], flagged: bool = False) -> None:
 
     `flagged` says that the file called itself scaled fp8.
     """
+    _refuse_sdnq(tensors)
     codes = (torch.int8, torch.uint8, torch.int32)
     strays = [
         key

@@ -64,7 +64,7 @@ def _open(location: Location | Mapping[str, Tensor], fast: bool, headers_only: b
         foreign.refuse_strays(tensors, any(key.endswith("scaled_fp8") for key in source.tensors))
     if fast and state.HEADER not in source.metadata:  # Our own files must give the outputs that they gave before.
         for key in dialects:
-            with naming(name), state.reading(f"The layer {key.removesuffix('.weight')}"):
+            with naming(name), state.reading(f"layer {key.removesuffix('.weight')}"):
                 if moved := to_comfyui(unwrap(tensors[key])):
                     tensors[key] = wrap(moved)
     return Opened(name, tensors, state.without_quantization(source.metadata), dialects)

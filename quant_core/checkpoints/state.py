@@ -14,9 +14,9 @@ from torch import Tensor
 from ..comfy_format.stock_loader import StockLoader
 from ..dialects import DIALECTS, Checkpoint, Dialect, comfyui, compressed_config, dialect_for, torchao
 from ..dialects.base import dtype_name, float_dtype, parents
-from ..errors import QuantError, first_line, some
+from ..errors import QuantError, UnavailableError, Unreadable, first_line, some
 from ..layers import fitted
-from ..layouts import LAYOUTS
+from ..layouts import LAYOUTS, with_checked_scales
 from ..layouts.bank import BANK, bank_of, expert
 from ..layouts.bitsandbytes import BNB_INT8
 from ..packed import Packed
@@ -26,17 +26,26 @@ from ..tensor import is_packed, unwrap, wrap
 HEADER = "quant_core"
 FORMAT_VERSION = 1
 _DAMAGE = (ValueError, KeyError, TypeError, AttributeError, IndexError, RuntimeError, ArithmeticError, re.error)
-_REMEDY = "The file is damaged or in a format that this release does not know: fetch it again, or update Quant Core."
+_REMEDY = (
+    "The file is damaged, or in a variant of its format that Quant Core does not read: fetch it again, or use the "
+    "loader that it was made for."
+)
 
 
 @contextmanager
-def reading(subject: str) -> Iterator[None]:
-    """Turn whatever damaged content raises into an error that names its subject."""
+def reading(subject: str, kind: str = "") -> Iterator[None]:
+    """Turn whatever damaged content raises into an error that names its subject. `kind` is the format it seemed in."""
     try:
         yield
+    except Unreadable as error:
+        raise QuantError(f"The {subject} cannot be read: {error.sentences()}") from error
+    except UnavailableError:
+        raise
     except _DAMAGE as error:
-        cause = error if type(error) is ValueError else first_line(error)
-        raise QuantError(f"{subject} cannot be read: {cause}. {_REMEDY}") from error
+        cause = str(error).rstrip(".") if type(error) in (ValueError, QuantError) else first_line(error)
+        if isinstance(error, KeyError):
+            cause = f"its description lacks {error}"
+        raise QuantError(f"The {kind and kind + ' '}{subject} cannot be read: {cause}. {_REMEDY}") from error
 
 
 def store(key: str, value: Tensor, dialect: Dialect | None = None) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -136,7 +145,7 @@ def _check(packed: Packed) -> None:
 
 
 def _read_layer(dialect: Dialect, checkpoint: Checkpoint, prefix: str, record: Any) -> QuantizedTensor:
-    packed = dialect.read(checkpoint, prefix)
+    packed = with_checked_scales(dialect.read(checkpoint, prefix))
     _check(packed)
     if record is None:
         return wrap(packed)
@@ -173,15 +182,15 @@ def read_layers(
             if key in tensors and not tensors[key].numel():
                 del checkpoint.tensors[key]
     if compressed_config.HEADER in metadata:
-        with reading("The header"):
+        with reading("header"):
             checkpoint.config = dict(json.loads(metadata[compressed_config.HEADER]))
     for dialect in DIALECTS.values():
-        with reading("The header"):
+        with reading("file"):
             prefixes = [p for p in dialect.find(checkpoint) if not only_listed or not listed.isdisjoint(parents(p))]
         for prefix in prefixes:
             check_cancel()
             name, key = prefix.rstrip("."), prefix + "weight"
-            with reading(f"The {dialect.name} layer {name}"):
+            with reading(f"layer {name}", dialect.title(checkpoint, prefix) if dialect.title else dialect.name):
                 weight = _read_layer(dialect, checkpoint, prefix, records.pop(name, None))
                 if key in checkpoint.tensors:
                     raise ValueError("it has a second weight")

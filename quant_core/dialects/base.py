@@ -9,9 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..layouts import Scale
 from ..packed import Packed
 from ..registry import insert_by_priority
 from ..support.limits import MARKER_BYTES
+
+UNMARKED_INT8 = (
+    "it is int8 with scales, but no marker or config.json says whether it was rotated, which its values cannot show",
+    "Load it with the node pack that made it and save it again with markers, or quantize the float model",
+)
+_ONE_VALUE = Scale()
 
 
 @dataclass
@@ -53,11 +60,21 @@ class Checkpoint:
             raise ValueError(f"{key} is {tensor.dtype} where one byte a value is needed")
         return tensor.view(torch.uint8).reshape(shape or tensor.shape)
 
+    def take_scale(self, key: str, needed: Scale = _ONE_VALUE) -> Tensor:
+        """For a scale that has to be rearranged. Any other goes into the `Packed` as it is, and is checked there."""
+        return needed.checked(key.rpartition(".")[2], self.take(key))
+
     def take_json(self, key: str) -> dict[str, Any]:
-        data = self.take_bytes(key)
+        data = self.take(key)
         if data.numel() > MARKER_BYTES:
             raise ValueError(f"{key} is past the limit of {MARKER_BYTES} bytes for a marker")
-        value = json.loads(bytes(data.flatten().tolist()))
+        text = bytes(data.flatten().to(torch.uint8).tolist()).rstrip(b"\0")  # It may have been cast with the model.
+        if not text:
+            raise ValueError(f"{key} holds only zeros, as where a download was never completed")
+        try:
+            value = json.loads(text)
+        except ValueError:
+            raise ValueError(f"{key} is not JSON") from None
         if not isinstance(value, dict):
             raise ValueError(f"{key} is not a JSON object")
         return value
@@ -76,6 +93,8 @@ class Dialect:
     """Completes the header entries of a whole file, given all its keys."""
     priority: int = 80
     """Dialects are asked from the lowest number up, and the first may claim keys that a later one also uses."""
+    title: Callable[[Checkpoint, str], str] | None = None
+    """What an error calls a layer, if the dialect's name may be untrue of it."""
 
 
 DIALECTS: dict[str, Dialect] = {}

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..errors import Unreadable
 from ..layouts.bitsandbytes import BLOCK_SIZES, BNB_4BIT, BNB_INT8
 from ..packed import Packed, shape_of
 from ..support.limits import check_shape
@@ -25,8 +26,11 @@ def _find(checkpoint: Checkpoint) -> Iterator[str]:
 def _read_int8(checkpoint: Checkpoint, prefix: str) -> Packed:
     codes = checkpoint.take_bytes(prefix + "weight").view(torch.int8)
     if prefix + "weight_format" in checkpoint.tensors and checkpoint.take(prefix + "weight_format", 1).item() != 0:
-        raise ValueError("its weight is tiled for one kind of GPU, which bitsandbytes itself no longer reads")
-    parts = {"absmax": checkpoint.take(prefix + "SCB", len(codes)).float().flatten()}
+        raise Unreadable(
+            "it is LLM.int8 tiled for one kind of GPU, which bitsandbytes itself no longer reads",
+            "Quantize the float model",
+        )
+    parts = {"absmax": checkpoint.take(prefix + "SCB")}
     return Packed(BNB_INT8, shape_of(codes), UNSTATED_DTYPE, codes, parts, {"threshold": 6.0})
 
 
@@ -45,17 +49,13 @@ def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
     codes = checkpoint.take(prefix + "weight").flatten().view(torch.uint8).reshape(math.ceil(rows * columns / 2), 1)
     parts = {
         "absmax": checkpoint.take(prefix + "weight.absmax", blocks).flatten(),
-        "quant_map": checkpoint.take(prefix + "weight.quant_map", 16).float().flatten(),
+        "quant_map": checkpoint.take(prefix + "weight.quant_map"),
     }
     if (parts["absmax"].dtype == torch.uint8) != ("nested_offset" in state):
         raise ValueError("its absmax and its quant_state disagree about double quantization")
-    if "nested_offset" not in state:
-        parts["absmax"] = parts["absmax"].float()
-    else:
+    if "nested_offset" in state:
         settings["nested_blocksize"] = int(state["nested_blocksize"])
-        nested_blocks = math.ceil(blocks / settings["nested_blocksize"])
-        parts["nested_absmax"] = checkpoint.take(prefix + "weight.nested_absmax", nested_blocks).float().flatten()
-        parts["nested_quant_map"] = checkpoint.take(prefix + "weight.nested_quant_map", 256).float().flatten()
+        parts |= {name: checkpoint.take(f"{prefix}weight.{name}") for name in ("nested_absmax", "nested_quant_map")}
         parts["offset"] = torch.tensor(float(state["nested_offset"]), dtype=torch.float32, device=codes.device)
     return Packed(BNB_4BIT, (rows, columns), float_dtype(state["dtype"]), codes, parts, settings)
 

@@ -1,75 +1,36 @@
 """ComfyUI's dialect: `weight`, its scales, and a JSON marker `comfy_quant`."""
 
-import json
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..comfy_format.guard import HEADER as HEADER
-from ..comfy_format.prefixes import tails
-from ..layouts import LAYOUTS, ROTATION, ComfyFormat, comfy_format_of, rotation_of
+from ..errors import Unreadable
+from ..layouts import LAYOUTS, ROTATION, ComfyFormat, comfy_format_of, rotation_of, with_checked_scales
+from ..layouts.affine import BLOCK_FP8, BLOCK_INT8
 from ..layouts.bank import BANK, bank_of, expert
-from ..layouts.codes import round_up
 from ..layouts.float8 import DTYPES, FP8
 from ..layouts.integer import INT8, ROTATED_INT4
 from ..layouts.microscaled import MXFP8, NVFP4
 from ..layouts.narrow_int8 import CODEBOOK_BITS, NARROW_INT8, PLANES
 from ..layouts.rotation import ROTATION_SIZES
 from ..packed import Packed, shape_of
+from . import comfyui_markers as markers
 from .base import UNSTATED_DTYPE, Checkpoint, Dialect, Stored, json_tensor, register_dialect
+from .cast_codes import as_codes
+from .comfyui_markers import Marker
 
-Marker = dict[str, Any]
 Contents = tuple[int, dict[str, Tensor], dict[str, Any]]
-"""A layer's true width, its parts and its settings."""
+"""A layer's true width, its parts as they are stored, and its settings."""
 
 
-def _apply_scale(checkpoint: Checkpoint, prefix: str) -> None:
-    """Some converters to the older form also give a scale to layers that they leave in float, and to convolutions."""
-    weight, scale = checkpoint.tensors[prefix + "weight"], checkpoint.take(prefix + "scale_weight", 1).float()
-    checkpoint.tensors.pop(prefix + "scale_input", None)
-    if scale.is_meta or scale == 1:
-        return
-    if not scale.isfinite():
-        raise ValueError(f"{prefix}scale_weight is not finite")
-    checkpoint.tensors[prefix + "weight"] = weight.float() * scale.reshape(())
-
-
-def _find(checkpoint: Checkpoint) -> list[str]:
-    """Also rewrites the header form and the older scaled fp8 as markers."""
-    tensors = checkpoint.tensors
-    if HEADER in checkpoint.metadata:
-        markers = dict(json.loads(checkpoint.metadata[HEADER])["layers"])
-        by_tail = {tail: marker for name, marker in markers.items() for tail in tails(name)}
-        for prefix in checkpoint.layers_with("weight"):
-            # The header's names may lack a prefix that the keys have, or the reverse. A stale one may name floats.
-            names = tails(prefix.rstrip("."))
-            marker = markers.get(names[0]) or next((by_tail[tail] for tail in names if tail in by_tail), None)
-            if marker is not None and tensors[prefix + "weight"].element_size() == 1:
-                tensors.setdefault(prefix + "comfy_quant", json_tensor(marker))
-    flags = {root: tensors.pop(root + "scaled_fp8").numel() == 2 for root in checkpoint.layers_with("scaled_fp8")}
-    for prefix in checkpoint.layers_with("scale_weight"):
-        weight = tensors.get(prefix + "weight")
-        if weight is not None and weight.is_floating_point() and (weight.element_size() > 1 or weight.ndim > 2):
-            _apply_scale(checkpoint, prefix)
-            continue
-        full_precision = next((flag for root, flag in flags.items() if prefix.startswith(root)), True)
-        tensors[prefix + "comfy_quant"] = json_tensor(
-            {"format": "float8_e4m3fn", "full_precision_matrix_mult": full_precision}
-        )
-        tensors[prefix + "weight_scale"] = tensors.pop(prefix + "scale_weight")
-        if prefix + "scale_input" in tensors:
-            tensors[prefix + "input_scale"] = tensors.pop(prefix + "scale_input")
-    return checkpoint.layers_with("comfy_quant")
-
-
-def _row_scales(checkpoint: Checkpoint, key: str, rows: int) -> Tensor:
-    scale = checkpoint.take(key).float()
-    return scale.reshape(()) if scale.numel() == 1 and rows > 1 else scale.reshape(rows, 1)
-
-
-def _block_scales(checkpoint: Checkpoint, key: str, rows: int, blocks: int) -> Tensor:
-    return checkpoint.take_bytes(key, (round_up(rows, 128), round_up(blocks, 4)))
+def _row_scales(checkpoint: Checkpoint, prefix: str, codes: Tensor, marker: Marker) -> dict[str, Tensor]:
+    scale = checkpoint.take(prefix + "weight_scale")
+    if scale.shape == (1, codes.shape[1]) and scale.numel() > 1 and not marker.get("per_row"):
+        raise Unreadable(f"it is {marker['format']} with a scale for each column")
+    return {"scale": scale}
 
 
 def _rotation(marker: Marker, width: int) -> int:
@@ -81,38 +42,32 @@ def _rotation(marker: Marker, width: int) -> int:
 
 def _fp8(checkpoint: Checkpoint, prefix: str, codes: Tensor, marker: Marker) -> Contents:
     kind = next((kind for kind, dtype in DTYPES.items() if codes.dtype == dtype), None)  # It outranks the marker.
-    return (
-        codes.shape[1],
-        {"scale": _row_scales(checkpoint, prefix + "weight_scale", len(codes))},
-        {"kind": kind} if kind else {},
-    )
+    return codes.shape[1], _row_scales(checkpoint, prefix, codes, marker), {"kind": kind} if kind else {}
 
 
 def _nvfp4(checkpoint: Checkpoint, prefix: str, codes: Tensor, marker: Marker) -> Contents:
     parts = {
-        "scale": checkpoint.take(prefix + "weight_scale_2", 1).float().reshape(()),
-        "block_scale": _block_scales(checkpoint, prefix + "weight_scale", len(codes), codes.shape[1] // 8),
+        "scale": checkpoint.take(prefix + "weight_scale_2"),
+        "block_scale": checkpoint.take(prefix + "weight_scale"),
     }
     if prefix + "pre_quant_scale" in checkpoint.tensors:
-        parts["pre_scale"] = checkpoint.take(prefix + "pre_quant_scale").flatten()
+        parts["pre_scale"] = checkpoint.take(prefix + "pre_quant_scale")
     return codes.shape[1] * 2, parts, {}
 
 
 def _mxfp8(checkpoint: Checkpoint, prefix: str, codes: Tensor, marker: Marker) -> Contents:
-    rows, columns = codes.shape
-    return columns, {"block_scale": _block_scales(checkpoint, prefix + "weight_scale", rows, columns // 32)}, {}
+    return codes.shape[1], {"block_scale": checkpoint.take(prefix + "weight_scale")}, {}
 
 
 def _int8(checkpoint: Checkpoint, prefix: str, codes: Tensor, marker: Marker) -> Contents:
-    rows, columns = codes.shape
-    settings = {ROTATION: _rotation(marker, columns) if marker.get("convrot") else 0}
-    return columns, {"scale": _row_scales(checkpoint, prefix + "weight_scale", rows)}, settings
+    settings = {ROTATION: _rotation(marker, codes.shape[1]) if marker.get("convrot") else 0}
+    return codes.shape[1], _row_scales(checkpoint, prefix, codes, marker), settings
 
 
 def _int4(checkpoint: Checkpoint, prefix: str, codes: Tensor, marker: Marker) -> Contents:
     columns, product = codes.shape[1] * 2, marker.get("linear_dtype", "int4")
     settings = {ROTATION: _rotation(marker, columns)} | ({} if product == "int4" else {"linear_dtype": product})
-    return columns, {"scale": checkpoint.take(prefix + "weight_scale", len(codes)).float().flatten()}, settings
+    return columns, {"scale": checkpoint.take(prefix + "weight_scale")}, settings
 
 
 def _narrow(checkpoint: Checkpoint, prefix: str, codes: Tensor, marker: Marker) -> Contents:
@@ -123,15 +78,12 @@ def _narrow(checkpoint: Checkpoint, prefix: str, codes: Tensor, marker: Marker) 
     columns = scales.shape[1] * marker.get("group_size", 16)
     bits = codes.shape[1] * 8 / columns
     if bits not in PLANES or prefix + "weight_correction" in checkpoint.tensors:
-        raise ValueError("of these formats, this release reads only 3 to 6 bits without zero points")
-    parts = {
-        "scale": checkpoint.take(prefix + "weight_s_channel", len(codes)).float().flatten(),
-        "group_scale": scales.view(torch.uint8) if scales.element_size() == 1 else scales.float(),
-    }
+        raise Unreadable(f"of formats like {marker['format']}, Quant Core reads only 3 to 6 bits without zero points")
+    parts = {"scale": checkpoint.take(prefix + "weight_s_channel"), "group_scale": scales}
     if bits == 3 or prefix + "weight_codebook" in checkpoint.tensors:
         if bits not in CODEBOOK_BITS:
             raise ValueError(f"it has a codebook, which codes of {bits:g} bits never have")
-        parts["codebook"] = checkpoint.take(prefix + "weight_codebook", 1 << int(bits)).float().flatten()
+        parts["codebook"] = checkpoint.take(prefix + "weight_codebook")
     return columns, parts, {"bits": int(bits), ROTATION: _rotation(marker, columns)}
 
 
@@ -146,11 +98,57 @@ def _keys(form: ComfyFormat) -> dict[str, tuple[str, torch.dtype | None]]:
 
 
 def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
-    marker = checkpoint.take_json(prefix + "comfy_quant")
-    marker = {**(marker.get("params") or {}), **marker}
-    if marker["format"] not in FORMATS:
-        raise ValueError(f"its format {marker['format']!r} is not one that this release reads")
-    return (_read_bank if "num_experts" in marker else _read_matrix)(checkpoint, prefix, marker)
+    marker = markers.take_marker(checkpoint, prefix)
+    name, scale = marker["format"], checkpoint.tensors.get(prefix + "weight_scale")
+    if name not in FORMATS and name != markers.BLOCK_INT8:
+        raise Unreadable(f"its format is {name!r}, which Quant Core does not read")
+    markers.refuse_unknown_keys(marker)
+    if marker.get("convrot") and name in FORMATS and not LAYOUTS[FORMATS[name][0]].is_rotated:
+        raise Unreadable(f"it is rotated {name}, which Quant Core does not read")
+    if "num_experts" in marker and name in FORMATS:
+        return _read_bank(checkpoint, prefix, marker)
+    is_grid = scale is not None and sum(side > 1 for side in scale.shape) > 1
+    is_blocked = name == markers.BLOCK_INT8 or FORMATS[name][0] == FP8
+    if is_blocked and (is_grid or name == markers.BLOCK_INT8 or marker.get("group_size")):
+        return _read_blocks(checkpoint, prefix, marker)
+    return _read_matrix(checkpoint, prefix, marker)
+
+
+def _take_codes(checkpoint: Checkpoint, prefix: str, name: str, dtype: torch.dtype) -> Tensor:
+    """As in ComfyUI, they may have been cast to a wider float."""
+    stored = checkpoint.take(prefix + "weight")
+    codes = as_codes(stored, dtype) if stored.is_floating_point() and stored.element_size() > 1 else stored
+    if codes is None or codes.dtype not in (
+        torch.uint8,
+        *(DTYPES.values() if dtype.is_floating_point else [torch.int8]),
+    ):
+        raise ValueError(f"a weight of {stored.dtype} does not fit the format {name!r}")
+    if codes.ndim != 2:
+        raise Unreadable(f"it is {name} of shape {tuple(codes.shape)}, and Quant Core reads that only for a matrix")
+    return codes
+
+
+def _read_blocks(checkpoint: Checkpoint, prefix: str, marker: Marker) -> Packed:
+    """A scale for each square, or for each run of a row. Only other node packs read these."""
+    is_int8, (_, form) = marker["format"] == markers.BLOCK_INT8, FORMATS.get(marker["format"], FORMATS[markers.INT8])
+    codes, scale = (
+        _take_codes(checkpoint, prefix, marker["format"], form.codes),
+        checkpoint.take(prefix + "weight_scale"),
+    )
+    checkpoint.tensors.pop(prefix + "input_scale", None)  # These layouts multiply in float.
+    rows, columns = shape_of(codes)
+    size = max(1, int(marker.get("group_size") or marker.get("block_size") or 1))
+    if scale.numel() == 1 and size == 1:
+        size = max(rows, columns)
+    elif size == 1 and scale.ndim > 1 and columns % scale.shape[1] == 0:
+        size = columns // scale.shape[1]
+    block = [1 if scale.numel() == rows * math.ceil(columns / size) else size, size]
+    if is_int8:
+        settings = {"block": block, ROTATION: _rotation(marker, columns) if marker.get("convrot") else 0}
+        return Packed(BLOCK_INT8, (rows, columns), UNSTATED_DTYPE, codes.view(torch.int8), {"scale": scale}, settings)
+    kind = next((kind for kind, dtype in DTYPES.items() if codes.dtype == dtype), form.settings["kind"])
+    settings = {"block": [min(block[0], rows), min(size, columns)], "kind": kind}
+    return Packed(BLOCK_FP8, (rows, columns), UNSTATED_DTYPE, codes.view(torch.uint8), {"scale": scale}, settings)
 
 
 def _read_bank(checkpoint: Checkpoint, prefix: str, marker: Marker) -> Packed:
@@ -162,6 +160,8 @@ def _read_bank(checkpoint: Checkpoint, prefix: str, marker: Marker) -> Packed:
     stored = {key: checkpoint.take(key) for key in keys.values() if key in checkpoint.tensors}
     shared = {key for key in stored if key.endswith(("codebook", "pre_quant_scale")) and stored[key].ndim == 1}
     own = {key: part[0] for key, part in stored.items() if part.shape[:1] == (count,) and key not in shared}
+    if codes.element_size() > 1:
+        raise ValueError(f"a weight of {codes.dtype} does not fit the format {marker['format']!r}")
     first = _read_matrix(Checkpoint(stored | own | {prefix + "weight": codes[0]}, {}), prefix, marker)
     parts = {
         name: stored[keys[name]].view(like.dtype) if like.dtype == torch.uint8 else stored[keys[name]].to(like.dtype)
@@ -171,18 +171,16 @@ def _read_bank(checkpoint: Checkpoint, prefix: str, marker: Marker) -> Packed:
 
 
 def _read_matrix(checkpoint: Checkpoint, prefix: str, marker: Marker) -> Packed:
-    (layout, form), codes = FORMATS[marker["format"]], checkpoint.take(prefix + "weight")
-    if codes.dtype not in (torch.uint8, *(DTYPES.values() if form.codes.is_floating_point else [torch.int8])):
-        raise ValueError(f"a weight of {codes.dtype} does not fit the format {form.name!r}")
-    rows, _ = shape_of(codes)
+    layout, form = FORMATS[marker["format"]]
+    codes = _take_codes(checkpoint, prefix, form.name, form.codes)
     columns, parts, settings = _READERS[layout](checkpoint, prefix, codes, marker)
     if prefix + "input_scale" in checkpoint.tensors:
-        parts["input_scale"] = checkpoint.take(prefix + "input_scale", 1).float().reshape(())
+        parts["input_scale"] = checkpoint.take(prefix + "input_scale")
     settings = {**form.settings, **settings} | (
         {"full_precision": True} if marker.get("full_precision_matrix_mult") else {}
     )
     held = torch.uint8 if form.codes.is_floating_point else form.codes
-    return Packed(layout, (rows, columns), UNSTATED_DTYPE, codes.view(held), parts, settings)
+    return with_checked_scales(Packed(layout, (len(codes), columns), UNSTATED_DTYPE, codes.view(held), parts, settings))
 
 
 def _write(weight: Packed) -> Stored:
@@ -209,4 +207,4 @@ def _write(weight: Packed) -> Stored:
 
 
 # Before compressed-tensors, which has a `weight_scale` too.
-COMFYUI = register_dialect(Dialect("comfyui", (*_READERS, BANK), _find, _read, _write, priority=20))
+COMFYUI = register_dialect(Dialect("comfyui", (*_READERS, BANK), markers.find_markers, _read, _write, priority=20))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..comfy_format.prefixes import tails
+from ..errors import Unreadable
 from .base import endings
 
 HEADER = "quantization_config"
@@ -38,7 +39,7 @@ class Schemes:
             ]
         elif config.get("quant_method") == "compressed-tensors":
             if config.get("transform_config"):
-                raise ValueError("its config asks for transforms, which this release does not apply")
+                raise Unreadable("it is compressed-tensors with transforms, which Quant Core does not apply")
             groups = [_with_whole_numbers(group) for group in config["config_groups"].values() if group.get("weights")]
         # As in the library: the last group with a target owns it, and names come before patterns, each sorted.
         self._owners = {target: group for group in groups for target in group["targets"]}

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..layouts import moves
+from ..errors import Unreadable
+from ..layouts import Scale, moves
 from ..layouts.affine import AFFINE, BLOCK_FP8, pack_bits, unpack_bits
 from ..layouts.codes import fp8_to_float, pack_nibbles, round_up, unswizzle
 from ..layouts.float8 import DTYPES
@@ -20,10 +21,14 @@ from ..layouts.microscaled import MXFP4, MXFP8, NVFP4
 from ..packed import Packed, shape_of
 from ..solvers import given_scales
 from ..support.limits import check_shape
-from .base import UNSTATED_DTYPE, Checkpoint, Dialect, Stored, register_dialect
+from .base import UNMARKED_INT8, UNSTATED_DTYPE, Checkpoint, Dialect, Stored, register_dialect
+from .cast_codes import as_codes, codes_or_weights
 from .compressed_config import SCHEME, Schemes, gather
 
 _NO_CONFIG = "no config.json or marker says what its tensors mean, and they could be read in more than one way"
+_KEEP_CONFIG = "Put the model's config.json beside it or, if it has none, use the loader that it was made for"
+_LEAST_E8M0_BYTE = 64
+"""No scale is this large, and no scale's byte is smaller. So these are bytes that were cast to floats."""
 _STATIC_INPUT = ("input_scale", "input_zero_point")
 _WEIGHT_PARTS = ("", "_packed", "_scale", "_global_scale", "_shape", "_zero_point", "_g_idx")
 _NAMES = (*(f"weight{part}" for part in _WEIGHT_PARTS), "input_global_scale", *_STATIC_INPUT)
@@ -51,7 +56,7 @@ def _block(arguments: Mapping[str, Any], shape: tuple[int, int], scale: Tensor) 
     else:  # Blocks at the edges may be partial, so only whole blocks of the usual size are certain.
         block = [128, 128]
         if shape != (counts[0] * 128, counts[1] * 128):
-            raise ValueError(f"its scales of shape {tuple(scale.shape)} do not fit, or {_NO_CONFIG}")
+            raise Unreadable(f"its scales of shape {tuple(scale.shape)} do not fit, or {_NO_CONFIG}", _KEEP_CONFIG)
     if min(block) < 1 or counts != (math.ceil(rows / block[0]), math.ceil(columns / block[1])):
         raise ValueError(f"its scales of shape {tuple(scale.shape)} do not fit blocks of {block}")
     return [min(block[0], rows), min(block[1], columns)]
@@ -75,12 +80,16 @@ def _read_blocks(checkpoint: Checkpoint, prefix: str, scheme: Mapping[str, Any],
             raise ValueError(f"its packed values of shape {tuple(data.shape)} do not fit {(rows, columns)}")
         bits, shape = bits if arguments else fitting[0], (rows, columns)
     elif not arguments and not is_fp8 and (data.dtype != torch.int8 or scale.dtype == torch.float32):
-        raise ValueError(_NO_CONFIG)  # ComfyUI's rotated int8 looks the same once its marker is lost.
+        raise Unreadable(*UNMARKED_INT8) if data.dtype == torch.int8 else Unreadable(_NO_CONFIG, _KEEP_CONFIG)
     tensors.pop(prefix + "weight_shape", None)
-    if not scale.is_floating_point() or bits not in range(1, 9):
-        raise ValueError(f"scales of {scale.dtype} with {bits} bits are not a format that this release reads")
+    if bits not in range(1, 9):
+        raise Unreadable(f"it is compressed-tensors with {bits} bits, which Quant Core does not read")
     block = _block(arguments, shape, scale)
-    parts = {"scale": scale.reshape(math.ceil(shape[0] / block[0]), -1)}
+    counts = tuple(math.ceil(side / size) for side, size in zip(shape, block, strict=True))
+    parts = {"scale": Scale(counts, "float").checked("weight_scale", scale)}
+    if data.is_floating_point() and data.element_size() > 1:
+        dtype, top = (torch.float8_e4m3fn, 448) if is_fp8 else (torch.int8, 1 << bits - 1)
+        data = codes_or_weights(data, dtype, top, parts["scale"].abs().max())
     if prefix + "weight_zero_point" in tensors:
         zero = checkpoint.take(prefix + "weight_zero_point")
         # Packed down the rows. With one row, that leaves as many words as there are scales.
@@ -123,7 +132,7 @@ def _read_blocks(checkpoint: Checkpoint, prefix: str, scheme: Mapping[str, Any],
 
 def _divisor(checkpoint: Checkpoint, key: str) -> Tensor:
     """A global scale that divides. It is checked here, since its reciprocal would hide an infinity."""
-    divisor = checkpoint.take(key, 1).float().reshape(())
+    divisor = checkpoint.take_scale(key)
     if not divisor.is_meta and not 0 < divisor < math.inf:
         raise ValueError(f"its scale {key} is not finite and positive")
     return divisor
@@ -136,24 +145,30 @@ def _read_microscaled(
     rows, columns = len(data), data.shape[1] * (2 if data.dtype == torch.uint8 else 1)
     like = Packed("", (rows, columns), UNSTATED_DTYPE, data, {})
     is_nvfp4 = prefix + "weight_global_scale" in tensors
-    if scale.shape != (rows, columns / (16 if is_nvfp4 else 32)):
+    group, kind = (16, "e4m3") if is_nvfp4 else (32, "e8m0")
+    if columns % group or (not is_nvfp4 and scale.dtype == torch.float8_e4m3fn):
         raise ValueError(f"its scales of shape {tuple(scale.shape)} do not fit, or weight_global_scale is missing")
+    if not is_nvfp4 and scale.is_floating_point() and not scale.is_meta and scale.float().min() >= _LEAST_E8M0_BYTE:
+        scale = scale if (data_bytes := as_codes(scale, torch.uint8)) is None else data_bytes
+    blocks = Scale((rows, columns // group), kind).checked("weight_scale", scale)
     if (
         not arguments
         and data.dtype != torch.uint8
         and scale.shape == (round_up(rows, 128), round_up(columns, 128) // 32)
     ):
-        raise ValueError(_NO_CONFIG)  # ComfyUI's swizzled scales would have this shape too.
+        raise Unreadable(
+            f"it is MXFP8, but {_NO_CONFIG}", _KEEP_CONFIG
+        )  # ComfyUI's swizzled scales would have this shape too.
     if prefix + "weight_zero_point" in tensors:
         del tensors[prefix + "weight_zero_point"]  # These formats have none, but an uncompressed model stores zeros.
-    if scale.element_size() > 1:
-        scale = given_scales.as_bytes(scale, "e4m3" if is_nvfp4 else "e8m0")
-    blocks, weight_only = scale.view(torch.uint8), not scheme.get("input_activations")
+    weight_only = not scheme.get("input_activations")
     divisor = _divisor(checkpoint, prefix + "weight_global_scale") if is_nvfp4 else blocks.new_ones(())
     if data.element_size() > 1:
-        scales = fp8_to_float(blocks, "e4m3" if is_nvfp4 else "e8m0") / divisor
-        rounded = given_scales.round_microscaled(data, scales, arguments["num_bits"])
-        data = rounded if arguments["num_bits"] == 8 else pack_nibbles(rounded, high_first=False)
+        scales, bits = fp8_to_float(blocks, kind) / divisor, arguments["num_bits"]
+        data = codes_or_weights(data, torch.float8_e4m3fn, 448, scales.max()) if bits == 8 else data
+        if data.element_size() > 1:
+            rounded = given_scales.round_microscaled(data, scales, bits)
+            data = rounded if bits == 8 else pack_nibbles(rounded, high_first=False)
     if is_nvfp4:
         key, static = prefix + "input_global_scale", {}
         if key in tensors:
@@ -162,7 +177,7 @@ def _read_microscaled(
     if data.dtype == torch.uint8:
         return replace(like, layout=MXFP4, codes=data, parts={"block_scale": blocks})
     if data.dtype != torch.float8_e4m3fn:
-        raise ValueError(f"MX values of {data.dtype} are not a format that this release reads")
+        raise Unreadable(f"it is compressed-tensors with MX values of {data.dtype}, which Quant Core does not read")
     return moves.mxfp8(like, data.view(torch.uint8), blocks, weight_only)
 
 
@@ -170,13 +185,22 @@ def _read_as(checkpoint: Checkpoint, prefix: str, scheme: Mapping[str, Any]) -> 
     arguments = scheme.get("weights", {})
     kind, bits = str(arguments.get("type", "int")), arguments.get("num_bits", 8)
     if kind != "int" and (kind, bits) not in (("float", 4), ("float", 8)):
-        raise ValueError(f"{kind} weights of {bits} bits are not a format that this release reads")
-    data = checkpoint.take(prefix + ("weight_packed" if prefix + "weight_packed" in checkpoint.tensors else "weight"))
-    scale = checkpoint.take(prefix + "weight_scale")
+        raise Unreadable(f"it is compressed-tensors with {kind} weights of {bits} bits, which Quant Core does not read")
+    is_packed = prefix + "weight_packed" in checkpoint.tensors
+    data, scale = (
+        checkpoint.take(prefix + name) for name in ("weight_packed" if is_packed else "weight", "weight_scale")
+    )
+    if is_packed and data.is_floating_point() and data.element_size() > 1:
+        if (codes := as_codes(data, torch.uint8)) is None or prefix + "weight_shape" in checkpoint.tensors:
+            raise Unreadable(
+                f"its packed compressed-tensors codes were cast to {data.dtype}, which has lost most of them",
+                "Use the file from before the cast",
+            )
+        data = codes
     if data.ndim != 2 or not data.numel() or not scale.numel():
         raise ValueError(f"a weight of shape {tuple(data.shape)} is not that of a Linear layer or a table")
     if data.is_floating_point() and data.element_size() > 1 and not arguments:
-        raise ValueError(f"it has scales beside a float weight, but {_NO_CONFIG}")
+        raise Unreadable(f"it has scales beside a float weight, but {_NO_CONFIG}", _KEEP_CONFIG)
     microscaled = data.dtype == torch.uint8 or scale.dtype in (torch.uint8, torch.float8_e8m0fnu)
     if arguments.get("type") == "float" and data.element_size() > 1:
         microscaled |= arguments["num_bits"] == 4 or "uint8" in str(arguments.get("scale_dtype"))
@@ -185,7 +209,10 @@ def _read_as(checkpoint: Checkpoint, prefix: str, scheme: Mapping[str, Any]) -> 
 
 def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
     if prefix + "weight_scale_2" in checkpoint.tensors:
-        raise ValueError("it is NVFP4 from NVIDIA Model Optimizer, or ComfyUI's without its marker, and the two differ")
+        raise Unreadable(
+            "it is NVFP4 from NVIDIA Model Optimizer, or ComfyUI's without its marker, and the two differ",
+            "Put Model Optimizer's config.json beside it, or fetch a copy that has ComfyUI's markers",
+        )
     if COMPRESSED_TENSORS.name not in checkpoint.indexes:
         checkpoint.indexes[COMPRESSED_TENSORS.name] = Schemes(checkpoint.config)
     *others, last = checkpoint.indexes[COMPRESSED_TENSORS.name].of(prefix.rstrip(".")) or [{}]
@@ -197,6 +224,12 @@ def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
         except ValueError:
             checkpoint.tensors.update(before)
     return _read_as(checkpoint, prefix, last)
+
+
+def _title(checkpoint: Checkpoint, prefix: str) -> str:
+    """Many programs write a `weight_scale`."""
+    is_sure = checkpoint.config.get("quant_method") == "compressed-tensors"
+    return "compressed-tensors" if is_sure or prefix + "weight_packed" in checkpoint.tensors else "scaled"
 
 
 def _write_blocks(weight: Packed) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -264,5 +297,5 @@ def _write(weight: Packed) -> Stored:
 
 
 COMPRESSED_TENSORS = register_dialect(
-    Dialect("compressed-tensors", (AFFINE, BLOCK_FP8), _find, _read, _write, gather, priority=30)
+    Dialect("compressed-tensors", (AFFINE, BLOCK_FP8), _find, _read, _write, gather, priority=30, title=_title)
 )

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from ..layouts import Scale
 from ..layouts.codes import e2m1_to_float, fp8_to_float, round_up, swizzle, unswizzle
 from ..layouts.microscaled import MXFP4
 from ..layouts.moves import nvfp4
@@ -41,13 +42,21 @@ def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
     if not (packed and 0 < rows <= padded_rows and 0 < columns <= padded_columns):
         raise ValueError("its values are not packed, or its sizes are damaged")
     codes = checkpoint.take_bytes(prefix + _VALUES, (padded_rows, padded_columns // 2))
-    scales, largest = checkpoint.take_bytes(prefix + _SCALES), checkpoint.take(prefix + _AMAX, 1)
-    group = padded_rows * padded_columns / max(1, scales.numel())
-    if group not in (16, 32):
-        raise ValueError(f"its {scales.numel()} scales fit neither NVFP4 nor MXFP4")
-    count, stored = math.ceil(columns / group), int(padded_columns // group)
+    # Half of NVFP4's scales would pass for MXFP4's, so their type decides. Only NVFP4 has a use for its amax.
+    stored_as, largest = (
+        checkpoint.tensors.get(prefix + _SCALES),
+        checkpoint.take_scale(prefix + _AMAX, Scale((), "float")),
+    )
+    is_nvfp4 = (
+        largest.dtype == torch.float32
+        if stored_as is None or stored_as.dtype == torch.uint8
+        else stored_as.dtype != torch.float8_e8m0fnu
+    )
+    group, kind = (16, "e4m3") if is_nvfp4 else (32, "e8m0")
+    scales = checkpoint.take_scale(prefix + _SCALES, Scale((padded_rows, padded_columns // group), kind))
+    count, stored = math.ceil(columns / group), padded_columns // group
     blocks = (unswizzle(scales, padded_rows, stored) if swizzled else scales.view(padded_rows, stored))[:rows, :count]
-    codes = codes[:rows, : count * int(group) // 2]
+    codes = codes[:rows, : count * group // 2]
     weight = Packed(MXFP4, (rows, columns), UNSTATED_DTYPE, codes, {"block_scale": blocks})
     if group == 32:
         return weight

@@ -3,8 +3,11 @@
 GGUF files are presented to the readers this way, and a model from one is saved this way.
 """
 
+from dataclasses import replace
+
 from torch import Tensor
 
+from ..errors import Unreadable
 from ..layouts.gguf import GGUF, TYPES
 from ..packed import Packed
 from ..support.limits import check_shape
@@ -17,7 +20,10 @@ def block_tensors(data: Tensor, kind: str, shape: tuple[int, int]) -> dict[str, 
 
 def from_blocks(data: Tensor, kind: str, shape: tuple[int, int]) -> Packed:
     if kind not in TYPES:
-        raise ValueError(f"its type {kind} is not one that this release reads, which are {', '.join(TYPES)}")
+        raise Unreadable(
+            f"it has GGUF's type {kind}, which Quant Core does not read",
+            "Fetch the model in a type such as Q8_0 or Q4_K",
+        )
     (rows, columns), block = shape, TYPES[kind]
     check_shape("it", shape)
     if data.numel() * block.values != rows * columns * block.size or rows * columns % block.values:
@@ -30,13 +36,24 @@ def from_blocks(data: Tensor, kind: str, shape: tuple[int, int]) -> Packed:
 def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
     marker = checkpoint.take_json(prefix + "weight_gguf")
     rows, columns = map(int, marker["shape"])
-    return from_blocks(checkpoint.take_bytes(prefix + "weight_blocks"), marker["type"], (rows, columns))
+    weight = from_blocks(checkpoint.take_bytes(prefix + "weight_blocks"), marker["type"], (rows, columns))
+    if any(prefix + name in checkpoint.tensors for name in ("weight_scale", "scale_weight", "comfy_quant")):
+        raise Unreadable(
+            f"it is GGUF {marker['type']} that was made from a quantized model, whose scales were left beside it, and "
+            "nothing says whether they were applied",
+            "Load the file that it was made from, or a GGUF file of the float model",
+        )
+    if marker["type"] != "NVFP4" or prefix + "scale" not in checkpoint.tensors:
+        return weight
+    checkpoint.tensors.pop(prefix + "input_scale", None)
+    return replace(weight, parts={"scale": checkpoint.take_scale(prefix + "scale")})
 
 
 def _write(weight: Packed) -> Stored:
-    return Stored(block_tensors(weight.codes, weight.settings["type"], weight.shape))
+    scale = weight.parts if weight.settings["type"] == "NVFP4" else {}
+    return Stored({**block_tensors(weight.codes, weight.settings["type"], weight.shape), **scale})
 
 
 register_dialect(
-    Dialect("gguf", (GGUF,), lambda checkpoint: checkpoint.layers_with("weight_gguf"), _read, _write, priority=60)
+    Dialect("gguf", (GGUF,), lambda checkpoint: checkpoint.layers_with("weight_gguf"), _read, _write, priority=5)
 )

@@ -1,5 +1,6 @@
 """For a layout that no other dialect lists: `weight_codes`, `weight_part_<name>`, and JSON under `weight_layout`."""
 
+from ..errors import Unreadable
 from ..layouts import LAYOUTS
 from ..packed import Packed
 from ..support.limits import check_shape
@@ -10,7 +11,10 @@ def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
     marker = checkpoint.take_json(prefix + "weight_layout")
     layout, (rows, columns) = marker["layout"], map(int, marker["shape"])
     if layout not in LAYOUTS or dialect_for(layout) is not OWN:
-        raise ValueError(f"its layout {layout!r} belongs to another pack, which is not installed")
+        raise Unreadable(
+            f"its layout {layout!r} belongs to another pack, which is not installed",
+            "Install the pack that saved it, or a newer Quant Core if that did",
+        )
     check_shape("it", (rows, columns))
     parts = {name: checkpoint.take(f"{prefix}weight_part_{name}") for name in marker["parts"]}
     codes = checkpoint.take(prefix + "weight_codes")

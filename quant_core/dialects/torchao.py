@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..errors import Unreadable
+from ..layouts import with_checked_scales
 from ..layouts.moves import to_compressed_tensors
 from ..layouts.torchao import DECODERS, TORCHAO, from_parts, to_parts
 from ..packed import Packed, shape_of
@@ -52,9 +54,9 @@ def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
     description = json.loads(checkpoint.metadata[names[0]])
     kind, data = description["_type"], description["_data"]
     if kind not in DECODERS:
-        raise ValueError(f"torchao's {kind} is not a class that this release reads")
+        raise Unreadable(f"it is torchao's {kind}, which Quant Core does not read")
     if isinstance(element := data.get("elem_dtype"), str):  # torch has no dtype for fp6.
-        raise ValueError(f"torchao's {element} is not a format that this release reads")
+        raise Unreadable(f"it is torchao's {element}, which Quant Core does not read")
     parts = {name: checkpoint.take(f"{prefix}_weight_{name}") for name in description["_tensor_data_names"]}
     if parts["qdata"].element_size() != 1:
         raise ValueError(f"its qdata is {parts['qdata'].dtype} where one byte a value is needed")
@@ -66,7 +68,9 @@ def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
     weight = from_parts(description, parts, (rows, columns), float_dtype(stated["_data"]) if stated else UNSTATED_DTYPE)
     zero = parts.get("zero_point")
     if kind == "Int8Tensor" and zero is not None and not zero.is_meta and zero.any():
-        return to_compressed_tensors(weight) or weight  # torchao's product leaves the zero points out.
+        return (
+            to_compressed_tensors(with_checked_scales(weight)) or weight
+        )  # torchao's product leaves the zero points out.
     return weight
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..errors import first_line
 from ..layouts.affine import AFFINE
-from ..layouts.gguf import GGUF
+from ..layouts.gguf import GGUF, TRITON_TYPES
 from ..layouts.integer import GROUPED_INT4
 from ..layouts.microscaled import MXFP4
 from ..packed import Packed
@@ -42,7 +42,9 @@ def _applies(weight: Packed, device: torch.device) -> bool:
         return False
     if weight.layout == AFFINE and weight.settings["bits"] not in (4, 8):
         return False
-    return weight.layout in (GGUF, MXFP4) or weight.parts["scale"].dtype in _FLOATS
+    if weight.layout == GGUF:
+        return weight.settings["type"] in TRITON_TYPES
+    return weight.layout == MXFP4 or weight.parts["scale"].dtype in _FLOATS
 
 
 def _product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:

@@ -14,7 +14,9 @@ from .base import (
     label,
     register_layout,
     rotation_of,
+    with_checked_scales,
 )
+from .scales import Scale
 
 __all__ = [
     "LAYOUTS",
@@ -23,10 +25,12 @@ __all__ = [
     "Axis",
     "ComfyFormat",
     "Layout",
+    "Scale",
     "comfy_format_of",
     "decode",
     "decode_rows",
     "label",
     "register_layout",
     "rotation_of",
+    "with_checked_scales",
 ]

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from ..packed import Packed
-from .base import Axis, Layout, register_layout
+from .base import ROTATION, Axis, Layout, register_layout
 from .codes import fp8_to_float, round_up
+from .rotation import rotate
+from .scales import Scale
 
 
 def pack_bits(values: Tensor, bits: int) -> Tensor:
@@ -68,9 +70,20 @@ def _fp8(weight: Packed) -> Tensor:
     return scale_blocks(fp8_to_float(weight.codes, weight.settings["kind"]), weight)
 
 
+def _int8(weight: Packed) -> Tensor:
+    """Codes int8 [O, I], as a file holds them."""
+    return rotate(scale_blocks(weight.codes.float(), weight), weight.settings[ROTATION])
+
+
+def _scales(weight: Packed) -> dict[str, Scale]:
+    counts = (-(-side // block) for side, block in zip(weight.shape, weight.settings["block"], strict=True))
+    return {"scale": Scale(tuple(counts), "float")}
+
+
 _layout = partial(
     Layout,
     by_row=True,
+    scales=_scales,
     axis=lambda weight, part: Axis(rows=weight.settings["block"][0]),
     shared_parts=("g_idx", "input_zero_point"),
     input_scales=("input_scale",),
@@ -79,3 +92,4 @@ AFFINE = register_layout(_layout("grouped_int", _integer, label="int{bits}, bloc
 BLOCK_FP8 = register_layout(
     _layout("block_fp8", _fp8, label="fp8, blocks of {block}", nearest_method="compressed_tensors_fp8")
 )
+BLOCK_INT8 = register_layout(_layout("block_int8", _int8, label="int8, blocks of {block}", is_rotated=True))

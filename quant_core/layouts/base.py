@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..packed import Packed
+from .scales import Scale
 
 OLDEST_HOST = (0, 30)
 ROTATION = "group"
@@ -75,6 +76,8 @@ class Layout:
     """Packs new values for a weight that another program made. May have settings in braces."""
     comfy_format: Callable[[Packed], ComfyFormat | None] | None = None
     """In place of `comfy_formats`, for a layout that holds another."""
+    scales: Callable[[Packed], Mapping[str, Scale]] = lambda weight: {}
+    """What each part that is a scale must be, for `with_checked_scales`. A weight need not have them all."""
 
     def is_shared(self, part: str) -> bool:
         return part in (*self.shared_parts, *self.input_scales, *self.input_factors)
@@ -86,6 +89,16 @@ LAYOUTS: dict[str, Layout] = {}
 def register_layout(layout: Layout) -> str:
     LAYOUTS[layout.name] = layout
     return layout.name
+
+
+def with_checked_scales(packed: Packed) -> Packed:
+    """Takes the scales as a file stores them. Raises ValueError for one of the wrong type or shape."""
+    layout = LAYOUTS[packed.layout]
+    needed = {name: Scale((packed.shape[-1],), "float") for name in layout.input_factors}
+    needed |= {name: Scale(packed.parts[name].shape, "float") for name in layout.input_scales if name in packed.parts}
+    needed |= layout.scales(packed)
+    parts = {name: needed[name].checked(name, part) if name in needed else part for name, part in packed.parts.items()}
+    return replace(packed, parts=parts)
 
 
 def decode(packed: Packed, dtype: torch.dtype = torch.float32) -> Tensor:

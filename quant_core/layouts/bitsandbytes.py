@@ -8,6 +8,7 @@ from torch import Tensor
 from ..packed import Packed
 from .base import Layout, register_layout
 from .codes import nibbles_to_float
+from .scales import Scale
 
 BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 
@@ -54,15 +55,31 @@ def _split(weight: Packed, rows: int) -> list[Packed]:
     ]
 
 
+def _scales(weight: Packed) -> dict[str, Scale]:
+    blocks = -(-weight.shape[0] * weight.shape[1] // weight.settings["blocksize"])
+    if "nested_blocksize" not in weight.settings:
+        return {"quant_map": Scale((16,)), "absmax": Scale((blocks,))}
+    nested = Scale((-(-blocks // weight.settings["nested_blocksize"]),))
+    return {"quant_map": Scale((16,)), "nested_absmax": nested, "nested_quant_map": Scale((256,))}
+
+
 BNB_4BIT = register_layout(
     Layout(
         "bitsandbytes_4bit",
         _four_bit,
         label="bitsandbytes {quant_type}",
         split=_split,
+        scales=_scales,
         nearest_method="bitsandbytes_nf4",
     )
 )
 BNB_INT8 = register_layout(
-    Layout("bitsandbytes_int8", _llm_int8, by_row=True, label="LLM.int8", nearest_method="bitsandbytes_int8")
+    Layout(
+        "bitsandbytes_int8",
+        _llm_int8,
+        by_row=True,
+        label="LLM.int8",
+        nearest_method="bitsandbytes_int8",
+        scales=lambda weight: {"absmax": Scale(weight.shape[:1])},
+    )
 )

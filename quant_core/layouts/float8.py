@@ -6,6 +6,7 @@ from torch import Tensor
 from ..packed import Packed
 from .base import ComfyFormat, Layout, register_layout
 from .codes import fp8_to_float
+from .scales import Scale
 
 DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 
@@ -38,6 +39,7 @@ FP8 = register_layout(
         "fp8",
         _fp8,
         by_row=True,
+        scales=lambda weight: {"scale": Scale.by_row(weight.parts["scale"], weight.shape[0]), "input_scale": Scale()},
         input_scales=("input_scale",),
         comfy_formats=(_format("float8_e4m3fn", "e4m3"), _format("float8_e5m2", "e5m2")),
         nearest_method="comfy_kitchen_fp8_w8a8",

@@ -7,29 +7,13 @@ import torch
 from torch import Tensor
 
 from ..packed import Packed
+from . import gguf_lattices as lattices
 from .base import Layout, register_layout
-from .codes import table_for
+from .codes import E2M1_VALUES, fp8_to_float
+from .gguf_fields import fields, half_at, looked_up, scaled
 
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_SPREAD_BITS = tuple(sum((byte >> bit & 1) << 8 * bit for bit in range(8)) for byte in range(256))
-
-
-def half_at(blocks: Tensor, offset: int) -> Tensor:
-    return blocks[:, offset : offset + 2].clone(memory_format=torch.contiguous_format).view(torch.float16).float()
-
-
-def fields(data: Tensor, run: int, bits: int) -> Tensor:
-    """Each run of bytes holds its first `run` values in its lowest bits, the next `run` above them, and so on."""
-    if run == bits == 1:  # One gather of eight bytes, in place of eight passes over runs of one.
-        table = table_for(data, _SPREAD_BITS, torch.int64)
-        return table.index_select(0, data.flatten().int()).view(torch.uint8).view(len(data), -1)
-    runs = data.contiguous().unflatten(1, (-1, run))
-    return torch.stack([runs >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], dim=2).flatten(1)
-
-
-def _scaled(codes: Tensor, scales: Tensor, minima: Tensor | None = None) -> Tensor:
-    values = codes.float().unflatten(1, (scales.shape[1], -1)).mul_(scales.unsqueeze(-1))
-    return (values if minima is None else values.add_(minima.unsqueeze(-1))).flatten(1)
+_E2M1 = (*E2M1_VALUES, *(-value for value in E2M1_VALUES))
 
 
 def _offset(codes: Tensor, offset: int) -> Tensor:
@@ -37,8 +21,7 @@ def _offset(codes: Tensor, offset: int) -> Tensor:
 
 
 def _levels(codes: Tensor) -> Tensor:
-    table = table_for(codes, _IQ4_LEVELS)
-    return table.index_select(0, codes.flatten().int()).view(codes.shape)
+    return looked_up(codes, _IQ4_LEVELS)
 
 
 def _five_bits(data: Tensor) -> Tensor:
@@ -47,12 +30,12 @@ def _five_bits(data: Tensor) -> Tensor:
 
 
 def _q2_k(b: Tensor) -> Tensor:
-    return _scaled(fields(b[:, 16:80], 32, 2), half_at(b, 80) * (b[:, :16] & 15), -half_at(b, 82) * (b[:, :16] >> 4))
+    return scaled(fields(b[:, 16:80], 32, 2), half_at(b, 80) * (b[:, :16] & 15), -half_at(b, 82) * (b[:, :16] >> 4))
 
 
 def _q3_k(b: Tensor) -> Tensor:
     scales = _offset(fields(b[:, 96:104], 8, 4) | fields(b[:, 104:108], 4, 2) << 4, 32)
-    return _scaled(_offset(fields(b[:, 32:96], 32, 2) | fields(b[:, :32], 32, 1) << 2, 4), half_at(b, 108) * scales)
+    return scaled(_offset(fields(b[:, 32:96], 32, 2) | fields(b[:, :32], 32, 1) << 2, 4), half_at(b, 108) * scales)
 
 
 def _with_six_bit_scales(codes: Tensor, b: Tensor) -> Tensor:
@@ -60,7 +43,7 @@ def _with_six_bit_scales(codes: Tensor, b: Tensor) -> Tensor:
     first, second, rest = b[:, 4:8], b[:, 8:12], b[:, 12:16]
     scales = torch.cat((first & 63, rest & 15 | first >> 6 << 4), dim=1)
     minima = torch.cat((second & 63, rest >> 4 | second >> 6 << 4), dim=1)
-    return _scaled(codes, half_at(b, 0) * scales, -half_at(b, 2) * minima)
+    return scaled(codes, half_at(b, 0) * scales, -half_at(b, 2) * minima)
 
 
 def _q5_k(b: Tensor) -> Tensor:
@@ -69,12 +52,32 @@ def _q5_k(b: Tensor) -> Tensor:
 
 def _q6_k(b: Tensor) -> Tensor:
     codes = _offset(fields(b[:, :128], 64, 4) | fields(b[:, 128:192], 32, 2) << 4, 32)
-    return _scaled(codes, half_at(b, 208) * b[:, 192:208].view(torch.int8))
+    return scaled(codes, half_at(b, 208) * b[:, 192:208].view(torch.int8))
 
 
 def _iq4_xs(b: Tensor) -> Tensor:
     scales = _offset(fields(b[:, 4:8], 1, 4) | fields(b[:, 2:4], 1, 2) << 4, 32)
-    return _scaled(_levels(fields(b[:, 8:], 16, 4)), half_at(b, 0) * scales)
+    return scaled(_levels(fields(b[:, 8:], 16, 4)), half_at(b, 0) * scales)
+
+
+def _digits(data: Tensor, count: int) -> Tensor:
+    """A byte is a fraction of 256 in base 3. All first digits come first, then all second ones, and so on."""
+    return torch.cat([(data * 3**place).to(torch.int16) * 3 >> 8 for place in range(count)], dim=1)
+
+
+def _tq1_0(b: Tensor) -> Tensor:
+    digits = torch.cat((_digits(b[:, :32], 5), _digits(b[:, 32:48], 5), _digits(b[:, 48:52], 4)), dim=1)
+    return scaled(digits - 1, half_at(b, 52))
+
+
+def _mxfp4_scale(b: Tensor) -> Tensor:
+    return fp8_to_float(b[:, :1], "e8m0")
+
+
+def _nvfp4(b: Tensor) -> Tensor:
+    """Four e4m3 scales without a sign, of which ggml takes the byte for NaN as 0."""
+    scales = fp8_to_float(b[:, :4] & 127, "e4m3").nan_to_num_(480).masked_fill_(b[:, :4] == 127, 0)
+    return scaled(looked_up(fields(b[:, 4:], 8, 4), _E2M1), scales)
 
 
 @dataclass(frozen=True)
@@ -84,22 +87,40 @@ class BlockType:
     halves: tuple[int, ...]
     """The offsets of the float16 scales."""
     decode: Callable[[Tensor], Tensor]
+    other_scale: Callable[[Tensor], Tensor] | None = None
+    """One that is stored in another way, and may be damaged."""
 
 
 TYPES = {
-    "Q8_0": BlockType(32, 34, (0,), lambda b: _scaled(b[:, 2:].view(torch.int8), half_at(b, 0))),
-    "Q4_0": BlockType(32, 18, (0,), lambda b: _scaled(_offset(fields(b[:, 2:], 16, 4), 8), half_at(b, 0))),
-    "Q4_1": BlockType(32, 20, (0, 2), lambda b: _scaled(fields(b[:, 4:], 16, 4), half_at(b, 0), half_at(b, 2))),
-    "Q5_0": BlockType(32, 22, (0,), lambda b: _scaled(_offset(_five_bits(b[:, 2:]), 16), half_at(b, 0))),
-    "Q5_1": BlockType(32, 24, (0, 2), lambda b: _scaled(_five_bits(b[:, 4:]), half_at(b, 0), half_at(b, 2))),
+    "Q8_0": BlockType(32, 34, (0,), lambda b: scaled(b[:, 2:].view(torch.int8), half_at(b, 0))),
+    "Q4_0": BlockType(32, 18, (0,), lambda b: scaled(_offset(fields(b[:, 2:], 16, 4), 8), half_at(b, 0))),
+    "Q4_1": BlockType(32, 20, (0, 2), lambda b: scaled(fields(b[:, 4:], 16, 4), half_at(b, 0), half_at(b, 2))),
+    "Q5_0": BlockType(32, 22, (0,), lambda b: scaled(_offset(_five_bits(b[:, 2:]), 16), half_at(b, 0))),
+    "Q5_1": BlockType(32, 24, (0, 2), lambda b: scaled(_five_bits(b[:, 4:]), half_at(b, 0), half_at(b, 2))),
     "Q2_K": BlockType(256, 84, (80, 82), _q2_k),
     "Q3_K": BlockType(256, 110, (108,), _q3_k),
     "Q4_K": BlockType(256, 144, (0, 2), lambda b: _with_six_bit_scales(fields(b[:, 16:], 32, 4), b)),
     "Q5_K": BlockType(256, 176, (0, 2), _q5_k),
     "Q6_K": BlockType(256, 210, (208,), _q6_k),
-    "IQ4_NL": BlockType(32, 18, (0,), lambda b: _scaled(_levels(fields(b[:, 2:], 16, 4)), half_at(b, 0))),
+    "IQ4_NL": BlockType(32, 18, (0,), lambda b: scaled(_levels(fields(b[:, 2:], 16, 4)), half_at(b, 0))),
     "IQ4_XS": BlockType(256, 136, (0,), _iq4_xs),
+    "IQ3_S": BlockType(256, 110, (0,), lattices.iq3_s),
+    "IQ3_XXS": BlockType(256, 98, (0,), lattices.iq3_xxs),
+    "IQ2_S": BlockType(256, 82, (0,), lattices.iq2_s),
+    "IQ2_XS": BlockType(256, 74, (0,), lattices.iq2_xs),
+    "IQ2_XXS": BlockType(256, 66, (0,), lattices.iq2_xxs),
+    "IQ1_M": BlockType(256, 56, (), lattices.iq1_m, lattices.iq1_m_scale),
+    "IQ1_S": BlockType(256, 50, (0,), lattices.iq1_s),
+    "TQ1_0": BlockType(256, 54, (52,), _tq1_0),
+    "TQ2_0": BlockType(256, 66, (64,), lambda b: scaled(_offset(fields(b[:, :64], 32, 2), 1), half_at(b, 64))),
+    "MXFP4": BlockType(
+        32, 17, (), lambda b: scaled(looked_up(fields(b[:, 1:], 16, 4), _E2M1), _mxfp4_scale(b)), _mxfp4_scale
+    ),
+    "NVFP4": BlockType(64, 36, (), _nvfp4),
 }
+
+TRITON_TYPES = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS")
+"""Those that `kernels/triton_programs` decodes too."""
 
 
 def blocks_of(weight: Packed) -> Tensor:
@@ -108,11 +129,16 @@ def blocks_of(weight: Packed) -> Tensor:
 
 
 def _decode(weight: Packed) -> Tensor:
-    return TYPES[weight.settings["type"]].decode(blocks_of(weight)).view(weight.shape)
+    """Only NVFP4 uses `scale`, for the whole matrix."""
+    values = TYPES[weight.settings["type"]].decode(blocks_of(weight)).view(weight.shape)
+    return values.mul_(weight.parts["scale"]) if weight.settings["type"] == "NVFP4" else values
 
 
 def _scales(weight: Packed) -> list[Tensor]:
-    return [half_at(blocks_of(weight), offset) for offset in TYPES[weight.settings["type"]].halves]
+    kind, blocks = TYPES[weight.settings["type"]], blocks_of(weight)
+    return [half_at(blocks, offset) for offset in kind.halves] + (
+        [kind.other_scale(blocks)] if kind.other_scale else []
+    )
 
 
 GGUF = register_layout(Layout("gguf", _decode, by_row=True, byte_scales=_scales, label="GGUF {type}"))

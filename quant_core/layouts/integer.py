@@ -9,6 +9,7 @@ from ..packed import Packed
 from .base import ROTATION, ComfyFormat, Layout, register_layout
 from .codes import scale_groups, unpack_int4
 from .rotation import rotate
+from .scales import Scale
 
 
 def _int8(weight: Packed) -> Tensor:
@@ -33,6 +34,7 @@ INT8 = register_layout(
     _rotated(
         "int8",
         _int8,
+        scales=lambda weight: {"scale": Scale.by_row(weight.parts["scale"], weight.shape[0]), "input_scale": Scale()},
         comfy_formats=(_format("int8_tensorwise", "TensorWiseINT8Layout"),),
         nearest_method="comfy_kitchen_int8_w8a8",
     )
@@ -41,6 +43,7 @@ ROTATED_INT4 = register_layout(
     _rotated(
         "rotated_int4",
         _rotated_int4,
+        scales=lambda weight: {"scale": Scale(weight.shape[:1]), "input_scale": Scale()},
         comfy_formats=(_format("convrot_w4a4", "TensorCoreConvRotW4A4Layout"),),
         changes_stock_width=True,
         nearest_method="comfy_kitchen_int4_w4a4",

@@ -8,6 +8,7 @@ from torch import Tensor
 from ..packed import Packed
 from .base import Axis, ComfyFormat, Layout, register_layout
 from .codes import e2m1_to_float, fp8_to_float, scale_groups, unswizzle
+from .scales import Scale
 
 
 def _nvfp4(weight: Packed) -> Tensor:
@@ -40,6 +41,12 @@ def _scales(kind: str, weight: Packed) -> list[Tensor]:
     return [fp8_to_float(weight.parts["block_scale"], kind)]
 
 
+def _tiled(per_byte: int, group: int, kind: str, weight: Packed) -> dict[str, Scale]:
+    rows, width = weight.codes.shape
+    blocks = Scale.swizzled(rows, width * per_byte // group, kind)
+    return {"block_scale": blocks, "scale": Scale(), "input_scale": Scale()}
+
+
 _swizzled = partial(Layout, axis=lambda weight, part: Axis(swizzled=True), input_scales=("input_scale",))
 _NVFP4_KEYS = {
     "block_scale": ("weight_scale", torch.float8_e4m3fn),
@@ -53,6 +60,7 @@ NVFP4 = register_layout(
         "nvfp4",
         _nvfp4,
         padding=16,
+        scales=partial(_tiled, 2, 16, "e4m3"),
         byte_scales=partial(_scales, "e4m3"),
         input_factors=("pre_scale",),
         comfy_formats=(ComfyFormat("nvfp4", "TensorCoreNVFP4Layout", torch.uint8, _NVFP4_KEYS),),
@@ -65,11 +73,19 @@ MXFP8 = register_layout(
         "mxfp8",
         _mxfp8,
         padding=32,
+        scales=partial(_tiled, 1, 32, "e8m0"),
         byte_scales=partial(_scales, "e8m0"),
         comfy_formats=(ComfyFormat("mxfp8", "TensorCoreMXFP8Layout", torch.float8_e4m3fn, _MXFP8_KEYS),),
         nearest_method="comfy_kitchen_mxfp8",
     )
 )
 MXFP4 = register_layout(
-    Layout("mxfp4", _mxfp4, by_row=True, byte_scales=partial(_scales, "e8m0"), nearest_method="fouroversix_mxfp4")
+    Layout(
+        "mxfp4",
+        _mxfp4,
+        by_row=True,
+        byte_scales=partial(_scales, "e8m0"),
+        nearest_method="fouroversix_mxfp4",
+        scales=lambda weight: {"block_scale": Scale((len(weight.codes), weight.codes.shape[1] // 16), "e8m0")},
+    )
 )

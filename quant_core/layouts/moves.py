@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from ..packed import Packed
-from .affine import AFFINE, BLOCK_FP8, pack_bits, unpack_bits
+from .affine import AFFINE, BLOCK_FP8, BLOCK_INT8, pack_bits, unpack_bits
 from .base import ROTATION
 from .bitsandbytes import BNB_INT8
 from .codes import e2m1_to_float, round_up, swizzle, unpack_int4, unswizzle
 from .float8 import FP8
-from .gguf import GGUF, blocks_of, fields, half_at
+from .gguf import GGUF, blocks_of
+from .gguf_fields import fields, half_at
 from .integer import GROUPED_INT4, INT8
 from .microscaled import MXFP4, MXFP8, NVFP4
 from .torchao import TORCHAO, rounds_input
@@ -140,6 +141,8 @@ def to_compressed_tensors(weight: Packed) -> Packed | None:
     if weight.layout == INT8 and not settings[ROTATION]:
         activations = None if settings.get("full_precision") else DYNAMIC_INT8
         return _affine(weight, weight.codes, 8, {"scale": _matrix(parts["scale"])}, activations)
+    if weight.layout == BLOCK_INT8 and not settings[ROTATION]:
+        return _moved(weight, AFFINE, pack_bits(weight.codes, 8), dict(parts), bits=8, block=settings["block"])
     if weight.layout == BNB_INT8:
         return _affine(weight, weight.codes, 8, {"scale": parts["absmax"][:, None] / 127})
     if weight.layout == GROUPED_INT4:

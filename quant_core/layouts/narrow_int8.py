@@ -15,6 +15,7 @@ from ..packed import Packed
 from .base import LAYOUTS, Axis, ComfyFormat, Layout, register_layout
 from .codes import fp8_to_float, scale_groups
 from .integer import INT8
+from .scales import Scale
 
 PLANES = {3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2)}
 """The bits that each plane holds of a code, by the code's width."""
@@ -125,6 +126,16 @@ def _group_scales(weight: Packed) -> list[Tensor]:
     return [fp8_to_float(scales, "e4m3")] if scales.dtype == torch.uint8 else []
 
 
+def _scales(weight: Packed) -> dict[str, Scale]:
+    groups = weight.parts["group_scale"]
+    return {
+        "scale": Scale(weight.shape[:1]),
+        "group_scale": Scale((weight.shape[0], groups.shape[-1]), "e4m3" if groups.element_size() == 1 else "float32"),
+        "codebook": Scale((1 << weight.settings["bits"],)),
+        "input_scale": Scale(),
+    }
+
+
 def _format(bits: int, name: str, since: tuple[int, int] | None) -> ComfyFormat:
     keys = {
         "group_scale": ("weight_s_rel", torch.float8_e4m3fn),
@@ -139,6 +150,7 @@ NARROW_INT8 = register_layout(
         "narrow_int8",
         _decode,
         byte_scales=_group_scales,
+        scales=_scales,
         label="W{bits}A8",
         axis=lambda weight, part: Axis(),
         shared_parts=("codebook",),

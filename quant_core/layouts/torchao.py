@@ -13,14 +13,13 @@ from torch import Tensor
 from ..packed import Packed
 from .base import Axis, Layout, register_layout
 from .codes import e2m1_to_float, fp8_to_float, scale_groups, unpack_int4, unswizzle
-
-_FP8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2, "e8m0": torch.float8_e8m0fnu}
+from .scales import BYTE_DTYPES, Scale
 
 
 def from_parts(
     description: Mapping[str, Any], parts: Mapping[str, Tensor], shape: tuple[int, int], dtype: torch.dtype
 ) -> Packed:
-    fp8 = {name: kind for name, part in parts.items() for kind, stored in _FP8.items() if part.dtype == stored}
+    fp8 = {name: kind for name, part in parts.items() for kind, stored in BYTE_DTYPES.items() if part.dtype == stored}
     held = {name: parts[name].view(torch.uint8) if name in fp8 else parts[name] for name in sorted(parts)}
     settings = {"_type": description["_type"], "_data": description["_data"], "fp8": dict(sorted(fp8.items()))}
     return Packed(TORCHAO, shape, dtype, held.pop("qdata"), held, settings)
@@ -30,7 +29,7 @@ def to_parts(weight: Packed) -> dict[str, Tensor]:
     """The parts under torchao's names and in its dtypes."""
     fp8 = weight.settings["fp8"]
     parts = {"qdata": weight.codes, **weight.parts}
-    return {name: part.view(_FP8[fp8[name]]) if name in fp8 else part for name, part in parts.items()}
+    return {name: part.view(BYTE_DTYPES[fp8[name]]) if name in fp8 else part for name, part in parts.items()}
 
 
 def rounds_input(weight: Packed) -> bool:
@@ -97,6 +96,18 @@ def _scales(weight: Packed) -> list[Tensor]:
     return [fp8_to_float(weight.parts[name], kind) for name, kind in weight.settings["fp8"].items() if name != "qdata"]
 
 
+def _needed_scales(weight: Packed) -> dict[str, Scale]:
+    data, (rows, columns) = weight.settings["_data"], weight.shape
+    needed = {name: Scale(part.shape, "float") for name, part in weight.parts.items() if name.endswith("scale")}
+    if weight.settings["_type"] in ("MXTensor", "NVFP4Tensor"):
+        kind, blocks = "e8m0" if weight.settings["_type"] == "MXTensor" else "e4m3", columns // data["block_size"]
+        if weight.settings["fp8"].get("scale") != kind:
+            raise ValueError(f"its scale does not hold {kind} values")
+        tiles = 32 * -(-rows // 128), 16 * -(-blocks // 4)
+        needed["scale"] = Scale(tiles if data["is_swizzled_scales"] else (rows, blocks), kind)
+    return needed
+
+
 def _axis(weight: Packed, part: str) -> Axis:
     if part == "scale" and weight.settings["_data"].get("is_swizzled_scales"):
         return Axis(swizzled=True)
@@ -111,6 +122,7 @@ TORCHAO = register_layout(
         "torchao",
         _decode,
         byte_scales=_scales,
+        scales=_needed_scales,
         label="torchao {_type}",
         axis=_axis,
         shared_parts=("act_quant_zero_point",),

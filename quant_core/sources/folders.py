@@ -3,13 +3,13 @@
 import os
 import re
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..dialects import comfyui
 from ..dialects.compressed_config import HEADER
-from ..errors import QuantError, some
+from ..errors import QuantError, Unreadable, some
 from .base import ENDINGS, Source, folded, located, read_json, refuse_other_content
 from .gguf import read_gguf
 from .pickled import read_pickled
@@ -21,11 +21,11 @@ _CONFIGURED = re.compile(r"(.*\.|)(weight_scale(_inv)?|weight_packed|quantized_w
 """The keys whose meaning a config.json may settle."""
 
 
-def _read_file(path: Path, headers_only: bool, reader: Reader | None) -> Source:
+def _read_file(path: Path, headers_only: bool, reader: Reader | None, later_parts: Sequence[Path] = ()) -> Source:
     """Choose the reader by the file's content, since downloads are often misnamed."""
     start = refuse_other_content(path)
     if start.startswith(b"GGUF"):
-        return read_gguf(path, headers_only, writable=not headers_only and reader is not read_only)
+        return read_gguf(path, headers_only, not headers_only and reader is not read_only, later_parts)
     if start.startswith((b"PK\x03\x04", b"\x80\x02\x8a\x0a")) and start[8:9] != b"{":
         return read_pickled(path, start, headers_only)
     return read_safetensors(path, start, headers_only, reader)
@@ -85,11 +85,16 @@ def files_of(path: Path) -> list[Path]:
 def open_source(path: Path, headers_only: bool = False, reader: Reader | None = None) -> Source:
     try:
         entry = _entry_point(path)
-        source = read_whole(entry, lambda file: _read_file(file, headers_only, reader))
+        if entry.suffix.lower() == ".gguf" and (parts := list(shard_paths(entry).values())):
+            source = _read_file(parts[0], headers_only, reader, parts[1:])  # Only the first has the metadata.
+        else:
+            source = read_whole(entry, lambda file: _read_file(file, headers_only, reader))
         source.config = _config(entry.parent, source)
         return source
     except QuantError:
         raise
+    except Unreadable as error:
+        raise QuantError(f"{path.name} cannot be read: {error.sentences()}") from error
     except (ValueError, TypeError, RuntimeError, AttributeError, OSError, struct.error) as error:
         cause = error.strerror if isinstance(error, OSError) and error.strerror else str(error)[:400]
         raise QuantError(f"{path.name} cannot be read: {cause}. Fetch it again, or choose another file.") from error

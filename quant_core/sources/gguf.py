@@ -1,148 +1,143 @@
-"""GGUF files. The `gguf` package's reader checks no count or size, and needs a gigabyte for a large tokenizer."""
+"""GGUF files, whole or in parts."""
 
+import functools
+import json
 import math
 import mmap
-import struct
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..dialects.base import json_tensor
 from ..dialects.gguf_blocks import block_tensors, from_blocks
+from ..errors import QuantError, Unreadable
 from ..layouts import decode
+from ..layouts.gguf import TYPES
 from ..support import limits
 from ..support.libraries import require
 from . import llama_cpp
 from .base import Source, map_file, mapped
+from .gguf_header import Entry, Header
+from .safetensors import MARKER
 
-_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_STRING, _ARRAY = 8, 9
 _PLAIN = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _PLAIN |= {"I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64}
-_SHAPE_PREFIX = "comfy.gguf.orig_shape."
+_SHAPE_PREFIX, _MARKER_PREFIX = "comfy.gguf.orig_shape.", "comfy.gguf.quant."
+_BYTES = ("spiece_model", "tekken_model", "tokenizer_json")
+"""Tokenizers are unsigned bytes, for which GGUF has no type."""
+_Stored = tuple[str, Tensor, tuple[int, ...]]
+"""The name of a tensor's type; its values or, with a row for each of its rows, its bytes; and its shape."""
 
 
-@dataclass(frozen=True)
-class _Entry:
-    shape: tuple[int, ...]
-    type: int
-    offset: int
+@functools.lru_cache(maxsize=64)
+def _known_type(number: int) -> tuple[str, int, int] | None:
+    """Its name, and the values and bytes of a block. An older `gguf` package does not know the newest that we read."""
+    known = {kind.value: (kind.name, *sizes) for kind, sizes in require("gguf").GGML_QUANT_SIZES.items()}
+    newest = {code: (kind, TYPES[kind].values, TYPES[kind].size) for code, kind in ((39, "MXFP4"), (40, "NVFP4"))}
+    return (known | newest).get(number)
 
 
-class _Header:
-    """Checks every count and size before it reads what they describe."""
-
-    def __init__(self, data: mmap.mmap) -> None:
-        self._data, self.end, self._count = data, 4, 0
-        if self._number("I") not in (2, 3):
-            raise ValueError("it is not a little-endian GGUF file of version 2 or 3")
-        tensors, fields = self._number("Q"), self._number("Q")
-        limits.check_count(max(tensors, fields))
-        self.fields = {self._text(): self._values(self._number("I"), 1)[0] for _ in range(fields)}
-        self.entries = {self._text(): self._entry() for _ in range(tensors)}
-        if (len(self.fields), len(self.entries)) != (fields, tensors):
-            raise ValueError("its header is damaged (a name occurs twice)")
-
-    def _take(self, size: int) -> bytes:
-        self.end += size
-        if self.end > len(self._data):
-            raise ValueError("it is cut off, or its header is damaged")
-        if self.end > limits.HEADER_BYTES:
-            raise ValueError(f"its header is past the limit of {limits.HEADER_BYTES} bytes")
-        return self._data[self.end - size : self.end]
-
-    def _number(self, form: str) -> int:
-        return int.from_bytes(self._take(struct.calcsize(form)), "little")
-
-    def _text(self) -> str:
-        return self._take(self._number("Q")).decode("utf-8", "replace")
-
-    def _values(self, kind: int, count: int, nested: bool = False) -> list[Any]:
-        self._count += count
-        if self._count > limits.METADATA_VALUES:
-            raise ValueError(f"its metadata is past the limit of {limits.METADATA_VALUES} values")
-        if kind in _SCALARS:
-            form = f"<{count}{_SCALARS[kind]}"
-            return list(struct.unpack(form, self._take(struct.calcsize(form))))
-        if kind == _STRING:
-            return [self._text() for _ in range(count)]
-        if kind == _ARRAY and not nested:
-            return [self._values(self._number("I"), self._number("Q"), nested=True)]
-        raise ValueError("its header is damaged")
-
-    def _entry(self) -> _Entry:
-        sides = [self._number("Q") for _ in range(min(self._number("I"), limits.DIMENSIONS + 1))]
-        limits.check_shape("a tensor", sides)
-        return _Entry(tuple(reversed(sides)), self._number("I"), self._number("Q"))
-
-
-def _stored(file: mmap.mmap, start: int, entry: _Entry, headers_only: bool) -> tuple[str, Tensor]:
-    """The name of the tensor's type, and its values or, with a row for each of its rows, its bytes."""
-    gguf = require("gguf")
-    kind = gguf.GGMLQuantizationType(entry.type)
-    (values, size), (*rows, columns) = gguf.GGML_QUANT_SIZES[kind], entry.shape or (1,)
+def _stored(file: mmap.mmap, start: int, name: str, entry: Entry, headers_only: bool) -> _Stored:
+    if (known := _known_type(entry.type)) is None:
+        raise Unreadable(
+            f"{name} has GGUF's type number {entry.type}, which the gguf package does not know",
+            "Fetch the model in a type such as Q8_0 or Q4_K",
+        )
+    (kind, values, size), (*rows, columns) = known, entry.shape or (1,)
+    if columns % values and math.prod(entry.shape) % values == 0:  # stable-diffusion.cpp lets blocks run across rows.
+        rows, columns = [1], math.prod(entry.shape)
     if columns % values:
-        raise ValueError(f"its header is damaged (rows of {columns} values are not whole blocks of {kind.name})")
+        raise ValueError(f"its header is damaged (rows of {columns} values are not whole blocks of {kind})")
     start, count, dtype = (
         start + entry.offset,
         math.prod(rows) * (columns // values * size),
-        _PLAIN.get(kind.name, torch.uint8),
+        _PLAIN.get(kind, torch.uint8),
     )
     if count and start + count > len(file):
         raise ValueError("it is cut off")
-    flat = (
-        torch.empty(count // dtype.itemsize, dtype=dtype, device="meta")
-        if headers_only
-        else mapped(file, start, count, dtype)
-    )
-    return kind.name, flat if kind.name in _PLAIN else flat.view(*rows, columns // values * size)
+    if headers_only and not MARKER.search(name):
+        flat = torch.empty(count // dtype.itemsize, dtype=dtype, device="meta")
+    else:
+        flat = mapped(file, start, count, dtype)
+    return kind, flat if kind in _PLAIN else flat.view(*rows, columns // values * size), entry.shape
+
+
+def _read_part(path: Path, headers_only: bool, writable: bool) -> tuple[dict[str, Any], dict[str, _Stored]]:
+    mapping = map_file(path, False)
+    header = Header(mapping)
+    stored = {name: _stored(mapping, header.start, name, entry, headers_only) for name, entry in header.entries.items()}
+    limits.check_total(sum(data.nbytes for _, data, _ in stored.values()), len(mapping))
+    plain = {name: (kind, data, shape) for name, (kind, data, shape) in stored.items() if kind in _PLAIN and writable}
+    if 2 * sum(data.nbytes for _, data, _ in plain.values()) > len(mapping):
+        own = map_file(path, True)
+        stored |= {name: _stored(own, header.start, name, header.entries[name], False) for name in plain}
+    else:
+        stored |= {name: (kind, data.clone(), shape) for name, (kind, data, shape) in plain.items()}
+    return header.fields, stored
 
 
 def _tensors(name: str, kind: str, data: Tensor, shape: tuple[int, ...], fixes: llama_cpp.Fixes) -> dict[str, Tensor]:
-    if kind in _PLAIN:
-        return {name: fixes.values(name, data.view(shape))}
+    if kind in _PLAIN and name.endswith(_BYTES):
+        return {name: data.to(torch.uint8)}
+    if kind in _PLAIN:  # A single value, such as a layer's scale, has no rows to put in order.
+        return {name: data.view(shape) if data.numel() == 1 else fixes.values(name, data.view(shape))}
     if len(shape) == 2 and name.endswith(".weight"):
         stored = block_tensors(fixes.values(name, data), kind, (shape[0], shape[1]))
         return {name.removesuffix("weight") + key: value for key, value in stored.items()}
     try:  # Only a matrix can stay packed.
         return {name: decode(from_blocks(data, kind, (1, math.prod(shape)))).view(shape)}
+    except Unreadable as error:
+        raise Unreadable(f"in {name}, {error.args[0]}", *error.args[1:]) from error
+    except QuantError:
+        raise
     except ValueError as error:
         raise ValueError(f"{name} cannot be decoded: {error}") from error
 
 
-def read_gguf(path: Path, headers_only: bool, writable: bool = True) -> Source:
-    """Quantized blocks are always mapped read-only. With `writable`, float tensors are copies, or copied on write."""
-    mapping = map_file(path, False)
-    header = _Header(mapping)
-    fields, alignment = header.fields, header.fields.get("general.alignment", 32)
-    if type(alignment) is not int or alignment < 1 or alignment & alignment - 1:
-        raise ValueError("its header is damaged (the alignment is not a power of two)")
-    if fields.get("split.count", 1) not in (0, 1):
-        raise ValueError("it is one part of a split GGUF file, which llama-gguf-split can merge")
-    start = header.end + -header.end % alignment
-    stored = {name: _stored(mapping, start, entry, headers_only) for name, entry in header.entries.items()}
-    limits.check_total(sum(data.nbytes for _, data in stored.values()), len(mapping))
-    floats = [name for name, (kind, _) in stored.items() if kind in _PLAIN and writable]
-    if 2 * sum(stored[name][1].nbytes for name in floats) > len(mapping):
-        own = map_file(path, True)
-        stored |= {name: _stored(own, start, header.entries[name], False) for name in floats}
-    else:
-        stored |= {name: (stored[name][0], stored[name][1].clone()) for name in floats}
+def _marker(text: Any, shape: tuple[int, ...]) -> Tensor:
+    """ComfyUI's marker, which a fork of ComfyUI-GGUF keeps in the metadata for its Q8_CR and Q4_CR."""
+    marker = dict(json.loads(text))
+    if marker.get("format") == "int8_tensorwise":
+        # That converter once asked for a rotation that it had not made. Its loader goes by these two tests.
+        is_rotated = marker.get("weight_rotated") and shape[-1] % (marker.get("convrot_groupsize") or 256) == 0
+        marker |= {"convrot": bool(marker.get("convrot") and is_rotated), "per_row": True}
+    return json_tensor(marker)
+
+
+def _source(fields: Mapping[str, Any], stored: Mapping[str, _Stored], headers_only: bool) -> Source:
     fixes, tensors = llama_cpp.Fixes(fields), dict[str, Tensor]()
-    for key, entry in header.entries.items():
+    for key, (kind, data, stored_shape) in stored.items():
         if (name := fixes.name(key)) is None:
             continue
-        shape = fixes.shape(name, tuple(map(int, fields.get(_SHAPE_PREFIX + key) or entry.shape)))
+        marker = fields.get(_MARKER_PREFIX + key)  # Its codes may be two to a byte, under the matrix's own shape.
+        stated = None if marker and kind == "I8" and len(stored_shape) == 2 else fields.get(_SHAPE_PREFIX + key)
+        shape = fixes.shape(name, tuple(map(int, stated or stored_shape)))
         limits.check_shape(name, shape)
-        if math.prod(shape) != math.prod(entry.shape):
-            raise ValueError(f"the original shape {shape} of {name} does not fit its {math.prod(entry.shape)} values")
-        tensors |= _tensors(name, *stored[key], shape, fixes)
+        if math.prod(shape) != math.prod(stored_shape):
+            raise ValueError(f"the original shape {shape} of {name} does not fit its {math.prod(stored_shape)} values")
+        tensors |= _tensors(name, kind, data, shape, fixes)
+        if marker:
+            tensors[name.removesuffix("weight") + "comfy_quant"] = _marker(marker, shape)
     if not headers_only:
         tensors |= fixes.tokenizer(fields.get)
-    skipped = (_SHAPE_PREFIX, "general.", "tokenizer.")
-    return Source(
-        fixes.finish(tensors),
-        {key: text for key, text in fields.items() if isinstance(text, str) and not key.startswith(skipped)},
-    )
+    skipped = (_SHAPE_PREFIX, _MARKER_PREFIX, "general.", "tokenizer.")
+    texts = {key: text for key, text in fields.items() if isinstance(text, str) and not key.startswith(skipped)}
+    return Source(fixes.finish(tensors), texts)
+
+
+def read_gguf(path: Path, headers_only: bool, writable: bool = True, later_parts: Sequence[Path] = ()) -> Source:
+    """Quantized blocks are always mapped read-only. With `writable`, other tensors are copies, or copied on write."""
+    fields, stored = _read_part(path, headers_only, writable)
+    if fields.get("split.count", 1) not in (0, 1 + len(later_parts)):
+        raise Unreadable(
+            f"it is one of {fields['split.count']} parts of a split GGUF file",
+            "Put them all in one folder, under their own names such as model-00001-of-00003.gguf",
+        )
+    for part in later_parts:
+        if twice := (more := _read_part(part, headers_only, writable)[1]).keys() & stored.keys():
+            raise ValueError(f"{min(twice)} is in more than one of its parts")
+        stored |= more
+    return _source(fields, stored, headers_only)

@@ -67,7 +67,7 @@ def read_pickled(path: Path, start: bytes, headers_only: bool) -> Source:
         raise ValueError("it holds more than tensors, and reading that could run code from the file") from error
     except Exception as error:  # A damaged pickle raises almost anything.
         raise ValueError(f"it is cut off or damaged ({first_line(error)})") from error
-    for wrapper in ("model", "state_dict"):
+    for wrapper in ("model", "module", "state_dict"):
         if isinstance(content, dict) and isinstance(content.get(wrapper), dict):
             content = content[wrapper]
     if not isinstance(content, dict):

@@ -73,7 +73,7 @@ def _checked(path: Path, start: bytes) -> tuple[set[str], dict[str, str]]:
                 part = file.get_slice(key)
                 limits.check_shape(key, part.get_shape())
                 if part.get_dtype() not in DTYPES:
-                    raise ValueError(f"{key} has the dtype {part.get_dtype()}, which this release does not read")
+                    raise ValueError(f"{key} has the dtype {part.get_dtype()}, which Quant Core does not read")
                 dtypes.add(part.get_dtype())
             return dtypes, dict(sorted((file.metadata() or {}).items()))
     except safetensors.SafetensorError as error:

@@ -12,7 +12,7 @@ from ..support import limits
 from .base import Source, folded, located, read_json
 
 _INDEX = re.compile(r"\.(safetensors|sft|pth)\.index(\.\w+)?\.json$", re.IGNORECASE)
-_NUMBERED = re.compile(r"(.*-)(\d{5})(-of-(\d{5}).*\.(?:safetensors|sft))", re.IGNORECASE)
+_NUMBERED = re.compile(r"(.*-)(\d{5})(-of-(\d{5}).*\.(?:safetensors|sft|gguf))", re.IGNORECASE)
 
 
 def is_index(name: str) -> bool:

@@ -6,10 +6,11 @@ import producers
 import pytest
 import torch
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+from safetensors.torch import load_file, save_file
 from torch import nn
 from toy import error, quantized_layer
 
-from quant_core import QuantizeConfig, iter_dequantized
+from quant_core import QuantError, QuantizeConfig, iter_dequantized
 from quant_core.layouts.affine import pack_bits, unpack_bits
 
 
@@ -48,6 +49,27 @@ def test_reading_what_the_library_writes(scheme, compress, tmp_path):
     decoded = dict(iter_dequantized(tmp_path))
     assert decoded.keys() == weights.keys()
     assert all(error(decoded[key], wanted) < 4e-3 for key, wanted in expected.items())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_codes_that_were_cast_to_floats_are_still_codes(scheme, dtype, tmp_path):
+    expected = producers.write_compressed_tensors(
+        tmp_path, {"a.weight": torch.randn(64, 128).bfloat16() / 20}, {}, SCHEMES[scheme]
+    )
+    tensors = {key: value.clone() for key, value in load_file(tmp_path / "model.safetensors").items()}
+    save_file({k: v if "global" in k else v.to(dtype) for k, v in tensors.items()}, tmp_path / "model.safetensors")
+    if "a.weight_shape" in tensors:
+        with pytest.raises(QuantError, match="were cast to"):
+            dict(iter_dequantized(tmp_path))
+    else:
+        assert error(dict(iter_dequantized(tmp_path))["a.weight"], expected["a.weight"]) < 4e-3
+
+
+def test_weights_that_were_fp8_before_they_got_their_scales_are_not_codes(tmp_path):
+    weights = {"a.weight": torch.randn(64, 128).to(torch.float8_e4m3fn).bfloat16()}
+    expected = producers.write_compressed_tensors(tmp_path, weights, {}, SCHEMES["fp8 by 32"], compress=False)
+    assert error(dict(iter_dequantized(tmp_path))["a.weight"], expected["a.weight"]) < 4e-3
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,11 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.integrations.mistral import MistralConverter
 
 from quant_core import QuantError, iter_dequantized, load_prequantized
+from quant_core.checkpoints.state import flatten, unflatten
+from quant_core.sources import list_models
 
-KINDS = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"]
+KINDS = [kind.name for kind in gguf.quants._type_traits if kind.name != "BF16"]
+"""All that the package decodes."""
 
 
 def write_blocks(path, kind, data):
@@ -35,6 +38,7 @@ def test_random_blocks_decode_exactly(kind, seed, tmp_path):
     write_blocks(tmp_path / "m.gguf", kind, data)
     assert torch.equal(dict(iter_dequantized(tmp_path / "m.gguf"))["0.weight"], expected)
     table = load_prequantized(nn.Sequential(nn.Embedding(*shape)), tmp_path / "m.gguf")
+    assert table[0].weight._qdata.nbytes == data.nbytes
     assert torch.equal(table(torch.tensor([1, 0, 1])), expected[[1, 0, 1]])
 
 
@@ -55,11 +59,65 @@ def test_floats_original_shapes_and_tensors_that_are_no_matrix(tmp_path):
     )
 
 
-@pytest.mark.parametrize(("kind", "fill", "message"), [("IQ2_XS", 0, "type IQ2_XS"), ("Q4_K", 255, "not finite")])
+@pytest.mark.parametrize(
+    ("kind", "fill", "message"),
+    [("Q8_K", 0, "type Q8_K.*such as Q8_0"), *((k, 255, "not finite") for k in ("Q4_K", "IQ1_M", "MXFP4"))],
+)
 def test_another_type_or_a_damaged_scale_is_refused(kind, fill, message, tmp_path):
     size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][1]
     write_blocks(tmp_path / "m.gguf", kind, np.full((2, size), fill, dtype=np.uint8))
     with pytest.raises(QuantError, match=rf"m\.gguf.*layer 0.*{message}"):
+        dict(iter_dequantized(tmp_path / "m.gguf"))
+
+
+def test_a_split_file_opens_by_any_part_and_is_listed_once(tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "qwen3", split_max_tensors=2)
+    blocks = {
+        f"blk.{n}.ffn_up.weight": producers.random_blocks("Q4_K", (4, 256), np.random.default_rng(n)) for n in range(5)
+    }
+    for key, (data, _) in blocks.items():
+        writer.add_tensor(key, data, raw_dtype=gguf.GGMLQuantizationType.Q4_K)
+    producers.finish_gguf(writer)
+    first, second, third = sorted(tmp_path.iterdir())
+    assert list(list_models(tmp_path)) == [first]
+    decoded = dict(iter_dequantized(second))
+    assert all(
+        torch.equal(decoded[f"model.layers.{n}.mlp.up_proj.weight"], blocks[f"blk.{n}.ffn_up.weight"][1])
+        for n in range(5)
+    )
+    third.rename(tmp_path / "renamed.gguf")
+    for path, cause in ((first, f"{third.name} is missing"), (tmp_path / "renamed.gguf", "one of 3 parts")):
+        with pytest.raises(QuantError, match=cause):
+            dict(iter_dequantized(path))
+
+
+def test_the_scale_beside_nvfp4_is_applied_and_saved(tmp_path):
+    data, expected = producers.random_blocks("NVFP4", (8, 128), np.random.default_rng(0))
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "flux")
+    writer.add_tensor("0.weight", data, raw_dtype=gguf.GGMLQuantizationType.NVFP4)
+    writer.add_tensor("0.scale", np.array([0.25], np.float32))
+    writer.add_tensor("0.input_scale", np.array([3], np.float32))
+    producers.finish_gguf(writer)
+    model = load_prequantized(nn.Sequential(nn.Linear(128, 8, bias=False)), tmp_path / "m.gguf")
+    assert torch.equal(unflatten(*flatten(model.state_dict()))["0.weight"].dequantize(), expected / 4)
+
+
+def test_a_tokenizer_in_signed_bytes_and_blocks_that_run_across_rows(tmp_path):
+    writer, values = gguf.GGUFWriter(tmp_path / "m.gguf", "pig"), torch.randn(8, 16, 3, 3).numpy()
+    data = gguf.quantize(values.reshape(-1, 32), gguf.GGMLQuantizationType.Q8_0)
+    writer.add_tensor("spiece_model", np.arange(256, dtype=np.uint8).view(np.int8))
+    writer.add_tensor("conv.weight", data.view(np.int8), values.shape, gguf.GGMLQuantizationType.Q8_0)
+    producers.finish_gguf(writer)
+    decoded = dict(iter_dequantized(tmp_path / "m.gguf"))
+    assert decoded["spiece_model"].tolist() == list(range(256))
+    assert np.array_equal(decoded["conv.weight"].reshape(-1, 32), gguf.dequantize(data, gguf.GGMLQuantizationType.Q8_0))
+
+
+def test_scales_that_a_converter_left_beside_blocks(tmp_path):
+    producers.write_gguf(
+        tmp_path / "m.gguf", {"a.weight": torch.randn(2, 32), "a.weight_scale": torch.ones(1)}, {"a.weight": "Q8_0"}
+    )
+    with pytest.raises(QuantError, match=r"The layer a .*GGUF Q8_0 that was made from a quantized model"):
         dict(iter_dequantized(tmp_path / "m.gguf"))
 
 

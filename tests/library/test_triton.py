@@ -22,7 +22,7 @@ from quant_core import load_prequantized
 from quant_core.dialects.gguf_blocks import from_blocks
 from quant_core.kernels import choice, describe_kernel, multiply, triton_decoders
 from quant_core.layouts import decode
-from quant_core.layouts.gguf import TYPES
+from quant_core.layouts.gguf import TRITON_TYPES
 from quant_core.packed import Packed
 from quant_core.tensor import unwrap
 
@@ -73,7 +73,7 @@ def mxfp4(shape):
 
 
 USUAL = {
-    **{kind: functools.partial(gguf_blocks, kind, (5, 512)) for kind in TYPES},
+    **{kind: functools.partial(gguf_blocks, kind, (5, 512)) for kind in TRITON_TYPES},
     "int4 by 128": lambda: grouped((9, 384), 4, (1, 128)),
     "int4 by 32, zero points": lambda: grouped((9, 288), 4, (1, 32), zero=True, scale=torch.float16),
     "int4, g_idx": lambda: grouped((9, 288), 4, (1, 32), zero=True, g_idx=True),
