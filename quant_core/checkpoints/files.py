@@ -13,6 +13,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
+from ..comfy_format.guard import HIDDEN
 from ..dialects import Dialect
 from ..errors import QuantError
 from ..sources.safetensors import DTYPES
@@ -80,7 +81,9 @@ def write_file(
         part.file.write(head)
         waiting = {}  # The tensors of odd sizes, which belong at the end: where each lies in `tail`.
         for key, value in state_dict.items():
-            for name, tensor in state.store(key, final(key, value), dialect)[0].items():
+            if value.numel():  # An empty one may be a guard's decoy, under the name of a hidden tensor.
+                value = final(key.removeprefix(HIDDEN), value)
+            for name, tensor in state.store(key, value, dialect)[0].items():
                 start = table[name]["data_offsets"][0]
                 if table_entry(tensor, start) != table[name]:
                     raise QuantError(

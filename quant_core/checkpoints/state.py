@@ -11,6 +11,7 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 
+from ..comfy_format.guard import HIDDEN
 from ..comfy_format.stock_loader import StockLoader
 from ..dialects import DIALECTS, Checkpoint, Dialect, comfyui, compressed_config, dialect_for, torchao
 from ..dialects.base import dtype_name, float_dtype, parents
@@ -27,8 +28,8 @@ HEADER = "quant_core"
 FORMAT_VERSION = 1
 _DAMAGE = (ValueError, KeyError, TypeError, AttributeError, IndexError, RuntimeError, ArithmeticError, re.error)
 _REMEDY = (
-    "The file is damaged, or in a variant of its format that Quant Core does not read: fetch it again, or use the "
-    "loader that it was made for."
+    "The file is in a newer or other variant of its format than Quant Core reads, or damaged: use the loader that it "
+    "was made for, or fetch it again."
 )
 
 
@@ -87,7 +88,8 @@ def guarded(
     guard = loader.guard(
         next((key.removesuffix(".weight") for key in keys if key in store(key, tensors[key])[0]), None)
     )
-    return {**tensors, **guard.decoys}, header_entry(tensors, guard=list(guard.decoys)) | guard.metadata
+    tensors = guard.around(tensors)
+    return tensors, header_entry(tensors, guard=list(guard.decoys)) | guard.metadata
 
 
 def flatten(state_dict: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -199,7 +201,8 @@ def read_layers(
     present = {key.rpartition(".")[0] for key in checkpoint.tensors if not key.endswith(".bias")}
     if lost := [name for name in records if name in present]:
         raise QuantError(f"The header lists {some(lost)} as quantized, but tensors are missing. {_REMEDY}")
-    return checkpoint.tensors, {key: name for key, name in dialects.items() if key in checkpoint.tensors}
+    found = {key.removeprefix(HIDDEN): name for key, name in dialects.items() if key in checkpoint.tensors}
+    return {key.removeprefix(HIDDEN): value for key, value in checkpoint.tensors.items()}, found
 
 
 def unflatten(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None) -> dict[str, Tensor]:

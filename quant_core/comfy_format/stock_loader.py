@@ -7,6 +7,8 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 
 from ..layouts import OLDEST_HOST, ComfyFormat, comfy_format_of, label
+from ..layouts.float8 import FP8
+from ..layouts.integer import INT8
 from ..packed import Packed
 from ..tensor import is_packed, unwrap
 from . import guard
@@ -37,10 +39,18 @@ class StockLoader:
         return form is not None and self.has(form) and not form.is_misread(weight)
 
     @cached_property
+    def reads_tables(self) -> bool:
+        """Its Embedding takes any other format's codes for weights."""
+        tables = (t for key, t in self.tensors.items() if self.component.is_token_table(key.removesuffix(".weight")))
+        return all(unwrap(table).layout in (INT8, FP8) for table in tables if is_packed(table))
+
+    @cached_property
     def opens(self) -> bool | None:
         """Whether it loads the file rightly. None if that is not known."""
         quantized = sum(isinstance(tensor, QuantizedTensor) for tensor in self.tensors.values())
-        if quantized != sum(map(self.runs, self.weights)) or (quantized and not self.reads_markers()):
+        if quantized != sum(map(self.runs, self.weights)) or (
+            quantized and not (self.reads_markers() and self.reads_tables)
+        ):
             return False
         return self.recognises()
 
@@ -50,7 +60,7 @@ class StockLoader:
             return guard.at_layers(self.component, layer)
         if self.component is DIFFUSION_MODEL:
             return guard.by_decoy(self.component, self.prefix, layer)
-        return guard.by_broken_header(self.component)
+        return guard.as_another_encoder(self.component)
 
     def sentence(self, subject: str = "The saved file") -> str:
         own, stock = self.component.own_loader, self.component.stock_loader
@@ -66,7 +76,7 @@ class StockLoader:
             if unreleased:
                 return f"{subject} opens only with {own}. No release of ComfyUI is known to read {unreleased}."
             readable = sum(not form.is_misread(weight) for form, weight in formats) == len(self.weights)
-            is_newer = bool(need and readable and self.reads_markers() and self.recognises())
+            is_newer = bool(need and readable and self.reads_tables and self.reads_markers() and self.recognises())
             return f"{subject} opens only with {own}." + f"{need}, but not in a file saved on an older one." * is_newer
         where = f" of a ComfyUI that has {unreleased}, as this one does" if unreleased else release and f", {release}"
         line = f"{subject} opens with {own}, and without this pack in {stock}{where}."

@@ -34,8 +34,8 @@ def expert(bank: Packed, index: int) -> Packed:
     for name, part in bank.parts.items():
         shape = settings["shapes"][name]
         parts[name] = part.reshape(-1, *shape)[0 if part.numel() == math.prod(shape) else index]
-    matrix = {"shape": bank.shape[-2:], "codes": bank.codes[index], "parts": parts}
-    return replace(bank, layout=settings["layout"], settings=settings["settings"], **matrix)
+    shape = (bank.shape[-2], bank.shape[-1])
+    return Packed(settings["layout"], shape, bank.dtype, bank.codes[index], parts, settings["settings"])
 
 
 def matrices_of(weight: Packed) -> list[Packed]:

@@ -125,7 +125,7 @@ def _source(fields: Mapping[str, Any], stored: Mapping[str, _Stored], headers_on
         tensors |= fixes.tokenizer(fields.get)
     skipped = (_SHAPE_PREFIX, _MARKER_PREFIX, "general.", "tokenizer.")
     texts = {key: text for key, text in fields.items() if isinstance(text, str) and not key.startswith(skipped)}
-    return Source(fixes.finish(tensors), texts)
+    return Source(fixes.finish(tensors), texts | fixes.metadata())
 
 
 def read_gguf(path: Path, headers_only: bool, writable: bool = True, later_parts: Sequence[Path] = ()) -> Source:

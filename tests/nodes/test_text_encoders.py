@@ -70,7 +70,9 @@ def test_the_trained_t5(t5, method, largest_error, share):
     assert torch.equal(encode(t5), expected)
     names = save(clip)
     assert torch.equal(encode(load(names, "stable_audio")), encode(clip))
-    with pytest.raises(json.JSONDecodeError):  # For this encoder Load CLIP would take the codes for weights.
+    with pytest.raises(
+        KeyError, match="Load Prequantized Text Encoder"
+    ):  # For this encoder Load CLIP would take the codes for weights.
         load_stock(names, "stable_audio")
 
 
