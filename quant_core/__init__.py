@@ -1,45 +1,31 @@
-"""Quantize the Linear layers of any `nn.Module`, save them and load them again. Never imports ComfyUI."""
+"""Quantize the Linear layers of any `nn.Module`, save them and load them again. Never imports ComfyUI.
+
+The library is imported when one of its names is first used, so that `quant-core --help` does not wait for torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from . import aliases
-from .backends import BackendConfig, QuantBackend
-from .calibration import Calibration, calibrate, calibrating, load_calibration, save_calibration
-from .checkpoints.loading import load_prequantized
-from .checkpoints.opening import iter_dequantized
-from .config import MixedQuantizeConfig, QuantizeConfig, estimate_size
-from .errors import QuantError
-from .fitting.fit import fit_to_memory
-from .fitting.formats import LADDER
-from .layers import QuantLinear
-from .registry import (
-    QUANT_BACKENDS,
-    QUANT_METHODS,
-    describe_quant_method,
-    register_quant_backend,
-    register_quant_method,
-)
+from .version import VERSION as __version__  # noqa: F401
 
-__all__ = [
-    "LADDER",
-    "QUANT_BACKENDS",
-    "QUANT_METHODS",
-    "BackendConfig",
-    "Calibration",
-    "MixedQuantizeConfig",
-    "QuantBackend",
-    "QuantError",
-    "QuantLinear",
-    "QuantizeConfig",
-    "calibrate",
-    "calibrating",
-    "describe_quant_method",
-    "estimate_size",
-    "fit_to_memory",
-    "iter_dequantized",
-    "load_calibration",
-    "load_prequantized",
-    "register_quant_backend",
-    "register_quant_method",
-    "save_calibration",
-]
+if TYPE_CHECKING:
+    from .api import *  # noqa: F403
 
-aliases.install()
+aliases.install_finder()
+
+
+def __getattr__(name: str) -> Any:
+    if name == "cli":
+        return importlib.import_module(".cli", __name__)
+    if name == "__all__" or not name.startswith("_"):
+        api = importlib.import_module(".api", __name__)
+        globals().update({public: getattr(api, public) for public in (*api.__all__, "__all__")})
+        aliases.install()
+    if name not in globals():
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*__getattr__("__all__"), *globals()})

@@ -19,7 +19,7 @@ from .pipeline.report import Report
 from .pipeline.survey import survey_linears, weight_in
 from .planning import Layer, Names, Plan, Reason, Rule, make_plan
 from .planning.plan import KEEP
-from .registry import build_backend
+from .registry import build_backend, full_name
 from .solvers.error_feedback import Rounding
 from .support.devices import Device, usable
 from .tensor import true_bytes
@@ -197,6 +197,7 @@ class QuantizeConfig(_Config):
                 raise QuantError(f"{argument} must be a list of names, such as ['to_q', 'to_k'], not {names!r}.")
         if not isinstance(self.backend_config_kwargs or {}, Mapping):
             raise QuantError(f"backend_config_kwargs must be a dict of options, not {self.backend_config_kwargs!r}.")
+        self.method = full_name(self.method)
         self.backend = build_backend(self.method, self.backend_config_kwargs or {})
 
     def _children(self) -> "Sequence[QuantizeConfig]":

@@ -1,6 +1,7 @@
 """The tables of backends and methods."""
 
 import dataclasses
+import importlib
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -10,6 +11,16 @@ if TYPE_CHECKING:
     from .backends.base import QuantBackend
 
 B = TypeVar("B", bound="type[QuantBackend]")
+DEFAULT_METHOD = "comfy_kitchen_int8_w8a8"
+SHORT_NAMES = {
+    "int8": DEFAULT_METHOD,
+    **{f"w{bits}a8": f"comfy_kitchen_int{bits}_w{bits}a8" for bits in (6, 5, 4, 3)},
+    "nvfp4": "fouroversix_nvfp4",
+    "fp8": "comfy_kitchen_fp8_w8a8",
+    "mxfp8": "comfy_kitchen_mxfp8",
+}
+"""The method that is recommended for each format. ComfyUI's own dialect holds them all."""
+_ALSO = {"w8a8": "int8", **{f"int{bits}": f"w{bits}a8" for bits in (6, 5, 4, 3)}}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,13 +69,28 @@ def register_quant_method(
     insert_by_priority(QUANT_METHODS, name, QuantMethodSpec(backend, config_factory, label, priority))
 
 
+def full_name(name: str) -> str:
+    """Of a method that may be given by its short name."""
+    is_short = isinstance(name, str) and name not in QUANT_METHODS
+    return SHORT_NAMES.get(_ALSO.get(name, name), name) if is_short else name
+
+
+def _suggestion(text: str) -> str:
+    """A method that has the text as a word of its name, the recommended ones first; or else the nearest name."""
+    names = [*SHORT_NAMES.values(), *QUANT_METHODS]
+    if worded := [name for name in names if text in name.split("_")]:
+        return worded[0]
+    return full_name(nearest(text, [*SHORT_NAMES, *QUANT_METHODS], 1)[0])
+
+
 def find_method(name: object) -> QuantMethodSpec:
-    if not isinstance(name, str) or name not in QUANT_METHODS:
+    importlib.import_module(".backends", __package__)  # That registers the built-in ones.
+    if not isinstance(name, str) or full_name(name) not in QUANT_METHODS:
         raise QuantError(
-            f"Unknown method {name!r}. Did you mean {nearest(str(name), QUANT_METHODS, 1)[0]}? "
-            f"The methods are: {', '.join(QUANT_METHODS)}."
+            f"Unknown method {name!r}. Did you mean {_suggestion(str(name))}? The methods are: "
+            f"{', '.join(QUANT_METHODS)}. The recommended ones have short names: {', '.join(SHORT_NAMES)}."
         )
-    return QUANT_METHODS[name]
+    return QUANT_METHODS[full_name(name)]
 
 
 def build_backend(method: str, options: Mapping[str, Any]) -> "QuantBackend":
@@ -93,7 +119,8 @@ def method_options(name: str) -> list[Option]:
 def describe_quant_method(name: str) -> None:
     """Print a method's backend, its label, and each option with its default."""
     spec = find_method(name)
-    lines = [name, f"  backend: {spec.backend}", f"  label: {spec.label}"]
+    lines = [full_name(name), f"  backend: {spec.backend}", f"  label: {spec.label}"]
+    lines += [f"  short name: {short}" for short, full in SHORT_NAMES.items() if full == full_name(name)]
     options = method_options(name)
     lines.append("  options (backend_config_kwargs):" if options else "  options: none")
     for option in options:

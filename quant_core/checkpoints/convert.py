@@ -1,9 +1,10 @@
 """File to file, one tensor at a time."""
 
-import functools
 import itertools
 import json
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..dialects import Dialect, compressed_config
+from ..dialects.base import dtype_name
 from ..dialects.comfyui import COMFYUI
 from ..dialects.compressed_tensors import COMPRESSED_TENSORS
 from ..errors import QuantError, some
@@ -22,6 +24,7 @@ from ..sources import open_source
 from ..tensor import is_packed, to_float, unwrap, wrap
 from . import files, state
 from .opening import Opened, packed_if_fp8
+from .parts import part_file
 
 Progress = Callable[[float], object]
 """Is told what share of the work is done."""
@@ -46,15 +49,26 @@ TARGETS = {
 }
 
 
+def _decoded(key: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    values = to_float(weight, torch.float32)
+    cast = values.to(dtype)
+    if cast is not values and not cast.isfinite().all() and values.isfinite().all():
+        raise QuantError(
+            f"{key} reaches {values.abs().max().item():.3g}, which {dtype_name(dtype)} cannot hold. Nothing was "
+            f"written. Use --dtype {'bfloat16' if dtype == torch.float16 else 'float32'}."
+        )
+    return cast
+
+
 def dequantize(opened: Opened, path: Path, dtype: torch.dtype, overwrite: bool, advance: Progress) -> None:
     weights = {key: packed_if_fp8(value) for key, value in opened.tensors.items()}
     forms = {k: torch.empty(w.shape, dtype=dtype, device="meta") if is_packed(w) else w for k, w in weights.items()}
 
-    count = itertools.count(1)
+    count, total = itertools.count(1), sum(form.numel() > 0 for form in forms.values())
 
     def final(key: str, form: Tensor) -> Tensor:
-        advance(next(count) / len(forms))
-        return to_float(weights[key], dtype) if is_packed(weights[key]) else form
+        advance(next(count) / total)
+        return _decoded(key, packed_if_fp8(opened.value(key)), dtype) if is_packed(weights[key]) else form
 
     files.write_file(path, forms, opened.metadata, final, overwrite=overwrite)
 
@@ -69,13 +83,18 @@ def _on_meta(weight: Packed) -> Packed:
     return weight.to(torch.device("meta"))
 
 
-def convert(opened: Opened, path: Path, dialect: str, overwrite: bool, advance: Progress) -> None:
-    """Store every quantized layer in the dialect, with the same codes and scales, or refuse."""
+def convert(
+    opened: Opened, path: Path, dialect: str, overwrite: bool, advance: Progress, config: Path | None = None
+) -> None:
+    """Store every quantized layer in the dialect, with the same codes and scales, or refuse.
+
+    `config` is for compressed-tensors' config.json. Both files are written, or neither.
+    """
     target, forms = TARGETS[dialect], dict(opened.tensors)
     refused: dict[str, list[str]] = {}
     has_integers = False
     for key in opened.dialects:
-        if (moved := _moved(target, opened.tensors[key])) is None:
+        if (moved := _moved(target, opened.value(key))) is None:
             weight = unwrap(opened.tensors[key])
             refused.setdefault(label(weight), []).append(key.removesuffix(".weight"))
             has_integers |= (to_compressed_tensors(weight) or weight).layout == AFFINE
@@ -88,23 +107,34 @@ def convert(opened: Opened, path: Path, dialect: str, overwrite: bool, advance: 
         )
         raise QuantError(
             f"{opened.name} cannot be converted to {dialect} without loss: it has no layout for {causes}.{why} "
-            "Load the file as it is with Load Prequantized, or dequantize it and quantize again."
+            "Load the file as it is with Load Prequantized, or round it again with `quantize --requantize`."
         )
     if not opened.dialects:
         raise QuantError(f"{opened.name} has no quantized layer to convert. Quantize it first.")
 
-    count = itertools.count(1)
+    count, total = itertools.count(1), sum(form.numel() > 0 for form in forms.values())
 
     def final(key: str, form: Tensor) -> Tensor:
-        advance(next(count) / len(forms))
-        moved = _moved(target, opened.tensors[key]) if key in opened.dialects else None
+        advance(next(count) / total)
+        moved = _moved(target, opened.value(key)) if key in opened.dialects else None
         return form if moved is None else wrap(moved)
 
-    write = functools.partial(files.write_file, final=final, dialect=target.dialect, overwrite=overwrite)
-    write(path, forms, opened.metadata | state.header_entry(forms))
+    origin = {name: opened.origin[name] for name in ("source", "calibrated") if name in opened.origin}
+    metadata = opened.metadata | state.header_entry(forms, **origin)
+    with ExitStack() as stack:
+        if config:  # It is the first to be on the disk, and the last to get its name.
+            text = _config_text(files.lay_out(forms, metadata, target.dialect).metadata).encode()
+            file = stack.enter_context(part_file(config, len(text), overwrite)).file
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        files.write_file(path, forms, metadata, final, target.dialect, overwrite)
+
+
+def _config_text(metadata: Mapping[str, str]) -> str:
+    return json.dumps({compressed_config.HEADER: json.loads(metadata[compressed_config.HEADER])}, indent=2)
 
 
 def config_of(path: Path) -> str:
     """The config.json for a file that was written in the compressed-tensors dialect."""
-    config = open_source(path, headers_only=True).metadata[compressed_config.HEADER]
-    return json.dumps({compressed_config.HEADER: json.loads(config)}, indent=2)
+    return _config_text(open_source(path, headers_only=True).metadata)

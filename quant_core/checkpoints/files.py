@@ -8,7 +8,7 @@ import math
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,10 +38,16 @@ def write_tensor(file: IO[bytes], tensor: Tensor) -> None:
             file.write(piece.cpu().numpy().data)
 
 
-def _lay_out(
-    state_dict: Mapping[str, Tensor], metadata: Mapping[str, str], dialect: Dialect | None
-) -> tuple[bytes, dict[str, Any], int]:
-    """The file's head, the table of tensors in it, and the size of the whole file."""
+class Outline(NamedTuple):
+    head: bytes
+    table: dict[str, Any]
+    size: int
+    """Of the whole file."""
+    metadata: dict[str, str]
+
+
+def lay_out(state_dict: Mapping[str, Tensor], metadata: Mapping[str, str], dialect: Dialect | None = None) -> Outline:
+    """What a file will be, from the forms of its tensors."""
     forms, entries = {}, {"format": "pt", **metadata}
     for key, value in state_dict.items():
         check_cancel()
@@ -55,9 +61,10 @@ def _lay_out(
     for name, form in sorted(forms.items(), key=lambda item: -math.gcd(item[1].nbytes, ALIGNMENT)):
         table[name] = table_entry(form, size)
         size += form.nbytes
-    text = json.dumps({"__metadata__": state.finished(list(forms), entries), **table}).encode()
+    entries = state.finished(list(forms), entries)
+    text = json.dumps({"__metadata__": entries, **table}).encode()
     text += b" " * (-(8 + len(text)) % ALIGNMENT)
-    return len(text).to_bytes(8, "little") + text, table, 8 + len(text) + size
+    return Outline(len(text).to_bytes(8, "little") + text, table, 8 + len(text) + size, entries)
 
 
 def write_file(
@@ -73,7 +80,7 @@ def write_file(
     `final` is called on each item just before it is written, and may return other values of the same form.
     Without a `dialect`, each layer is stored in that of its layout.
     """
-    head, table, size = _lay_out(state_dict, metadata, dialect)
+    head, table, size, _ = lay_out(state_dict, metadata, dialect)
     with (
         part_file(names, size, overwrite) as part,
         tempfile.SpooledTemporaryFile(_PIECE, dir=str(part.path.parent)) as tail,

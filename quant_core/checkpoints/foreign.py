@@ -1,11 +1,13 @@
 """Name what a file is when it is not something that can be read, so that no tensor is dropped in silence."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import torch
 from torch import Tensor
 
+from ..comfy_format.other_models import other_kind
+from ..dialects.base import parents
 from ..errors import QuantError, some
 from ..layouts.affine import BLOCK_FP8
 from ..layouts.codes import fp8_to_float
@@ -35,13 +37,8 @@ _TABLE = re.compile(r"(shared|emb\w*)\.weight$")
 _SCALED_TOP = 224
 """A scale takes a layer's largest value to the top of e4m3's range. No unscaled layer comes near it."""
 _SAMPLED_LAYERS = 4
-_KINDS = (
-    (r"lora_(up|down|A|B)|\.lora\.|lokr_w|hada_w|lora\d*\.(up|down)\.|\.diff(_b)?$", "a LoRA. Load it with Load LoRA"),
-    (
-        r"^(vae\.|first_stage_model\.)?(decoder\.(conv_in|conv1|up|middle|\d)|post_quant_conv)",
-        "a VAE. Load it with Load VAE",
-    ),
-)
+_SCALE = re.compile(r"scales?|zeros?|zero_points?|a(bs)?max")
+_HARMLESS = ("bias", "comfy_attention.config")
 
 
 def _refuse_sdnq(tensors: Mapping[str, Tensor]) -> None:
@@ -110,7 +107,21 @@ def refuse_strays(tensors: Mapping[str, Tensor], flagged: bool = False) -> None:
 
 def mistaken_kind(keys: Collection[str]) -> str:
     """A sentence if the keys are those of something that is no model, else nothing."""
-    for pattern, kind in _KINDS:
-        if any(map(re.compile(pattern).search, keys)):
-            return f" It looks like {kind}."
-    return ""
+    return f" It looks like {kind}." if (kind := other_kind(keys)) else ""
+
+
+def needed_among(unused: Iterable[str], layers: Mapping[str, bool]) -> list[str]:
+    """Those of a file's unused keys without which a weight would be wrong: scales, and all inside a quantized layer.
+
+    `layers` says of each Linear and table whether it is quantized. Some models call a norm's weight `scale`.
+    """
+    needed = []
+    for key in unused:
+        path, _, last = key.rpartition(".")
+        if owner := next((name for name in parents(key) if name in layers), None):
+            part = key.removeprefix(f"{owner}.")
+            is_needed = part not in _HARMLESS and (layers[owner] or _SCALE.search(part))
+        else:
+            is_needed = _SCALE.fullmatch(last) and "norm" not in path.rpartition(".")[2]
+        needed += [key] if is_needed else []
+    return needed

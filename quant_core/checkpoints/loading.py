@@ -1,8 +1,10 @@
 """Fill a module from a checkpoint of any dialect."""
 
+import logging
 from collections.abc import Collection
 from typing import Any, TypeVar
 
+import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
@@ -13,10 +15,12 @@ from ..layers import ModuleSlots, QuantEmbedding, QuantLinear, fitted
 from ..registry import QUANT_METHODS
 from ..support.devices import CPU
 from ..tensor import as_parameter, is_packed, to_float, unwrap
-from .foreign import mistaken_kind
+from .buffers import unsaved_buffers
+from .foreign import mistaken_kind, needed_among
 from .opening import Location, naming, open_checkpoint, packed_if_fp8
 
 M = TypeVar("M", bound=nn.Module)
+logger = logging.getLogger("quant_core")
 _TOKENIZERS = ("spiece_model", "tekken_model")
 """Text encoders carry these for ComfyUI. They are no weights."""
 
@@ -50,30 +54,56 @@ def load_prequantized(model: M, path: Location) -> M:
     with naming(opened.name):
         filled = {id(current[key]) for key in tensors if key in current}
         missing = [key for key, value in current.items() if key not in tensors and id(value) not in filled]
-        unexpected = [key for key in tensors if key not in current and key not in _TOKENIZERS]
-        if missing or unexpected:
-            faults = [f"{verb} {some(keys)}" for verb, keys in (("lacks", missing), ("also holds", unexpected)) if keys]
-            raise QuantError(f"It {' and '.join(faults)}. Check that it belongs to this model.{mistaken_kind(tensors)}")
+        unused = [key for key in tensors if key not in current and key not in _TOKENIZERS]
+        if missing:
+            others = f" and also holds {some(unused)}" if unused else ""
+            raise QuantError(
+                f"It lacks {some(missing)}{others}. Check that it belongs to this model.{mistaken_kind(tensors)}"
+            )
+        modules = (name for name, module in model.named_modules() if isinstance(module, nn.Linear | nn.Embedding))
+        if needed := needed_among(unused, {name: is_packed(tensors.get(f"{name}.weight")) for name in modules}):
+            raise QuantError(
+                f"It also holds {some(needed)}, for which the model has no place, and without which a weight would be "
+                "wrong. Use the loader that the file was made for."
+            )
         tensors = {
             key: fitted(packed_if_fp8(value) if key.endswith(".weight") else value, tuple(current[key].shape), key)
             for key, value in tensors.items()
             if key in current
         }
 
+    buffers = unsaved_buffers(model)
     _fill(model, current, tensors)
+    for module, name, value in buffers:
+        module._buffers[name] = value
+    if unused:
+        logger.warning("Quant Core: %s also holds %s, for which the model has no place.", opened.name, some(unused))
     return model
 
 
+def _is_same(first: Tensor, second: Tensor) -> bool:
+    if not (is_packed(first) and is_packed(second)):
+        return not (is_packed(first) or is_packed(second)) and torch.equal(first, second)
+    a, b = unwrap(first), unwrap(second)
+    return (a.layout, a.settings, a.parts.keys()) == (b.layout, b.settings, b.parts.keys()) and all(
+        torch.equal(x, y) for x, y in ((a.codes, b.codes), *((a.parts[name], b.parts[name]) for name in a.parts))
+    )
+
+
 def _fill(model: nn.Module, current: dict[str, Tensor], tensors: dict[str, Tensor]) -> None:
-    loaded: dict[int, Tensor] = {}  # By the tensor that it replaces, so that tied weights stay tied.
+    """Tied weights stay tied, unless the file tells them apart, as when a head was quantized and its table was not."""
+    loaded: dict[str, Tensor] = {}
+    first: dict[int, Tensor] = {}  # By the tensor that it replaces.
     for key in list(tensors):
-        like, value = current[key], tensors.pop(key)
+        like = current[key]
         # Copied, so that the model does not depend on a mapped file, which could then not be replaced on Windows.
-        loaded[id(like)] = as_parameter(value.clone(), CPU if like.is_meta else like.device, like.dtype)
+        value = as_parameter(tensors.pop(key).clone(), CPU if like.is_meta else like.device, like.dtype)
+        twin = first.setdefault(id(like), value)
+        loaded[key] = twin if twin is value or _is_same(twin, value) else value
     layers = []
     for key, like in current.items():
         path, _, name = key.rpartition(".")
-        layer, value = model.get_submodule(path), loaded[id(like)]
+        layer, value = model.get_submodule(path), loaded.get(key, first[id(like)])
         if is_packed(value) and name == "weight" and path and _takes_packed(layer):
             layers.append((layer, value))
             continue

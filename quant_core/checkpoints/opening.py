@@ -1,10 +1,11 @@
 """Open a checkpoint of any dialect, with its quantized layers packed."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,6 +32,13 @@ class Opened:
     """Without the entries about quantization."""
     dialects: dict[str, str]
     """By the key of each packed weight."""
+    origin: dict[str, Any] = field(default_factory=dict)
+    """What the header has of `state.ORIGIN`."""
+    deferred: dict[str, Callable[[], Tensor]] = field(default_factory=dict)
+    """Reads each weight of which `tensors` holds only the form."""
+
+    def value(self, key: str) -> Tensor:
+        return self.deferred[key]() if key in self.deferred else self.tensors[key]
 
 
 @contextmanager
@@ -47,27 +55,49 @@ def open_checkpoint(
     fast: bool = False,
     headers_only: bool = False,
     reader: Reader | None = None,
+    between: Callable[[], object] | None = None,
 ) -> Opened:
-    """With `fast`, layers from another program move into ComfyUI's layouts where they fit."""
+    """With `fast`, layers from another program move into ComfyUI's layouts where they fit.
+
+    With `between`, which is called after each layer, a weight that had to be rearranged is not held, but is deferred.
+    """
     with CPU:  # The caller may be building its model on the meta device.
-        return _open(location, fast, headers_only, reader)
+        if isinstance(location, Mapping):
+            return _open("the state dict", Source(dict(location)), fast, between)
+        return _open(Path(location).name, open_source(Path(location), headers_only, reader), fast, between)
 
 
-def _open(location: Location | Mapping[str, Tensor], fast: bool, headers_only: bool, reader: Reader | None) -> Opened:
-    if isinstance(location, Mapping):
-        name, source = "the state dict", Source(dict(location))
-    else:
-        name, source = Path(location).name, open_source(Path(location), headers_only, reader)
+def _moved(key: str, weight: Tensor) -> Tensor:
+    with state.reading(f"layer {key.removesuffix('.weight')}"):
+        return wrap(moved) if (moved := to_comfyui(unwrap(weight))) else weight
+
+
+def _is_copy(weight: Packed) -> bool:
+    """Whether it takes memory of its own. A mapping cannot be resized, and fp8 is told apart by its scale."""
+    large = (tensor for tensor in (weight.codes, *weight.parts.values()) if tensor.nbytes > weight.nbytes // 64)
+    return weight.layout != FP8 and any(tensor.untyped_storage().resizable() for tensor in large)
+
+
+def _open(name: str, source: Source, fast: bool, between: Callable[[], object] | None) -> Opened:
+    deferred: dict[str, Callable[[], Tensor]] = {}
+    is_moved = fast and state.HEADER not in source.metadata  # Our own files must give the outputs that they gave.
+
+    def keep(key: str, weight: Tensor, again: Callable[[], Tensor]) -> Tensor:
+        weight = _moved(key, weight) if is_moved else weight
+        if between is None:
+            return weight
+        between()
+        if not _is_copy(unwrap(weight)):
+            return weight
+        deferred[key] = (lambda: _moved(key, again())) if is_moved else again
+        return wrap(unwrap(weight).map(lambda part: part.to("meta") if part.ndim else part))
+
     with naming(name):
         foreign.refuse_other_formats(source.tensors, source.config)
-        tensors, dialects = state.read_layers(source.tensors, source.metadata, source.config)
+        tensors, dialects = state.read_layers(source.tensors, source.metadata, source.config, keep=keep)
         foreign.refuse_strays(tensors, any(key.endswith("scaled_fp8") for key in source.tensors))
-    if fast and state.HEADER not in source.metadata:  # Our own files must give the outputs that they gave before.
-        for key in dialects:
-            with naming(name), state.reading(f"layer {key.removesuffix('.weight')}"):
-                if moved := to_comfyui(unwrap(tensors[key])):
-                    tensors[key] = wrap(moved)
-    return Opened(name, tensors, state.without_quantization(source.metadata), dialects)
+        origin = {key: value for key, value in state.read_header(source.metadata).items() if key in state.ORIGIN}
+    return Opened(name, tensors, state.without_quantization(source.metadata), dialects, origin, deferred)
 
 
 def packed_if_fp8(weight: Tensor) -> Tensor:

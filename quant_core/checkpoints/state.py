@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,9 +24,15 @@ from ..layouts.bitsandbytes import BNB_INT8
 from ..packed import Packed
 from ..support.cancel import check_cancel
 from ..tensor import is_packed, unwrap, wrap
+from ..version import VERSION
 
 HEADER = "quant_core"
 FORMAT_VERSION = 1
+ORIGIN = ("version", "source", "calibrated", "oldest_comfyui")
+"""The header's entries on where the file came from. Any may be missing."""
+Keep = Callable[[str, Tensor, Callable[[], Tensor]], Tensor]
+"""Takes a weight's key, the weight and a function that reads it again, and gives what to hold in its place."""
+_PIECE = re.compile(r"(^|\.)piece_\d+$")
 _DAMAGE = (ValueError, KeyError, TypeError, AttributeError, IndexError, RuntimeError, ArithmeticError, re.error)
 _REMEDY = (
     "The file is in a newer or other variant of its format than Quant Core reads, or damaged: use the loader that it "
@@ -75,21 +82,25 @@ def header_entry(state_dict: Mapping[str, Tensor], **extra: Any) -> dict[str, st
         name: {"method": w.method, "options": w.options, "shape": w.shape, "dtype": dtype_name(w.dtype)}
         for name, w in weights.items()
     }
-    return {HEADER: json.dumps({"format_version": FORMAT_VERSION, "layers": layers, **extra})}
+    return {HEADER: json.dumps({"format_version": FORMAT_VERSION, "version": VERSION, **extra, "layers": layers})}
 
 
 def guarded(
-    tensors: Mapping[str, Tensor], loader: StockLoader, linears: Iterable[str]
+    tensors: Mapping[str, Tensor], loader: StockLoader, linears: Iterable[str], **facts: Any
 ) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """A file's tensors and its header entries about quantization, with a guard if the stock loader would misread it."""
+    """A file's tensors and its header entries about quantization, with a guard if the stock loader would misread it.
+
+    `facts` are further entries of `ORIGIN`.
+    """
+    facts["oldest_comfyui"] = loader.oldest_host()
     if loader.opens is not False:
-        return dict(tensors), header_entry(tensors)
+        return dict(tensors), header_entry(tensors, **facts)
     keys = (key for name in linears if (key := f"{name}.weight") in tensors)
     guard = loader.guard(
         next((key.removesuffix(".weight") for key in keys if key in store(key, tensors[key])[0]), None)
     )
     tensors = guard.around(tensors)
-    return tensors, header_entry(tensors, guard=list(guard.decoys)) | guard.metadata
+    return tensors, header_entry(tensors, **facts, guard=list(guard.decoys)) | guard.metadata
 
 
 def flatten(state_dict: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -168,8 +179,17 @@ def fitted_bank(weight: Tensor, shape: tuple[int, ...], key: str) -> Tensor:
     return wrap(replace(bank, shape=bank_of(first, bank.codes, bank.parts).shape))
 
 
+def _read_again(dialect: Dialect, unread: Checkpoint, prefix: str, record: Any) -> Tensor:
+    own = {key: tensor for key, tensor in unread.tensors.items() if key.startswith(prefix)}
+    return _read_layer(dialect, replace(unread, tensors=own), prefix, record)
+
+
 def read_layers(
-    tensors: Mapping[str, Tensor], metadata: Mapping[str, str], config: Mapping[str, Any], only_listed: bool = False
+    tensors: Mapping[str, Tensor],
+    metadata: Mapping[str, str],
+    config: Mapping[str, Any],
+    only_listed: bool = False,
+    keep: Keep | None = None,
 ) -> tuple[dict[str, Tensor], dict[str, str]]:
     """Recognise each layer's dialect, and give its weight as one packed tensor. Other tensors pass through.
 
@@ -189,13 +209,17 @@ def read_layers(
     for dialect in DIALECTS.values():
         with reading("file"):
             prefixes = [p for p in dialect.find(checkpoint) if not only_listed or not listed.isdisjoint(parents(p))]
+        unread = replace(checkpoint, tensors=dict(checkpoint.tensors)) if keep and prefixes else checkpoint
         for prefix in prefixes:
             check_cancel()
             name, key = prefix.rstrip("."), prefix + "weight"
+            record = records.pop(name, None)
             with reading(f"layer {name}", dialect.title(checkpoint, prefix) if dialect.title else dialect.name):
-                weight = _read_layer(dialect, checkpoint, prefix, records.pop(name, None))
+                weight = _read_layer(dialect, checkpoint, prefix, record)
                 if key in checkpoint.tensors:
                     raise ValueError("it has a second weight")
+            if keep and not _PIECE.search(name):
+                weight = keep(key.removeprefix(HIDDEN), weight, partial(_read_again, dialect, unread, prefix, record))
             checkpoint.tensors[key], dialects[key] = weight, dialect.name
     # A part of a state dict may be passed with the whole file's header.
     present = {key.rpartition(".")[0] for key in checkpoint.tensors if not key.endswith(".bias")}

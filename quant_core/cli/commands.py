@@ -1,38 +1,47 @@
-"""The subcommands and their arguments."""
+"""What each subcommand does."""
 
 import argparse
+import contextlib
+import json
 import math
 import os
+import re
 import sys
 import tempfile
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from ..calibration import load_calibration
+from ..calibration import Calibration, load_calibration
 from ..checkpoints import convert
 from ..checkpoints.identity import SourceFiles
-from ..checkpoints.opening import Opened, open_checkpoint, packed_if_fp8
+from ..checkpoints.opening import Opened, open_checkpoint
+from ..checkpoints.origin import source_of
 from ..checkpoints.parts import remove_parts_on_sigterm
 from ..comfy_format.backends import backends_of_comfyui
 from ..errors import QuantError, format_size
+from ..fitting.formats import LADDER
 from ..kernels import measurements
-from ..layouts import label
 from ..machine import check_machine
-from ..planning import Names, Recipe, Rule
-from ..planning.plan import DEFAULT_METHOD
+from ..pipeline.report import Report
+from ..planning import Names, Plan, Recipe, Rule
 from ..planning.rules_file import method_name, parse_options, read_rules
-from ..registry import QUANT_METHODS, describe_quant_method
+from ..registry import QUANT_METHODS, describe_quant_method, find_method
 from ..sources.folders import files_of
 from ..sources.safetensors import read_only
 from ..support.devices import CPU, nvidia_capability, usable
-from ..tensor import is_packed, true_bytes, unwrap
-from .quantize_file import quantize_file
+from ..version import VERSION
+from . import inspect_file, quantize_file
+from .arguments import parser
+from .file_plan import FileModel
+from .sizing import plan_for_size
 from .terminal import printable, progress_bar
 
+_parser = parser
 _ENDINGS = (".safetensors", ".sft")
 
 
@@ -42,21 +51,8 @@ def _methods(options: argparse.Namespace) -> None:
 
 
 def _inspect(options: argparse.Namespace) -> None:
-    opened = open_checkpoint(options.file, headers_only=True)
-    tensors = {key: packed_if_fp8(value) for key, value in opened.tensors.items()}
-    rows = []
-    for key, weight in ((key, unwrap(value)) for key, value in tensors.items() if is_packed(value)):
-        kind = f"{opened.dialects.get(key, 'plain')}: {weight.method or label(weight)}"
-        rows.append((key.removesuffix(".weight"), kind, weight.shape, 8 * weight.nbytes / math.prod(weight.shape)))
-    size, count = sum(map(true_bytes, tensors.values())), sum(value.numel() for value in tensors.values())
-    lines = [f"{opened.name}: {count:,} weights in {format_size(size)}, {8 * size / max(1, count):.2f} bits each"]
-    lines += [f"{layers} layers in {kind}" for kind, layers in Counter(row[1] for row in rows).items()]
-    lines += [f"{len(tensors) - len(rows)} tensors are not quantized", ""]
-    width = min(100, max((len(row[0]) for row in rows), default=0))
-    lines += [
-        f"{name:<{width}}  {' x '.join(map(str, shape))}  {kind}, {bits:.2f} bits" for name, kind, shape, bits in rows
-    ]
-    print(printable("\n".join(lines).rstrip()))
+    data = inspect_file.contents(open_checkpoint(options.file, headers_only=True))
+    print(json.dumps(data, indent=2) if options.json else printable(inspect_file.as_text(data)))
 
 
 def _is_among(path: Path, others: Iterable[Path]) -> bool:
@@ -65,22 +61,34 @@ def _is_among(path: Path, others: Iterable[Path]) -> bool:
     return target.exists() and any(other.exists() and target.samefile(other) for other in others)
 
 
-@contextmanager
-def _progress(source: Path) -> Iterator[Callable[[float], None]]:
-    """Enter it before the source is opened. Its last step comes before the output gets its name."""
-    files = SourceFiles(files_of(source))
-    with progress_bar() as show:
+@dataclass(frozen=True)
+class _Reading:
+    """Make it before the inputs are opened."""
 
-        def advance(share: float) -> None:
-            show(share)
-            files.release_pages()
-            if share == 1:
-                files.check()
+    files: SourceFiles
 
-        yield advance
+    @classmethod
+    def of(cls, *paths: Path | None) -> "_Reading":
+        return cls(SourceFiles(file for path in paths if path for file in files_of(path)))
+
+    def open(self, source: Path, fast: bool = False) -> Opened:
+        return open_checkpoint(source, fast, reader=read_only, between=self.files.release_pages)
+
+    @contextmanager
+    def step(self, title: str = "") -> Iterator[Callable[[float], None]]:
+        """The last step of writing comes before the output gets its name."""
+        with progress_bar(title) as show:
+
+            def advance(share: float) -> None:
+                show(share)
+                self.files.release_pages()
+                if share == 1:
+                    self.files.check()
+
+            yield advance
 
 
-def _open_for(options: argparse.Namespace, outputs: Sequence[Path], fast: bool = False) -> Opened:
+def _check_outputs(options: argparse.Namespace, outputs: Sequence[Path]) -> None:
     source: Path = options.input
     inputs = [source, *files_of(source), *(source.iterdir() if source.is_dir() else ())]
     for path in outputs:
@@ -92,7 +100,6 @@ def _open_for(options: argparse.Namespace, outputs: Sequence[Path], fast: bool =
             raise QuantError(f"{path} already exists. Choose another name, or pass --force.")
     if outputs[0].suffix.lower() not in _ENDINGS:  # ComfyUI chooses its reader by the ending.
         raise QuantError(f"{outputs[0]} would be a safetensors file. Give a name that ends in .safetensors.")
-    return open_checkpoint(source, fast, reader=read_only)
 
 
 def _device(name: str) -> torch.device:
@@ -116,24 +123,88 @@ def _check(options: argparse.Namespace) -> None:
     print(report)
 
 
-def _quantize(options: argparse.Namespace) -> None:
+def _recipe(options: argparse.Namespace) -> Recipe:
     targets, excludes = (Names.parse("\n".join(texts)) for texts in (options.target_modules, options.exclude_modules))
-    main_rule = Rule(options.method, parse_options(options.method, options.option), targets, excludes)
-    recipe = Recipe(main_rule, read_rules(options.rules) if options.rules else (), options.protect_sensitive)
+    method = method_name(options.method)
+    main = Rule(method, parse_options(method, options.option), targets, excludes)
+    return Recipe(main, read_rules(options.rules) if options.rules else (), options.protect_sensitive)
+
+
+def _formats(text: str | None) -> Sequence[Rule]:
+    names = [method_name(name) for name in re.split(r"[,\s]+", text or "") if name]
+    for name in names:
+        find_method(name)
+    return [Rule(name) for name in names] or LADDER
+
+
+def _plan(
+    options: argparse.Namespace,
+    model: FileModel,
+    recipe: Recipe,
+    calibration: Calibration | None,
+    facts: dict[str, Any],
+    reading: _Reading,
+) -> tuple[Plan, list[str]]:
+    """Also gives what the report should say of it."""
     device = _device(options.device)
-    if _is_among(options.output, filter(None, (options.rules, options.calibration))):
-        raise QuantError(f"{options.output} is one of the inputs. Choose another name.")
+    if options.size_gb is None or calibration is None:
+        return model.plan(recipe, device), []
+    quantize_file.require_work(model, model.plan(recipe, None))
+    budget, formats = int(options.size_gb * 2**30), _formats(options.formats)
+    with reading.step("Planning") as advance:
+        plan, fit = plan_for_size(model, recipe, calibration, budget, formats, facts, device, advance)
+    noise = sum(choice.effect for choice in fit.choices.values())
+    predicted = f", with a predicted signal to noise of {-10 * math.log10(noise):.1f} dB in the output" if noise else ""
+    return plan, [f"Fitted to {format_size(budget)}{predicted}."]
+
+
+def _print_report(options: argparse.Namespace, report: Report, size: int, origin: dict[str, Any]) -> None:
+    if options.json:
+        written = {"output": options.output and str(options.output), "file_size": size, "dry_run": options.dry_run}
+        print(json.dumps({**written, **origin, **report.data()}, indent=2))
+        return
+    print(printable(str(report) if options.layers or options.dry_run else str(report).partition("\n\n")[0]))
+    if options.dry_run:
+        print(f"\nThe file would take {format_size(size)} ({size:,} bytes). Nothing was written.")
+    else:
+        print(printable(f"Wrote {options.output} ({format_size(size)})."))
+
+
+def _quantize(options: argparse.Namespace) -> None:
+    recipe, device, reading = _recipe(options), _device(options.device), _Reading.of(options.input, options.calibration)
+    if not options.dry_run:
+        if _is_among(options.output, filter(None, (options.rules, options.calibration))):
+            raise QuantError(f"{options.output} is one of the inputs. Choose another name.")
+        _check_outputs(options, [options.output])
     calibration = load_calibration(options.calibration) if options.calibration else None
-    with _progress(options.input) as advance:
-        opened = _open_for(options, [options.output], fast=True)  # As Load and Quantize does.
-        report = quantize_file(opened, options.output, recipe, device, options.force, advance, calibration)
-    print(printable(str(report) if options.layers else str(report).partition("\n\n")[0]))
-    print(f"Wrote {options.output} ({format_size(options.output.stat().st_size)}).")
+    model = FileModel(reading.open(options.input, fast=True), options.requantize)  # Fast, as Load and Quantize does.
+    facts: dict[str, Any] = {"source": source_of(options.input), "calibrated": False}
+    plan, notes = _plan(options, model, model.typed(recipe), calibration, facts, reading)
+    quantize_file.require_work(model, plan)
+    inputs_of = quantize_file.calibrated_inputs(model, plan, calibration)
+    facts["calibrated"] = inputs_of is not None and quantize_file.takes_calibration(model, plan)
+    output, outcomes = model.output(plan, facts), {}
+    if options.dry_run:
+        facts["source"] = {"name": facts["source"]["name"]}
+    else:
+        with reading.step("Hashing the source") as advance:
+            facts["source"] = source_of(options.input, advance)
+        output = model.output(plan, facts)
+        with reading.step() as advance:
+            outcomes = quantize_file.write(
+                model, plan, output, options.output, inputs_of, device, options.force, advance
+            )
+    report = quantize_file.report_on(model, plan, output, outcomes)
+    report.facts[:0] = notes
+    origin = {"version": VERSION, **facts, "oldest_comfyui": output.loader.oldest_host()}
+    _print_report(options, report, output.size, origin)
 
 
 def _dequantize(options: argparse.Namespace) -> None:
-    with _progress(options.input) as advance:
-        opened, dtype = _open_for(options, [options.output]), getattr(torch, options.dtype)
+    _check_outputs(options, [options.output])
+    reading = _Reading.of(options.input)
+    with reading.step() as advance:
+        opened, dtype = reading.open(options.input), getattr(torch, options.dtype)
         convert.dequantize(opened, options.output, dtype, options.force, advance)
     print(f"Wrote {options.output} ({format_size(options.output.stat().st_size)}).")
 
@@ -142,75 +213,36 @@ def _convert(options: argparse.Namespace) -> None:
     path: Path = options.output
     as_folder = options.dialect == "compressed-tensors" and path.suffix.lower() not in _ENDINGS
     outputs = [path / "model.safetensors", path / "config.json"] if as_folder else [path]
-    with _progress(options.input) as advance:
-        opened = _open_for(options, outputs)
-        convert.convert(opened, outputs[0], options.dialect, options.force, advance)
-    if as_folder:
-        outputs[1].write_text(convert.config_of(outputs[0]), encoding="utf-8")
+    _check_outputs(options, outputs)
+    reading, is_new = _Reading.of(options.input), not path.exists()
+    try:
+        with reading.step() as advance:
+            opened = reading.open(options.input)
+            convert.convert(opened, outputs[0], options.dialect, options.force, advance, *outputs[1:])
+    except BaseException:
+        if as_folder and is_new:
+            with contextlib.suppress(OSError):
+                path.rmdir()
+        raise
     print(f"Wrote {path} ({format_size(outputs[0].stat().st_size)}), with {len(opened.dialects)} quantized layers.")
 
 
-def _dialect(text: str) -> str:
-    name = text.strip().lower().replace("_", "-")
-    return "comfyui" if name == "comfy" else name
+_COMMANDS = {
+    "methods": _methods,
+    "check": _check,
+    "inspect": _inspect,
+    "quantize": _quantize,
+    "dequantize": _dequantize,
+    "convert": _convert,
+}
 
 
-def _add_recipe(command: argparse.ArgumentParser) -> None:
-    add = command.add_argument
-    add("--method", type=method_name, default=DEFAULT_METHOD, help="see `quant-core methods`; default: %(default)s")
-    add("--option", action="append", default=[], metavar="NAME=VALUE", help="one of the method's options")
-    add("--rules", type=Path, metavar="FILE", help="other methods for some layers: lines like 'keep: final_layer'")
-    add("--calibration", type=Path, metavar="FILE", help="from Save Calibration; lowers the error of the output")
-    add("--target-modules", action="append", default=[], metavar="NAMES", help="the layers to take; default: all")
-    add("--exclude-modules", action="append", default=[], metavar="NAMES", help="the layers to leave")
-    add(
-        "--protect-sensitive",
-        action=argparse.BooleanOptionalAction,
-        default=True,
-        help="keep the layers of the family's preset in float",
-    )
-    add("--device", default="auto", help="where each layer is packed, such as cpu or cuda:1; default: a GPU if any")
-    add("--layers", action="store_true", help="list every layer in the summary")
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("quant-core", description="Quantize, inspect and convert checkpoints.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    commands.add_parser("methods", help="list the methods and their options").set_defaults(run=_methods)
-    check = commands.add_parser("check", help="say which methods are right and fast on this machine")
-    check.add_argument("--device", default="auto", help="such as cpu or cuda:1; default: a GPU if any")
-    check.set_defaults(run=_check)
-    inspect = commands.add_parser("inspect", help="list a checkpoint's quantized layers, from its headers alone")
-    inspect.add_argument("file", type=Path, help="a file, or a folder of shards")
-    inspect.set_defaults(run=_inspect)
-    quantize = commands.add_parser("quantize", help="quantize a checkpoint of any size, one layer at a time")
-    _add_recipe(quantize)
-    quantize.set_defaults(run=_quantize)
-    dequantize = commands.add_parser("dequantize", help="write a checkpoint with float weights")
-    dequantize.add_argument(
-        "--dtype",
-        choices=("float32", "bfloat16", "float16"),
-        default="float32",
-        help="of the decoded weights; the default, float32, loses nothing",
-    )
-    dequantize.set_defaults(run=_dequantize)
-    converter = commands.add_parser("convert", help="store the same codes in another dialect, or refuse")
-    converter.add_argument("--dialect", type=_dialect, choices=list(convert.TARGETS), required=True)
-    converter.set_defaults(run=_convert)
-    for command in (quantize, dequantize, converter):
-        command.add_argument("input", type=Path, help="a file, or a folder of shards")
-        command.add_argument("output", type=Path, help="a .safetensors file")
-        command.add_argument("--force", action="store_true", help="replace the output if it exists")
-    return parser
-
-
-def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+def run(options: argparse.Namespace) -> int:
     if hasattr(sys.stdout, "reconfigure"):  # A Windows pipe cannot encode every name.
         sys.stdout.reconfigure(errors="backslashreplace")
     remove_parts_on_sigterm()
     try:
-        options.run(options)
+        _COMMANDS[options.command](options)
     except BrokenPipeError:
         return 0
     except (QuantError, OSError, torch.OutOfMemoryError) as error:

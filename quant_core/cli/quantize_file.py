@@ -1,63 +1,121 @@
 """Quantize a checkpoint into a file, one layer at a time."""
 
-import functools
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backends import Method, PackedBackend
+from ..backends import PackedBackend
 from ..calibration import Calibration
-from ..checkpoints import files, state
-from ..checkpoints.foreign import mistaken_kind
+from ..checkpoints import files
 from ..checkpoints.opening import Opened
-from ..comfy_format.families import Identity, ReleasedLoader, identify
-from ..comfy_format.prefixes import PATCHER
-from ..errors import QuantError
-from ..pipeline.loop import Outcome, run
-from ..pipeline.report import Report
-from ..pipeline.survey import survey_file
-from ..planning import GENERIC, Layer, Plan, Recipe, preset_named
-from ..planning.plan import make_plan
+from ..checkpoints.origin import PRIVATE
+from ..errors import QuantError, some
+from ..pipeline.loop import InputsOf, Outcome, run
+from ..pipeline.report import Report, method_of
+from ..planning import Plan, Reason, Recipe
 from ..support.devices import CPU
-from ..tensor import as_parameter, true_bytes, wrap
+from ..tensor import as_parameter, is_packed, to_float, true_bytes
+from .file_plan import FileModel, Output
 
 
-def _plan(opened: Opened, model: Identity, recipe: Recipe, device: torch.device) -> Plan:
-    hint = mistaken_kind([key for key in opened.tensors if key.startswith(model.prefix)])
-    if hint or not model.matrices:
-        raise QuantError(f"{opened.name} has no model's Linear layers to quantize.{hint or ' Choose another file.'}")
-    # A name may be typed as the file has it. `Names.parse` itself drops ComfyUI's own prefixes.
-    typed = "" if model.prefix.endswith(PATCHER) else model.prefix
-    main, *rules = (
-        replace(rule, targets=rule.targets.also_behind(typed), excludes=rule.excludes.also_behind(typed))
-        for rule in (recipe.main, *recipe.rules)
-    )
-    preset = preset_named(model.family.preset) if model.family else GENERIC
-    plan = make_plan(survey_file(opened.tensors, model), main, rules, preset, device, recipe.protect)
-    plan.require_work()
-    if not plan.work:
-        raise QuantError(f"{opened.name} is already quantized. To start again, use `quant-core dequantize` first.")
-    return plan
+def require_work(model: FileModel, plan: Plan) -> None:
+    name = model.opened.name
+    if plan.work:
+        return
+    if not model.requantize and any(d.reason in (Reason.STAND_IN, Reason.SCALED_FP8) for d in plan.decisions):
+        raise QuantError(f"{name} is already quantized. Pass --requantize to round it again, or use its float source.")
+    if any(decision.reason is Reason.FITS for decision in plan.decisions):
+        raise QuantError(f"{name} fits in that size as it is, so there is nothing to quantize. Give a smaller size.")
+    raise QuantError(f"{name} is already quantized in that way. Choose another method.")
 
 
-def _forms(plan: Plan, model: Identity) -> dict[str, Tensor]:
-    """What each packed weight will look like, since the header goes first. Layers alike share one form."""
+def calibrated_inputs(model: FileModel, plan: Plan, calibration: Calibration | None) -> InputsOf | None:
+    """For the model's own layers. Raises if the calibration is another model's."""
+    own = replace(plan, decisions=[d for d in plan.work if d.layer.name in model.own_names])
+    return calibration.inputs_for(own, model.weight_of) if calibration else None
 
-    @functools.cache
-    def form(config: Method, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
-        return wrap(config.empty(shape, dtype))
 
-    forms = {}
-    for decision in plan.work:
-        if not isinstance(decision.backend, PackedBackend):
-            raise QuantError(f"{decision.method} cannot be written to a file from here. Use a built-in method.")
-        forms[model.key_of(decision.layer.name)] = form(
-            decision.backend.config, decision.layer.shape, decision.layer.dtype
+def takes_calibration(model: FileModel, plan: Plan) -> bool:
+    own = (d for d in plan.work if d.layer.name in model.own_names and not d.layer.is_table)
+    return any(isinstance(d.backend, PackedBackend) and d.backend.config.takes_calibration for d in own)
+
+
+def write(
+    model: FileModel,
+    plan: Plan,
+    output: Output,
+    path: Path,
+    inputs_of: InputsOf | None,
+    device: torch.device,
+    overwrite: bool,
+    advance: Callable[[float], object],
+) -> dict[str, Outcome]:
+    """`advance` is told what share of the work is done."""
+    decisions = {model.keys[decision.layer.name]: decision for decision in plan.work}
+    outcomes, decoded = dict[str, Outcome](), set(output.decoded)
+    total, done = sum(form.numel() for form in output.forms.values()), 0
+
+    def final(key: str, form: Tensor) -> Tensor:
+        nonlocal done
+        if decision := decisions.get(key):
+            inputs = inputs_of if decision.layer.name in model.own_names else None
+            [result] = run(replace(plan, decisions=[decision]), model.weight_of, inputs, device)
+            outcomes[decision.layer.name], value = result.outcome, as_parameter(result.weight, CPU)
+        else:
+            value = to_float(model.opened.value(key), form.dtype) if key in decoded else model.opened.value(key)
+        done += form.numel()
+        advance(done / total)
+        return value
+
+    files.write_file(path, output.contents, output.metadata, final, overwrite=overwrite)
+    return outcomes
+
+
+def _rounded_again(model: FileModel, plan: Plan, output: Output) -> list[str]:
+    again = [d.layer for d in plan.work if is_packed(model.stored(d.layer)) and not d.layer.is_fp8]
+    if not again:
+        return []
+    kinds = ", ".join(f"{n} from {kind}" for kind, n in Counter(method_of(model.stored(x)) for x in again).items())
+    lines = [f"{len(again)} layers are rounded a second time ({kinds}), and their error is measured against that."]
+    if larger := [
+        x.name for x in again if true_bytes(output.forms[model.keys[x.name]]) > 1.2 * true_bytes(model.stored(x))
+    ]:
+        lines.append(f"{some(larger, 2)} become larger, which does not bring back what the source has lost.")
+    return lines
+
+
+def _encoder_facts(model: FileModel, plan: Plan, output: Output) -> list[str]:
+    names = [d.layer.name for d in plan.work]
+    taken = [e.prefix for e in model.encoders if any(name.startswith(e.prefix) for name in names)]
+    lines = [f"Text encoders that are quantized too: {some(p.split('.')[1] for p in taken)}."] if taken else []
+    if left := [prefix.rsplit(".", 2)[0].removeprefix("text_encoders.") for prefix in model.float_encoders]:
+        lines.append(f"Text encoders that are copied, as Load Checkpoint would misread them quantized: {some(left)}.")
+    if (model.encoders or left) and output.loader.opens:
+        lines.append("Load Checkpoint opens it wherever Load Diffusion Model does.")
+    return lines
+
+
+def report_on(model: FileModel, plan: Plan, output: Output, outcomes: Mapping[str, Outcome]) -> Report:
+    weights = {layer.name: output.forms[model.keys[layer.name]] for layer in model.layers}
+    report = Report.of(weights, output.forms.values())
+    report.stock = output.loader.opens
+    report.facts = [*_encoder_facts(model, plan, output), output.loader.sentence("The file")]
+    if output.decoded:
+        report.facts.append(f"{len(output.decoded)} quantized layers that get no method are written in float.")
+    if dropped := [key for key in PRIVATE if key in model.opened.metadata]:
+        report.facts.append(f"The source's {' and '.join(dropped)} are left out of the metadata.")
+    report.add_work(plan, outcomes, sum(map(true_bytes, model.opened.tensors.values())))
+    report.warnings += _rounded_again(model, plan, output)
+    if left_as_is := sum(d.reason is Reason.STAND_IN for d in plan.decisions):
+        report.warnings.append(
+            f"{left_as_is} layers are already quantized, and are copied. --requantize would take them."
         )
-    return forms
+    return report
 
 
 def quantize_file(
@@ -69,37 +127,11 @@ def quantize_file(
     advance: Callable[[float], object] = lambda share: None,
     calibration: Calibration | None = None,
 ) -> Report:
-    """`advance` is told what share of the work is done."""
-    tensors, model = opened.tensors, identify(opened.tensors)
-    plan = _plan(opened, model, recipe, device)
-
-    def weight_of(layer: Layer, device: torch.device | None) -> Tensor:
-        return tensors[model.key_of(layer.name)]
-
-    inputs_of = calibration.inputs_for(plan, weight_of) if calibration else None
-    packed = _forms(plan, model)
-    forms = tensors | packed
-    # The writer asks for the tensors in the file's order.
-    decisions = {model.key_of(decision.layer.name): decision for decision in plan.work}
-    in_order = replace(plan, decisions=[decisions[key] for key in forms if key in decisions])
-    results, outcomes = run(in_order, weight_of, inputs_of, device), dict[str, Outcome]()
-    total, done = sum(form.numel() for form in packed.values()), 0
-
-    def final(key: str, form: Tensor) -> Tensor:
-        nonlocal done
-        if key not in packed:
-            return form
-        result = next(results)
-        outcomes[result.decision.layer.name], done = result.outcome, done + form.numel()
-        advance(done / total)
-        return as_parameter(result.weight, CPU)
-
-    loader, layers = ReleasedLoader(model, forms), [decision.layer for decision in plan.decisions]
-    linears = [model.prefix + layer.name for layer in layers if not (layer.skip_reason or layer.is_table)]
-    contents, entries = state.guarded(forms, loader, linears)
-    files.write_file(path, contents, opened.metadata | entries, final, overwrite=overwrite)
-
-    report = Report.of({layer.name: forms[model.key_of(layer.name)] for layer in layers}, forms.values())
-    report.stock, report.facts = loader.opens, [loader.sentence("The file")]
-    report.add_work(plan, outcomes, sum(map(true_bytes, tensors.values())))
-    return report
+    """All the steps for a checkpoint that is open. `advance` is told what share of the work is done."""
+    model = FileModel(opened)
+    plan = model.plan(model.typed(recipe), device)
+    require_work(model, plan)
+    inputs_of = calibrated_inputs(model, plan, calibration)
+    facts: dict[str, Any] = {"calibrated": inputs_of is not None and takes_calibration(model, plan)}
+    output = model.output(plan, facts)
+    return report_on(model, plan, output, write(model, plan, output, path, inputs_of, device, overwrite, advance))

@@ -15,9 +15,9 @@ def printable(text: str) -> str:
 
 
 @contextmanager
-def progress_bar() -> Iterator[Callable[[float], object]]:
+def progress_bar(title: str = "") -> Iterator[Callable[[float], object]]:
     """Yields a function that takes the share of the work that is done. The bar appears at its first call."""
-    form = "{percentage:3.0f}%|{bar}| {remaining} left"
+    form = f"{title} " * bool(title) + "{percentage:3.0f}%|{bar}| {remaining} left"
     with ExitStack() as stack:
         bar = functools.cache(lambda: stack.enter_context(tqdm(total=_STEPS, bar_format=form, mininterval=1)))
         yield lambda share: bar().update(round(share * _STEPS) - bar().n)

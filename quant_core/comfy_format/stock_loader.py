@@ -54,6 +54,13 @@ class StockLoader:
             return False
         return self.recognises()
 
+    def oldest_host(self) -> str | None:
+        """The oldest release that opens it. None if none is known to."""
+        needed = [form.since for form in map(comfy_format_of, self.weights) if form]
+        if not self.opens or None in needed:
+            return None
+        return "{}.{}".format(*max(filter(None, needed), default=OLDEST_HOST))
+
     def guard(self, layer: str | None) -> guard.Guard:
         """What stops it on a file that it would misread. `layer` is a Linear that the file stores under `weight`."""
         if layer is not None and self.reads_markers() and self.recognises() is not False:

@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from comfy_kitchen.tensor import QuantizedTensor
@@ -14,6 +14,7 @@ from ..layouts import label
 from ..planning import Plan
 from ..solvers.error_feedback import Rounding
 from ..tensor import is_packed, true_bytes, unwrap
+from .floats import Amount, Cause, account, beyond_linears, cause_of
 from .loop import Outcome
 
 
@@ -59,6 +60,9 @@ class Report:
     warnings: list[str] = field(default_factory=list)
     stock: bool | None = None
     """Whether ComfyUI opens the saved file without this pack. None if that is not known."""
+    causes: dict[Cause, Amount] = field(default_factory=dict)
+    """Why tensors are in float."""
+    in_float: Amount = field(default_factory=Amount)
 
     @classmethod
     def of(cls, weights: Mapping[str, Tensor | None], tensors: Collection[Tensor]) -> "Report":
@@ -67,7 +71,11 @@ class Report:
             Row(name, (0, 0), 0) if w is None else Row(name, (w.shape[0], w.shape[-1]), true_bytes(w), method_of(w))
             for name, w in weights.items()
         ]
-        return cls(rows, sum(map(true_bytes, tensors)), sum(tensor.numel() for tensor in tensors))
+        report = cls(rows, sum(map(true_bytes, tensors)), sum(tensor.numel() for tensor in tensors))
+        report.causes = beyond_linears(tensors)
+        for tensor in (tensor for tensor in tensors if not isinstance(tensor, QuantizedTensor)):
+            report.in_float.add(tensor.numel(), true_bytes(tensor))
+        return report
 
     def amend(self, fields: Mapping[str, Mapping[str, Any]]) -> None:
         """Set further fields of each named layer's row."""
@@ -82,6 +90,31 @@ class Report:
         self.facts[:0] = [plan.preset_line, *([summarize(roundings)] if roundings else [])]
         self.warnings += plan.warnings
         self.size_before = size_before
+        left = {row.name: row for row in self.rows if not row.method}
+        self.causes = {cause: amount for cause, amount in self.causes.items() if not cause.is_linear}
+        for decision in plan.decisions:
+            if row := left.get(decision.layer.name):
+                self.causes.setdefault(cause_of(decision), Amount()).add(math.prod(row.shape), row.size)
+
+    def _floats(self) -> tuple[Sequence[str], Sequence[str]]:
+        return account(self.causes, Amount(len(self.rows), self.parameters), self.in_float) if self.packed else ([], [])
+
+    def headlines(self) -> list[str]:
+        """If much of the model is in float: how much, why, and what would help."""
+        return list(self._floats()[0])
+
+    def notes(self) -> list[str]:
+        """The facts, and what is in float because it is experts or convolutions, unless the headlines say that."""
+        return [*self.facts, *self._floats()[1]]
+
+    def data(self) -> dict[str, Any]:
+        """The report for `json.dumps`. Sizes are in bytes, and errors are shares of a weight's norm."""
+        totals = {name: getattr(self, name) for name in ("size", "size_before", "parameters", "stock")}
+        totals |= {"bits": self.bits(), "packed_bits": self.packed_bits()}
+        totals |= zip(("mean_error", "worst_error"), self.errors() or (None, None), strict=False)
+        texts = {"headlines": self.headlines(), "facts": self.notes(), "warnings": self.warnings}
+        methods = Counter(row.method or "float" for row in self.rows)
+        return {**totals, "methods": dict(methods), **texts, "layers": [asdict(row) for row in self.rows]}
 
     @property
     def packed(self) -> list[Row]:
@@ -111,6 +144,7 @@ class Report:
             bits = f"{packed_bits:.2f} in the quantized layers, {bits}"
         counts = [f"{count} {method}" for method, count in Counter(row.method for row in packed).items()]
         lines = [
+            *self.headlines(),
             f"Size: {size}",
             f"Bits per weight: {bits}",
             f"Layers: {', '.join([*counts, f'{len(self.rows) - len(packed)} in float'])}",
@@ -118,6 +152,6 @@ class Report:
         if errors := self.errors():
             mean, worst, name = errors
             lines.append(f"Weight error: {mean:.2%} on average, {worst:.2%} at worst ({name})")
-        lines += [*self.facts, *(f"Warning: {warning}" for warning in self.warnings), ""]
+        lines += [*self.notes(), *(f"Warning: {warning}" for warning in self.warnings), ""]
         width = max((len(row.name) for row in self.rows), default=0)
         return "\n".join(lines + [f"{row.name:<{width}}  {row.outcome()}" for row in self.rows])

@@ -9,12 +9,13 @@ import torch
 from ..backends import Method, PackedBackend, QuantBackend
 from ..errors import QuantError, Wording, some
 from ..layouts import LAYOUTS
-from ..registry import build_backend
+from ..registry import DEFAULT_METHOD as DEFAULT_METHOD
+from ..registry import build_backend, full_name
 from .names import Names
 from .presets import GENERIC, Preset
+from .remedies import remedy_for_shape
 
 KEEP = "keep"
-DEFAULT_METHOD = "comfy_kitchen_int8_w8a8"
 
 
 class Reason(Wording):
@@ -30,6 +31,7 @@ class Reason(Wording):
     STAND_IN = "already quantized; use Dequantize Once to start again"
     SCALED_FP8 = "already quantized to fp8"
     KEPT = "kept"
+    FITS = "the size allows it"
     EXCLUDED = "excluded by exclude_modules"
     NOT_TARGETED = "not in target_modules"
     PROTECTED = "sensitive"
@@ -72,6 +74,9 @@ class Rule:
     built: QuantBackend | None = field(default=None, compare=False, repr=False)
     """The backend, where a `QuantizeConfig` holds one already."""
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "method", full_name(self.method))
+
     def backend(self) -> QuantBackend | None:
         """None for `keep`. Raises for an unknown method or option."""
         return self.built or (None if self.method == KEEP else build_backend(self.method, self.options))
@@ -100,6 +105,8 @@ class Decision:
     """A fuller wording of the reason."""
     claimed: bool = False
     """One of the rules selects the layer, so the main method has no say."""
+    remedy: str = ""
+    """A sentence on what would take a layer that does not fit."""
 
     @property
     def note(self) -> str:
@@ -127,9 +134,10 @@ class Plan:
         for decision in self.decisions:
             groups.setdefault(decision.note, []).append(decision.layer.name)
         causes = "; ".join(f"{some(names, 2)}: {note}" for note, names in list(groups.items())[:6])
+        remedy = next((f" {decision.remedy}" for decision in self.decisions if decision.remedy), "")
         raise QuantError(
             f"The selection leaves no layer to quantize ({causes}). Widen target_modules, shorten exclude_modules, "
-            "turn protect_sensitive off, or choose a method that fits these shapes."
+            f"turn protect_sensitive off, or choose a method that fits these shapes.{remedy}"
         )
 
 
@@ -165,7 +173,8 @@ def _decide(layer: Layer, rule: Rule, backend: QuantBackend, named: bool) -> Dec
         backend = build_backend(DEFAULT_METHOD, {})
     config = backend.config if isinstance(backend, PackedBackend) else Method
     if fault := backend.unfit(layer.shape):
-        return Decision(layer, reason=Reason.UNFIT, detail=f"{Reason.UNFIT}: {fault}")
+        remedy = remedy_for_shape(backend, layer.shape)
+        return Decision(layer, reason=Reason.UNFIT, detail=f"{Reason.UNFIT}: {fault}", remedy=remedy)
     if layer.is_fp8 and layer.is_quantized and config.is_fp8:
         return Decision(layer, reason=Reason.SCALED_FP8)
     if layer.width_is_read and not named and config.layout and LAYOUTS[config.layout].changes_stock_width:
@@ -223,7 +232,7 @@ def make_plan(
 def _preset_line(preset: Preset | None, protect: bool) -> str:
     if preset is None or not protect:
         return "Preset: none" + ", as protect_sensitive is off" * (not protect)
-    if preset is GENERIC:
+    if preset.name == GENERIC.name:
         return "Preset: the generic rule, as this architecture has no preset of its own"
     return f"Preset: {preset.name}"
 

@@ -132,19 +132,15 @@ def test_what_was_picked_by_mistake_is_named(keys, message, tmp_path):
         load_prequantized(Reference(), tmp_path / "m.safetensors")
 
 
-@pytest.mark.parametrize("change", ["wider", "extra", "fewer"])
+@pytest.mark.parametrize("change", ["wider", "extra"])
 def test_a_model_that_does_not_fit_is_left_alone(change):
     model = Reference()
     if change == "wider":
         model.blocks[0].mlp.fc = nn.Linear(256, 64, bias=False)
-    elif change == "extra":
-        model.other = nn.Linear(2, 2)
     else:
-        del model.norm
+        model.other = nn.Linear(2, 2)
     before = {key: value.clone() for key, value in model.state_dict().items()}
-    with pytest.raises(
-        QuantError, match={"wider": r"mlp\.fc", "extra": "lacks other", "fewer": "also holds norm"}[change]
-    ):
+    with pytest.raises(QuantError, match={"wider": r"mlp\.fc", "extra": "lacks other"}[change]):
         load_prequantized(model, NF4)
     assert all(torch.equal(value, before[key]) for key, value in model.state_dict().items())
 

@@ -1,0 +1,43 @@
+"""Save a module whose layers are packed."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from comfy_kitchen.tensor import QuantizedTensor
+from torch import Tensor, nn
+
+from ..comfy_format.families import ReleasedLoader, identify
+from ..dialects.adoption import adopt
+from ..errors import QuantError, some
+from ..tensor import is_plain
+from . import files, state
+from .opening import Location
+
+
+def save_quantized(
+    model: nn.Module, path: Location, metadata: Mapping[str, str] | None = None, overwrite: bool = False
+) -> Path:
+    """Write the safetensors file that `load_prequantized` reads: one tensor at a time, and whole or not at all."""
+    if not isinstance(model, nn.Module):
+        raise QuantError(f"save_quantized takes a module, not a {type(model).__name__}. Pass the model itself.")
+    if not all(isinstance(text, str) for item in (metadata or {}).items() for text in item):
+        raise QuantError("A file's metadata holds only text. Turn its keys and values into strings.")
+    tensors = {key: adopt(v) if isinstance(v, QuantizedTensor) else v for key, v in model.state_dict().items()}
+    if other := [
+        k
+        for k, v in tensors.items()
+        if not isinstance(v, Tensor) or not (isinstance(v, QuantizedTensor) or is_plain(v))
+    ]:
+        raise QuantError(
+            f"{some(other)} cannot be saved from here, as another library or backend made it. "
+            "Save what the config's flatten_state_dict gives."
+        )
+    if empty := [key for key, value in tensors.items() if value.is_meta]:
+        raise QuantError(f"{some(empty)} is on the meta device, and has no values to save. Load the weights first.")
+    identity, entries = identify(tensors), state.header_entry(tensors)
+    if identity.family:  # ComfyUI has this model, and must not misread it.
+        linears = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+        tensors, entries = state.guarded(tensors, ReleasedLoader(identity, tensors), linears)
+    return files.write_file(
+        Path(path), tensors, state.without_quantization(metadata or {}) | entries, overwrite=overwrite
+    )

@@ -1,0 +1,159 @@
+"""From a checkpoint's keys to a plan, and to the form of the file that it would give."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends import Method, PackedBackend
+from ..checkpoints import files, origin, state
+from ..checkpoints.opening import Opened
+from ..comfy_format.all_in_one import encoders_in
+from ..comfy_format.families import ReleasedLoader, identify
+from ..comfy_format.other_models import other_kind
+from ..comfy_format.prefixes import PATCHER
+from ..errors import QuantError
+from ..layouts import comfy_format_of
+from ..layouts.float8 import is_plain_fp8
+from ..pipeline.survey import survey_file
+from ..planning import GENERIC, TEXT_ENCODER, Decision, Layer, Plan, Preset, Reason, Recipe, preset_named
+from ..planning.plan import make_plan
+from ..tensor import is_packed, unwrap, wrap
+
+
+@dataclass(frozen=True)
+class _WithEncoders(Preset):
+    """The layers behind these prefixes follow the text encoders' preset."""
+
+    encoders: tuple[str, ...] = ()
+
+    def protects(self, name: str, shape: tuple[int, int]) -> str | None:
+        prefix = next(filter(name.startswith, self.encoders), None)
+        return TEXT_ENCODER.protects(name.removeprefix(prefix), shape) if prefix else super().protects(name, shape)
+
+
+@functools.lru_cache(maxsize=1024)
+def _form(config: Method, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
+    return wrap(config.empty(shape, dtype))
+
+
+def _is_foreign(weight: Tensor) -> bool:
+    """In a format that no released ComfyUI runs."""
+    if not is_packed(weight):
+        return False
+    form = comfy_format_of(unwrap(weight))
+    return form is None or form.since is None or form.is_misread(unwrap(weight))
+
+
+@dataclass(frozen=True)
+class Output:
+    """A file before it is written. Its header goes first, so this must hold for the tensors that come."""
+
+    forms: dict[str, Tensor]
+    decoded: list[str]
+    """The keys of quantized weights that are written in float."""
+    loader: ReleasedLoader
+    contents: dict[str, Tensor]
+    """The forms, with any guard."""
+    metadata: dict[str, str]
+
+    @functools.cached_property
+    def size(self) -> int:
+        return files.lay_out(self.contents, self.metadata).size
+
+
+class FileModel:
+    """A checkpoint's layers. Those of the model go by their own names, and those of its text encoders by their keys."""
+
+    def __init__(self, opened: Opened, requantize: bool = False) -> None:
+        self.opened, self.requantize = opened, requantize
+        self.identity = model = identify(opened.tensors)
+        kind = other_kind([key for key in opened.tensors if key.startswith(model.prefix)], model.family is not None)
+        if kind:
+            raise QuantError(
+                f"{opened.name} is not quantized, as its loader would take the codes for weights. "
+                f"It looks like {kind}, as it is."
+            )
+        if not model.matrices:
+            raise QuantError(f"{opened.name} has no model's Linear layers to quantize. Choose another file.")
+        self.encoders, self.float_encoders = encoders_in(opened.tensors, model)
+        self.keys = {name: model.key_of(name) for name in model.matrices}
+        self.own_names = set(self.keys)
+        layers = survey_file(opened.tensors, model)
+        for encoder in self.encoders:
+            self.keys |= {encoder.prefix + name: encoder.key_of(name) for name in encoder.matrices}
+            layers += [replace(x, name=encoder.prefix + x.name) for x in survey_file(opened.tensors, encoder)]
+        self.layers = [self._as_source(layer) for layer in layers]
+        preset = (preset_named(model.family.preset) if model.family else None) or GENERIC
+        prefixes = tuple(encoder.prefix for encoder in self.encoders)
+        self.preset = _WithEncoders(**vars(preset), encoders=prefixes) if prefixes else preset
+
+    def stored(self, layer: Layer) -> Tensor:
+        """The layer's weight, which may be only its form."""
+        return self.opened.tensors[self.keys[layer.name]]
+
+    def weight_of(self, layer: Layer, device: torch.device | None = None) -> Tensor:
+        return self.opened.value(self.keys[layer.name])
+
+    def _as_source(self, layer: Layer) -> Layer:
+        is_free = self.requantize and (layer.is_stand_in or _is_foreign(self.stored(layer)))
+        return replace(layer, is_quantized=False, is_fp8=False) if is_free else layer
+
+    def typed(self, recipe: Recipe) -> Recipe:
+        """A name may be typed as the file has it. `Names.parse` itself drops ComfyUI's own prefixes."""
+        prefix = "" if self.identity.prefix.endswith(PATCHER) else self.identity.prefix
+        main, *rules = (
+            replace(rule, targets=rule.targets.also_behind(prefix), excludes=rule.excludes.also_behind(prefix))
+            for rule in (recipe.main, *recipe.rules)
+        )
+        return replace(recipe, main=main, rules=rules)
+
+    def _unless_done(self, decision: Decision) -> Decision:
+        """Rounding a weight again by its own method could only add error."""
+        weight, backend = self.stored(decision.layer), decision.backend
+        if not is_packed(weight) or not isinstance(backend, PackedBackend) or is_plain_fp8(unwrap(weight)):
+            return decision
+        old, new = unwrap(weight), unwrap(_form(backend.config, decision.layer.shape, decision.layer.dtype))
+        if (old.method, old.options) != (new.method, new.options):
+            return decision
+        return replace(decision, method="", backend=None, reason=Reason.QUANTIZED)
+
+    def plan(self, recipe: Recipe, device: torch.device | None) -> Plan:
+        plan = make_plan(self.layers, recipe.main, recipe.rules, self.preset, device, recipe.protect)
+        plan.require_work()
+        decisions = [
+            replace(d, detail="already quantized; --requantize would take it") if d.reason is Reason.STAND_IN else d
+            for d in map(self._unless_done, plan.decisions)
+        ]
+        return replace(plan, decisions=decisions)
+
+    def decoded_form(self, key: str) -> Tensor | None:
+        """With `requantize`, what keeps ComfyUI from opening the file and gets no method is written in float."""
+        weight = self.opened.tensors[key]
+        if not (self.requantize and _is_foreign(weight)):
+            return None
+        return torch.empty(weight.shape, dtype=weight.dtype, device="meta")
+
+    def output(self, plan: Plan, facts: Mapping[str, Any]) -> Output:
+        """`facts` go into the header."""
+        packed = {}
+        for decision in plan.work:
+            if not isinstance(decision.backend, PackedBackend):
+                raise QuantError(f"{decision.method} cannot be written to a file from here. Use a built-in method.")
+            layer = decision.layer
+            packed[self.keys[layer.name]] = _form(decision.backend.config, layer.shape, layer.dtype)
+        done = {self.keys[d.layer.name] for d in plan.decisions if d.reason is Reason.QUANTIZED}
+        left = (key for key in self.opened.tensors if key not in packed and key not in done)
+        decoded = {key: form for key in left if (form := self.decoded_form(key)) is not None}
+        forms = self.opened.tensors | packed | decoded
+        loader = ReleasedLoader(self.identity, forms)
+        linears = [
+            self.identity.prefix + layer.name
+            for layer in self.layers
+            if layer.name in self.own_names and not (layer.skip_reason or layer.is_table)
+        ]
+        contents, entries = state.guarded(forms, loader, linears, **facts)
+        return Output(forms, list(decoded), loader, contents, origin.carried_over(self.opened.metadata) | entries)
