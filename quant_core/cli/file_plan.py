@@ -71,8 +71,8 @@ class FileModel:
     def __init__(self, opened: Opened, requantize: bool = False) -> None:
         self.opened, self.requantize = opened, requantize
         self.identity = model = identify(opened.tensors)
-        kind = other_kind([key for key in opened.tensors if key.startswith(model.prefix)], model.family is not None)
-        if kind:
+        own = [key.removeprefix(model.prefix) for key in opened.tensors if key.startswith(model.prefix)]
+        if kind := other_kind(own, model.family is not None):
             raise QuantError(
                 f"{opened.name} is not quantized, as its loader would take the codes for weights. "
                 f"It looks like {kind}, as it is."

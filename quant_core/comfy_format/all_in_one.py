@@ -9,20 +9,26 @@ from torch import Tensor
 from .families import Identity, identify
 from .prefixes import CHECKPOINT
 
-_ENCODER = re.compile(r"(?:text_encoders\.(\w+)|cond_stage_model|conditioner\.embedders\.\d+)\.(?:transformer|model)\.")
+_ENCODER = re.compile(r"((?:text_encoders|cond_stage_model|conditioner\.embedders)(?:\.\w+)?)\.(?:transformer|model)\.")
+
+
+def _behind(*names: str, root: str = "text_encoders") -> tuple[str, ...]:
+    return tuple(f"{root}.{name}" for name in names)
+
+
 READ_QUANTIZED = {
-    "Flux.1": ("t5xxl",),
-    "Flux.2": ("qwen3_4b", "qwen3_8b", "mistral3_24b"),
-    "Chroma": ("t5xxl",),
-    "SD3.5": ("t5xxl",),
-    "LTX": ("t5xxl",),
-    "Wan 2.x": ("umt5xxl",),
-    "HunyuanVideo": ("llama", "qwen25_7b"),
-    "Z-Image and Lumina 2": ("gemma2_2b", "qwen3_4b"),
-    "Qwen-Image": ("qwen25_7b",),
-    "Krea 2": ("qwen3vl_4b",),
-    "MiniMax H3": ("qwen3vl_32b",),
-    "Anima": ("qwen3_06b",),
+    "Flux.1": _behind("t5xxl"),
+    "Flux.2": _behind("qwen3_4b", "qwen3_8b", "mistral3_24b"),
+    "Chroma": _behind("t5xxl", root="cond_stage_model"),
+    "SD3.5": _behind("t5xxl"),
+    "LTX": _behind("t5xxl"),
+    "Wan 2.x": _behind("umt5xxl"),
+    "HunyuanVideo": _behind("llama", "qwen25_7b"),
+    "Z-Image and Lumina 2": _behind("gemma2_2b", "qwen3_4b"),
+    "Qwen-Image": _behind("qwen25_7b"),
+    "Krea 2": _behind("qwen3vl_4b"),
+    "MiniMax H3": _behind("qwen3vl_32b"),
+    "Anima": _behind("qwen3_06b", root="cond_stage_model"),
 }
 """By the family's preset. For any other encoder it builds float layers, which would take codes for weights."""
 

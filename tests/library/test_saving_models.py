@@ -1,0 +1,68 @@
+"""`save_quantized` and `load_prequantized` on whole models."""
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from toy import ONE_OF_EACH, Toy
+from transformers import Gemma3ForCausalLM, Gemma3TextConfig, LlamaConfig, LlamaForCausalLM
+
+from quant_core import QuantError, QuantizeConfig, load_prequantized, save_quantized
+from quant_core.tensor import is_packed
+
+SIZES = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 16}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": True}
+MODELS = {
+    "llama": lambda: LlamaForCausalLM(LlamaConfig(**SIZES)),
+    "gemma": lambda: Gemma3ForCausalLM(Gemma3TextConfig(**SIZES)),
+}
+
+
+@pytest.mark.parametrize("method", ONE_OF_EACH)
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("head", ["quantized", "still tied"])
+def test_a_language_model_comes_back_the_same_on_the_meta_device(name, method, head, tmp_path):
+    model, tokens = MODELS[name]().eval(), torch.tensor([[5, 9, 1, 30]])
+    QuantizeConfig(method, exclude_modules=["lm_head"] * (head != "quantized")).quantize_model(model)
+    path = save_quantized(model, tmp_path / "m.safetensors")
+    with torch.device("meta"):
+        loaded = load_prequantized(MODELS[name]().eval(), path)
+    assert torch.equal(loaded(tokens).logits, model(tokens).logits)
+    assert not is_packed(loaded.model.embed_tokens.weight)
+    assert (loaded.lm_head.weight is loaded.model.embed_tokens.weight) == (head != "quantized")
+
+
+def test_a_buffer_that_nothing_can_compute_is_named_before_the_model_changes(tmp_path):
+    path = save_quantized(QuantizeConfig("int8").quantize_model(Toy()), tmp_path / "m.safetensors")
+    with torch.device("meta"):
+        model = Toy()
+        model.blocks[1].register_buffer("mask", torch.ones(4), persistent=False)
+    with pytest.raises(QuantError, match=r"blocks\.1\.mask.*meta device"):
+        load_prequantized(model, path)
+    assert model.blocks[0].up.weight.is_meta
+    model.blocks[1].mask = torch.ones(4)
+    assert is_packed(load_prequantized(model, path).blocks[0].up.weight)
+
+
+def test_what_cannot_be_saved_leaves_the_folder_as_it_was(tmp_path):
+    model, path = QuantizeConfig("int8").quantize_model(Toy()), tmp_path / "m.safetensors"
+    path.write_bytes(b"mine")
+    for wrong, cause in ((model, "already exists"), (model.state_dict(), "takes a module"), (Toy().to("meta"), "meta")):
+        with pytest.raises(QuantError, match=cause):
+            save_quantized(wrong, path)
+    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"mine"
+    assert save_quantized(model, str(path), {"by": "me"}, overwrite=True).stat().st_size > 1000
+
+
+@pytest.mark.parametrize(
+    ("key", "loads"), [("old.down.weight", True), ("step", True), ("blocks.0.up.smooth", False), ("old.scale", False)]
+)
+def test_an_unused_tensor_is_a_note_unless_a_weight_may_need_it(key, loads, tmp_path, caplog):
+    config, x = QuantizeConfig("int8"), torch.randn(2, 256)
+    model = config.quantize_model(Toy())
+    tensors, metadata = config.flatten_state_dict(model.state_dict())
+    save_file(tensors | {key: torch.ones(4, 4)}, tmp_path / "m.safetensors", metadata)
+    if loads:
+        assert torch.equal(load_prequantized(Toy(), tmp_path / "m.safetensors")(x), model(x)) and key in caplog.text
+    else:
+        with pytest.raises(QuantError, match=key):
+            load_prequantized(Toy(), tmp_path / "m.safetensors")

@@ -1,0 +1,128 @@
+"""What the command line writes, or refuses to, against the ComfyUI loader that would get the file."""
+
+import json
+
+import comfy.cldm.cldm
+import comfy.clip_model
+import comfy.ldm.flux.controlnet
+import comfy.ldm.flux.redux
+import comfy.ldm.lumina.controlnet
+import comfy.ldm.qwen_image.controlnet
+import comfy.ops
+import comfy.sd
+import comfy.supported_models
+import comfy.text_encoders.t5
+import comfy.utils
+import families
+import host
+import pytest
+import torch
+from comfy_kitchen.tensor import QuantizedTensor
+from safetensors.torch import load_file, save_file
+from toy import error
+
+from quant_core.checkpoints.opening import Opened
+from quant_core.cli import main
+from quant_core.cli.file_plan import FileModel
+from quant_core.comfy_format.all_in_one import READ_QUANTIZED
+from quant_core.errors import QuantError
+from quant_core.planning import preset_named
+
+META = {"device": "meta", "dtype": torch.bfloat16, "operations": comfy.ops.manual_cast}
+T5, CLIP = "text_encoders.t5xxl.transformer.", "text_encoders.clip_l.transformer."
+
+
+@pytest.fixture
+def all_in_one(folder, monkeypatch):
+    """Flux with a narrow T5-XXL and CLIP-L."""
+
+    def narrow(cls, **sizes):
+        build = cls.__init__
+        monkeypatch.setattr(cls, "__init__", lambda self, config, *rest: build(self, config | sizes, *rest))
+
+    narrow(comfy.text_encoders.t5.T5, d_model=256, d_ff=256, num_heads=4, num_layers=2)
+    narrow(comfy.clip_model.CLIPTextModel, hidden_size=128, intermediate_size=128, num_attention_heads=2)
+    model = families.model_on_meta(families.FAMILIES["flux"])
+    encoders = model.model_config.clip_target().clip(device="meta", dtype=torch.bfloat16)
+    tensors = {f"model.diffusion_model.{k}": v for k, v in families.random_weights(model.diffusion_model).items()}
+    tensors |= {f"text_encoders.{key}": value for key, value in families.random_weights(encoders).items()}
+    tensors |= {key: value / 8 for key, value in tensors.items() if key.endswith("SelfAttention.q.weight")}
+    save_file(tensors, folder / "checkpoints" / "in.safetensors")
+    return folder / "checkpoints" / "in.safetensors"
+
+
+def load_checkpoint(path):
+    with torch.inference_mode():
+        return comfy.sd.load_checkpoint_guess_config(str(path), output_vae=False)[:2]
+
+
+def encode(clip):
+    with torch.inference_mode():
+        return host.stock.CLIPTextEncode().encode(clip, "A red fox sleeps in the snow.")[0][0][0]
+
+
+def test_an_all_in_one_checkpoints_encoders_are_quantized_where_load_checkpoint_reads_them(all_in_one, capsys):
+    output, source = all_in_one.with_name("out.safetensors"), load_file(all_in_one)
+    original, original_clip = load_checkpoint(all_in_one)
+    for method, limit in (("int8", 0.03), ("nvfp4", 0.3)):
+        assert main(["quantize", str(all_in_one), str(output), "--force", "--method", method]) == 0
+        summary, written = capsys.readouterr().out, load_file(output)
+        assert "quantized too: t5xxl" in summary and "misread them quantized: clip_l" in summary
+        assert all(torch.equal(written[key], value) for key, value in source.items() if key.startswith(CLIP))
+        model, clip = load_checkpoint(output)
+        t5 = clip.cond_stage_model.t5xxl.transformer
+        assert all(
+            isinstance(m.weight, QuantizedTensor) for m in (t5.shared, t5.encoder.block[1].layer[0].SelfAttention.k)
+        )
+        assert 0 < error(encode(clip), encode(original_clip)) < limit
+        assert 0 < error(host.sample(model), host.sample(original)) < limit
+    ours = host.run("LoadPrequantizedTextEncoder", clip_name=f"checkpoints/{output.name}", type="flux")[0]
+    assert error(encode(ours), encode(clip)) < 0.02
+    assert main(["quantize", str(all_in_one), "--dry-run", "--json", "--exclude-modules", "text_encoders"]) == 0
+    assert not any(row["method"] for row in json.loads(capsys.readouterr().out)["layers"] if row["name"].startswith(T5))
+
+
+@pytest.mark.parametrize("preset", READ_QUANTIZED)
+def test_load_checkpoint_looks_for_markers_in_each_encoder_that_is_quantized(preset, monkeypatch):
+    asked, names = set(), preset_named(preset).configs
+    monkeypatch.setattr(comfy.utils, "detect_layer_quantization", lambda tensors, prefix: asked.add(prefix))
+    for config in comfy.supported_models.models:
+        if any(base.__name__ in names for base in config.__mro__):
+            config.clip_target(config.__new__(config), {})
+    assert {f"{name}.transformer." for name in READ_QUANTIZED[preset]} <= asked
+
+
+def flux_controlnet():
+    config = families.model_on_meta(families.FAMILIES["flux"]).model_config.unet_config
+    sizes = {key: value for key, value in config.items() if key not in ("image_model", "disable_unet_model_creation")}
+    return comfy.ldm.flux.controlnet.ControlNetFlux(**sizes | META)
+
+
+def sdxl_controlnet():
+    sizes = {key: value for key, value in families.SDXL.items() if key != "out_channels"}
+    return comfy.cldm.cldm.ControlNet(hint_channels=3, num_head_channels=64, **sizes | META)
+
+
+def clip_vision():
+    sizes = {"hidden_size": 256, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 256}
+    sizes |= {"hidden_act": "gelu", "model_type": "clip_vision_model", "num_channels": 3, "patch_size": 14}
+    return comfy.clip_model.CLIPVisionModelProjection(sizes | {"image_size": 28}, **META)
+
+
+@pytest.mark.parametrize(
+    ("build", "loader"),
+    [
+        (flux_controlnet, "Load ControlNet"),
+        (sdxl_controlnet, "Load ControlNet"),
+        (lambda: comfy.ldm.qwen_image.controlnet.QwenImageControlNetModel(num_layers=1, **META), "Load ControlNet"),
+        (lambda: comfy.ldm.lumina.controlnet.ZImage_Control(**META), "Load Model Patch"),
+        (clip_vision, "Load CLIP Vision"),
+        (lambda: comfy.ldm.flux.redux.ReduxImageEncoder(device="meta"), "Load Style Model"),
+    ],
+)
+@pytest.mark.parametrize("prefix", ["", "model.diffusion_model."])
+def test_a_model_whose_loader_reads_no_markers_is_refused(build, loader, prefix):
+    with torch.device("meta"):
+        tensors = {prefix + key: value for key, value in build().state_dict().items()}
+    with pytest.raises(QuantError, match=loader):
+        FileModel(Opened("m.safetensors", tensors, {}, {}))
