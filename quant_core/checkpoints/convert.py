@@ -68,7 +68,7 @@ def dequantize(opened: Opened, path: Path, dtype: torch.dtype, overwrite: bool, 
 
     def final(key: str, form: Tensor) -> Tensor:
         advance(next(count) / total)
-        return _decoded(key, packed_if_fp8(opened.value(key)), dtype) if is_packed(weights[key]) else form
+        return _decoded(key, packed_if_fp8(opened.value(key)), dtype) if is_packed(weights[key]) else opened.value(key)
 
     files.write_file(path, forms, opened.metadata, final, overwrite=overwrite)
 
@@ -117,7 +117,7 @@ def convert(
     def final(key: str, form: Tensor) -> Tensor:
         advance(next(count) / total)
         moved = _moved(target, opened.value(key)) if key in opened.dialects else None
-        return form if moved is None else wrap(moved)
+        return opened.value(key) if moved is None else wrap(moved)
 
     origin = {name: opened.origin[name] for name in ("source", "calibrated") if name in opened.origin}
     metadata = opened.metadata | state.header_entry(forms, **origin)

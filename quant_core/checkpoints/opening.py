@@ -1,5 +1,6 @@
 """Open a checkpoint of any dialect, with its quantized layers packed."""
 
+import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from ..layouts.float8 import DTYPES, FP8
 from ..layouts.moves import to_comfyui
 from ..packed import Packed, shape_of
 from ..sources import Source, open_source
+from ..sources.base import is_mapped
 from ..sources.safetensors import Reader, read_only
 from ..support.devices import CPU
 from ..tensor import is_packed, to_float, unwrap, wrap
@@ -64,7 +66,8 @@ def open_checkpoint(
     with CPU:  # The caller may be building its model on the meta device.
         if isinstance(location, Mapping):
             return _open("the state dict", Source(dict(location)), fast, between)
-        return _open(Path(location).name, open_source(Path(location), headers_only, reader), fast, between)
+        source = open_source(Path(location), headers_only, reader, defer=between is not None)
+        return _open(Path(location).name, source, fast, between)
 
 
 def _moved(key: str, weight: Tensor) -> Tensor:
@@ -73,23 +76,28 @@ def _moved(key: str, weight: Tensor) -> Tensor:
 
 
 def _is_copy(weight: Packed) -> bool:
-    """Whether it takes memory of its own. A mapping cannot be resized, and fp8 is told apart by its scale."""
+    """Whether it takes memory of its own. Plain fp8 is told apart by its scale."""
     large = (tensor for tensor in (weight.codes, *weight.parts.values()) if tensor.nbytes > weight.nbytes // 64)
-    return weight.layout != FP8 and any(tensor.untyped_storage().resizable() for tensor in large)
+    return weight.layout != FP8 and not all(map(is_mapped, large))
 
 
 def _open(name: str, source: Source, fast: bool, between: Callable[[], object] | None) -> Opened:
     deferred: dict[str, Callable[[], Tensor]] = {}
     is_moved = fast and state.HEADER not in source.metadata  # Our own files must give the outputs that they gave.
 
-    def keep(key: str, weight: Tensor, again: Callable[[], Tensor]) -> Tensor:
+    def read_again(key: str, again: state.Again) -> Tensor:
+        made = {part: make() for part, make in source.deferred.items() if part.startswith(key)}
+        with naming(name):
+            return _moved(key, again(made)) if is_moved else again(made)
+
+    def keep(key: str, weight: Tensor, again: state.Again) -> Tensor:
         weight = _moved(key, weight) if is_moved else weight
         if between is None:
             return weight
         between()
         if not _is_copy(unwrap(weight)):
             return weight
-        deferred[key] = (lambda: _moved(key, again())) if is_moved else again
+        deferred[key] = functools.partial(read_again, key, again)
         return wrap(unwrap(weight).map(lambda part: part.to("meta") if part.ndim else part))
 
     with naming(name):
@@ -97,6 +105,7 @@ def _open(name: str, source: Source, fast: bool, between: Callable[[], object] |
         tensors, dialects = state.read_layers(source.tensors, source.metadata, source.config, keep=keep)
         foreign.refuse_strays(tensors, any(key.endswith("scaled_fp8") for key in source.tensors))
         origin = {key: value for key, value in state.read_header(source.metadata).items() if key in state.ORIGIN}
+    deferred |= {key: make for key, make in source.deferred.items() if key in tensors and key not in dialects}
     return Opened(name, tensors, state.without_quantization(source.metadata), dialects, origin, deferred)
 
 

@@ -30,8 +30,10 @@ HEADER = "quant_core"
 FORMAT_VERSION = 1
 ORIGIN = ("version", "source", "calibrated", "oldest_comfyui")
 """The header's entries on where the file came from. Any may be missing."""
-Keep = Callable[[str, Tensor, Callable[[], Tensor]], Tensor]
-"""Takes a weight's key, the weight and a function that reads it again, and gives what to hold in its place."""
+Again = Callable[[Mapping[str, Tensor]], Tensor]
+"""Reads a weight again, given those of its tensors that were only forms."""
+Keep = Callable[[str, Tensor, Again], Tensor]
+"""Takes a weight's key and the weight, and gives what to hold in its place."""
 _PIECE = re.compile(r"(^|\.)piece_\d+$")
 _DAMAGE = (ValueError, KeyError, TypeError, AttributeError, IndexError, RuntimeError, ArithmeticError, re.error)
 _REMEDY = (
@@ -179,9 +181,10 @@ def fitted_bank(weight: Tensor, shape: tuple[int, ...], key: str) -> Tensor:
     return wrap(replace(bank, shape=bank_of(first, bank.codes, bank.parts).shape))
 
 
-def _read_again(dialect: Dialect, unread: Checkpoint, prefix: str, record: Any) -> Tensor:
-    own = {key: tensor for key, tensor in unread.tensors.items() if key.startswith(prefix)}
-    return _read_layer(dialect, replace(unread, tensors=own), prefix, record)
+def _read_again(dialect: Dialect, unread: Checkpoint, prefix: str, record: Any, made: Mapping[str, Tensor]) -> Tensor:
+    own = {key: made.get(key, tensor) for key, tensor in unread.tensors.items() if key.startswith(prefix)}
+    with reading(f"layer {prefix.rstrip('.')}", dialect.name):
+        return _read_layer(dialect, replace(unread, tensors=own), prefix, record)
 
 
 def read_layers(

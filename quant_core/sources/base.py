@@ -5,7 +5,7 @@ import mmap
 import unicodedata
 import warnings
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,8 @@ class Source:
     metadata: dict[str, str] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)
     """The `quantization_config` of a config.json."""
+    deferred: dict[str, Callable[[], Tensor]] = field(default_factory=dict)
+    """Makes each tensor of which `tensors` holds only the form, if the caller asked for that."""
 
 
 def folded(name: str) -> str:
@@ -65,6 +67,10 @@ def mapped(data: mmap.mmap, offset: int, size: int, dtype: torch.dtype = torch.u
         warnings.filterwarnings("ignore", "The given buffer is not writable")
         raw = torch.frombuffer(data, dtype=torch.uint8, count=size, offset=offset)
     return (raw.clone() if offset % dtype.itemsize else raw).view(dtype)
+
+
+def is_mapped(tensor: Tensor) -> bool:
+    return not tensor.is_meta and not tensor.untyped_storage().resizable()
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -21,11 +21,13 @@ _CONFIGURED = re.compile(r"(.*\.|)(weight_scale(_inv)?|weight_packed|quantized_w
 """The keys whose meaning a config.json may settle."""
 
 
-def _read_file(path: Path, headers_only: bool, reader: Reader | None, later_parts: Sequence[Path] = ()) -> Source:
+def _read_file(
+    path: Path, headers_only: bool, reader: Reader | None, later_parts: Sequence[Path] = (), defer: bool = False
+) -> Source:
     """Choose the reader by the file's content, since downloads are often misnamed."""
     start = refuse_other_content(path)
     if start.startswith(b"GGUF"):
-        return read_gguf(path, headers_only, not headers_only and reader is not read_only, later_parts)
+        return read_gguf(path, headers_only, not headers_only and reader is not read_only, later_parts, defer)
     if start.startswith((b"PK\x03\x04", b"\x80\x02\x8a\x0a")) and start[8:9] != b"{":
         return read_pickled(path, start, headers_only)
     return read_safetensors(path, start, headers_only, reader)
@@ -82,13 +84,13 @@ def files_of(path: Path) -> list[Path]:
     return [file for file in dict.fromkeys(files) if file.is_file()]
 
 
-def open_source(path: Path, headers_only: bool = False, reader: Reader | None = None) -> Source:
+def open_source(path: Path, headers_only: bool = False, reader: Reader | None = None, defer: bool = False) -> Source:
     try:
         entry = _entry_point(path)
         if entry.suffix.lower() == ".gguf" and (parts := list(shard_paths(entry).values())):
-            source = _read_file(parts[0], headers_only, reader, parts[1:])  # Only the first has the metadata.
+            source = _read_file(parts[0], headers_only, reader, parts[1:], defer)  # Only the first has the metadata.
         else:
-            source = read_whole(entry, lambda file: _read_file(file, headers_only, reader))
+            source = read_whole(entry, lambda file: _read_file(file, headers_only, reader, (), defer))
         source.config = _config(entry.parent, source)
         return source
     except QuantError:

@@ -4,7 +4,7 @@ import functools
 import json
 import math
 import mmap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from ..layouts.gguf import TYPES
 from ..support import limits
 from ..support.libraries import require
 from . import llama_cpp
-from .base import Source, map_file, mapped
+from .base import Source, is_mapped, map_file, mapped
 from .gguf_header import Entry, Header
 from .safetensors import MARKER
 
@@ -107,8 +107,13 @@ def _marker(text: Any, shape: tuple[int, ...]) -> Tensor:
     return json_tensor(marker)
 
 
-def _source(fields: Mapping[str, Any], stored: Mapping[str, _Stored], headers_only: bool) -> Source:
+def _item(make: Callable[[], dict[str, Tensor]], key: str) -> Tensor:
+    return make()[key]
+
+
+def _source(fields: Mapping[str, Any], stored: Mapping[str, _Stored], headers_only: bool, defer: bool) -> Source:
     fixes, tensors = llama_cpp.Fixes(fields), dict[str, Tensor]()
+    makers: dict[int, Callable[[], Tensor]] = {}  # By the form that stands for the tensor, since keys may yet change.
     for key, (kind, data, stored_shape) in stored.items():
         if (name := fixes.name(key)) is None:
             continue
@@ -118,18 +123,31 @@ def _source(fields: Mapping[str, Any], stored: Mapping[str, _Stored], headers_on
         limits.check_shape(name, shape)
         if math.prod(shape) != math.prod(stored_shape):
             raise ValueError(f"the original shape {shape} of {name} does not fit its {math.prod(stored_shape)} values")
-        tensors |= _tensors(name, kind, data, shape, fixes)
+        make = functools.partial(_tensors, name, kind, data, shape, fixes)
+        for part, tensor in make().items():
+            is_deferred = defer and tensor.nbytes > limits.MARKER_BYTES and not is_mapped(tensor) and tensor.ndim > 1
+            tensors[part] = tensor.to("meta") if is_deferred else tensor
+            makers |= {id(tensors[part]): functools.partial(_item, make, part)} if is_deferred else {}
         if marker:
             tensors[name.removesuffix("weight") + "comfy_quant"] = _marker(marker, shape)
     if not headers_only:
         tensors |= fixes.tokenizer(fields.get)
     skipped = (_SHAPE_PREFIX, _MARKER_PREFIX, "general.", "tokenizer.")
     texts = {key: text for key, text in fields.items() if isinstance(text, str) and not key.startswith(skipped)}
-    return Source(fixes.finish(tensors), texts | fixes.metadata())
+    finished = fixes.finish(tensors)
+    deferred = {key: makers[id(tensor)] for key, tensor in finished.items() if id(tensor) in makers}
+    if len(deferred) < len(makers):  # The last step needed their values.
+        return _source(fields, stored, headers_only, False)
+    return Source(finished, texts | fixes.metadata(), deferred=deferred)
 
 
-def read_gguf(path: Path, headers_only: bool, writable: bool = True, later_parts: Sequence[Path] = ()) -> Source:
-    """Quantized blocks are always mapped read-only. With `writable`, other tensors are copies, or copied on write."""
+def read_gguf(
+    path: Path, headers_only: bool, writable: bool = True, later_parts: Sequence[Path] = (), defer: bool = False
+) -> Source:
+    """Quantized blocks are always mapped read-only. With `writable`, other tensors are copies, or copied on write.
+
+    With `defer`, what has to be decoded or put in another order is not held.
+    """
     fields, stored = _read_part(path, headers_only, writable)
     if fields.get("split.count", 1) not in (0, 1 + len(later_parts)):
         raise Unreadable(
@@ -140,4 +158,4 @@ def read_gguf(path: Path, headers_only: bool, writable: bool = True, later_parts
         if twice := (more := _read_part(part, headers_only, writable)[1]).keys() & stored.keys():
             raise ValueError(f"{min(twice)} is in more than one of its parts")
         stored |= more
-    return _source(fields, stored, headers_only)
+    return _source(fields, stored, headers_only, defer)

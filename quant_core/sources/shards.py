@@ -47,6 +47,7 @@ def _merge(source: Source, shard: Source) -> None:
     if twice := shard.tensors.keys() & source.tensors.keys():
         raise ValueError(f"{some(sorted(twice))} is in more than one shard")
     source.tensors |= shard.tensors
+    source.deferred |= shard.deferred
     limits.check_count(len(source.tensors))
     headers = [part.metadata[comfyui.HEADER] for part in (source, shard) if comfyui.HEADER in part.metadata]
     source.metadata |= shard.metadata

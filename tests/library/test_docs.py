@@ -1,11 +1,13 @@
+import json
 import re
 
+import producers
 import pytest
 import torch
 from safetensors.torch import save_file
 from toy import DATA
 
-from quant_core import QUANT_METHODS
+from quant_core import QUANT_METHODS, calibrate, save_calibration
 from quant_core.cli import main
 
 DOCS = DATA.parent.parent / "docs"
@@ -31,6 +33,22 @@ def test_the_command_lines_examples_run(tmp_path, monkeypatch, capsys):
     listed = re.findall(r"^(blocks\S+) +256 x 256 +comfyui: (\w+)", capsys.readouterr().out, re.MULTILINE)
     assert dict(listed) == {"blocks.1.attn.qkv": "comfy_kitchen_int8_w8a8", "blocks.1.mlp": "fouroversix_nvfp4"}
     assert (tmp_path / "converted" / "config.json").is_file()
+
+
+def test_the_publishers_commands_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    model = torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.Linear(256, 256, bias=False)) for _ in range(2)))
+    save_calibration(calibrate(model, [torch.randn(300, 256)]), "calibration.safetensors")
+    save_file(model.state_dict(), "model.safetensors")
+    producers.write_gguf("model-Q8_0.gguf", model.state_dict(), dict.fromkeys(model.state_dict(), "Q8_0"))
+    for line in re.findall(r"^quant-core (.*)", (DOCS / "publish-files.md").read_text("utf-8"), re.MULTILINE):
+        capsys.readouterr()
+        assert main(line.replace("--size-gb 7", "--size-gb 0.00011").split()) == 0, line
+    assert json.loads(capsys.readouterr().out)["calibrated"]
+    sizes = [
+        (tmp_path / f"model-{name}.safetensors").stat().st_size for name in ("w3a8", "w4a8", "w5a8", "w6a8", "int8")
+    ]
+    assert sizes == sorted(set(sizes))
 
 
 def test_links_lead_somewhere():

@@ -183,6 +183,20 @@ def test_every_format_is_requantized_while_no_copy_of_it_is_held(folder, run):
     assert all(error(written[key], value) < 0.012 for key, value in load_file(folder / "expected.safetensors").items())
 
 
+def test_what_a_gguf_has_in_another_order_or_shape_is_not_held_either(run):
+    weights = {f"blk.0.attn_{name}.weight": torch.randn(256, 256) for name in "qkv"}
+    weights |= {"token_embd.weight": torch.randn(64, 256), "conv.weight": torch.randn(64, 64, 4, 4)}
+    kinds = dict.fromkeys(weights, "Q8_0") | {"blk.0.attn_k.weight": "F16"}
+    producers.write_gguf("m.gguf", weights, kinds, "llama", lambda writer: writer.add_head_count(4))
+    assert len(open_checkpoint("m.gguf", reader=read_only, between=lambda: None).deferred) == 3
+    run("quantize m.gguf int8.safetensors --requantize")
+    run("dequantize m.gguf float.safetensors")
+    run("convert m.gguf ct.safetensors --dialect compressed-tensors")
+    for name, limit in (("int8", 0.012), ("float", 1e-7), ("ct", 1e-7)):
+        written = dict(iter_dequantized(f"{name}.safetensors"))
+        assert all(error(written[key], value) < limit for key, value in iter_dequantized("m.gguf"))
+
+
 @pytest.mark.parametrize(
     ("flags", "width", "hint"),
     [
