@@ -107,9 +107,8 @@ def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
         raise Unreadable(f"it is rotated {name}, which Quant Core does not read")
     if "num_experts" in marker and name in FORMATS:
         return _read_bank(checkpoint, prefix, marker)
-    is_grid = scale is not None and sum(side > 1 for side in scale.shape) > 1
-    is_blocked = name == markers.BLOCK_INT8 or FORMATS[name][0] == FP8
-    if is_blocked and (is_grid or name == markers.BLOCK_INT8 or marker.get("group_size")):
+    sides = [] if scale is None else [side for side in scale.shape if side > 1]
+    if name == markers.BLOCK_INT8 or (FORMATS[name][0] == FP8 and len(sides) > (0 if marker.get("group_size") else 1)):
         return _read_blocks(checkpoint, prefix, marker)
     return _read_matrix(checkpoint, prefix, marker)
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..comfy_format.guard import HEADER
 from ..comfy_format.prefixes import tails
@@ -15,6 +16,7 @@ from .base import UNMARKED_INT8, Checkpoint, json_tensor
 
 Marker = dict[str, Any]
 FP8, INT8, BLOCK_INT8 = "float8_e4m3fn", "int8_tensorwise", "int8_blockwise"
+_LEAST_EXPERT_SIDE = 32
 _OTHER_NAMES = {
     **dict.fromkeys((f"{FP8}_rowwise", f"{FP8}_blockwise", f"{FP8}_block3d"), FP8),
     "int8_rowwise": INT8,
@@ -23,7 +25,8 @@ _OTHER_NAMES = {
 }
 _READ = {"format", "params", "full_precision_matrix_mult", "convrot", "convrot_groupsize", "group_size", "block_size"}
 _READ |= {"linear_dtype", "num_experts", "per_row", "per_channel", "weight_rotated", "backing", "quant_group_size"}
-_REMARKS = {"shape", "dtype", "sym", "symmetric", "bits", "scaling_mode", "is_weight", "name", "comment", "version"}
+_REMARKS = {"shape", "features", "dtype", "sym", "symmetric", "bits", "scaling_mode", "is_weight"}
+_REMARKS |= {"name", "comment", "version", "source", "tool", "producer", "quantizer"}
 """These, and keys that end in one of them, repeat what the tensors show or say where they came from."""
 
 
@@ -73,6 +76,11 @@ def _from_scaled_fp8(checkpoint: Checkpoint) -> None:
             tensors[prefix + "input_scale"] = scale
 
 
+def _is_bank(weight: Tensor | None) -> bool:
+    """ComfyUI does not need `num_experts`. A convolution's last side is its kernel, which is shorter."""
+    return weight is not None and weight.ndim == 3 and min(weight.shape[1:]) >= _LEAST_EXPERT_SIDE
+
+
 def _decode_convolutions(checkpoint: Checkpoint) -> None:
     tensors = checkpoint.tensors
     for prefix in checkpoint.layers_with("weight_scale"):
@@ -81,7 +89,9 @@ def _decode_convolutions(checkpoint: Checkpoint) -> None:
         key = prefix + "comfy_quant"
         marker = Checkpoint({key: tensors[key]}, {}).take_json(key) if key in tensors else {}
         is_int8 = weight.dtype == torch.int8 and marker.get("format") == INT8 and not marker.get("convrot")
-        if (is_int8 or weight.dtype in DTYPES.values()) and "num_experts" not in marker:
+        if (is_int8 or weight.dtype in DTYPES.values()) and not (
+            "num_experts" in marker or (marker and _is_bank(weight))
+        ):
             _apply_scale(checkpoint, prefix, "weight_scale")
 
 
@@ -112,6 +122,8 @@ def take_marker(checkpoint: Checkpoint, prefix: str) -> Marker:
     """With the format under the name that the readers know."""
     marker = checkpoint.take_json(prefix + "comfy_quant")
     marker = {**(marker.get("params") or {}), **marker}
+    if _is_bank(checkpoint.tensors.get(prefix + "weight")):
+        marker.setdefault("num_experts", len(checkpoint.tensors[prefix + "weight"]))
     name = marker.get("format") or _unstated_format(checkpoint, prefix, marker)
     if name == "hybrid_mxfp8":  # A second scale, for cards that have no MXFP8 product.
         checkpoint.tensors.pop(prefix + "weight_scalar", None)

@@ -13,6 +13,7 @@ from quant_core.checkpoints.files import write_file
 from quant_core.checkpoints.opening import open_checkpoint
 from quant_core.checkpoints.state import header_entry
 from quant_core.cli import main
+from quant_core.dialects.base import json_tensor
 from quant_core.layouts import decode
 from quant_core.layouts.bank import expert
 from quant_core.tensor import is_packed, unwrap
@@ -53,6 +54,7 @@ def test_a_bank_stays_packed_and_is_saved_with_the_same_bytes(kind, tmp_path, ca
 
 def test_experts_may_share_their_global_scale():
     tensors, expected = bank("nvfp4", scale=torch.tensor(0.01))
+    tensors["moe.comfy_quant"] = json_tensor({"format": "nvfp4"})  # ComfyUI does without the count too.
     decoded = dict(iter_dequantized(tensors | {"moe.weight_scale_2": torch.tensor(0.01)}))
     assert error(decoded["moe.weight"], expected) < 1e-6
 

@@ -49,7 +49,7 @@ def refusal(source):
     ("fields", "options"),
     [
         ({"convrot": True, "convrot_groupsize": 64, "per_row": True}, ROTATED | {"convrot_groupsize": 64}),
-        ({"convrot": True}, ROTATED),
+        ({"convrot": True, "in_features": 256, "orig_dtype": "torch.bfloat16"}, ROTATED),
         ({"convrot": False, "per_row": True}, {"per_channel": True}),
         ({"convrot": False, "per_row": False}, {}),
     ],
@@ -70,6 +70,7 @@ def test_int8_that_does_not_say_whether_it_is_rotated(scale, extra):
     ("stored", "words"),
     [
         (marker(format="int8_tensorwise", quarot=True), "the key 'quarot'"),
+        (marker(format="nvfp4", convrot=True), "rotated nvfp4"),
         (marker(format="awq_w4a16"), "'awq_w4a16'"),
         (torch.zeros(29, dtype=torch.uint8), "download"),
         (marker(format="int4_cr", orig_shape=[96, 512]), "'int4_cr'"),
@@ -124,6 +125,7 @@ def in_blocks(dtype, block, shape=(256, 384)):
         ({"format": "int8_blockwise"}, torch.int8, (32, 32), lambda s: s),
         ({"format": "int8_lodewise", "group_size": 128}, torch.int8, (1, 128), lambda s: s),
         ({"format": "float8_e4m3fn_blockwise", "group_size": 64}, FP8, (64, 64), lambda s: s),
+        ({"format": "float8_e4m3fn", "group_size": 16}, FP8, (256, 384), torch.flatten),
         ({"format": "float8_e4m3fn_rowwise"}, FP8, (1, 384), torch.flatten),
         ({"format": "float8_e4m3fn"}, FP8, (1, 64), lambda s: s[..., None]),
     ],

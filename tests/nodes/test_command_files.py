@@ -14,17 +14,22 @@ import comfy.supported_models
 import comfy.text_encoders.t5
 import comfy.utils
 import families
+import gguf
 import host
+import numpy as np
+import producers
 import pytest
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from safetensors.torch import load_file, save_file
 from toy import error
 
+from quant_core import save_calibration
 from quant_core.checkpoints.opening import Opened
 from quant_core.cli import main
 from quant_core.cli.file_plan import FileModel
 from quant_core.comfy_format.all_in_one import READ_QUANTIZED
+from quant_core.dialects.base import json_tensor
 from quant_core.errors import QuantError
 from quant_core.planning import preset_named
 
@@ -90,6 +95,56 @@ def test_load_checkpoint_looks_for_markers_in_each_encoder_that_is_quantized(pre
         if any(base.__name__ in names for base in config.__mro__):
             config.clip_target(config.__new__(config), {})
     assert {f"{name}.transformer." for name in READ_QUANTIZED[preset]} <= asked
+
+
+def test_a_calibration_from_comfyui_fits_a_gguf_with_a_prefix_to_a_size(flux, folder, capsys):
+    models = folder / "diffusion_models"
+    weights = {f"model.diffusion_model.{k}": v for k, v in flux.model.diffusion_model.state_dict().items()}
+    producers.write_gguf(
+        models / "q8.gguf", weights, {key: "Q8_0" for key, value in weights.items() if value.ndim == 2}
+    )
+    calibration = save_calibration(host.calibrate(flux), folder / "calibration.safetensors")
+    budget = int(0.85 * (models / "q8.gguf").stat().st_size)
+    flags = [
+        "--requantize",
+        "--calibration",
+        str(calibration),
+        "--formats",
+        "nvfp4,int8",
+        "--size-gb",
+        str(budget / 2**30),
+    ]
+    assert main(["quantize", str(models / "q8.gguf"), str(models / "out.safetensors"), "--json", *flags]) == 0
+    assert (
+        json.loads(capsys.readouterr().out)["stock"]
+        and 0.95 < (models / "out.safetensors").stat().st_size / budget <= 1
+    )
+    assert 0 < error(host.sample(host.load_stock("out.safetensors")), host.sample(flux)) < 0.2
+
+
+@pytest.mark.parametrize("kind", ["IQ2_XS", "MXFP4", "int8_blockwise"])
+def test_a_layer_of_a_rarer_kind_samples_stays_packed_and_is_saved(kind, flux, folder):
+    models, key = folder / "diffusion_models", "double_blocks.0.img_attn.qkv.weight"
+    tensors = {name: value.float() for name, value in flux.model.diffusion_model.state_dict().items()}
+    if kind == "int8_blockwise":
+        codes, scale = torch.randint(-127, 128, (768, 256), dtype=torch.int8), torch.rand(6, 2) / 1000
+        marker = {key.replace("weight", "comfy_quant"): json_tensor({"format": kind, "group_size": 128})}
+        save_file(tensors | marker | {key: codes, f"{key}_scale": scale}, models / (name := "m.safetensors"))
+        tensors[key] = codes * torch.kron(scale, torch.ones(128, 128))
+    else:
+        data, _ = producers.random_blocks(kind, (768, 256), np.random.default_rng(0))
+        ggml = gguf.GGMLQuantizationType[kind]
+        scale = [120] if kind == "MXFP4" else np.array([1e-3], np.float16).view(np.uint8)
+        data.reshape(-1, gguf.GGML_QUANT_SIZES[ggml][1])[:, : len(scale)] = scale
+        others = {name: value for name, value in tensors.items() if name != key}
+        producers.write_gguf(
+            models / (name := "m.gguf"), others, {}, prepare=lambda w: w.add_tensor(key, data, raw_dtype=ggml)
+        )
+        tensors[key] = torch.from_numpy(gguf.dequantize(data, ggml))
+    save_file(tensors, models / "twin.safetensors")
+    model, expected = host.load_prequantized(name), host.sample(host.load_stock("twin.safetensors"))
+    assert isinstance(model.model.diffusion_model.get_parameter(key), QuantizedTensor)
+    assert all(error(host.sample(m), expected) < 1e-4 for m in (model, host.load_prequantized(host.save(model))))
 
 
 def flux_controlnet():
