@@ -1,7 +1,9 @@
 """State dicts with packed weights, to and from the flat tensors and text that a safetensors file holds."""
 
+import bisect
 import json
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -182,7 +184,11 @@ def fitted_bank(weight: Tensor, shape: tuple[int, ...], key: str) -> Tensor:
 
 
 def _read_again(dialect: Dialect, unread: Checkpoint, prefix: str, record: Any, made: Mapping[str, Tensor]) -> Tensor:
-    own = {key: made.get(key, tensor) for key, tensor in unread.tensors.items() if key.startswith(prefix)}
+    if "keys" not in unread.indexes:
+        unread.indexes["keys"] = sorted(unread.tensors)
+    keys = unread.indexes["keys"]
+    inside = keys[bisect.bisect_left(keys, prefix) : bisect.bisect_left(keys, prefix + chr(sys.maxunicode))]
+    own = {key: made.get(key, unread.tensors[key]) for key in inside}
     with reading(f"layer {prefix.rstrip('.')}", dialect.name):
         return _read_layer(dialect, replace(unread, tensors=own), prefix, record)
 
@@ -212,7 +218,7 @@ def read_layers(
     for dialect in DIALECTS.values():
         with reading("file"):
             prefixes = [p for p in dialect.find(checkpoint) if not only_listed or not listed.isdisjoint(parents(p))]
-        unread = replace(checkpoint, tensors=dict(checkpoint.tensors)) if keep and prefixes else checkpoint
+        unread = replace(checkpoint, tensors=dict(checkpoint.tensors), indexes={}) if keep and prefixes else checkpoint
         for prefix in prefixes:
             check_cancel()
             name, key = prefix.rstrip("."), prefix + "weight"
