@@ -37,7 +37,10 @@ class Point:
 
 
 def prompts(name: str) -> list[str]:
-    return (Path(__file__).with_name("quality_prompts") / f"{name}.txt").read_text("utf-8").splitlines()
+    """For calibrating, the picture prompts with which the pack's own list begins."""
+    if name == "calibration":
+        return (ROOT / "nodes" / "prompts" / "calibration.txt").read_text("utf-8").splitlines()[:192]
+    return Path(__file__).with_name("quality_prompts.txt").read_text("utf-8").splitlines()
 
 
 def prose() -> list[str]:

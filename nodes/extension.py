@@ -8,6 +8,8 @@ from comfy_api.latest import ComfyExtension, io
 from quant_core.checkpoints.parts import remove_parts_on_sigterm
 from quant_core.kernels import measurements
 
+from .auto_quantize import AutoQuantize
+from .auto_quantize_text_encoder import AutoQuantizeTextEncoder
 from .calibrate import Calibrate
 from .calibrate_text_encoder import CalibrateTextEncoder
 from .check_machine import CheckMachine
@@ -36,6 +38,8 @@ class QuantCoreExtension(ComfyExtension):
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [
+            AutoQuantize,
+            AutoQuantizeTextEncoder,
             QuantizeModel,
             MixedQuantRules,
             DequantizeOnce,

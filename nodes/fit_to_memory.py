@@ -24,14 +24,8 @@ class FitToMemory(io.ComfyNode):
             description="Chooses each layer's precision to fit a size with the least harm to the model's output.",
             inputs=[
                 inputs.Calibration.Input("calibration", tooltip="Give the same one to the node that quantizes."),
-                io.Float.Input(
-                    "size_gb",
-                    default=8.0,
-                    min=0.0,
-                    max=4096.0,
-                    step=0.001,  # The interface rounds what is typed to this many decimals.
-                    round=0.000001,
-                    tooltip="The most that the weights may take, in GiB. Sampling needs room on the card beside them.",
+                inputs.size_input(
+                    8.0, "The most that the weights may take, in GiB. Sampling needs room on the card beside them."
                 ),
                 inputs.rules_input("Rules to keep. Only the layers that they leave free are planned."),
                 io.Boolean.Input(

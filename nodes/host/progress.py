@@ -1,11 +1,14 @@
 """ComfyUI's progress bar and Cancel button."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import comfy.model_management
 import comfy.utils
 import torch
+from comfy_execution.utils import get_executing_context
+from server import PromptServer
 
 from quant_core.support.cancel import cancellable, check_cancel
 from quant_core.support.devices import advising_on_memory
@@ -27,3 +30,10 @@ def progress(total: int) -> Iterator[Callable[[], None]]:
     ):
         check_cancel()
         yield advance
+
+
+def announce(text: str) -> None:
+    """Show the text on the running node, and in the log."""
+    logging.info("Quant Core: %s", text)
+    if (server := getattr(PromptServer, "instance", None)) and (context := get_executing_context()):
+        server.send_progress_text(text, context.node_id)

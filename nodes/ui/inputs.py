@@ -174,6 +174,35 @@ def gib_to_bytes(name: str, value: float) -> int:
     return int(value * 2**30)
 
 
+def size_or_zero(size_gb: float) -> int:
+    """A size of less than a byte is still one that was given."""
+    return max(gib_to_bytes("size_gb", size_gb), int(size_gb > 0))
+
+
+def size_input(default: float, tooltip: str) -> Any:
+    # The interface rounds what is typed to the decimals of the step, and a suggested size has up to six.
+    return io.Float.Input("size_gb", default=default, min=0.0, max=4096.0, step=0.001, round=0.000001, tooltip=tooltip)
+
+
+def auto_size_input() -> Any:
+    return size_input(0.0, "The most that the weights may take, in GiB. 0 fits this card, with room left to run.")
+
+
+def auto_cache_input() -> Any:
+    tooltip = "From Quantized Model Cache, to set another limit. Without it the result is kept there all the same."
+    return Cache.Input("cache", optional=True, tooltip=tooltip)
+
+
+def auto_stock_input() -> Any:
+    return io.Boolean.Input(
+        "stock_formats_only",
+        default=False,
+        optional=True,
+        advanced=True,
+        tooltip="Only formats that this ComfyUI opens by itself, for a file that you will pass on. They may lose more.",
+    )
+
+
 def lines_of(prompts: str) -> list[str]:
     return [line.strip() for line in prompts.splitlines() if line.strip()]
 

@@ -15,6 +15,7 @@ from quant_core.comparison import Comparison
 from quant_core.pipeline.report import Report, Row, format_size
 
 from ..host.files.store import Kept
+from ..host.jobs.auto.summary import Summary
 from .layer_map import layer_map, layer_rules
 
 
@@ -56,16 +57,19 @@ def _layer(row: Row, rule: str) -> dict[str, Any]:
     }
 
 
-def report_ui(report: Report) -> dict[str, list[str]]:
+def _drawn(report: Report) -> dict[str, Any]:
     names = [row.name for row in report.rows]
-    drawn = {
+    return {
         "tiles": _tiles(report),
         "facts": report.facts,
         "warnings": report.warnings,
         "layers": list(map(_layer, report.rows, layer_rules(names))),
         **layer_map(names),
     }
-    return _ui(str(report), drawn)
+
+
+def report_ui(report: Report) -> dict[str, list[str]]:
+    return _ui(str(report), _drawn(report))
 
 
 def comparison_ui(comparison: Comparison) -> dict[str, list[str]]:
@@ -89,6 +93,16 @@ def _ui(text: str, drawn: dict[str, Any]) -> dict[str, list[str]]:
 def with_report(value: Any, report: Report) -> io.NodeOutput:
     """The outputs of a node that gives one value, such as a MODEL or a CLIP, and a report."""
     return io.NodeOutput(value, str(report), ui=report_ui(report))
+
+
+def with_summary(value: Any, summary: Summary) -> io.NodeOutput:
+    """A measured error of the output takes the place of the weights', which misleads."""
+    drawn = _drawn(summary.report) | {"headline": summary.lines}
+    if summary.error is not None:
+        meaning = "How far the output is from the input model's, on a prompt that the calibration did not see."
+        measured = _tile("Output error", f"{summary.error:.1%}", "measured", meaning)
+        drawn["tiles"] = [measured if tile["title"] == "Weight error" else tile for tile in drawn["tiles"]]
+    return io.NodeOutput(value, str(summary), ui=_ui(str(summary), drawn))
 
 
 def with_calibration(kept: Kept[Calibration]) -> io.NodeOutput:

@@ -4,6 +4,7 @@ The layer's sample of rows is packed, and run on its sample of tokens. Both roun
 activations, are given as the share of white noise in the weight that would harm the layer's output as much.
 """
 
+import contextlib
 import functools
 
 import torch
@@ -11,9 +12,9 @@ from torch import Tensor
 
 from ..backends import Method
 from ..kernels import multiply, rounds_input
-from ..layouts import decode
+from ..layouts import ROTATION, decode
 from ..packed import Packed
-from ..solvers.error_feedback import Hessian, UnusableStatistics, regularized
+from ..solvers.error_feedback import Hessian, UnusableStatistics, regularized, share_left
 from ..support.devices import on_device_or_cpu
 from .record import SAMPLE_TOKENS, Calibration, LayerRecord
 
@@ -87,3 +88,26 @@ def rounding_noise(
         trial = functools.partial(_trial, calibration.layers[name], method, weight_only)
         calibration.trials[key] = on_device_or_cpu(trial, device)[0]
     return calibration.trials[key]
+
+
+def _estimate(calibration: Calibration, name: str, method: Method, weight_only: bool, device: torch.device) -> float:
+    record = calibration.layers[name]
+    rows = _trial_rows(record).to(device)
+    packed = method.pack(rows, torch.float32)
+    noise, rotation = (decode(packed) - rows).square().sum(), packed.settings.get(ROTATION, 0)
+    if record.inputs and method.takes_calibration:
+        if (key := (id(record.inputs.stored), rotation, device)) not in calibration.trials:
+            calibration.trials[key] = 1.0
+            with contextlib.suppress(UnusableStatistics):
+                calibration.trials[key] = share_left(record.inputs, rotation, device)
+        noise *= calibration.trials[key]
+    if not weight_only:
+        noise += _activation_noise(record, packed)
+    return (noise / rows.square().sum()).nan_to_num(0, 0).item()
+
+
+def estimated_noise(
+    calibration: Calibration, name: str, method: Method, device: torch.device, weight_only: bool = False
+) -> float:
+    """Close to `rounding_noise` in a fraction of its time: the rows are rounded plainly, and GPTQ's gain is derived."""
+    return on_device_or_cpu(functools.partial(_estimate, calibration, name, method, weight_only), device)[0]

@@ -1,7 +1,7 @@
 """A calibration as a safetensors file: up to three tensors a layer, and the rest as JSON in the header.
 
-Format 1 has a square `covariance` for each layer, and may lack `digest`, `tokens`, `most_tokens` and `stand_in_bits`.
-In format 2 that tensor may hold triangles, and a layer may name another whose `covariance` it shares.
+Format 1 has a square `covariance` for each layer, and may lack `digest`, `origin`, `tokens`, `most_tokens` and
+`stand_in_bits`. In format 2 that tensor may hold triangles, and a layer may name another whose it shares.
 """
 
 import json
@@ -63,7 +63,7 @@ def save_calibration(
                 layers[-1]["shares"] = owner
             if owner != name or isinstance(record.inputs, TriangleHessian):
                 version = VERSION
-    facts = {name: getattr(calibration, name) for name in ("size", "preset", "runs", "warnings")}
+    facts = {name: getattr(calibration, name) for name in ("size", "preset", "runs", "warnings", "origin")}
     header = json.dumps({"format_version": version, **facts, "digest": calibration.digest(), "layers": layers})
     names = Path(path) if isinstance(path, str | PathLike) else path
     return write_file(names, tensors, {HEADER: header}, overwrite=overwrite)
@@ -102,7 +102,9 @@ def load_calibration(path: str | PathLike[str]) -> Calibration:
         if (version := header["format_version"]) in range(1, VERSION + 1):
             records = [_record(entry, tensors) for entry in header["layers"]]
             facts = int(header["size"]), str(header["preset"]), int(header["runs"]), tuple(map(str, header["warnings"]))
-            calibration = Calibration({record.layer.name: record for record in records}, *facts)
+            calibration = Calibration(
+                {record.layer.name: record for record in records}, *facts, str(header.get("origin", ""))
+            )
             calibration.known.update({"digest": str(header["digest"])} if "digest" in header else {})
             return calibration
     except (KeyError, TypeError, ValueError, OverflowError) as error:

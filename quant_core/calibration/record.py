@@ -81,6 +81,8 @@ class Calibration:
     runs: int = 0
     """Prompts or batches that went in."""
     warnings: tuple[str, ...] = ()
+    origin: str = ""
+    """What Auto Quantize made it on, for its report."""
     trials: dict[Any, float] = field(default_factory=dict, init=False)
     """Fit to Memory's results for each layer and method, which do not depend on the budget."""
     known: dict[str, str] = field(default_factory=dict, init=False)

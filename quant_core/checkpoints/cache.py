@@ -21,6 +21,8 @@ from .identity import fingerprint, key_for
 from .parts import NotWritten, remove_stale_parts
 
 _ENTRY = re.compile(r"[0-9a-f]{40}\.safetensors")
+_LONG_AGO = 10**9
+"""As a file's date. FAT has none before 1980."""
 
 
 def _lock(path: Path) -> FileLock:
@@ -85,6 +87,28 @@ class Cache:
                     return path, record["notes"]
             _remove(path)
         return None
+
+    @staticmethod
+    def demote(path: Path) -> None:
+        """Make the entry the first to go."""
+        with contextlib.suppress(OSError):
+            os.utime(path.with_suffix(".json"), (_LONG_AGO, _LONG_AGO))
+
+    @staticmethod
+    def drop(path: Path) -> None:
+        """If the file is still in use, it is the first to go later."""
+        try:
+            _remove(path)
+        except OSError:
+            Cache.demote(path)
+
+    def has_room_for(self, size: int) -> bool:
+        """Whether it could take an entry of this size, if it gave up all others."""
+        with contextlib.suppress(OSError):
+            disk = next(folder for folder in (self.folder, *self.folder.parents) if folder.exists())
+            held = sum(path.stat().st_size for path in self.folder.glob("*.safetensors"))
+            return size <= min(self.limit, shutil.disk_usage(disk).free + held - self.reserve)
+        return False
 
     def _make_room(self, own: Path, size: int, new: int) -> None:
         """For an entry of `size` bytes, of which `new` are not yet written. Those used longest ago go first."""

@@ -128,7 +128,7 @@ def _is_encoder(calibration: Calibration) -> bool:
     return calibration.preset == TEXT_ENCODER.name
 
 
-def _menu(
+def menu_of(
     calibration: Calibration, rules: Sequence[Rule], formats: Sequence[Rule]
 ) -> tuple[dict[str, list[Choice]], int]:
     """The choices for each free layer, without their effects yet; and the bytes of everything else."""
@@ -160,8 +160,17 @@ def _menu(
     return menu, fixed
 
 
-def _smallest(menu: Mapping[str, Sequence[Choice]], fixed: int) -> int:
+def smallest_size(menu: Mapping[str, Sequence[Choice]], fixed: int) -> int:
     return fixed + sum(min(choice.size for choice in choices) for choices in menu.values())
+
+
+def too_small(budget: int, smallest: int) -> str:
+    """The size that it suggests has at most the six decimals that the widgets take."""
+    decimals = min(6, 3 - math.floor(math.log10(smallest / 2**30)))
+    return (
+        f"The model does not fit in {format_size(budget)}. The smallest possible size is {format_size(smallest)}: "
+        f"give a size_gb of {math.ceil(smallest / 2**30 * 10**decimals) / 10**decimals:.{max(0, decimals)}f} or more."
+    )
 
 
 def _refuse_coarse_stand_in(calibration: Calibration, names: Iterable[str]) -> None:
@@ -174,7 +183,7 @@ def _refuse_coarse_stand_in(calibration: Calibration, names: Iterable[str]) -> N
         )
 
 
-def _sensitivities(calibration: Calibration, names: Sequence[str]) -> tuple[dict[str, float], list[str]]:
+def sensitivities_of(calibration: Calibration, names: Sequence[str]) -> tuple[dict[str, float], list[str]]:
     """The sensitivity of each Linear; and the names of those that were not measured, which get the median."""
     records = {name: calibration.layers[name] for name in names if calibration.layers[name].rows is not None}
     measured = {name: record.sensitivity / record.probes for name, record in records.items() if record.probes}
@@ -188,23 +197,28 @@ def _sensitivities(calibration: Calibration, names: Sequence[str]) -> tuple[dict
     return {name: measured.get(name, typical) for name in records}, [name for name in records if name not in measured]
 
 
-def _with_effect(
-    calibration: Calibration, name: str, choice: Choice, sensitivity: float, device: torch.device
+def with_effect(
+    calibration: Calibration,
+    name: str,
+    choice: Choice,
+    sensitivity: float,
+    device: torch.device,
+    noise_of: Callable[..., float] = rounding_noise,
 ) -> Choice:
     backend = choice.rule.backend()
     if backend is None or not sensitivity:
         return choice
     if not isinstance(backend, PackedBackend) or backend.unfit((SAMPLE_ROWS, calibration.layers[name].layer.shape[1])):
         raise QuantError(f"Fit to Memory cannot try {choice.rule.method}. Give it built-in methods only.")
-    noise = rounding_noise(calibration, name, backend.config, device, _is_encoder(calibration))
+    noise = noise_of(calibration, name, backend.config, device, _is_encoder(calibration))
     return replace(choice, effect=sensitivity * noise)
 
 
-def _rules(chosen: Mapping[str, Choice], budget: int) -> list[Rule]:
-    distinct = {_heading(choice.rule): choice.rule for choice in chosen.values()}
+def rules_for(chosen: Mapping[str, Rule], budget: int) -> list[Rule]:
+    distinct = {_heading(rule): rule for rule in chosen.values()}
     rules = []
     for heading, rule in sorted(distinct.items()):
-        patterns = exact_patterns([name for name, choice in chosen.items() if _heading(choice.rule) == heading])
+        patterns = exact_patterns([name for name, own in chosen.items() if _heading(own) == heading])
         rules.append(replace(rule, targets=Names.parse("\n".join(patterns)), fitted=True, budget=budget))
     return rules
 
@@ -244,21 +258,17 @@ def fit_to_memory(
     is told what share of the work is done.
     """
     device, warnings = usable(compute_device) or CPU, []
-    menu, fixed = _menu(calibration, rules, formats)
-    if reserve and _smallest(menu, fixed) > budget:
-        menu, fixed = _menu(calibration, rules, (*formats, *reserve))
+    menu, fixed = menu_of(calibration, rules, formats)
+    if reserve and smallest_size(menu, fixed) > budget:
+        menu, fixed = menu_of(calibration, rules, (*formats, *reserve))
         names = " or ".join(rule.method for rule in reserve)
         warnings.append(f"to fit, layers may get {names}, which saves memory here but not time. {advice}".rstrip())
     _refuse_coarse_stand_in(calibration, menu)
-    if (smallest := _smallest(menu, fixed)) > budget:
-        step = 10 ** (math.floor(math.log10(smallest / 2**30)) - 3)
-        raise QuantError(
-            f"The model does not fit in {format_size(budget)}. The smallest possible size is {format_size(smallest)}: "
-            f"give a size_gb of {math.ceil(smallest / 2**30 / step) * step:.4g} or more. {advice}".rstrip()
-        )
-    sensitivities, unmeasured = _sensitivities(calibration, list(menu))
+    if (smallest := smallest_size(menu, fixed)) > budget:
+        raise QuantError(f"{too_small(budget, smallest)} {advice}".rstrip())
+    sensitivities, unmeasured = sensitivities_of(calibration, list(menu))
     for index, (name, choices) in enumerate(menu.items()):
-        menu[name] = [_with_effect(calibration, name, c, sensitivities.get(name, 0), device) for c in choices]
+        menu[name] = [with_effect(calibration, name, c, sensitivities.get(name, 0), device) for c in choices]
         advance((index + 1) / len(menu))
     chosen = allocate(menu, budget - fixed)
 
@@ -269,5 +279,6 @@ def fit_to_memory(
         warnings.append(f"the effect of {some(unmeasured)} was not measured, and is taken to be the median.")
     if any(record.layer.is_stand_in for record in calibration.layers.values()):
         warnings.append("the calibrated model was already quantized. Use these rules on its float source.")
-    size, new = fixed + sum(choice.size for choice in chosen.values()), _rules(chosen, budget)
+    size = fixed + sum(choice.size for choice in chosen.values())
+    new = rules_for({name: choice.rule for name, choice in chosen.items()}, budget)
     return Fit((*rules, *new), size, chosen, _report(size, budget, chosen, new, warnings))

@@ -91,6 +91,11 @@ def _widened(covariance: Tensor, multiple: int) -> Tensor:
     return covariance if joined == 1 else torch.stack([torch.block_diag(*some) for some in covariance.split(joined)])
 
 
+def _rotated(inputs: Hessian, device: torch.device, rotation: int, together: int = 1) -> Tensor:
+    covariance = _widened(regularized(inputs, device), math.lcm(together, rotation or 1))
+    return rotate(rotate(covariance, rotation).transpose(1, 2).contiguous(), rotation)
+
+
 def _order(power: Tensor, group_size: int) -> Tensor:
     """For each block, its columns by falling power, with the columns of a group kept together."""
     power, inner = power.unflatten(1, (-1, group_size)).sort(dim=2, descending=True, stable=True)
@@ -108,6 +113,12 @@ def _factors(covariance: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
     root = root.flip(1, 2)
     pivots = root.diagonal(dim1=1, dim2=2)
     return (root / pivots[:, None]).transpose(1, 2).contiguous(), pivots.square()
+
+
+def share_left(inputs: Hessian, rotation: int, device: torch.device) -> float:
+    """The share of white rounding noise that GPTQ cannot take up, and that so reaches the layer's output."""
+    covariance = _rotated(inputs, device, rotation)
+    return _factors(covariance, _order(covariance.diagonal(dim1=1, dim2=2), 1))[1].mean().item()
 
 
 def _round_columns(
@@ -151,8 +162,7 @@ def gptq(inputs: Hessian, weight: Tensor, grid: Grid, rotation: int = 0, qparams
         qparams = search_qparams(weight, grid)
     choosing = qparams is None
     together, run = (grid.group_size, grid.group_size) if choosing else (1, _COLUMNS)
-    covariance = _widened(regularized(inputs, device), math.lcm(together, rotation or 1))
-    covariance = rotate(rotate(covariance, rotation).transpose(1, 2).contiguous(), rotation)
+    covariance = _rotated(inputs, device, rotation, together)
     order = _order(covariance.diagonal(dim1=1, dim2=2), together)
     feedback, costs = _factors(covariance, order)
     del covariance

@@ -8,9 +8,12 @@ import torch
 from torch import nn
 from toy import RUNGS, error
 
+import quant_core
 from quant_core import LADDER, QuantError, QuantizeConfig, calibrate, fit_to_memory, load_calibration, save_calibration
+from quant_core.calibration.effect import estimated_noise, rounding_noise
 from quant_core.layouts.rotation import rotate
 from quant_core.planning import Rule
+from quant_core.support.devices import CPU
 from quant_core.tensor import true_bytes
 
 INT8 = "comfy_kitchen_int8_w8a8"
@@ -123,3 +126,12 @@ def test_a_saved_calibration_gives_the_same_plan(tmp_path):
     save_calibration(calibration, tmp_path / "c")
     fits = [fit_to_memory(c, budget(model, 6), formats=LADDER) for c in (calibration, load_calibration(tmp_path / "c"))]
     assert fits[0].choices == fits[1].choices
+
+
+@pytest.mark.parametrize("rule", quant_core.LADDER, ids=lambda rule: f"{rule.method} {rule.options}")
+def test_the_estimate_of_a_format_is_close_to_its_trial(rule):
+    mixing = torch.randn(512, 512) / torch.arange(1, 513)[:, None] ** 0.7
+    model, method = nn.Sequential(nn.Linear(512, 64)), rule.backend().config
+    calibration = quant_core.calibrate(model, [torch.randn(8192, 512) @ mixing], probes=0)
+    estimate, trial = (noise(calibration, "0", method, CPU, True) for noise in (estimated_noise, rounding_noise))
+    assert estimate == pytest.approx(trial, rel=0.3)

@@ -68,7 +68,16 @@ function reportParts(report, text) {
   ];
   const notesHeight = Math.min(heightOf(notes.map((note) => note.textContent)), 8 * LINE_HEIGHT);
   const { parts, height } = mapViews(report, text);
-  return { parts: [tiles, make("ul", { class: "qc-notes" }, ...notes), ...parts], height: 75 + notesHeight + height };
+  const headline = report.headline ?? [];
+  return {
+    parts: [
+      ...headline.map((line) => make("p", { class: "qc-headline" }, line)),
+      tiles,
+      make("ul", { class: "qc-notes" }, ...notes),
+      ...parts,
+    ],
+    height: 75 + heightOf(headline) + 8 * headline.length + notesHeight + height,
+  };
 }
 
 function textParts(text, files) {

@@ -97,7 +97,7 @@ def record_encoding(clip: Any, prompts: Sequence[str], recorder: Recorder, measu
         stack.enter_context(_with_layers(recorder, clip.patcher))
         for encoder in encoders_of(clip.patcher.model).values():
             stack.enter_context(encoder.register_forward_pre_hook(before_encoder, with_kwargs=True))
-            if encoder.zero_out_masked:  # Its padding is thrown away, so errors there cost nothing.
+            if getattr(encoder, "zero_out_masked", False):  # Errors in its padding then cost nothing.
                 stack.enter_context(encoder.transformer.register_forward_pre_hook(before_transformer))
                 stack.enter_context(encoder.transformer.register_forward_hook(after_transformer))
         if recorder.is_cramped:

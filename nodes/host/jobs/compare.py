@@ -35,7 +35,7 @@ _TOKENS = 16
 
 
 @dataclass
-class _Trace:
+class Trace:
     """Wraps each of the sampler's calls for a prediction, which covers both prompts and `cfg`."""
 
     path: "list[tuple[float, Tensor]] | None" = None
@@ -78,7 +78,7 @@ class _Layers:
         self._samples: dict[str, dict[int, tuple[Tensor, Tensor]]] = {}
         self.errors: dict[str, float] = {}
 
-    def keep(self, trace: _Trace, name: str, layer: nn.Module, args: Any, output: Tensor) -> None:
+    def keep(self, trace: Trace, name: str, layer: nn.Module, args: Any, output: Tensor) -> None:
         if trace.step in spread(trace.steps, _STEPS_SAMPLED) and args and args[0].numel():
             x, output = (
                 args[0].flatten(0, -2) if args[0].ndim > 1 else args[0][None],
@@ -88,14 +88,14 @@ class _Layers:
                 tokens = sorted(spread(len(x), _TOKENS))
                 self._samples[name][trace.step] = (x[tokens].cpu(), output[tokens].cpu())
 
-    def check(self, trace: _Trace, name: str, layer: nn.Module, args: Any, output: Tensor) -> None:
+    def check(self, trace: Trace, name: str, layer: nn.Module, args: Any, output: Tensor) -> None:
         if args and (samples := self._samples.pop(name, None)):
             x, wanted = (torch.cat(parts) for parts in zip(*samples.values(), strict=True))
             if (x.shape[1], wanted.shape[1]) == (args[0].shape[-1], output.shape[-1]):
                 self.errors[name] = relative_error(wanted, layer.forward(x.to(args[0])).float().cpu())
 
 
-def _watched(patcher: Any, sampling: Sampling, trace: _Trace, hook: Any) -> dict[str, Any]:
+def _watched(patcher: Any, sampling: Sampling, trace: Trace, hook: Any) -> dict[str, Any]:
     with ExitStack() as hooks:
         if "torch_compile_kwargs" not in patcher.model_options:  # A hook would be compiled in, or skipped.
             hooks.enter_context(every_layer_called())
@@ -132,9 +132,9 @@ def _pictures(patcher: Any, latent: Mapping[str, Any], vae: Any) -> Tensor:
 def compare(reference: Any, model: Any, sampling: Sampling, vae: Any) -> Comparison:
     if type(reference.model) is not type(model.model) or _layers(reference).keys() != _layers(model).keys():
         raise QuantError("The two models have different layers. Compare a model with a quantized copy of itself.")
-    first, second, layers = _Trace(), _Trace(), _Layers()
+    first, second, layers = Trace(), Trace(), _Layers()
     latents = [_watched(reference, sampling, first, layers.keep), second.run(model, sampling)]
-    led = _Trace(first.predictions)
+    led = Trace(first.predictions)
     _watched(model, sampling, led, layers.check)
     runs = []
     for name, patcher, trace, latent in zip(

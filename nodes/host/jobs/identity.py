@@ -5,6 +5,7 @@ import enum
 import os
 import sys
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import comfy.model_management
@@ -37,6 +38,13 @@ _WHILE_RUNNING = (
 
 class _Unknown(Exception):
     pass
+
+
+@dataclass(frozen=True)
+class Outline:
+    """A value that only shades the result. In it, a function or an unknown object counts by its name."""
+
+    value: Any
 
 
 def _host_mapping(tensor: Tensor) -> Any:
@@ -104,6 +112,8 @@ class Sources:
         return digests
 
     def _data(self, value: Any) -> object:
+        if isinstance(value, Outline):
+            return self._outline(value.value)
         if isinstance(value, _PLAIN):
             return repr(value)
         if isinstance(value, Tensor):
@@ -119,6 +129,16 @@ class Sources:
             return [[f"{cls.__module__}.{cls.__qualname__}" for cls in classes], self._data(vars(value))]
         raise _Unknown
 
+    def _outline(self, value: Any) -> object:
+        if isinstance(value, Mapping):
+            return [[str(key), self._outline(item)] for key, item in value.items()]
+        if isinstance(value, list | tuple):
+            return list(map(self._outline, value))
+        try:
+            return self._data(value)
+        except _Unknown:
+            return getattr(value, "__qualname__", type(value).__qualname__)
+
     def identify(self, *values: Any) -> str | None:
         """None if one of the values holds a function, or an object of a kind that is not known here."""
         with contextlib.suppress(_Unknown):
@@ -130,6 +150,10 @@ class Sources:
 
 def running_state(patcher: Any, model: Any) -> list[Any]:
     """All that decides what a patcher computes. `model` is a copy of its tree, with nothing applied."""
+    return [running_settings(patcher, model), model.state_dict(), patcher.patches]
+
+
+def running_settings(patcher: Any, model: Any) -> list[Any]:
     config = getattr(model, "model_config", None)
     callbacks = [
         f for by_key in patcher.callbacks.values() for key, fs in by_key.items() if key != CALLBACK_KEY for f in fs
@@ -144,5 +168,5 @@ def running_state(patcher: Any, model: Any) -> list[Any]:
         ],
         [device_name(patcher.load_device), compute_dtype(patcher), callbacks, hooks],
         [module.forward for module in model.modules() if "forward" in vars(module)],
-        [model.state_dict(), patcher.patches, *(getattr(patcher, name) for name in _WHILE_RUNNING)],
+        [getattr(patcher, name) for name in _WHILE_RUNNING],
     ]

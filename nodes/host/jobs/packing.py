@@ -5,18 +5,17 @@ import functools
 from collections.abc import Generator
 from dataclasses import astuple, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import comfy.utils
 import torch
 from torch import Tensor
 
 from quant_core.backends import PackedBackend
-from quant_core.calibration import Calibration
 from quant_core.checkpoints.cache import Cache
 from quant_core.checkpoints.results import read_weights, write_weights
 from quant_core.kernels.measurements import device_name
-from quant_core.pipeline.loop import Outcome, run
+from quant_core.pipeline.loop import InputsOf, Outcome, WeightOf, run
 from quant_core.planning import Layer, Plan
 from quant_core.solvers.error_feedback import Rounding
 from quant_core.tensor import as_parameter
@@ -31,6 +30,14 @@ from .survey import Survey
 Weights = tuple[dict[str, Tensor], dict[str, Outcome]]
 
 
+class Statistics(Protocol):
+    """What packing needs of a calibration."""
+
+    def digest(self) -> str: ...
+
+    def inputs_for(self, plan: Plan, weight_of: WeightOf) -> InputsOf: ...
+
+
 @dataclass(frozen=True)
 class Packing:
     """The new weights of a survey's layers: those that the plan packs, and those that a lazy model keeps in float."""
@@ -38,7 +45,7 @@ class Packing:
     patcher: Any
     found: Survey
     plan: Plan
-    calibration: Calibration | None
+    calibration: Statistics | None
     sources: Sources
     device: torch.device
 

@@ -2,7 +2,8 @@
 
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import comfy.model_management
@@ -14,7 +15,7 @@ from quant_core.calibration import Calibration
 from quant_core.checkpoints.cache import Cache
 from quant_core.checkpoints.identity import SourceFiles
 from quant_core.pipeline.report import Report
-from quant_core.planning import Recipe, make_plan
+from quant_core.planning import Plan, Recipe, make_plan
 from quant_core.support.devices import CPU, on_device_or_cpu
 from quant_core.tensor import as_parameter, to_float
 
@@ -30,10 +31,10 @@ from ..runtime.patcher import derive, open_tree
 from ..runtime.tree import Tree
 from .budget import check_budget
 from .identity import Sources
-from .packing import Packing
-from .survey import survey
+from .packing import Packing, Statistics
+from .survey import Survey, survey
 
-_WORKING_BYTES_PER_WEIGHT = 24
+WORKING_BYTES_PER_WEIGHT = 24
 """The float32 weight, its decoded twin, and the solvers' temporaries."""
 
 
@@ -41,7 +42,7 @@ def _make_room(patcher: Any, device: torch.device) -> None:
     """Call this before the tree is copied: the copy would hold on to whatever ComfyUI then moves off the device."""
     if device.type != "cpu":
         largest = max((weight.numel() for weight in patcher.model.parameters()), default=0)
-        comfy.model_management.free_memory(largest * _WORKING_BYTES_PER_WEIGHT, device)
+        comfy.model_management.free_memory(largest * WORKING_BYTES_PER_WEIGHT, device)
 
 
 def _merge_into_float(tree: Tree, key: str, patches: Sequence[Patch], dtype: torch.dtype, device: torch.device) -> bool:
@@ -64,15 +65,23 @@ def _merge_into_float(tree: Tree, key: str, patches: Sequence[Patch], dtype: tor
 def quantize(
     patcher: Any, recipe: Recipe, on_cpu: bool, calibration: Calibration | None = None, cache: Cache | None = None
 ) -> tuple[Any, Report]:
+    def plan_of(found: Survey) -> Plan:
+        plan = make_plan(found.layers, recipe.main, recipe.rules, found.preset, patcher.load_device, recipe.protect)
+        plan.require_work()
+        check_budget(patcher, found.tree, {found.keys[d.layer.name]: d for d in plan.work}, recipe.rules)
+        return plan
+
+    return quantize_by(patcher, plan_of, on_cpu, calibration, cache)[:2]
+
+
+def quantize_by(
+    patcher: Any, plan_of: Callable[[Survey], Plan], on_cpu: bool, calibration: Statistics | None, cache: Cache | None
+) -> tuple[Any, Report, Path | None]:
+    """The new patcher, its report, and the file that its new weights are mapped from."""
     device, dtype = CPU if on_cpu else patcher.load_device, compute_dtype(patcher)
     _make_room(patcher, device)
     sources, found, patches = Sources(patcher), survey(patcher), dict(patcher.patches)
-    tree, modules, keys = found.tree, found.modules, found.keys
-    plan = make_plan(found.layers, recipe.main, recipe.rules, found.preset, patcher.load_device, recipe.protect)
-    plan.require_work()
-    work = {keys[decision.layer.name]: decision for decision in plan.work}
-    check_budget(patcher, tree, work, recipe.rules)
-
+    tree, modules, keys, plan = found.tree, found.modules, found.keys, plan_of(found)
     packing = Packing(patcher, found, plan, calibration, sources, device)
     copy_out_of_file(tree.model, [modules[name] for name in (*packing.kept, *(d.layer.name for d in plan.work))])
     kept = packing.run(cache)
@@ -99,7 +108,7 @@ def quantize(
         report.facts.append(f"Patches on {merged_count} tensors were merged in float before rounding.")
     report.facts += kept.facts
     report.warnings += kept.warnings
-    return result, report
+    return result, report, kept.path
 
 
 def load_and_quantize(

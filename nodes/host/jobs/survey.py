@@ -42,8 +42,8 @@ def _layer(name: str, key: str, module: Any, patches: Sequence[Patch], dtype: to
     layer = survey_layer(name, weight, module, dtype, **facts)
     if layer.skip_reason is Reason.OTHER_LIBRARY:
         raise QuantError(
-            f"{name} is a layer of another pack's loader, which Quant Core cannot read. "
-            "Load the model with a stock loader, or with Load Prequantized."
+            f"{name} is a layer of a kind that Quant Core cannot read, from a newer ComfyUI or another pack's loader. "
+            "Update Quant Core, or load the model with Load Prequantized."
         )
     rows, columns = merged_shape(key, weight, patches)
     return replace(layer, shape=(rows, columns))

@@ -1,0 +1,100 @@
+"""Auto Quantize."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from .host.jobs.auto.flow import Request, auto_quantize
+from .host.jobs.auto.subjects import EFFORTS, DiffusionSubject
+from .ui import inputs
+from .ui.panel import with_summary
+
+
+class AutoQuantize(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="QuantCoreAutoQuantize",
+            display_name="Auto Quantize",
+            search_aliases=["quantize", "quantise", "fit my card", "low vram", "shrink model", "4-bit"],
+            category=inputs.CATEGORY,
+            description="Makes the best model that fits this card, and keeps it for the next start.",
+            inputs=[
+                io.Model.Input("model", tooltip="From any loader, after any LoRAs. It is not changed."),
+                inputs.auto_size_input(),
+                io.Clip.Input(
+                    "clip",
+                    optional=True,
+                    tooltip="The model's text encoder. With it the node calibrates, which takes minutes once, and "
+                    "loses far less.",
+                ),
+                io.Conditioning.Input(
+                    "positive",
+                    optional=True,
+                    tooltip="In place of the shipped prompts, for edit and image-to-video models. Give it a fixed "
+                    "prompt of its own: each change calibrates again.",
+                ),
+                io.Conditioning.Input("negative", optional=True, tooltip="In place of an empty negative prompt."),
+                io.Latent.Input(
+                    "latent_image",
+                    optional=True,
+                    tooltip="The size to calibrate at, and to leave room on the card for.",
+                ),
+                io.Sigmas.Input(
+                    "sigmas",
+                    optional=True,
+                    tooltip="The schedule to calibrate on. Give each of Wan 2.2's two models its part.",
+                ),
+                inputs.rules_input("Rules to keep. Only the layers that they leave free are planned."),
+                inputs.Calibration.Input("calibration", optional=True, tooltip="One to use in place of its own."),
+                inputs.auto_cache_input(),
+                io.Combo.Input(
+                    "effort",
+                    list(EFFORTS),
+                    default="normal",
+                    optional=True,
+                    advanced=True,
+                    tooltip="How many prompts it samples to calibrate: up to 3, 12 or 32.",
+                ),
+                inputs.auto_stock_input(),
+                io.Int.Input(
+                    "steps",
+                    default=0,
+                    min=0,
+                    max=10000,
+                    optional=True,
+                    advanced=True,
+                    tooltip="For calibrating. 0 is what suits the model's family.",
+                ),
+                io.Float.Input(
+                    "cfg",
+                    default=0.0,
+                    min=0.0,
+                    max=100.0,
+                    step=0.1,
+                    round=0.01,
+                    optional=True,
+                    advanced=True,
+                    tooltip="For calibrating. 0 is what suits the model's family. Give 1 with a LoRA for few steps.",
+                ),
+            ],
+            outputs=[
+                io.Model.Output(tooltip="LoRAs that are added to it apply at full strength."),
+                inputs.report_output(),
+            ],
+            has_intermediate_output=True,
+        )
+
+    @classmethod
+    def execute(
+        cls,
+        model: Any,
+        size_gb: float = 0.0,
+        rules: Any = None,
+        calibration: Any = None,
+        cache: Any = None,
+        stock_formats_only: bool = False,
+        **sampling: Any,
+    ) -> io.NodeOutput:
+        size, subject = inputs.size_or_zero(size_gb), DiffusionSubject(model, **sampling)
+        return with_summary(*auto_quantize(Request(subject, size, rules or (), calibration, cache, stock_formats_only)))

@@ -1,0 +1,57 @@
+"""Auto Quantize Text Encoder."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from .host.jobs.auto.flow import Request, auto_quantize
+from .host.jobs.auto.subjects import EncoderSubject
+from .host.text_encoders import with_patcher
+from .ui import inputs
+from .ui.panel import with_summary
+
+
+class AutoQuantizeTextEncoder(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="QuantCoreAutoQuantizeTextEncoder",
+            display_name="Auto Quantize Text Encoder",
+            search_aliases=["quantize clip", "quantize t5", "shrink text encoder", "fit my card"],
+            category=inputs.CATEGORY,
+            description="Makes the best text encoder that fits this card, and keeps it for the next start.",
+            inputs=[
+                io.Clip.Input("clip", tooltip="From any loader, after any LoRAs. It is not changed."),
+                inputs.auto_size_input(),
+                io.String.Input(
+                    "prompts",
+                    default="",
+                    multiline=True,
+                    optional=True,
+                    placeholder="Your own prompts to calibrate on, one a line. Leave it empty to use the pack's.",
+                    tooltip="One a line, and a hundred or more. Empty means the pack's model-written ones.",
+                ),
+                inputs.rules_input("Rules to keep. Only the layers that they leave free are planned."),
+                inputs.auto_cache_input(),
+                inputs.auto_stock_input(),
+            ],
+            outputs=[
+                io.Clip.Output(tooltip="LoRAs that are added to it apply at full strength."),
+                inputs.report_output(),
+            ],
+            has_intermediate_output=True,
+        )
+
+    @classmethod
+    def execute(
+        cls,
+        clip: Any,
+        size_gb: float = 0.0,
+        prompts: str = "",
+        rules: Any = None,
+        cache: Any = None,
+        stock_formats_only: bool = False,
+    ) -> io.NodeOutput:
+        size, subject = inputs.size_or_zero(size_gb), EncoderSubject(clip, inputs.lines_of(prompts))
+        patcher, summary = auto_quantize(Request(subject, size, rules or (), None, cache, stock_formats_only))
+        return with_summary(with_patcher(clip, patcher), summary)

@@ -1,0 +1,300 @@
+"""Auto Quantize and Auto Quantize Text Encoder, in a real ComfyUI."""
+
+import os
+import re
+import shutil
+from types import SimpleNamespace
+
+import auto
+import comfy.sd
+import families
+import gguf
+import host
+import loras
+import psutil
+import pytest
+import torch
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
+from toy import error
+
+from quant_core import QuantError
+from quant_core.checkpoints.cache import Cache
+
+W4A8 = "comfy_kitchen_int4_w4a8"
+GIB = 2**30
+
+
+@pytest.fixture(autouse=True)
+def kept(folder):
+    yield auto.use_cache(folder)
+    del host.folder_paths.folder_names_and_paths["quant_core_cache"]
+
+
+@pytest.fixture
+def flux(folder):
+    return host.load_stock(families.write(auto.family(), folder / "diffusion_models" / "flux.safetensors"))
+
+
+@pytest.fixture
+def clip(folder):
+    return auto.load_clip(auto.write_clip(folder))
+
+
+@pytest.fixture
+def stages(monkeypatch):
+    said = []
+    monkeypatch.setattr(host.pack_module("host.jobs.auto.flow"), "announce", said.append)
+    return said
+
+
+def names(stages):
+    found = list(dict.fromkeys(re.split(r":| \(", text)[0] for text in stages))
+    stages.clear()
+    return found
+
+
+def size_at(model, bits):
+    method = "comfy_kitchen_int8_w8a8" if bits == 8 else f"comfy_kitchen_int{bits}_w{bits}a8"
+    return host.quantize(model, method).model_size()
+
+
+def distance(model, reference, clip):
+    return error(*(host.sample(each, positive=auto.encoded(clip)) for each in (model, reference)))
+
+
+def with_free_ram(monkeypatch, free):
+    real = psutil.virtual_memory()
+    pretended = SimpleNamespace(virtual_memory=lambda: real._replace(available=free))
+    monkeypatch.setattr(host.pack_module("host.jobs.auto.estimate"), "psutil", pretended)
+
+
+def test_a_model_that_fits_gets_int8_and_the_report_says_all_in_one_line(flux, clip, kept):
+    model, report = host.run("AutoQuantize", model=flux).result
+    first, second = report.splitlines()[:2]
+    assert re.fullmatch(r"[\d.]+ MiB at 8.\d bits; .* left in RAM; .*fast kernel.*; stock ComfyUI opens .*\.", first)
+    assert "Connect clip" in second and f"in {kept}" in report
+    assert distance(model, host.quantize(flux), clip) == 0
+    assert distance(host.load_stock(host.save(model)), model, clip) < 0.02
+
+
+@pytest.mark.parametrize("calibrated", [False, True])
+def test_a_size_is_used_and_never_exceeded_and_the_floor_is_named(flux, clip, calibrated):
+    inputs, floor, top = {"clip": clip} if calibrated else {}, size_at(flux, 3 if calibrated else 4), size_at(flux, 8)
+    errors = []
+    for size in (floor, (2 * floor + top) // 3, top - 1):
+        model, report = auto.quantize(flux, size_gb=size / GIB, **inputs)
+        assert size - 0.08 * (top - floor) <= model.model_size() <= size
+        assert auto.bits(report) >= (3.5 if calibrated else 4.5)
+        errors.append(distance(model, flux, clip))
+    assert errors == sorted(errors, reverse=True)
+    with pytest.raises(QuantError, match="give a size_gb of") as refusal:
+        auto.quantize(flux, size_gb=0.98 * floor / GIB, **inputs)
+    suggested = re.search(r"size_gb of (\d\.\d{1,6}) ", str(refusal.value))[1]
+    assert auto.quantize(flux, size_gb=float(suggested), **inputs)[0].model_size() > 0.98 * floor
+
+
+def test_with_too_little_memory_it_stops_at_the_floor(flux, clip, monkeypatch):
+    floors = {4.5: (size_at(flux, 4), {}), 3.5: (size_at(flux, 3), {"clip": clip})}
+    monkeypatch.setattr(host.management, "get_total_memory", lambda *_, **__: 4 << 20)
+    for bits, (size, inputs) in floors.items():
+        model, report = auto.quantize(flux, **inputs)
+        assert model.model_size() == size and bits <= auto.bits(report) < bits + 0.2
+        assert "no room left" in report.splitlines()[0] and "stopped at its floor" in report
+
+
+def test_calibrating_helps_and_the_stated_error_is_true_of_another_prompt(flux, clip):
+    size, expected = size_at(flux, 4) / GIB, host.sample(flux, positive=auto.encoded(clip))
+    model, report = auto.quantize(flux, size_gb=size, clip=clip, effort="normal")
+    assert "model-written" in report and "did not see" in report.splitlines()[1]
+    assert distance(model, flux, clip) < 0.8 * distance(auto.quantize(flux, size_gb=size)[0], flux, clip)
+    inputs = host.sampler_inputs((1, 16, 16, 16), positive=auto.encoded(clip), seed=9)
+    compared = host.run("CompareModels", reference=flux, model=model, **inputs)[0]
+    steps = [float(share) / 100 for share in re.findall(r"sigma .* ([\d.]+)%", compared)]
+    assert auto.stated_error(report) == pytest.approx(sum(steps) / len(steps), rel=0.3)
+    assert torch.equal(host.sample(flux, positive=auto.encoded(clip)), expected)
+
+
+def test_the_held_out_prompts_are_not_calibrated_on():
+    shipped = host.pack_module("host.jobs.auto.subjects").shipped
+    assert len(set(shipped("calibration"))) > 200 and not set(shipped("held_out")) & set(shipped("calibration"))
+
+
+def test_the_work_is_done_once_whatever_is_free_and_a_new_size_keeps_the_calibration(
+    flux, clip, kept, stages, monkeypatch
+):
+    inputs = {"size_gb": size_at(flux, 5) / GIB, "clip": clip}
+    first, report = auto.quantize(flux, **inputs)
+    every = ["Reading the model", "Estimate", "Calibrating", "Choosing each layer's format", "Packing the layers"]
+    assert names(stages) == [*every, "Measuring the output's error", "Done"]
+    auto.quantize(flux, clip=clip, size_gb=size_at(flux, 4) / GIB)
+    assert "Calibrating" not in names(stages)
+
+    # A restart, after the calibration was pushed out of the cache.
+    shutil.rmtree(host.folder_paths.get_temp_directory())
+    oldest = min(kept.glob("*.json"), key=os.path.getmtime)
+    assert any(key.endswith(".covariance") for key in load_file(oldest.with_suffix(".safetensors")))
+    Cache.drop(oldest.with_suffix(".safetensors"))
+    with_free_ram(monkeypatch, 1)
+    again, repeated = auto.quantize(host.load_stock("flux.safetensors"), **inputs)
+    assert names(stages) == ["Reading the model", "Packing the layers", "Done"]
+    assert "loaded from the disk cache" in repeated and repeated.splitlines()[:2] == report.splitlines()[:2]
+    assert distance(again, first, clip) == 0
+
+
+def test_a_lora_is_merged_and_makes_another_result_but_an_unknown_patch_is_no_obstacle(flux, clip):
+    patched, size = loras.apply(flux, loras.make(flux, size=0.3)), size_at(flux, 6) / GIB
+    plain, model = (auto.quantize(each, clip=clip, size_gb=size)[0] for each in (flux, patched))
+    assert not model.patches and distance(model, patched, clip) < 0.2 * distance(plain, patched, clip)
+    wrapped = flux.clone()
+    wrapped.set_model_sampler_post_cfg_function(lambda args: args["denoised"])
+    reports = [auto.quantize(wrapped, clip=clip, size_gb=size)[1] for _ in range(2)]
+    assert "loaded from the disk cache" in reports[1] and "not cached" not in reports[0]
+
+
+@pytest.mark.parametrize("stage", ["Calibrating", "Choosing", "Packing", "Measuring"])
+def test_cancel_keeps_the_finished_stages(flux, clip, stage, kept, monkeypatch):
+    flow, said, inputs = host.pack_module("host.jobs.auto.flow"), [], {"size_gb": size_at(flux, 5) / GIB, "clip": clip}
+    monkeypatch.setattr(flow, "announce", lambda t: host.management.interrupt_current_processing(t.startswith(stage)))
+    with pytest.raises(host.management.InterruptProcessingException):
+        auto.quantize(flux, **inputs)
+    assert not list(kept.glob(".*.part")) and not any(m._forward_pre_hooks for m in flux.model.modules())
+    monkeypatch.setattr(flow, "announce", said.append)
+    report = auto.quantize(flux, **inputs)[1]
+    done = " ".join(said)
+    assert ("Calibrating" in done) == (stage == "Calibrating")
+    assert ("Choosing" in done) == (stage in ("Calibrating", "Choosing"))
+    assert ("loaded from the disk cache" in report) == (stage == "Measuring")
+
+
+def write_q8(folder):
+    writer = gguf.GGUFWriter(folder / "diffusion_models" / "q8.gguf", "flux")
+    for key, value in load_file(folder / "diffusion_models" / "flux.safetensors").items():
+        kind = gguf.GGMLQuantizationType.Q8_0 if value.ndim == 2 and "blocks" in key else gguf.GGMLQuantizationType.F32
+        writer.add_tensor(key, gguf.quantize(value.float().numpy(), kind), raw_dtype=kind)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    return "q8.gguf"
+
+
+SOURCES = {
+    "fp8": lambda flux, folder: host.load_stock("flux.safetensors", "fp8_e4m3fn"),
+    "scaled fp8": lambda flux, folder: host.load_stock(host.save(host.quantize(flux, "comfy_kitchen_fp8_w8a8"))),
+    "int8": lambda flux, folder: host.load_stock(host.save(host.quantize(flux))),
+    "Q8_0": lambda flux, folder: host.load_prequantized(write_q8(folder)),
+    "mapped": lambda flux, folder: host.load_prequantized("flux.safetensors"),
+}
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+def test_each_kind_of_source(kind, flux, clip, folder):
+    source = SOURCES[kind](flux, folder)
+    whole, report = auto.quantize(source)
+    assert ("Nothing was changed" in report.splitlines()[0]) == (kind == "int8")
+    assert "Layers: 13 " in report and auto.bits(report) < 8.3 and distance(whole, source, clip) < 0.02
+    size = whole.model_size() - (size_at(flux, 8) - size_at(flux, 4))
+    for each in (source, loras.apply(source, loras.make(flux, size=0.3))):
+        size += (each is not source) * 4 * 600_000 * (kind == "fp8")  # Merging widens the float layers.
+        model, report = auto.quantize(each, size_gb=size / GIB, clip=clip)
+        assert model.model_size() <= size and "13 calibrated" in report.replace("12 cal", "13 cal")
+        assert distance(model, each, clip) < 0.08
+
+
+def test_a_source_of_4_bits_is_not_rounded_again(flux, clip):
+    source = host.quantize(flux, W4A8)
+    model, report = auto.quantize(source, clip=clip)
+    assert report.startswith("Nothing was changed") and distance(model, source, clip) == 0
+    with pytest.raises(QuantError, match="not rounded again"):
+        auto.quantize(source, clip=clip, size_gb=0.99 * source.model_size() / GIB)
+
+
+def test_a_model_larger_than_ram_gets_a_stand_in_which_is_dropped(clip, folder, stages, monkeypatch):
+    source = host.load_prequantized(families.write(auto.family(depth=6), folder / "diffusion_models" / "a.safetensors"))
+    size = size_at(source, 4) / GIB
+    shutil.rmtree(host.folder_paths.get_temp_directory())
+    with_free_ram(monkeypatch, 30 << 20)
+    model, report = auto.quantize(source, clip=clip, size_gb=size)
+    assert "Making a smaller stand-in" in names(stages) and "with a stand-in of" in report
+    assert "RAM allowed only" in report and not list(folder.parent.glob(f"{folder.name} temp/**/*.safetensors"))
+    assert distance(model, source, clip) < 0.9 * distance(auto.quantize(source, size_gb=size)[0], source, clip)
+
+
+def test_what_cannot_fit_is_refused_before_any_work(flux, clip, stages, monkeypatch):
+    huge = {"samples": torch.zeros(1, 16, 1, 1).expand(1, 16, 40000, 40000)}
+    monkeypatch.setattr(host.pack_module("host.jobs.identity"), "tensor_digest", lambda *_, **__: "")
+    with pytest.raises(QuantError, match="Give a smaller latent_image"):
+        auto.quantize(flux, clip=clip, latent_image=huge)
+    with_free_ram(monkeypatch, 1 << 20)
+    with pytest.raises(QuantError, match=r"needs at least .* of RAM"):
+        auto.quantize(flux, clip=clip)
+    monkeypatch.setattr(Cache, "has_room_for", lambda *_: False)
+    with pytest.raises(QuantError, match="Free some disk space"):
+        auto.quantize(flux)
+    assert names(stages) == ["Reading the model"]
+
+
+def test_a_video_model_with_its_own_prompt_and_part_of_a_schedule(folder):
+    wan = host.load_stock(families.write(families.FAMILIES["wan"], folder / "diffusion_models" / "wan.safetensors"))
+    size, seen, sigmas = size_at(wan, 5) / GIB, set(), torch.tensor([0.875, 0.6, 0.3, 0.0])
+    wan.model.diffusion_model.register_forward_pre_hook(
+        lambda _, args: seen.add((args[0].shape[2:], args[1][0].item()))
+    )
+    inputs = {"positive": host.conditioning(4096), "sigmas": sigmas, "latent_image": None}
+    report = auto.quantize(wan, size_gb=size, **inputs)[1]
+    assert {shape for shape, _ in seen} == {(5, 48, 80)} and sorted(round(t) for _, t in seen) == [300, 600, 875]
+    assert "your prompt with a seed that the calibration did not see" in report and "Warning" not in report
+
+
+def test_rules_a_calibration_and_stock_formats_only(flux, clip):
+    size, rules = size_at(flux, 6) / GIB, host.rules(("img_attn.proj", "keep"), ("linear2", W4A8))
+    calibration = host.calibrate(flux, positive=auto.encoded(clip), measure_effect=False)
+    model, report = auto.quantize(flux, size_gb=size, rules=rules, calibration=calibration)
+    assert re.search(r"img_attn.proj +float", report) and re.search(rf"linear2 +{W4A8}", report)
+    assert model.model_size() <= size * GIB and "all count alike" in report and "was not measured" in report
+    model, report = auto.quantize(flux, size_gb=size, clip=clip, stock_formats_only=True)
+    assert "stock ComfyUI opens" in report and distance(host.load_stock(host.save(model)), model, clip) < 0.02
+
+
+def test_bad_input(flux, clip, folder):
+    wan = host.load_stock(families.write(families.FAMILIES["wan"], folder / "diffusion_models" / "wan.safetensors"))
+    for model, inputs, message in (
+        (flux, {"size_gb": -1.0}, "0 or more"),
+        (flux, {"size_gb": 1e-12}, "does not fit"),
+        (flux, {"effort": "most"}, "Unknown effort"),
+        (flux, {"positive": []}, "no prompt"),
+        (flux, {"clip": clip, "sigmas": torch.ones(1)}, "never runs"),
+        (wan, {"clip": clip}, "text encoder is this model's"),
+        (wan, {"calibration": host.calibrate(flux, positive=auto.encoded(clip))}, "another model"),
+    ):
+        with pytest.raises(QuantError, match=message):
+            auto.quantize(model, **inputs)
+    assert "sigmas had no effect" in auto.quantize(flux, sigmas=torch.tensor([1.0, 0.0]))[1]
+
+
+def test_a_text_encoder_gets_a_narrow_table_and_is_saved_as_it_is(clip):
+    nvfp4 = host.run("QuantizeTextEncoder", clip=clip, method={"method": "comfy_kitchen_nvfp4"})[0]
+    inputs = {"clip": clip, "size_gb": nvfp4.patcher.model_size() / GIB}
+    result, report = host.run("AutoQuantizeTextEncoder", **inputs).result
+    expected = auto.encoded(clip)[0][0]
+    got, plain = (error(auto.encoded(each)[0][0], expected) for each in (result, nvfp4))
+    assert result.patcher.model_size() <= nvfp4.patcher.model_size() and got < 0.5 * plain
+    assert auto.stated_error(report) == pytest.approx(got, rel=0.5) and "model-written" in report
+    assert re.search(r"token_embedding +comfy_kitchen_int[56]", report) and "does not open" in report.splitlines()[0]
+    assert "loaded from the disk cache" in host.run("AutoQuantizeTextEncoder", **inputs)[1]
+    assert "on 2 of your prompts" in host.run("AutoQuantizeTextEncoder", clip=clip, prompts="a cat\r\n\r\na dog\n")[1]
+
+
+@pytest.mark.slow
+def test_t5_base_gains_6_db_over_nvfp4_at_its_size():
+    with torch.inference_mode():
+        path = hf_hub_download("google-t5/t5-base", "model.safetensors")
+        t5 = comfy.sd.load_clip([path], clip_type=comfy.sd.CLIPType.STABLE_AUDIO)
+    nvfp4 = host.run("QuantizeTextEncoder", clip=t5, method={"method": "comfy_kitchen_nvfp4"})[0]
+    result, report = host.run("AutoQuantizeTextEncoder", clip=t5, size_gb=nvfp4.patcher.model_size() / GIB).result
+    texts = (host.ROOT / "benchmarks" / "quality_prompts.txt").read_text("utf-8").splitlines()
+    wanted, plain, got = (torch.cat([auto.encoded(c, text)[0][0] for text in texts]) for c in (t5, nvfp4, result))
+    print(report[:1500], error(got, wanted), error(plain, wanted))
+    assert result.patcher.model_size() <= nvfp4.patcher.model_size()
+    assert error(got, wanted) < 0.5 * error(plain, wanted)
+    names = [file["filename"] for file in host.run("SaveQuantizedTextEncoder", clip=result).ui["files"]]
+    again = host.run("LoadPrequantizedTextEncoder", clip_name=names[0], type="stable_audio")[0]
+    assert torch.equal(auto.encoded(again)[0][0], auto.encoded(result)[0][0])
