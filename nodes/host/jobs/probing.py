@@ -1,6 +1,7 @@
 """Measure the layers' effect inside ComfyUI's sampler, on a part of the latent, so that it fits in RAM."""
 
 import contextlib
+import gc
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -144,3 +145,5 @@ class Prober:
             args, kwargs = self._crop.of(*_for_side_call(args, kwargs))
             kwargs["transformer_options"]["optimized_attention_override"] = _torch_attention
             probe(self._recorder, self._model, args, kwargs, seed)
+            if self._crop != Crop():  # Its copies may lie in cycles, which Python would collect only much later.
+                gc.collect()

@@ -1,0 +1,73 @@
+"""What calibrating takes at real shapes, counted without the memory. The weights are mapped and streamed."""
+
+import comfy.ops
+import counting
+import host
+import pytest
+import torch
+from comfy.ldm.flux.model import Flux
+from comfy.ldm.qwen_image.model import QwenImageTransformer2DModel
+from comfy.ldm.wan.model import WanModel
+
+from quant_core.calibration import Calibration, LayerRecord, Recorder
+from quant_core.pipeline.survey import survey_layer
+
+GIB = 2**30
+BUILD = {"device": "meta", "dtype": torch.bfloat16, "operations": comfy.ops.disable_weight_init}
+PYTHON, STREAMED = 1.5 * GIB, 2 * GIB
+"""What ComfyUI itself takes of RAM; and of the card, for its driver and the weights on their way."""
+
+
+def empty(*shape):
+    return torch.empty(shape, device="meta", dtype=torch.bfloat16)
+
+
+def flux():
+    sizes = {"hidden_size": 3072, "mlp_ratio": 4.0, "num_heads": 24, "depth": 19, "depth_single_blocks": 38}
+    inputs = {"in_channels": 16, "out_channels": 16, "vec_in_dim": 768, "context_in_dim": 4096, "patch_size": 2}
+    rest = {"axes_dim": [16, 56, 56], "theta": 10000, "qkv_bias": True, "guidance_embed": True, "txt_ids_dims": []}
+    conditions = {"context": empty(1, 256, 4096), "y": empty(1, 768), "guidance": empty(1)}
+    return Flux(**sizes, **inputs, **rest, **BUILD), empty(1, 16, 128, 128), conditions
+
+
+def qwen_image():
+    return QwenImageTransformer2DModel(**BUILD), empty(1, 16, 1, 166, 166), {"context": empty(1, 100, 3584)}
+
+
+def wan_720p():
+    model = WanModel(dim=5120, ffn_dim=13824, num_heads=40, num_layers=40, **BUILD)
+    return model, empty(1, 16, 21, 90, 160), {"context": empty(1, 512, 4096)}
+
+
+@pytest.mark.parametrize(
+    ("make", "billions", "side"), [(flux, 11.9, 1536), (qwen_image, 20.4, 1024), (wan_720p, 14.3, 1280)]
+)
+def test_a_calibration_keeps_to_12_gib_of_ram_and_10_of_the_card(make, billions, side):
+    with counting.without_values(), torch.no_grad():
+        model, latent, conditions = make()
+        assert sum(p.numel() for p in model.requires_grad_(False).parameters()) / 1e9 == pytest.approx(billions, 0.01)
+        layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear)}
+        probing = host.pack_module("host.jobs.probing")
+        options = {"optimized_attention_override": probing._torch_attention}  # ComfyUI's default on a card.
+        arguments = (latent, empty(1)), {**conditions, "transformer_options": options}
+        with counting.Count() as count:
+            records = {
+                name: LayerRecord(survey_layer(name, None, layer), 0, torch.empty(32, layer.in_features).bfloat16())
+                for name, layer in layers.items()
+            }
+            recorder = Recorder(Calibration(records, 0), steps=20)
+            prober = probing.Prober(recorder, model, True)
+            with recorder.recording(layers):
+                prober.prepare(*arguments)
+                model(*arguments[0], **arguments[1])
+                before = count.to_ram
+                model(*arguments[0], **arguments[1])
+                moved = count.to_ram - before
+                prober.probe(*arguments, 0)
+                calibration = recorder.result(1)
+    # The tokens that wait have not all come yet, so their whole allowance is added.
+    ram, card = count.peak["ram"] + GIB + PYTHON, count.peak["card"] + STREAMED
+    print(f"RAM {ram / GIB:.1f}, card {card / GIB:.1f}, moved in a step {moved / GIB:.1f}\n{calibration}")
+    assert not calibration.warnings and all(record.probes == 1 for record in calibration.layers.values())
+    assert ram < 12 * GIB and card < 10 * GIB and moved < 3.4 * GIB and calibration.nbytes <= 7 * GIB
+    assert min(r.inputs.side for r in calibration.layers.values() if r.layer.shape[1] in (3072, 5120, 12288)) >= side
