@@ -30,19 +30,23 @@ def _write(picture: bytes, name: str) -> None:
 def workflow_picture(interface: Interface) -> bytes:
     """The demo's model, quantized and sampled."""
     sampler = SAMPLER | {"steps": 4, "sampler_name": "euler", "control_after_generate": "fixed"}
+    fitted = {"size_gb": 0.0038, "positive": ["positive", 0], "latent_image": ["latent", 0]}
     columns = [
         {"model": node("UNETLoader", unet_name=DEMO_MODEL)},
-        {"quantize": ours("QuantizeModel", model=["model", 0])},
         {
-            "sampler": node("KSampler", model=["quantize", 0], **SCENE, **sampler),
-            "positive": node("QuantCoreDemoPrompt", model=["quantize", 0]),
-            "negative": node("ConditioningZeroOut", conditioning=["positive", 0]),
-            "latent": node("EmptyLatentImage", width=DEMO_MODEL_SIZE, height=DEMO_MODEL_SIZE, batch_size=4),
+            "positive": node("QuantCoreDemoPrompt", (280, 0), model=["model", 0]),
+            "latent": node("EmptyLatentImage", (280, 0), width=DEMO_MODEL_SIZE, height=DEMO_MODEL_SIZE, batch_size=4),
+        },
+        {"quantize": ours("AutoQuantize", model=["model", 0], **fitted)},
+        {
+            "sampler": node(
+                "KSampler", (280, 0), model=["quantize", 0], **SCENE | {"negative": ["positive", 0]}, **sampler
+            )
         },
         {
-            "decode": node("QuantCoreDemoDecode", (520, 0), model=["quantize", 0], samples=["sampler", 0]),
-            "larger": node("ImageScaleBy", (520, 0), image=["decode", 0], scale_by=4),
-            "picture": node("PreviewImage", (520, 570), images=["larger", 0]),
+            "decode": node("QuantCoreDemoDecode", (420, 0), model=["quantize", 0], samples=["sampler", 0]),
+            "larger": node("ImageScaleBy", (420, 0), image=["decode", 0], scale_by=4),
+            "picture": node("PreviewImage", (420, 470), images=["larger", 0]),
         },
     ]
     interface.call("build", columns)

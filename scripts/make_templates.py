@@ -13,7 +13,7 @@ from devtools import REPOSITORY, say
 from devtools.environment import Environment, state_folder
 from devtools.server import running_server
 from interface.browser import Interface, opened_interface
-from interface.stand_ins import point_at_stand_ins, save_stand_ins, use_host, write_stand_ins
+from interface.stand_ins import ENCODER_LAYERS, point_at_stand_ins, save_stand_ins, use_host, write_stand_ins
 from interface.stored import store_new_nodes
 from interface.templates import TEMPLATES
 from PIL import Image, ImageOps
@@ -26,12 +26,12 @@ def write_template(interface: Interface, name: str) -> None:
     interface.call("build", TEMPLATES[name])
     workflow = interface.call("exported")["workflow"]
     del workflow["id"]  # Random, and the interface gives an opened template a new one.
-    workflow["extra"]["ds"] = {"scale": 0.7, "offset": [130, 200]}
+    workflow["extra"] |= {"ds": {"scale": 0.7, "offset": [130, 200]}, "quant_core_template": True}
     (FOLDER / f"{name}.json").write_text(json.dumps(workflow, indent=1) + "\n", encoding="utf-8")
 
-    point_at_stand_ins(interface)
-    interface.run()
     ours = [node["id"] for node in interface.call("nodes") if node["type"].startswith("QuantCore")]
+    point_at_stand_ins(interface, ENCODER_LAYERS)
+    interface.run()
     with Image.open(io.BytesIO(interface.picture(ours))) as picture:
         background: Any = picture.convert("RGB").getpixel((0, 0))
         thumbnail = ImageOps.pad(picture.convert("RGB"), THUMBNAIL, Image.Resampling.LANCZOS, color=background)
@@ -51,9 +51,9 @@ def main() -> None:
     FOLDER.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as temporary:
         base = Path(temporary)
-        write_stand_ins(base / "models", blocks=8)
+        write_stand_ins(base / "models", blocks=4)
         with running_server(environment, base, base / "server.log", cpu=True) as server:
-            save_stand_ins(server)
+            save_stand_ins(server, ENCODER_LAYERS)
             with opened_interface(server, {"width": 2200, "height": 1400}) as interface:
                 store_new_nodes(interface)
                 for name in names:

@@ -188,10 +188,10 @@ def sensitivities_of(calibration: Calibration, names: Sequence[str]) -> tuple[di
     records = {name: calibration.layers[name] for name in names if calibration.layers[name].rows is not None}
     measured = {name: record.sensitivity / record.probes for name, record in records.items() if record.probes}
     if records and not measured:
-        cause = " ".join(calibration.warnings) or "It was made without probes."
+        cause = " ".join(calibration.warnings)
         raise QuantError(
-            f"The calibration holds no measure of the layers' effect on the output. {cause} "
-            "Calibrate again, or choose the layers yourself with Mixed Quant Rules."
+            "The calibration holds no measure of the layers' effect on the output. Calibrate again, with "
+            f"measure_effect on or with probes, or choose the layers yourself with Mixed Quant Rules. {cause}".rstrip()
         )
     typical = statistics.median(measured.values()) if measured else 0.0
     return {name: measured.get(name, typical) for name in records}, [name for name in records if name not in measured]

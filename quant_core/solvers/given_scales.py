@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from ..layouts.affine import AFFINE, pack_bits, scale_blocks
-from ..layouts.codes import fp8_to_float
 from ..packed import Packed
 from .four_over_six import e2m1_codes, nearest_e2m1
 
@@ -39,14 +38,3 @@ def round_microscaled(values: Tensor, scales: Tensor, bits: int) -> Tensor:
     if bits != 4:
         raise ValueError(f"floats of {bits} bits are not a format that this release reads")
     return e2m1_codes(nearest_e2m1(blocks.abs()), blocks)
-
-
-def as_bytes(scales: Tensor, kind: str) -> Tensor:
-    """Float scales that are e4m3 or E8M0 values, as those bytes."""
-    if kind == "e4m3":
-        data = scales.float().clamp(max=448).to(torch.float8_e4m3fn).view(torch.uint8)
-    else:
-        data = (scales.float().contiguous().view(torch.int32) >> 23).to(torch.uint8)
-    if not scales.is_meta and not torch.equal(fp8_to_float(data, kind), scales.float()):
-        raise ValueError(f"its block scales are not finite {kind} values")
-    return data

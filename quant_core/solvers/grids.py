@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..layouts.scales import as_bytes
 from .four_over_six import e2m1_codes, nearest_e2m1
-from .given_scales import as_bytes
 
 _SMALLEST_SCALE = 1e-30
 

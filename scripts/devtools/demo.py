@@ -1,4 +1,4 @@
-"""The demo: one model in float, int8 and 4 bits, each sampled in a real ComfyUI, then saved and loaded again."""
+"""The demo: one model in float, in int8, in 4 bits and from Auto Quantize, each sampled, saved and loaded again."""
 
 import argparse
 import contextlib
@@ -19,11 +19,12 @@ from .files import exclusive
 from .server import Outputs, Server, running_server
 from .workflows import Scene
 
+AUTO = "Auto Quantize"
 VARIANTS = {
     "float": None,
     "int8": "comfy_kitchen_int8_w8a8",
-    "4-bit": "fouroversix_nvfp4",
-    "calibrated": "comfy_kitchen_int4_w4a8",
+    "4-bit": "comfy_kitchen_nvfp4",
+    "auto": AUTO,
 }
 # A variant is timed this many times, or until its runs have taken this many seconds.
 TIMED_RUNS = 7
@@ -59,7 +60,11 @@ def demo(environment: Environment, options: argparse.Namespace) -> int:
         with running_server(environment, base, output / "server.log", cpu=cpu, flags=["--cache-classic"]) as server:
             if not server.has_node("QuantCoreQuantizeModel"):
                 raise DevError(f"ComfyUI started, but could not load Quant Core. The reason is in {server.log}")
-            results = [_measure(server, scene, label, method, output) for label, method in VARIANTS.items()]
+            results: list[Result] = []
+            for label, method in VARIANTS.items():  # Auto Quantize gets the size of the one before it.
+                results.append(
+                    _measure(server, scene, label, method, output, results[-1].model_bytes if results else 0)
+                )
             _compare(environment, results, output / SHEET)
             say(f"\n{format_table(results)}\n\nDevice: {server.device()}\nPictures: {output / SHEET}")
             if differing := [result.label for result in results if result.reload_equal is False]:
@@ -86,10 +91,10 @@ def _has_gpu(environment: Environment) -> bool:
     return subprocess.run([environment.python, "-c", probe], capture_output=True, check=False).stdout.strip() == b"True"
 
 
-def _measure(server: Server, scene: Scene, label: str, method: str | None, output: Path) -> Result:
+def _measure(server: Server, scene: Scene, label: str, method: str | None, output: Path, size: int) -> Result:
     say(f"{label}: sampling" if method is None else f"{label}: quantizing with {method}, sampling, saving, reloading")
-    calibrate_on = scene if label == "calibrated" else None
-    model = workflows.quantize(scene.model, method, calibrate_on) if method else workflows.load_float(scene.model)
+    model = workflows.quantize(scene.model, method) if method else workflows.load_float(scene.model)
+    model = workflows.auto_quantize(scene, size) if method == AUTO else model
     prefix = f"{SUBFOLDER}/{label}"
     # The user's own runs of this workflow save outside SUBFOLDER, which the next demo empties.
     _write(output / f"{label}.json", json.dumps(model | workflows.sample(scene, label), indent=2))
@@ -172,7 +177,7 @@ def format_table(results: Sequence[Result]) -> str:
 
 
 def _serve(server: Server, output: Path) -> None:
-    say(f"\nThe interface is at {server.url}\nDrop {output / 'int8.json'} on it to open that workflow.")
+    say(f"\nThe interface is at {server.url}\nDrop {output / 'auto.json'} on it to open that workflow.")
     say(f"What you save there goes to {server.base}\nPress Ctrl+C to stop.")
     with contextlib.suppress(KeyboardInterrupt):
         # On Windows, a wait with no timeout does not notice Ctrl+C.

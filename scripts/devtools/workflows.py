@@ -5,7 +5,8 @@ from typing import Any
 
 from .server import Workflow
 
-SEED = 1
+SEED = 100
+"""Auto Quantize calibrates from the seeds below it."""
 # Every workflow here has a node with the id "model", whose first output is the MODEL under test.
 MODEL = ["model", 0]
 _SOURCE = ["source", 0]
@@ -34,20 +35,20 @@ def load_float(name: str) -> Workflow:
     return {"model": _node("UNETLoader", unet_name=name, weight_dtype="default")}
 
 
-def quantize(name: str, method: str, calibrate_on: Scene | None = None) -> Workflow:
+def quantize(name: str, method: str) -> Workflow:
     settings: dict[str, Any] = {"target_modules": "", "exclude_modules": "", "protect_sensitive": True}
-    nodes = {"source": load_float(name)["model"]}
-    if calibrate_on:
-        nodes |= _calibrate(calibrate_on)
-        settings["calibration"] = ["calibrate", 0]
     quantizer = _node("QuantCoreQuantizeModel", model=_SOURCE, **settings, compute_device="auto", method=method)
-    return {**nodes, "model": quantizer}
+    return {"source": load_float(name)["model"], "model": quantizer}
 
 
-def _calibrate(scene: Scene) -> Workflow:
-    """On the float model, and from other noise than the pictures start from."""
-    nodes, inputs = _sampler_inputs(scene, _SOURCE, "calibration ", SEED + 1)
-    return {**nodes, "calibrate": _node("QuantCoreCalibrate", **inputs)}
+def auto_quantize(scene: Scene, size: int) -> Workflow:
+    """With a text encoder it calibrates on its own prompts, and else on the scene's, from other noise."""
+    nodes, inputs = _sampler_inputs(scene, _SOURCE, "calibration ", SEED)
+    links = {name: inputs[name] for name in ("positive", "latent_image", "steps", "cfg")}
+    if scene.clips:
+        nodes, links = {"clip": nodes["clip"]}, {"clip": ["clip", 0]}
+    quantizer = _node("QuantCoreAutoQuantize", model=_SOURCE, size_gb=round(size / 2**30 - 5e-7, 6), **links)
+    return {**nodes, "source": load_float(scene.model)["model"], "model": quantizer}
 
 
 def load_prequantized(name: str) -> Workflow:

@@ -26,7 +26,7 @@ def ours(name: str, size: tuple[int, int] = (PANEL_WIDTH, 0), /, **inputs: Any) 
 def note(text: str) -> Column:
     """The interface shows every line end, so those inside a paragraph are removed."""
     text = re.sub(r"(?<=\S)\n(?![\n-]|\d\.)", " ", text)
-    return {"note": node("MarkdownNote", (380, 560), "Read me", text=text)}
+    return {"note": node("MarkdownNote", (340, 520), "Read me", text=text)}
 
 
 def load_model() -> Node:
@@ -38,24 +38,28 @@ def load_encoder() -> Node:
 
 
 def load_vae() -> Node:
-    return node("VAELoader", vae_name=VAE)
+    return node("VAELoader", (280, 0), vae_name=VAE)
 
 
 def loaders() -> Column:
-    return {"model": load_model(), "clip": load_encoder(), "vae": load_vae()}
+    return {"clip": load_encoder(), "model": load_model()}
 
 
-def prompt(clip: str = "clip") -> Column:
+def text(words: str, clip: list[Any] | None = None, title: str | None = None) -> Node:
+    return node("CLIPTextEncode", (320, 100), title, clip=clip or ["clip", 0], text=words)
+
+
+def prompt() -> Column:
     return {
-        "positive": node("CLIPTextEncode", (320, 130), clip=[clip, 0], text=PROMPT),
-        "negative": node("ConditioningZeroOut", conditioning=["positive", 0]),
+        "positive": text(PROMPT, title="Prompt"),
+        "negative": text("", title="Negative prompt"),
         "latent": node("EmptySD3LatentImage", width=1024, height=1024),
     }
 
 
 def calibration_prompt() -> Column:
-    text = "A woman in a yellow coat crosses a busy street in the rain, past a shop with a sign that reads Fresh Bread"
-    return {"example": node("CLIPTextEncode", (320, 130), "Prompt for calibrating", clip=["clip", 0], text=text)}
+    words = "A woman in a yellow coat crosses a busy street in the rain, past a shop with a sign that reads Fresh Bread"
+    return {"example": text(words, title="Prompt for calibrating")}
 
 
 def calibrate() -> Node:
@@ -63,10 +67,9 @@ def calibrate() -> Node:
 
 
 def generate(model: str) -> list[Column]:
+    sampler = node("KSampler", (280, 0), model=[model, 0], **SCENE, **SAMPLER, control_after_generate="fixed")
     return [
-        {
-            "sampler": node("KSampler", model=[model, 0], **SCENE, **SAMPLER, control_after_generate="fixed"),
-            "decode": node("VAEDecode", samples=["sampler", 0], vae=["vae", 0]),
-        },
-        {"picture": node("SaveImage", (440, 480), images=["decode", 0], filename_prefix="quant_core")},
+        {"sampler": sampler, "vae": load_vae()},
+        {"decode": node("VAEDecode", (160, 0), samples=["sampler", 0], vae=["vae", 0])},
+        {"picture": node("SaveImage", (400, 440), images=["decode", 0], filename_prefix="quant_core")},
     ]

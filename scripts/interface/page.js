@@ -42,6 +42,10 @@ globalThis.driver = {
       type: node.type,
       values: Object.fromEntries(this.widgets(node.id).map(({ name, value }) => [name, value])),
       box: [...node.getBounding()],
+      links: Object.fromEntries(node.inputs.map(({ name, link }) => {
+        const { origin_id, origin_slot } = app.rootGraph.links.get(link) ?? {};
+        return [name, link === null ? null : [Number(origin_id), origin_slot]];
+      })),
     }));
   },
 
@@ -64,30 +68,57 @@ globalThis.driver = {
     }
   },
 
-  /** Builds a workflow from columns of nodes, each as in an API prompt, and gives the id of each by its key. */
+  add(spec, left, top) {
+    const node = LiteGraph.createNode(spec.class_type, spec.title ?? undefined);
+    if (!node) throw new Error(`There is no node ${spec.class_type}`);
+    node.pos = [left, top];
+    app.rootGraph.add(node);
+    this.setValues(node.id, Object.fromEntries(Object.entries(spec.inputs).filter(([, v]) => !Array.isArray(v))));
+    node.setSize([spec.width, Math.max(spec.height, node.computeSize()[1])]);
+    return node;
+  },
+
+  /** Adds a node to the left of all others, and links it to these inputs: each a node's id and an input's name. */
+  feed(spec, inputs) {
+    const left = Math.min(...app.rootGraph.nodes.map((node) => node.pos[0]));
+    const source = this.add(spec, left - 600, 0);
+    for (const [id, name] of inputs) {
+      const node = app.rootGraph.getNodeById(id);
+      source.connect(0, node, node.findInputSlot(name));
+    }
+  },
+
+  remove(id) {
+    app.rootGraph.remove(app.rootGraph.getNodeById(id));
+  },
+
+  /**
+   * Builds a workflow from columns of nodes, each as in an API prompt, and gives the id of each by its key.
+   * A wire that would cross a column goes over its top, in a lane for its output.
+   */
   async build(columns) {
     await this.open();
-    const made = {};
-    let left = 0;
-    for (const column of columns) {
+    const [made, places, edges, lanes] = [{}, {}, [0], []];
+    for (const [index, column] of columns.entries()) {
       let [top, width] = [0, 0];
       for (const [key, spec] of Object.entries(column)) {
-        const node = (made[key] = LiteGraph.createNode(spec.class_type, spec.title ?? undefined));
-        if (!node) throw new Error(`There is no node ${spec.class_type}`);
-        node.pos = [left, top];
-        app.rootGraph.add(node);
-        this.setValues(node.id, Object.fromEntries(Object.entries(spec.inputs).filter(([, v]) => !Array.isArray(v))));
-        node.setSize([spec.width, Math.max(spec.height, node.computeSize()[1])]);
+        const node = (made[key] = this.add(spec, edges[index], top));
         // The Vue renderer's rows are higher than the classic one's.
         top += node.size[1] + 75 + 9 * (node.widgets?.length ?? 0);
-        width = Math.max(width, spec.width);
+        [places[key], width] = [index, Math.max(width, spec.width)];
       }
-      left += width + 50;
+      edges.push(edges[index] + width + 80);
     }
     for (const [key, spec] of columns.flatMap(Object.entries)) {
-      for (const [name, link] of Object.entries(spec.inputs).filter(([, value]) => Array.isArray(value))) {
+      for (const [name, from] of Object.entries(spec.inputs).filter(([, value]) => Array.isArray(value))) {
         const slot = made[key].findInputSlot(name);
-        if (slot < 0 || !made[link[0]].connect(link[1], made[key], slot)) throw new Error(`Cannot link ${key}.${name}`);
+        const link = slot >= 0 && made[from[0]].connect(from[1], made[key], slot);
+        if (!link) throw new Error(`Cannot link ${key}.${name}`);
+        if (places[key] - places[from[0]] < 2) continue;
+        if (!lanes.includes(String(from))) lanes.push(String(from));
+        const height = -70 - 14 * lanes.indexOf(String(from));
+        app.rootGraph.createReroute([edges[places[from[0]] + 1] - 20, height], link);
+        app.rootGraph.createReroute([edges[places[key]] - 60, height], link);
       }
     }
     await this.settle();

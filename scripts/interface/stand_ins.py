@@ -12,10 +12,11 @@ from devtools import workflows
 from devtools.server import Server
 from safetensors.torch import save_file
 
-from . import graphs
+from . import families, graphs
 from .browser import Interface
 
 MODEL, ENCODER, VAE = "small_flux.safetensors", "clip_l.safetensors", "tiny_vae.safetensors"
+ENCODER_LAYERS = "layers.0.self_attn"
 _TEXT_WIDTH = 768
 _FITTED_SHARE = 0.48
 _CALIBRATION = "calibrations/calibration"
@@ -24,11 +25,26 @@ _REPLACED: dict[object, object] = {
     graphs.MODEL: MODEL,
     graphs.ENCODER: ENCODER,
     graphs.VAE: VAE,
+    families.WAN_HIGH: MODEL,
+    families.WAN_LOW: MODEL,
+    families.WAN_ENCODER: ENCODER,
+    families.WAN_VAE: VAE,
+    "wan": "stable_diffusion",
     "lumina2": "stable_diffusion",
     "layers.0": "double_blocks.0",
     "layers.*.feed_forward": "*_mlp",
 }
-_SET = {"width": 64, "height": 64, "steps": 2}
+_SET = {"width": 64, "height": 64, "steps": 2, "step": 1, "effort": "quick"}
+_SMALL_LATENT = graphs.node("EmptySD3LatentImage", width=64, height=64)
+# What takes the place of each output of a node that the small files do not suit.
+_INSTEAD = {
+    "EmptyHunyuanLatentVideo": [_SMALL_LATENT],
+    "CheckpointLoaderSimple": [
+        graphs.node("UNETLoader", unet_name=MODEL),
+        graphs.node("CLIPLoader", clip_name=ENCODER, type="stable_diffusion"),
+        graphs.node("VAELoader", vae_name=VAE),
+    ],
+}
 
 
 def use_host(host: Path) -> None:
@@ -95,11 +111,24 @@ def save_stand_ins(server: Server, encoder_layers: str = "") -> None:
 
 def point_at_stand_ins(interface: Interface, encoder_layers: str = "") -> None:
     """Choose the small files in the open template. The encoder is still large, so a test takes only some layers."""
-    for node in interface.call("nodes"):
+    nodes = interface.call("nodes")
+    for node in nodes:
+        for slot, other in enumerate(_INSTEAD.get(node["type"], ())):
+            fed = [(n["id"], name) for n in nodes for name, link in n["links"].items() if link == [node["id"], slot]]
+            interface.call("feed", other, fed)
+        if node["type"] in _INSTEAD:
+            interface.call("remove", node["id"])
+            continue
         values = {name: _REPLACED[value] for name, value in node["values"].items() if value in _REPLACED}
         values |= {name: value for name, value in _SET.items() if name in node["values"]}
         if node["type"] == "QuantCoreQuantizeTextEncoder":
             values["target_modules"] = encoder_layers
+        if node["type"] == "QuantCoreAutoQuantize":
+            interface.call("feed", _SMALL_LATENT, [(node["id"], "latent_image")])
+        if node["type"] == "QuantCoreAutoQuantizeTextEncoder":
+            values["prompts"] = "a boat\na fox in the snow"
+            rest = graphs.ours("MixedQuantRules", method="keep", exclude_modules=encoder_layers)
+            interface.call("feed", rest, [(node["id"], "rules")])
         if node["type"] == "QuantCoreFitToMemory":
             model = interface.server.base / "models" / "diffusion_models" / MODEL
             values["size_gb"] = round(_FITTED_SHARE * model.stat().st_size / 2**30, 6)

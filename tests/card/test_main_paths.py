@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from unittest import mock
 
+import auto
 import comfy.clip_model
 import comfy.memory_management
 import comfy.sd
@@ -195,3 +196,33 @@ def test_a_timing_that_finds_no_memory_is_not_tried_at_every_step(folder, monkey
     monkeypatch.setitem(choice.KERNELS, weight.layout, [choice.Kernel("another", choice.DECODE.run)])
     monkeypatch.setattr(measurements, "seconds", no_memory)
     assert torch.equal(*(choice.multiply(x, weight, None) for _ in range(2))) and len(attempts) == 1
+
+
+@pytest.mark.parametrize("loader", ["stock", "ours"])
+def test_auto_quantize_fits_the_card_or_says_what_will_stream(loader, folder, with_weights, monkeypatch):
+    monkeypatch.setitem(host.folder_paths.folder_names_and_paths, "quant_core_cache", ([str(folder / "kept")], set()))
+    with with_weights:
+        name = families.write(auto.family(), folder / "diffusion_models" / "small.safetensors")
+        encoder = auto.write_clip(folder)
+    source, clip = (host.load_stock if loader == "stock" else host.load_prequantized)(name), auto.load_clip(encoder)
+    whole, report = auto.quantize(source)
+    first = report.splitlines()[0]
+    assert 8 <= auto.bits(report) < 8.3 and "left on the card" in first and ("no fast" not in first) == IS_COMPILED
+
+    def with_room(size):
+        kept_free = host.management.minimum_inference_memory() + host.pack_module("host.jobs.auto.estimate")._DRIVER
+        return mock.patch.object(host.pack_module("host.jobs.auto.estimate"), "_total", lambda _: kept_free + size)
+
+    with with_room(1 << 20):
+        assert re.search(r"at 4.\d bits; [\d.]+ \w+ will stream from RAM", auto.quantize(source)[1].splitlines()[0])
+    if loader == "ours":
+        return
+    size, positive = int(0.8 * whole.model_size()), auto.encoded(clip)
+    with with_room(size):
+        model, report = auto.quantize(source, clip=clip, effort="quick", steps=1)
+    assert 0.95 * size < model.model_size() <= size and "Warning" not in report and "on the CPU" not in report
+    assert error(host.sample(model, positive=positive), host.sample(source, positive=positive)) < 0.1
+    assert 0 < auto.stated_error(report) < 0.1
+    rules = host.rules(("token_embedding, layers.1, mlp", "keep"))
+    small, report = host.run("AutoQuantizeTextEncoder", clip=clip, prompts="a boat\na fox", rules=rules).result
+    assert "left on the card" in report and 0 < error(auto.encoded(small)[0][0], positive[0][0]) < 0.05

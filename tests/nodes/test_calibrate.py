@@ -149,3 +149,32 @@ def test_the_trained_t5():
     tokens = sum(token != 0 for token, _ in clip.tokenize(prompts)["t5base"][0])
     assert {record.inputs.samples for record in calibration.layers.values() if record.inputs} == {tokens}
     assert error(encode(quantize(calibration=calibration)), expected) < error(encode(quantize()), expected)
+
+
+def test_without_measure_effect_the_model_runs_only_its_steps(flux):
+    calls = []
+    with flux.model.diffusion_model.img_in.register_forward_hook(lambda *_: calls.append(1)):
+        calibration = host.calibrate(flux, steps=3, measure_effect=False)
+    assert len(calls) == 3 and not any(record.probes for record in calibration.layers.values())
+    with pytest.raises(QuantError, match="measure_effect"):
+        host.run("FitToMemory", calibration=calibration, size_gb=0.005)
+
+
+@pytest.mark.parametrize("name", ["flux", "wan", "ltx"])
+def test_a_large_latent_is_probed_on_a_part_which_ranks_the_layers_alike(name, folder, monkeypatch):
+    family = families.FAMILIES[name]
+    model = host.load_stock(families.write(family, folder / "diffusion_models" / "model.safetensors"))
+    latent = {"flux": (1, 16, 32, 32), "wan": (1, 16, 5, 16, 24), "ltx": (1, 128, 5, 8, 12)}[name]
+    extra = {"flux": {"reference_latents": [torch.randn(1, 16, 24, 40)]}, "wan": {}}
+    positive = host.conditioning(family.context, **extra.get(name, {"attention_mask": torch.ones(1, 8).long()}))
+    whole = host.calibrate(model, latent=latent, positive=positive)
+    probing, tokens = host.pack_module("host.jobs.probing"), []
+    monkeypatch.setattr(probing, "PROBE_TOKENS", 100)
+    layer = model.model.diffusion_model.get_submodule(max(whole.layers, key=lambda n: whole.layers[n].most_tokens))
+    note = lambda _, args: tokens.append(args[0].shape[1]) if host.management.in_training else None  # noqa: E731
+    with layer.register_forward_pre_hook(note):
+        part = host.calibrate(model, latent=latent, positive=positive)
+    assert not part.warnings and 40 < min(tokens) <= max(tokens) < 120
+    logs = [torch.tensor([r.sensitivity for r in c.layers.values() if r.probes]).log() for c in (whole, part)]
+    assert torch.stack(logs).corrcoef()[0, 1] > 0.9
+    assert all(torch.equal(covariances(part)[key], value) for key, value in covariances(whole).items())

@@ -19,14 +19,14 @@ def test_demo_compares_saves_and_reloads_in_a_real_server(environment, tmp_path,
 
     assert demo(environment, dev.build_parser().parse_args(["demo", "--cpu", "--output", str(output)])) == 0
 
-    row = r"(?m)^(int8|4-bit|calibrated) .*\((\d+)%\) .* m?s +([\d.]+) dB +equal$"
+    row = r"(?m)^(int8|4-bit|auto) .*\((\d+)%\) .* m?s +([\d.]+) dB +equal$"
     figures = {label: (int(share), float(psnr)) for label, share, psnr in re.findall(row, capsys.readouterr().out)}
     assert figures["4-bit"][0] < figures["int8"][0] < 60
     assert figures["int8"][1] > figures["4-bit"][1] > 15
-    assert figures["calibrated"][1] > figures["4-bit"][1] + 2 and figures["calibrated"][0] <= figures["4-bit"][0] + 1
+    assert figures["auto"][1] > figures["4-bit"][1] + 2 and figures["auto"][0] <= figures["4-bit"][0]
     with Image.open(output / "comparison.png") as sheet:
         assert sheet.width > 4 * 384
-    assert json.loads((output / "4-bit.json").read_text())["model"]["inputs"]["method"] == "fouroversix_nvfp4"
+    assert json.loads((output / "4-bit.json").read_text())["model"]["inputs"]["method"] == "comfy_kitchen_nvfp4"
     assert "comfy_kitchen_int8_w8a8" in (output / "int8.txt").read_text(encoding="utf-8")
     assert set(psutil.Process().children(recursive=True)) <= children_before
     assert [path.name for path in environment.home.iterdir()] == ["models"]

@@ -22,7 +22,7 @@ from playwright.sync_api import expect
 
 FOLDER = REPOSITORY / "example_workflows"
 RENDERERS = {"classic": False, "vue": True}
-ENCODER_LAYERS = "layers.0.self_attn"
+ENCODER_LAYERS = stand_ins.ENCODER_LAYERS
 MARKUP = "<img src=x onerror=window.injected=1>"
 HOSTS_OWN = re.compile(
     r"404 .*(/user\.css|/api/userdata)"  # A new user has none of these files.
@@ -30,7 +30,7 @@ HOSTS_OWN = re.compile(
     r"|404 .*/en\.md"  # A help page is first looked for in the user's language.
     r"|^ComfyApp graph accessed before initialization .*/assets/"  # At every start, also without this pack.
 )
-USUAL = {"Save and reload, step 1", "Calibrate and fit", "Compare with the original"}
+USUAL = {"Save and reload, step 1", "Wan 2.2 video", "Compare with the original"}
 SILENT = {"QuantCoreMixedQuantRules", "QuantCoreDequantizeOnce", "QuantCoreDiskCache"}
 
 if not find_chromium() and not os.environ.get("QUANT_CORE_REQUIRE_BROWSER"):
@@ -94,8 +94,41 @@ def test_the_gallery_lists_every_template_with_its_thumbnail_and_opens_one(inter
         card = page.get_by_test_id(f"template-workflow-{name}")
         card.scroll_into_view_if_needed()
         expect(card.locator("img").first).to_have_js_property("naturalWidth", 512)
-    page.get_by_test_id("template-workflow-Quantize and generate").click()
-    page.wait_for_function("app.rootGraph.nodes.some((node) => node.type === 'QuantCoreQuantizeModel')")
+    cards = page.locator('[data-testid^="template-workflow-"]').evaluate_all(
+        "(all) => all.map((e) => e.dataset.testid)"
+    )
+    assert cards[0] == "template-workflow-Auto Quantize"
+    page.get_by_test_id("template-workflow-Wan 2.2 video").click()
+    page.wait_for_function("app.rootGraph.nodes.some((node) => node.type === 'QuantCoreAutoQuantize')")
+    interface.call("settle")
+    assert page.evaluate("[app.canvas.ds.scale >= 0.7, app.canvas.low_quality]") == [True, False]
+    assert "quant_core_template" not in interface.call("exported")["workflow"]["extra"]
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_no_wire_of_a_template_has_a_node_in_its_way(name):
+    workflow = json.loads((FOLDER / f"{name}.json").read_text("utf-8"))
+    lefts = {each["id"]: each["pos"][0] for each in workflow["nodes"]}
+    columns, rerouted = sorted(set(lefts.values())), {e["id"] for e in workflow["extra"].get("linkExtensions", ())}
+    for number, source, _, target, *_ in workflow["links"]:
+        steps = columns.index(lefts[target]) - columns.index(lefts[source])
+        assert steps == 1 or (steps > 1 and number in rerouted)
+
+
+def test_auto_quantize_names_its_stages_and_opens_its_report_with_one_line(either):
+    template = json.loads((FOLDER / "Auto Quantize.json").read_text("utf-8"))
+    either.call("open", template, f"auto {either.page.evaluate('LiteGraph.vueNodesMode')}")
+    stand_ins.point_at_stand_ins(either)
+    (number,) = (each["id"] for each in either.call("nodes") if each["type"] == "QuantCoreAutoQuantize")
+    either.call("setValues", number, {"cfg": 1 + either.page.evaluate("LiteGraph.vueNodesMode")})
+    before = either.call("exported")
+    either.page.evaluate("said = []; app.api.addEventListener('progress_text', (e) => said.push(e.detail.text))")
+    either.run()
+    assert any(text.startswith("Calibrating: run 2 of 3") for text in either.page.evaluate("said"))
+    panel, after = either.panel(number), either.call("exported")
+    expect(panel.locator(".qc-headline").first).to_contain_text("left in RAM")
+    expect(panel.locator(".qc-tiles")).to_contain_text("Output error")
+    assert after["prompt"] == before["prompt"] and saved_values(after, number) == saved_values(before, number)
 
 
 @pytest.mark.parametrize(
@@ -227,8 +260,8 @@ def test_an_alias_finds_the_node_and_its_help_page_opens(interface):
     interface.set_renderer(False)
     interface.call("open")
     page.mouse.dblclick(600, 500)
-    page.get_by_role("dialog").get_by_role("combobox").fill("shrink model")
-    expect(page.get_by_test_id("result-item").first).to_contain_text("Quantize Model")
+    page.get_by_role("dialog").get_by_role("combobox").fill("fit my card")
+    expect(page.get_by_test_id("result-item").first).to_contain_text("Auto Quantize")
     page.keyboard.press("Escape")
     number = quantizing(interface)
     box = interface.call("frame", [number])

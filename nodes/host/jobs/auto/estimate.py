@@ -45,6 +45,10 @@ def _activation_bytes(source: Source, tokens: int) -> int:
     return 3 * tokens * widest * compute_dtype(source.patcher).itemsize
 
 
+def _total(device: torch.device) -> int:
+    return int(comfy.model_management.get_total_memory(device))
+
+
 @dataclass(frozen=True)
 class Room:
     """It goes by the whole memory and not by what is free, so that the plan is the same at every run."""
@@ -57,7 +61,7 @@ class Room:
     @classmethod
     def of(cls, source: Source, subject: Subject) -> "Room":
         host, device = comfy.model_management, source.patcher.load_device
-        total, (expected, tokens) = int(host.get_total_memory(device)), subject.working()
+        total, (expected, tokens) = _total(device), subject.working()
         if device.type in ("cpu", "mps"):
             return cls(False, total, max(0, int(total * _RAM_SHARE) - _activation_bytes(source, tokens)))
         kept_free = max(host.minimum_inference_memory(), expected + host.extra_reserved_memory())
