@@ -13,7 +13,7 @@ import comfy_host
 import torch
 from quality_plot import Curves, draw_quality
 
-PARTS = ("diffusion", "t5", "llm", "flux")
+PARTS = ("diffusion", "t5", "llm", "flux", "widths")
 PLANS = (4.0, 4.5, 5.5, 6.5)
 """In bits for each weight."""
 FEWER_PROMPTS = (4, 16, 64)
@@ -103,6 +103,15 @@ def _flux(nodes: Any) -> None:
         print(f"| {result.label} | {result.size / 2**20:.2f} MiB | {result.psnr:.1f} |", flush=True)
 
 
+def _widths(nodes: Any) -> None:
+    narrowed, four_bits = module("quality_widths").narrowed, module("quality_subject").RUNGS[4]
+    for subject in (module("quality_text").Encoder(nodes), module("quality_diffusion").Diffusion()):
+        print(f"\n{subject.title}, in dB")
+        _heading("W4A8, with blocks of", "Bits", *subject.columns)
+        for parts in (12, 3, 1):
+            _row(subject.method(f"1/{parts} of the width", four_bits, narrowed(subject.calibration, parts)))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -120,6 +129,8 @@ def main() -> None:
                 draw_quality(*measure(nodes, options.output), options.output / f"quality_{name}.png")
         if "flux" in options.only:
             _flux(nodes)
+        if "widths" in options.only:
+            _widths(nodes)
     print(f"\nThe images are in {options.output}")
 
 
