@@ -13,6 +13,8 @@ function show(node, output) {
     panel.element = addDisplay(node, "quant_core_report", { getMinHeight: () => panel.height });
     panels.set(node, panel);
   }
+  const stage = node.widgets.find(({ name }) => name === "$$node-text-preview"); // ComfyUI's label of the progress.
+  if (stage) node.removeWidget(stage);
   const panel = panels.get(node);
   // ComfyUI sends a cached node's output again with every run. Drawing it again would lose the user's selection.
   const content = JSON.stringify(output);
