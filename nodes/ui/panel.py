@@ -98,7 +98,7 @@ def with_report(value: Any, report: Report) -> io.NodeOutput:
 
 def with_summary(value: Any, summary: Summary) -> io.NodeOutput:
     """A measured error of the output takes the place of the weights', which misleads."""
-    drawn = _drawn(summary.report) | {"headline": [*summary.lines, *summary.report.headlines()]}
+    drawn: dict[str, Any] = _drawn(summary.report) | {"headline": [*summary.lines, *summary.report.headlines()]}
     if summary.error is not None:
         meaning = "How far the output is from the input model's, on a prompt that the calibration did not see."
         measured = _tile("Output error", f"{summary.error:.1%}", "measured", meaning)

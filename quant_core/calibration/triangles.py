@@ -39,7 +39,7 @@ class TriangleHessian(Hessian):
         vars(self).update(triangles=triangles, samples=samples)
 
     @property
-    def covariance(self) -> Tensor:  # type: ignore[override]
+    def covariance(self) -> Tensor:
         return _to_squares(self.triangles)
 
     @property
