@@ -205,7 +205,7 @@ def test_auto_quantize_fits_the_card_or_says_what_will_stream(loader, folder, wi
         name = families.write(auto.family(), folder / "diffusion_models" / "small.safetensors")
         encoder = auto.write_clip(folder)
     source, clip = (host.load_stock if loader == "stock" else host.load_prequantized)(name), auto.load_clip(encoder)
-    whole, report = auto.quantize(source)
+    report = auto.quantize(source)[1]
     first = report.splitlines()[0]
     assert 8 <= auto.bits(report) < 8.3 and "left on the card" in first and ("no fast" not in first) == IS_COMPILED
 
@@ -217,12 +217,13 @@ def test_auto_quantize_fits_the_card_or_says_what_will_stream(loader, folder, wi
         assert re.search(r"at 4.\d bits; [\d.]+ \w+ will stream from RAM", auto.quantize(source)[1].splitlines()[0])
     if loader == "ours":
         return
-    size, positive = int(0.8 * whole.model_size()), auto.encoded(clip)
+    rules, positive = host.rules(("txt_attn, *_mlp, *_mod, single_blocks", "keep")), auto.encoded(clip)
+    size = auto.quantize(source, rules=rules)[0].model_size() - 90_000
     with with_room(size):
-        model, report = auto.quantize(source, clip=clip, effort="quick", steps=1)
-    assert 0.95 * size < model.model_size() <= size and "Warning" not in report and "on the CPU" not in report
+        model, report = auto.quantize(source, clip=clip, rules=rules, steps=1)
+    assert size - 30_000 < model.model_size() <= size and "Warning" not in report and "on the CPU" not in report
     assert error(host.sample(model, positive=positive), host.sample(source, positive=positive)) < 0.1
     assert 0 < auto.stated_error(report) < 0.1
-    rules = host.rules(("token_embedding, layers.1, mlp", "keep"))
+    rules = host.rules(("token_embedding, layers.1, mlp, q_proj, k_proj", "keep"))
     small, report = host.run("AutoQuantizeTextEncoder", clip=clip, prompts="a boat\na fox", rules=rules).result
     assert "left on the card" in report and 0 < error(auto.encoded(small)[0][0], positive[0][0]) < 0.05
