@@ -7,7 +7,7 @@ from comfy_api.latest import io
 
 from quant_core.errors import QuantError
 
-from .host.jobs.quantize import dequantize
+from .host.jobs.dequantize import dequantize
 from .ui import inputs
 
 DTYPES = {"auto": None, "bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}

@@ -2,8 +2,9 @@
 
 from comfy_api.latest import io
 
-from .host.files.loading import load_text_encoders
+from .host.files.encoder_loading import load_text_encoders
 from .host.files.model_files import model_names
+from .host.files.vision import mmproj_names
 from .host.text_encoders import clip_types
 from .ui import inputs
 from .ui.panel import with_report
@@ -15,7 +16,7 @@ class LoadPrequantizedTextEncoder(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         names = model_names("text_encoders")
-        more = "A further encoder, quantized or float, for a model that uses several."
+        more = "A further encoder, quantized or float, for a model that uses several. Or a GGUF's mmproj file."
         return io.Schema(
             node_id="QuantCoreLoadPrequantizedTextEncoder",
             display_name="Load Prequantized Text Encoder",
@@ -36,6 +37,11 @@ class LoadPrequantizedTextEncoder(io.ComfyNode):
             ],
             has_intermediate_output=True,
         )
+
+    @classmethod
+    def fingerprint_inputs(cls, **inputs: object) -> str:
+        """An mmproj file that appears beside the encoder changes the result."""
+        return "\n".join(mmproj_names(name for name in inputs.values() if isinstance(name, str)))
 
     @classmethod
     def execute(

@@ -1,8 +1,11 @@
 """Modules that hold a packed weight."""
 
-from collections.abc import Callable
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
@@ -10,21 +13,39 @@ from torch import Tensor, nn
 
 from .errors import QuantError
 from .kernels import linear
-from .layouts import LAYOUTS, decode_rows
+from .kernels.look_up import look_up
+from .layouts import LAYOUTS
+from .layouts.bank import matrices_of
 from .layouts.codes import round_up
 from .tensor import as_parameter, is_packed, sized, unwrap, wrap
 
 M = TypeVar("M", bound="PackedModule")
 
 
+def _is_folded(stored: Sequence[int], shape: Sequence[int]) -> bool:
+    """Whether joining neighbouring axes of `shape`, and adding or dropping axes of 1, gives `stored`."""
+    sizes, stored_sizes = (set(itertools.accumulate(sides, operator.mul, initial=1)) for sides in (shape, stored))
+    return math.prod(stored) == math.prod(shape) and stored_sizes <= sizes
+
+
+def restored(value: Tensor, shape: Sequence[int]) -> Tensor | None:
+    """The tensor in the model's shape, if its container only folded or trimmed that. A packed one is decoded."""
+    if len(value.shape) == len(shape) or not _is_folded(value.shape, shape):
+        return None
+    return (value.dequantize() if isinstance(value, QuantizedTensor) else value).reshape(tuple(shape))
+
+
 def fitted(weight: Tensor, shape: tuple[int, ...], key: str) -> Tensor:
-    """The weight with the layer's shape. Some files store only a padded one."""
+    """The weight with the layer's shape. Some files store only a padded or a folded one."""
     if tuple(weight.shape) == shape:
         return weight
-    if is_packed(weight):
+    if is_packed(weight) and weight.ndim == len(shape) and weight.shape[:-2] == shape[:-2]:
         packed = unwrap(weight)
-        if packed.shape == tuple(round_up(side, LAYOUTS[packed.layout].padding) for side in shape):
-            return wrap(replace(packed, shape=(shape[0], shape[1])))
+        padding = LAYOUTS[matrices_of(packed)[0].layout].padding
+        if packed.shape[-2:] == tuple(round_up(side, padding) for side in shape[-2:]):
+            return wrap(replace(packed, shape=cast(Any, shape)))
+    if (whole := restored(weight, shape)) is not None:
+        return whole
     raise QuantError(
         f"{key} has the shape {tuple(weight.shape)} in the checkpoint but {shape} in the model. "
         "Check that the checkpoint belongs to this model."
@@ -109,12 +130,6 @@ class QuantLinear(PackedModule, nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.loaded_weight(), self.bias)
-
-
-def look_up(weight: QuantizedTensor, indices: Tensor, dtype: torch.dtype) -> Tensor:
-    """Rows of a packed table. They are gathered where the table lies, and only they travel."""
-    rows = decode_rows(unwrap(weight), indices.flatten().to(weight.device), dtype)
-    return rows.to(indices.device).view(*indices.shape, weight.shape[1])
 
 
 class QuantEmbedding(PackedModule, nn.Embedding):

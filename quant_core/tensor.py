@@ -5,8 +5,9 @@ The layout has a name of its own because ComfyUI skips a layer's `forward`, and 
 
 import functools
 import json
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from comfy_kitchen.tensor import BaseLayoutParams, QuantizedLayout, QuantizedTensor, register_layout_class
@@ -18,6 +19,8 @@ from .packed import Packed
 
 LAYOUT_NAME = "QuantCoreLayout"
 _SLOTS = ("scale", "part_1", "part_2", "part_3", "part_4", "part_5")
+OUTSIDE_USES: ContextVar[set[int] | None] = ContextVar("outside_uses", default=None)
+"""While it holds a set, each weight that is decoded or multiplied as a tensor, not by its layer, adds its `mark`."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,17 @@ class SlotParams(BaseLayoutParams):
     part_3: Tensor | None = None
     part_4: Tensor | None = None
     part_5: Tensor | None = None
+    transposed: bool = False
+    """Only on the way from `weight.t()` to a product."""
+
+    @property
+    def mark(self) -> int:
+        """The same for a weight's copies on every device, which all share the one string."""
+        return id(self.spec)
+
+    def note_use(self) -> None:
+        if not torch.compiler.is_compiling() and (uses := OUTSIDE_USES.get()) is not None:
+            uses.add(self.mark)
 
     def _tensor_fields(self) -> list[str]:
         return [slot for slot in _SLOTS if getattr(self, slot) is not None]
@@ -47,6 +61,7 @@ class QuantCoreLayout(QuantizedLayout):
 
     @classmethod
     def dequantize(cls, qdata: Tensor, params: SlotParams) -> Tensor:
+        params.note_use()
         return decode(assemble(qdata, params.parts(), params.spec, params.orig_dtype), params.orig_dtype)
 
     @classmethod
@@ -71,6 +86,20 @@ class SizedTensor(QuantizedTensor):
     @property
     def nbytes(self) -> int:
         return true_bytes(self)
+
+    def data_ptr(self) -> NoReturn:
+        """safetensors would read as many bytes from there as the float weight has."""
+        raise QuantError(
+            "A quantized weight has no plain bytes, so save_file and save_pretrained cannot write it. "
+            "Use quant_core.save_quantized(model, path), or in ComfyUI Save Quantized Model."
+        )
+
+    def untyped_storage(self) -> NoReturn:
+        self.data_ptr()
+
+    def _copy_with(self, *args: Any, **kwargs: Any) -> "SizedTensor":
+        """A clone, or a copy on another device, must refuse that too."""
+        return sized(super()._copy_with(*args, **kwargs))
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -109,7 +138,7 @@ def wrap(packed: Packed) -> QuantizedTensor:
 
 def is_packed(value: object) -> bool:
     """True for a weight that `unwrap` takes."""
-    return isinstance(value, QuantizedTensor) and value._layout_cls == LAYOUT_NAME
+    return isinstance(value, QuantizedTensor) and value._layout_cls == LAYOUT_NAME and not value._params.transposed
 
 
 def unwrap(weight: QuantizedTensor) -> Packed:

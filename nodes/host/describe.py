@@ -28,8 +28,9 @@ def listed_layers(root: nn.Module, component: Component) -> dict[str, Any]:
 def _loaders(patcher: Any, root: nn.Module) -> list[StockLoader]:
     """The stock loader's view of each file that the patcher would be saved as."""
     files = [encoder.transformer.state_dict() for encoder in encoders_of(root).values() if patcher.is_clip]
-    loaders = [EncoderLoader({name: file[key] for key, name in file_keys(file).items()}) for file in files]
-    return [*loaders] or [ModelLoader(root.state_dict(), source_metadata(patcher))]
+    metadata = source_metadata(patcher)
+    loaders = [EncoderLoader({name: file[key] for key, name in file_keys(file).items()}, metadata) for file in files]
+    return [*loaders] or [ModelLoader(root.state_dict(), metadata)]
 
 
 def describe(patcher: Any) -> Report:

@@ -1,5 +1,6 @@
 """Ask the running ComfyUI what its own loaders would make of a file."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,9 +13,11 @@ from quant_core.backends import PackedBackend
 from quant_core.checkpoints import state
 from quant_core.comfy_format.components import DIFFUSION_MODEL, TEXT_ENCODER
 from quant_core.comfy_format.stock_loader import StockLoader
+from quant_core.dialects.base import json_tensor
 from quant_core.layouts import ComfyFormat
 from quant_core.planning import Rule
-from quant_core.tensor import is_packed
+from quant_core.sources.llama_cpp import ARCHITECTURE
+from quant_core.tensor import is_packed, unwrap
 
 from .text_encoders import kind_of, reads_markers
 
@@ -79,14 +82,33 @@ class ModelLoader(_RunningLoader):
 
 
 class EncoderLoader(_RunningLoader):
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> None:
         super().__init__(TEXT_ENCODER, tensors)
+        self._is_qwen3_vl = (metadata or {}).get(ARCHITECTURE) == "qwen3vl"
 
     def recognises(self) -> bool:
-        return kind_of(_stored_forms(self.tensors)) == kind_of(self.tensors)
+        kind = kind_of(self.tensors)
+        if self._is_qwen3_vl and not any("deepstack" in key for key in self.tensors):
+            return False  # Without its vision tower, ComfyUI takes it for another model.
+        return kind_of(_stored_forms(self.tensors)) == kind
 
     def reads_markers(self) -> bool:
-        return reads_markers(self.tensors)
+        return self._reads_markers
+
+    @functools.cached_property
+    def _reads_markers(self) -> bool:
+        """A weight in a format that this ComfyUI lacks is tried as fp8, which it has for every kind of layer."""
+        stored: dict[str, Tensor] = {}
+        for key, value in self.tensors.items():
+            if is_packed(value) and self.runs(unwrap(value)):
+                stored |= state.store(key, value)[0]
+            elif is_packed(value):
+                stored[key] = torch.empty(value.shape, dtype=torch.float8_e4m3fn, device="meta")
+                stored[f"{key}_scale"] = torch.ones(())
+                stored[key.removesuffix("weight") + "comfy_quant"] = json_tensor({"format": "float8_e4m3fn"})
+            else:
+                stored[key] = value
+        return reads_markers({key: v if key.endswith("comfy_quant") else v.to("meta") for key, v in stored.items()})
 
 
 def has_format_of(rule: Rule) -> bool:

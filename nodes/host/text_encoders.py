@@ -1,10 +1,13 @@
 """What is particular to a CLIP object: its encoders, their files, and ComfyUI's way of telling them apart."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import comfy.sd
-import comfy.sd1_clip
+import torch
+from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
 from quant_core.errors import QuantError
@@ -12,7 +15,11 @@ from quant_core.errors import QuantError
 
 def encoders_of(model: nn.Module) -> dict[str, Any]:
     """The encoders in a CLIP's model, by name. The state dict of each one's `transformer` is what one file holds."""
-    return {name: module for name, module in model.named_modules() if isinstance(module, comfy.sd1_clip.SDClipModel)}
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if "transformer" in module._modules and hasattr(module, "encode_token_weights")
+    }
 
 
 def with_patcher(clip: Any, patcher: Any) -> Any:
@@ -44,16 +51,52 @@ def file_keys(tensors: Mapping[str, Tensor]) -> dict[str, str]:
     for key in tensors:
         old = next((old for old in published if key.startswith(old)), "")
         renamed[key] = published.get(old, "") + key.removeprefix(old)
-    if not kind_of(tensors).startswith("QWEN3VL") and kind_of(
-        {renamed[key]: value for key, value in tensors.items()}
-    ).startswith(("QWEN35", "QWEN3VL")):
+    if not kind_of(tensors).startswith("QWEN3VL") and kind_of({renamed[key]: value for key, value in tensors.items()}):
         return renamed
     return {key: key for key in tensors}
 
 
-def reads_markers(tensors: Mapping[str, Tensor]) -> bool:
-    """Whether Load CLIP builds quantized layers for this encoder. For the others it takes the codes for weights."""
-    return kind_of(tensors).startswith("T5_XXL") or bool(comfy.sd.llama_detect([tensors]))
+@contextmanager
+def _only_choosing() -> Iterator[None]:
+    """Makes ComfyUI's loader give what it has chosen to build, in place of building it."""
+
+    def chosen(target: Any, **arguments: Any) -> tuple[Any, dict[str, Any]]:
+        return target, arguments
+
+    real, level = comfy.sd.CLIP, logging.root.manager.disable
+    comfy.sd.CLIP = chosen
+    logging.disable(logging.WARNING)  # Of a load that the user did not ask for.
+    try:
+        yield
+    finally:
+        comfy.sd.CLIP = real
+        logging.disable(level)
+
+
+def _quantized_layers(target: Any, arguments: Mapping[str, Any]) -> int:
+    options = {"dtype": torch.bfloat16, "device": torch.device("meta"), "model_options": arguments["model_options"]}
+    model = target.clip(**target.params | options)
+    for module in model.modules():
+        module.can_assign_sd = True
+    model.load_sd(arguments["state_dict"][0])
+    return sum(isinstance(weight, QuantizedTensor) for weight in model.parameters())
+
+
+def reads_markers(stored: Mapping[str, Tensor]) -> bool:
+    """Whether Load CLIP makes a quantized layer of each that has a marker. Otherwise it takes the codes for weights.
+
+    That depends on the encoder, its names and the type, so the loader itself is run, on the meta device.
+    """
+    wanted, tried = sum(key.endswith(".comfy_quant") for key in stored), set()
+    with _only_choosing():
+        for kind in comfy.sd.CLIPType:
+            with suppress(Exception):  # Whatever it trips over, Load CLIP would too.
+                target, arguments = comfy.sd.load_text_encoder_state_dicts([dict(stored)], clip_type=kind)
+                if (name := (target.clip.__module__, target.clip.__qualname__)) not in tried:
+                    tried.add(name)
+                    if _quantized_layers(target, arguments) == wanted:
+                        return True
+    return False
 
 
 def clip_types() -> list[str]:

@@ -31,6 +31,7 @@ FAMILIES = (
     Family("Chroma", r"distilled_guidance_layer\.", ("txt_in",)),
     Family("HunyuanVideo", r"txt_in\.individual_token_refiner\.", (r"txt_in\.input_embedder",)),
     Family("Flux.1", r"double_blocks\.0\.img_attn\.", (*_FLUX, "latent_in", "cond_in")),  # Hunyuan3D has its blocks.
+    Family("Qwen Image 2.1", r"txt_in\.text_norm\.", ("img_in",)),
     Family("Qwen-Image", r"transformer_blocks\.0\.img_mod\.", ("img_in",)),
     Family("Wan 2.x", r"head\.modulation"),
     Family("Z-Image and Lumina 2", r"dec_net\.", (*_LUMINA, "x_embedder", r"dec_net\.input_embedder\.embedder\.0")),
@@ -46,9 +47,18 @@ FAMILIES = (
 )
 _ENCODER = Family(
     "text encoder",
-    r"encoder\.block\.0\.layer\.|text_model\.encoder\.|(model\.)?(language_model\.)?embed_tokens\.",
+    r"encoder\.block\.0\.layer\.|text_model\.encoder\.|(model\.)?(language_model\.|encoder\.)?embed_tokens\."
+    r"|model\.encoder\.layers\.0\.mixer\.",
     component=TEXT_ENCODER,
 )
+_READ_WITH_MARKERS = (
+    "model.layers.0.post_attention_layernorm.weight",
+    "model.language_model.layers.0.linear_attn.A_log",
+    "model.visual.deepstack_merger_list.0.norm.weight",
+    "layers.0.self_attn.sinks",
+    "encoder.block.23.layer.1.DenseReluDense.wi.weight",
+)
+"""A key each of encoders like Llama, Qwen3.5, Qwen3-VL, gpt-oss and the first T5-XXL."""
 _DIFFUSERS = r"(single|joint)_transformer_blocks\.|noise_refiner\.0\.attention\.to_k\.|pos_embed\.proj\.|down_blocks\."
 """ComfyUI renames or joins the layers of these, and leaves their scales behind."""
 
@@ -89,6 +99,8 @@ def identify(tensors: Mapping[str, Tensor]) -> Identity:
         key for key, value in tensors.items() if key.startswith(prefix) and key.endswith(".weight") and value.ndim == 2
     ]
     names = [key.removeprefix(prefix).removesuffix(".weight") for key in keys]
+    if family is _ENCODER:  # gpt-oss's router is no Linear.
+        names = [name for name in names if not name.endswith(".mlp.router")]
     names.sort(key=lambda name: [part.zfill(12) if part.isdigit() else part for part in name.split(".")])
     return Identity(prefix, family, any(_has(tensors, p, _DIFFUSERS) for p in present), names)
 
@@ -115,7 +127,7 @@ class ReleasedLoader(StockLoader):
         return not narrowed and all(map(comfy_format_of, self.weights))
 
     def reads_markers(self) -> bool:
-        """Load CLIP builds quantized layers only for T5-XXL and for encoders like Llama."""
+        """Load CLIP builds quantized layers only for T5-XXL and for language models."""
         last = self.tensors.get("encoder.block.23.layer.1.DenseReluDense.wi_1.weight")
-        is_llama = "model.layers.0.post_attention_layernorm.weight" in self.tensors
-        return self.component is DIFFUSION_MODEL or is_llama or (last is not None and len(last) == 10240)
+        is_t5_xxl = last is not None and len(last) == 10240
+        return self.component is DIFFUSION_MODEL or is_t5_xxl or any(key in self.tensors for key in _READ_WITH_MARKERS)

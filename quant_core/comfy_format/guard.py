@@ -19,7 +19,8 @@ _DECOY = "t5_yproj"
 HIDDEN = "quant_core_hidden."
 """In front of the few keys of a file by which Load CLIP would know it, or whose place a decoy takes."""
 _TELLING = re.compile(
-    r"(text_model\.encoder\.layers\.(0|1|22|30)\.mlp\.fc1|model\.encoder\.layers\.0\.mixer\.Wqkv)\.weight"
+    r"text_model\.(encoder\.layers\.(0|1|22|30)\.mlp\.fc1|embeddings\.position_embedding)\.weight"
+    r"|model\.encoder\.layers\.0\.mixer\.Wqkv\.weight"
 )
 _T5_LAYER = "encoder.block.0.layer.0.SelfAttention.q"
 _T5_MARK = "encoder.block.23.layer.1.DenseReluDense.wi_1.weight"
@@ -58,11 +59,6 @@ def by_decoy(component: Component, prefix: str, layer: str | None) -> Guard:
     """
     layers = [prefix + _DECOY, *filter(None, [layer])] if prefix else [_DECOY]
     return Guard(at_layers(component, *layers).metadata, {f"{prefix or 'model.'}{_DECOY}.weight": torch.empty(0)})
-
-
-def by_broken_header(component: Component) -> Guard:
-    """For an encoder whose formats Load CLIP does not read. A header that is not JSON stops it, if less helpfully."""
-    return Guard({HEADER: _sentence(component)})
 
 
 def as_another_encoder(component: Component) -> Guard:

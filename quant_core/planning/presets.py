@@ -54,6 +54,7 @@ PRESETS = (
         ("Flux2",),
     ),
     Preset("Qwen-Image", "img_in, txt_in, time_text_embed, norm_out, proj_out", ("QwenImage",), harmed_by=_W4A4),
+    Preset("Qwen Image 2.1", "img_in, txt_in, time_text_embed, modulation, norm_out, proj_out", ("QwenImage21",)),
     Preset(
         "Wan 2.x",
         "patch_embedding, text_embedding, time_embedding, time_projection, head, img_emb",

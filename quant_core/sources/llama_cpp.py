@@ -1,14 +1,12 @@
 """Undo what llama.cpp's converter does to a text encoder: its names, its row order, and its tokenizer's form."""
 
-import base64
-import json
 import re
-import struct
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
+
+from . import delta_net, tokenizers
 
 _T5 = {
     "token_embd": "shared",
@@ -45,7 +43,27 @@ _GEMMA = _LLAMA | {
     "post_attention_norm": "post_attention_layernorm",
     "post_ffw_norm": "post_feedforward_layernorm",
 }
+_GEMMA_4 = _GEMMA | {
+    "per_layer_token_embd": "model.embed_tokens_per_layer",
+    "per_layer_model_proj": "model.per_layer_model_projection",
+    "per_layer_proj_norm": "model.per_layer_projection_norm",
+    "inp_gate": "per_layer_input_gate",
+    "proj": "per_layer_projection",
+    "post_norm": "post_per_layer_input_norm",
+}
+_QWEN_35 = _LLAMA | {
+    "post_attention_norm": "post_attention_layernorm",
+    "attn_qkv": "linear_attn.in_proj_qkv",
+    "attn_gate": "linear_attn.in_proj_z",
+    "ssm_alpha": "linear_attn.in_proj_a",
+    "ssm_beta": "linear_attn.in_proj_b",
+    "ssm_conv1d": "linear_attn.conv1d",
+    "ssm_norm": "linear_attn.norm",
+    "ssm_out": "linear_attn.out_proj",
+}
 _NAMES = {
+    "gemma4": _GEMMA_4,
+    "qwen35": _QWEN_35,
     **dict.fromkeys(("t5", "t5encoder"), _T5),
     **dict.fromkeys(("llama", "mistral3", "qwen2", "qwen2vl", "qwen3", "qwen3vl"), _LLAMA),
     **dict.fromkeys(("gemma2", "gemma3"), _GEMMA),
@@ -53,7 +71,12 @@ _NAMES = {
 ARCHITECTURE = "llama_cpp.architecture"
 WITH_VISION = ("qwen2vl", "qwen3vl", "qwen35", "gemma3", "gemma4")
 _BLOCK = re.compile(r"(enc\.)?blk\.(\d+)\.(\w+)")
-_NORMAL_PIECE, _BYTE_PIECE = 1, 6
+_BARE = {
+    "ssm_a": "linear_attn.A_log",
+    "ssm_dt.bias": "linear_attn.dt_bias",
+    "layer_output_scale.weight": "layer_scalar",
+}
+"""A block's tensors that are no layer's weight or bias."""
 
 
 class Fixes:
@@ -68,13 +91,18 @@ class Fixes:
         layer, _, part = name.rpartition(".")
         if self._names and layer == "rope_freqs":
             return None
+        bare = re.fullmatch(r"blk\.(\d+)\.(.+)", name)
+        if self._names and bare and bare[2] in _BARE:
+            return f"model.layers.{bare[1]}.{_BARE[bare[2]]}"
         block = _BLOCK.fullmatch(layer)
         if block and block[3] in self._names:
             return f"{'encoder.block' if block[1] else 'model.layers'}.{block[2]}.{self._names[block[3]]}.{part}"
         return f"{self._names[layer]}.{part}" if layer in self._names else name
 
     def finish(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The first T5 has no gate, and calls its one input layer `wi`."""
+        if self._names is _QWEN_35:
+            return delta_net.restored(tensors, self._fields)
+        # The first T5 has no gate, and calls its one input layer `wi`.
         if self._names is _T5 and not any(".wi_0." in key for key in tensors):
             return {key.replace(".wi_1.", ".wi."): value for key, value in tensors.items()}
         return tensors
@@ -89,7 +117,8 @@ class Fixes:
 
     def values(self, name: str, data: Tensor) -> Tensor:
         """Takes floats, or blocks with one row of bytes for each row of the matrix."""
-        if self._names is _GEMMA and name.endswith("norm.weight"):
+        is_shifted = self._names is _GEMMA or (self._names is _QWEN_35 and ".linear_attn." not in name)
+        if is_shifted and name.endswith("norm.weight") and name.startswith("model."):
             return data.float() - 1
         if self._architecture in ("llama", "mistral3") and re.search(r"\.[qk]_proj\.", name):
             heads = self._fields.get(f"{self._architecture}.attention.head_count")
@@ -102,54 +131,9 @@ class Fixes:
         return data
 
     def tokenizer(self, field: Callable[[str], Any]) -> dict[str, Tensor]:
-        """ComfyUI needs the SentencePiece model of UMT5 and Gemma, as the tensor `spiece_model`."""
+        """ComfyUI has no files of its own for these."""
         if self._names is _LLAMA and field("tokenizer.ggml.pre") == "tekken":
-            return _tekken(field("tokenizer.ggml.tokens"), field("tokenizer.ggml.token_type"))
-        if self._names is not _T5 and self._names is not _GEMMA:
-            return {}
-        tokens, scores, kinds = (field(f"tokenizer.ggml.{name}") for name in ("tokens", "scores", "token_type"))
-        if not (tokens and scores and kinds):
-            return {}
-        pieces = [
-            _message(1, _message(1, token.encode()) + b"\x15" + struct.pack("<f", score) + _number(3, kind))
-            for token, score, kind in zip(tokens, scores, kinds, strict=True)
-        ]
-        is_t5 = self._names is _T5
-        trainer = _number(3, 1 if is_t5 else 2) + _number(35, _BYTE_PIECE in kinds)  # Unigram or BPE; byte fallback.
-        normalizer = _message(2, bytes(field("tokenizer.ggml.precompiled_charsmap") or b""))
-        for number, name in ((3, "add_space_prefix"), (4, "remove_extra_whitespaces")):
-            stated = field(f"tokenizer.ggml.{name}")
-            normalizer += _number(number, is_t5 if stated is None else bool(stated))
-        model = b"".join(pieces) + _message(2, trainer) + _message(3, normalizer)
-        return {"spiece_model": torch.frombuffer(bytearray(model), dtype=torch.uint8)}
-
-
-def _tekken(tokens: list[str] | None, kinds: list[int] | None) -> dict[str, Tensor]:
-    """Mistral's tekken.json. The special tokens come first; the rest are in GPT-2's letters for bytes."""
-    if not tokens or not kinds:
-        return {}
-    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    byte_of = dict(enumerate((byte for byte in range(256) if byte not in printable), start=256))
-    special = kinds.index(_NORMAL_PIECE)
-    spelled = (base64.b64encode(token.translate(byte_of).encode("latin-1")).decode() for token in tokens[special:])
-    model = {
-        "config": {"default_vocab_size": len(tokens), "default_num_special_tokens": special},
-        "vocab": [{"rank": rank, "token_bytes": text} for rank, text in enumerate(spelled)],
-        "special_tokens": [{"rank": rank, "token_str": token} for rank, token in enumerate(tokens[:special])],
-    }
-    return {"tekken_model": torch.frombuffer(bytearray(json.dumps(model).encode()), dtype=torch.uint8)}
-
-
-def _varint(value: int) -> bytes:
-    if value < 0:
-        raise ValueError("its tokenizer is damaged")
-    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)
-
-
-def _number(field: int, value: int) -> bytes:
-    """A field of a protocol buffer."""
-    return _varint(field << 3) + _varint(value)
-
-
-def _message(field: int, data: bytes) -> bytes:
-    return _varint(field << 3 | 2) + _varint(len(data)) + data
+            return tokenizers.tekken(field)
+        if self._names is _GEMMA_4:
+            return tokenizers.byte_pairs(field)
+        return tokenizers.sentencepiece(field, self._names is _T5) if self._names in (_T5, _GEMMA) else {}

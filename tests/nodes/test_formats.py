@@ -165,3 +165,53 @@ def test_a_lora_or_a_vae_picked_by_mistake(models, key, message):
 def test_a_name_cannot_leave_the_model_folders():
     with pytest.raises(QuantError, match="is not in ComfyUI's"):
         host.load_prequantized(str(DATA / "format_1" / "model.safetensors"))
+
+
+def loaded_by_each_node(name):
+    method = {"method": "comfy_kitchen_int8_w8a8"}
+    yield host.run("LoadPrequantized", model_name=name).result
+    yield host.run("LoadAndQuantize", model_name=name, method=method).result
+
+
+def test_tensors_that_the_model_does_not_use_are_a_note(flux, models, tensors):
+    extra = {"last.up.weight": torch.ones(8, 32), "spare.norm.scale": torch.ones(8), "step": torch.tensor(5)}
+    extra["double_blocks.0.img_attn.comfy_attention.config"] = torch.tensor(list(b"{}"), dtype=torch.uint8)
+    save_file(tensors | extra, models / "m.safetensors")
+    for model, report in loaded_by_each_node("m.safetensors"):
+        assert "Not used" in report and "last.up.weight" in report
+        assert error(host.sample(model), host.sample(flux)) < 0.05
+
+
+@pytest.mark.parametrize("name", ["wan", "sd3"])
+def test_shapes_that_gguf_folded_or_trimmed(models, name):
+    """ComfyUI configures both models from such a tensor: Wan from `patch_embedding`, SD3 from `pos_embed`."""
+    family = families.FAMILIES[name]
+    tensors = families.random_weights(families.model_on_meta(family).diffusion_model)
+    stored = {
+        key: value.flatten(0, 1) if value.ndim == 5 or len(value) == 1 < value.ndim else value
+        for key, value in tensors.items()
+    }
+    assert sum(stored[key].shape != value.shape for key, value in tensors.items()) > (name == "wan")
+    producers.write_gguf(models / "m.gguf", stored, {}, name)
+    inputs = {"latent": family.latent, "positive": host.conditioning(family.context)}
+    expected = host.sample(twin_of(models, tensors), **inputs)
+    for (model, _), limit in zip(loaded_by_each_node("m.gguf"), (1e-5, 0.05), strict=True):
+        assert error(host.sample(model, **inputs), expected) < limit
+
+
+def test_a_transposed_tensor_is_not_taken_for_a_folded_one(models):
+    tensors = families.random_weights(families.model_on_meta(families.FAMILIES["wan"]).diffusion_model)
+    tensors["blocks.0.modulation"] = tensors["blocks.0.modulation"][0].t().contiguous()
+    save_file(tensors, models / "m.safetensors")
+    with pytest.raises(QuantError, match=r"blocks\.0\.modulation has the shape \(256, 6\)"):
+        host.load_prequantized("m.safetensors")
+
+
+def test_a_large_float_file_stays_mapped(models):
+    name = families.write(families.flux(width=512, depth=3), models / "large.safetensors")
+    size, expected = (models / name).stat().st_size, host.sample(host.load_stock(name))
+    model = host.load_prequantized(name)
+    weights = [weight for weight in model.model.diffusion_model.parameters() if weight.ndim == 2]
+    starts = [weight.data_ptr() for weight in weights]
+    assert size > 64 << 20 and max(starts) - min(starts) < size and {w.dtype for w in weights} == {torch.bfloat16}
+    assert error(host.sample(model), expected) < 1e-5

@@ -9,7 +9,6 @@ import torch
 from toy import METHODS, ONE_OF_EACH, WEIGHT_ONLY, error
 
 import quant_core
-from quant_core import QuantError
 
 
 def effect(model, lora, strength=1.0):
@@ -138,15 +137,25 @@ def test_a_lora_of_the_wrong_shape_is_logged_and_skipped_as_on_a_float_model(flu
         assert f"ERROR lora {name}.weight" in caplog.text
 
 
-def test_a_lora_that_widens_a_layer_must_come_first(flux):
-    name = "diffusion_model.img_in"
-    parts = {"lora_up.weight": torch.zeros(256, 4), "lora_down.weight": torch.ones(4, 128)}
-    parts["reshape_weight"] = torch.tensor([256, 128])
+@pytest.mark.parametrize("method", ["comfy_kitchen_int8_w8a8", "bitsandbytes_nf4"])
+def test_a_lora_that_widens_a_packed_layer_takes_it_to_float(flux, method):
+    """As Flux's Canny LoRA does. The model sees from that layer's width that it is to take a second picture."""
+    name, canny = "diffusion_model.img_in", host.conditioning(concat_latent_image=torch.ones(1, 16, 8, 8))
+    parts = {"lora_up.weight": torch.randn(256, 4) / 8, "lora_down.weight": torch.randn(4, 128) / 8}
+    parts |= {"reshape_weight": torch.tensor([256, 128]), "diff_b": torch.randn(256) / 8}
     lora = loras.write({f"{name}.{part}": value for part, value in parts.items()})
-    late = loras.apply(host.quantize(flux, protect_sensitive=False), lora)
-    for _ in range(2):
-        with pytest.raises(QuantError, match="changes the shape"):
-            host.sample(late)
+    model = host.quantize(flux, method, protect_sensitive=False, target_modules="img_in")
+    base, late = host.sample(model), loras.apply(model, lora)
+    expected = host.sample(loras.apply(host.dequantize(model), lora), positive=canny)
+    assert error(expected, base) > 0.05
+    for share in (0, 1):
+        with host.resident(share):
+            assert error(host.sample(late, positive=canny), expected) < 1e-4
+    # While it is loaded, other nodes still see the packed layer and the LoRA.
+    assert late.get_key_patches()[f"{name}.weight"][0][0].shape == (256, 64)
+    assert error(host.sample(host.dequantize(late), positive=canny), expected) < 1e-4
+    assert error(host.sample(host.load_stock(host.save(late)), positive=canny), expected) < 1e-4
+    assert torch.equal(host.sample(model), base)
     for protect in (True, False):
         early = host.quantize(loras.apply(flux, lora), protect_sensitive=protect)
         assert early.model.diffusion_model.img_in.weight.shape == (256, 128)

@@ -11,6 +11,7 @@ import loras
 import pytest
 import torch
 from comfy_extras import nodes_model_merging
+from encoders import load, load_stock, quantize, save
 from huggingface_hub import hf_hub_download
 from safetensors.torch import save_file
 from toy import error
@@ -19,25 +20,6 @@ import quant_core
 from quant_core import QuantError
 
 PROMPT = "A red fox sleeps in the snow under a birch, while the lighthouse turns in the distance."
-
-
-def load_stock(names, kind):
-    paths = [host.folder_paths.get_full_path("text_encoders", name) or name for name in names]
-    with torch.inference_mode():
-        return comfy.sd.load_clip(paths, clip_type=comfy.sd.CLIPType[kind.upper()])
-
-
-def quantize(clip, method="comfy_kitchen_int8_w8a8", **inputs):
-    return host.run("QuantizeTextEncoder", clip=clip, method={"method": method}, **inputs).result
-
-
-def save(clip):
-    return [file["filename"] for file in host.run("SaveQuantizedTextEncoder", clip=clip).ui["files"]]
-
-
-def load(names, kind):
-    inputs = dict(zip(["clip_name", "clip_name2"], names, strict=False))
-    return host.run("LoadPrequantizedTextEncoder", type=kind, **inputs)[0]
 
 
 def encode(clip):

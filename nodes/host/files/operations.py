@@ -1,9 +1,10 @@
 """Layers for ComfyUI to build a model from. They allocate nothing, and become packed if their weight is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import comfy.ops
+import torch
 from torch import Tensor, nn
 
 from quant_core.checkpoints.opening import packed_if_fp8
@@ -12,16 +13,28 @@ from quant_core.comfy_format.modules import has_stock_forward
 from quant_core.layers import fitted
 from quant_core.tensor import as_parameter, is_packed, to_float
 
-from ..runtime.layers import PackedLinear, packed_layer
+from ..runtime.layers import Bank, PackedBank, PackedLinear, packed_layer
 from .lazy_weights import set_lazy_weight
+from .shapes import is_stand_in, no_memory
+
+_COPIED_BYTES = 64 << 20
+_TRIMMED_ROWS = ((262144,), (262208,))
+"""llama.cpp may drop the rows that pad Gemma 3's token table. No text has those tokens."""
+
+
+def is_too_large_to_copy(tensors: Iterable[Tensor]) -> bool:
+    """Then the float matrices stay mapped, so that a model which is about to be quantized may exceed RAM."""
+    return sum(tensor.nbytes for tensor in tensors if tensor.ndim > 1 and not is_packed(tensor)) > _COPIED_BYTES
 
 
 class LoadLog:
     """torch's own lists of missing and unexpected keys, which ComfyUI only logs. Each load has one pair."""
 
-    def __init__(self, lazy: bool = False) -> None:
+    def __init__(self, lazy: bool = False, in_place: bool = False) -> None:
         self.lazy = lazy
         """Whether float Linear weights are left in their file."""
+        self.in_place = in_place
+        """Whether a matrix in half precision stays as the file has it. Its layer then casts it at each use."""
         self.loads: dict[int, tuple[list[str], list[str]]] = {}
 
     def missing(self) -> list[str]:
@@ -39,33 +52,45 @@ class Deferred(nn.Module):
     is_empty = True
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        return self if self.weight.is_meta else super()._apply(fn, recurse)
+        return self if self.is_empty else super()._apply(fn, recurse)
 
     def _load_from_state_dict(self, tensors: dict[str, Any], prefix: str, *rest: Any) -> None:
         missing, unexpected = self.log.loads[id(rest[2])] = rest[2], rest[3]
         names = [name for name, parameter in self._parameters.items() if parameter is not None]
         unexpected += [key for key in tensors if key.startswith(prefix) and key.removeprefix(prefix) not in names]
-        missing += [prefix + name for name in names if prefix + name not in tensors]
+        given = [name for name in names if prefix + name in tensors and not is_stand_in(tensors[prefix + name])]
+        missing += [prefix + name for name in names if name not in given]
+        if "weight" not in given and self.weight.is_meta:  # ComfyUI would fill it, though it may never be used.
+            self._parameters["weight"] = as_parameter(no_memory(self.weight))
         is_table = isinstance(self, nn.Embedding)
         # Other tables, and layers with a forward of their own, read their weight directly.
-        stays_packed = TEXT_ENCODER.is_token_table(prefix.rstrip(".")) if is_table else has_stock_forward(self)
-        for name in (name for name in names if prefix + name in tensors):
+        has_own_use = not isinstance(self, Bank) and not has_stock_forward(self)
+        stays_packed = TEXT_ENCODER.is_token_table(prefix.rstrip(".")) if is_table else not has_own_use
+        for name in given:
             current, value = getattr(self, name), tensors[prefix + name]
-            value = fitted(packed_if_fp8(value) if stays_packed else value, tuple(current.shape), prefix + name)
+            shape = tuple(current.shape)
+            if is_table and (value.shape[:1], shape[:1]) == _TRIMMED_ROWS:
+                shape = (len(value), shape[1])
+            value = fitted(packed_if_fp8(value) if stays_packed else value, shape, prefix + name)
             if is_packed(value) and not stays_packed:
                 value = to_float(value, value.dtype)
-            if self.log.lazy and name == "weight" and not is_table and not is_packed(value):
+            if self.log.lazy and name == "weight" and isinstance(self, nn.Linear) and not is_packed(value):
                 set_lazy_weight(self, value, value.dtype if current.dtype.itemsize == 1 else current.dtype)
                 self.is_empty = False
                 continue
             # fp8 is how ComfyUI stores a model, not a dtype that a packed weight can present.
             keep_dtype = is_packed(value) and current.dtype.itemsize == 1
+            is_half = name == "weight" and not is_packed(value) and value.dtype in (torch.float16, torch.bfloat16)
+            if is_half and current.dtype.itemsize > 1 and self.log.in_place:
+                keep_dtype = True
+                if current.dtype == torch.float32:  # DynamicVRAM would hold it in that.
+                    self.weight_comfy_model_dtype = value.dtype
             self._parameters[name] = as_parameter(value, dtype=None if keep_dtype else current.dtype)
             self.is_empty = False
         if is_packed(self.weight) and is_table:
             packed_layer(self, self.weight)
         elif is_packed(self.weight):
-            self.__class__ = PackedLinear
+            self.__class__ = PackedBank if isinstance(self, Bank) else PackedLinear
 
 
 def operations(own_log: LoadLog) -> type:
@@ -83,5 +108,20 @@ def operations(own_log: LoadLog) -> type:
 
             def __init__(self, *args: Any, device: Any = None, **kwargs: Any) -> None:
                 super().__init__(*args, device="meta", **kwargs)
+
+        class MoEExperts(Deferred, Bank):
+            log = own_log
+
+            def __init__(
+                self,
+                num_experts: int,
+                in_features: int,
+                out_features: int,
+                bias: bool = True,
+                device: Any = None,
+                dtype: Any = None,
+            ) -> None:
+                weight = torch.empty(num_experts, out_features, in_features, dtype=dtype, device="meta")
+                super().__init__(weight, weight[..., 0] if bias else None)
 
     return Operations

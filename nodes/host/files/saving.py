@@ -72,6 +72,8 @@ def _lines(path: Path, contents: Contents, loader: StockLoader) -> list[str]:
             f"LoRAs or other patches were merged into {len(contents.repacked)} quantized layers, which were rounded "
             f"a second time. Adding them before {loader.component.quantize_node} is more accurate."
         )
+    if contents.in_float:
+        lines.append(f"Saved in float, as a LoRA changes their shape or they are experts: {some(contents.in_float)}.")
     if any(weight.layout == GROUPED_INT4 for weight in loader.weights):
         lines.append("torchao stores 8da4w with one value to a byte, so the file is larger than the model in memory.")
     return lines
@@ -163,16 +165,15 @@ def save_text_encoders(clip: Any, filename_prefix: str) -> Saved:
     model = _quantized_tree(patcher, "CLIPSave")
     encoders = encoders_of(model)
     prefixes = {name: f"{name}.transformer.".lstrip(".") for name in encoders}
-    written, lines = [], []
+    written, lines, metadata = [], [], source_metadata(patcher)
     try:
         with progress(len(model.state_dict())) as advance:
             for name, encoder in encoders.items():
                 contents = Contents(patcher, encoder.transformer, prefixes[name])
                 names = file_keys(contents.forms)
-                loader = EncoderLoader({names[key]: value for key, value in contents.forms.items()})
+                loader = EncoderLoader({names[key]: value for key, value in contents.forms.items()}, metadata)
                 path = target.with_name(f"{target.name}_{name}") if len(encoders) > 1 else target
                 extra = tokenizer_state(clip, name)
-                metadata = source_metadata(patcher)
                 written.append(_write(paths.numbered(path), contents, names, extra, metadata, loader, advance))
                 lines += [*_lines(written[-1], contents, loader), loader.sentence()]
     except BaseException:

@@ -10,7 +10,6 @@ import torch
 from comfy.weight_adapter import LoRAAdapter
 from torch import Tensor
 
-from quant_core.errors import QuantError
 from quant_core.tensor import to_float
 
 Patch = tuple[float, Any, float, tuple[int, int, int] | None, Any]
@@ -128,8 +127,8 @@ def _factors(patch: Patch, shape: tuple[int, ...]) -> tuple[Tensor, Tensor] | No
 
 def build_adapter(key: str, weight: Tensor, patches: Sequence[Patch], dtype: torch.dtype) -> Adapter | None:
     shape = tuple(weight.shape)
-    if merged_shape(key, weight, patches) != shape:
-        raise QuantError(f"A LoRA changes the shape of {key}, which is quantized. Load that LoRA before quantizing.")
+    if patches and (len(shape) != 2 or merged_shape(key, weight, patches) != shape):
+        return Adapter(key, list(patches), None, None)
     dense = [patch for patch in patches if _has_effect(key, patch, shape)]
     pairs = []
     # Only the LoRAs at the end: a DoRA or a merge further on depends on everything before it.

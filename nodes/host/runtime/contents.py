@@ -1,6 +1,7 @@
 """A patcher's tensors with its patches merged in, for saving."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -19,23 +20,36 @@ from .model import compute_dtype, source_metadata
 from .tree import Original, Tree
 
 
+def _with_settings(tensors: dict[str, Tensor], object_patches: Mapping[str, Any], prefix: str) -> dict[str, Tensor]:
+    """A LoRA may choose a block's attention. It does so by replacing the module that holds that setting."""
+    for path, module in object_patches.items():
+        if path.startswith(prefix) and path.rpartition(".")[2] == "comfy_attention" and isinstance(module, nn.Module):
+            own = path.removeprefix(prefix) + "."
+            tensors = {key: value for key, value in tensors.items() if not key.startswith(own)}
+            tensors |= module.state_dict(prefix=own)
+    return tensors
+
+
 class Contents:
     """A module's tensors as they will be saved. A patched one is only computed when its turn comes."""
 
     def __init__(self, patcher: Any, module: nn.Module, prefix: str) -> None:
         self._patcher, self._prefix = patcher, prefix
-        self._originals = module.state_dict()
+        self._originals = _with_settings(module.state_dict(), patcher.object_patches, prefix)
         self.linears = [name for name, layer in module.named_modules() if is_linear(layer)]
         self.forms = dict(self._originals)
         self._pending = {key for key in self.forms if prefix + key in patcher.patches}
         self.repacked = [key for key in self._pending if is_packed(self.forms[key])]
+        self.in_float: list[str] = []
+        """Packed weights that cannot be packed again with their patches: widened ones, and banks of experts."""
         for key in list(self._pending):
             tensor = self.forms[key]
             shape = merged_shape(prefix + key, tensor, patcher.patches[prefix + key])
-            if not is_packed(tensor):
+            if not is_packed(tensor) or shape != tensor.shape or tensor.ndim != 2:
                 self.forms[key] = torch.empty(shape, dtype=merged_dtype(tensor, compute_dtype(patcher)), device="meta")
-            elif shape != tensor.shape:
-                raise QuantError(f"A LoRA changes the shape of {key}, which is quantized. Load it before quantizing.")
+                if key in self.repacked:
+                    self.repacked.remove(key)
+                    self.in_float.append(key)
             elif own_backend(unwrap(tensor)) is None:  # Another method takes over, so its form may change.
                 self.forms[key] = self.final(key)
                 self._pending.remove(key)
@@ -48,7 +62,7 @@ class Contents:
     def _merge(self, key: str, device: torch.device) -> Tensor:
         tensor = self._originals[key]
         values = merged(self._prefix + key, tensor, self._patcher.patches[self._prefix + key], device)
-        if is_packed(tensor):
+        if key in self.repacked:
             return as_parameter(repack(unwrap(tensor), values), CPU)
         return values.to(CPU, self.forms[key].dtype)
 

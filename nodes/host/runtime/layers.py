@@ -1,5 +1,6 @@
 """Packed layers that ComfyUI can stream and patch."""
 
+import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any, cast
@@ -14,7 +15,8 @@ from quant_core.dialects.adoption import adopt
 from quant_core.errors import QuantError
 from quant_core.kernels import linear
 from quant_core.layers import PackedModule, QuantLinear, look_up
-from quant_core.tensor import as_parameter, is_packed
+from quant_core.layouts.bank import expert
+from quant_core.tensor import as_parameter, is_packed, unwrap, wrap
 
 from .adapters import Adapter, Merger
 
@@ -25,12 +27,28 @@ class HostLayer(PackedModule):
     """What the patcher needs of a packed layer."""
 
     comfy_cast_weights = True
+    comfy_force_forward = True
+    """Otherwise ComfyUI may multiply by the weight itself, without the adapter."""
     weight_function: list[Any]
     bias_function: list[Any]
     resident = False
     adapter: Adapter | None = None
     hook_adapter: Adapter | None = None
     """Takes the place of `adapter`, whose patches it includes, while a hook is active."""
+    adapter_ran = False
+
+    def take_adapter(self) -> Adapter | None:
+        """The adapter, for a caller that is about to apply it."""
+        adapter = self.hook_adapter or self.adapter
+        if adapter is not None and not torch.compiler.is_compiling():
+            vars(self)["adapter_ran"] = True
+        return adapter
+
+    def cast(self, input: Tensor) -> tuple[Tensor, Tensor | None, Any]:
+        """Asking for the weight's own dtype keeps it packed on its way to the device."""
+        return comfy.ops.cast_bias_weight(
+            self, None, dtype=self.weight.dtype, device=input.device, bias_dtype=input.dtype, offloadable=True
+        )
 
     def convert_weight(self, weight: Tensor, **kwargs: Any) -> Tensor:
         return weight.dequantize() if isinstance(weight, QuantizedTensor) else weight
@@ -49,12 +67,9 @@ class PackedLinear(HostLayer, QuantLinear, comfy.ops.manual_cast.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         comfy.ops.run_every_op()
-        # Asking for the weight's own dtype keeps it packed on its way to the device.
-        weight, bias, stream = comfy.ops.cast_bias_weight(
-            self, None, dtype=self.weight.dtype, device=input.device, bias_dtype=input.dtype, offloadable=True
-        )
+        weight, bias, stream = self.cast(input)
         try:
-            adapter = self.hook_adapter or self.adapter
+            adapter = self.take_adapter()
             patched = adapter.patched(weight) if adapter is not None and adapter.dense else weight
             output = linear(input, patched, bias, self.weight_only)
         finally:
@@ -64,11 +79,30 @@ class PackedLinear(HostLayer, QuantLinear, comfy.ops.manual_cast.Linear):
     forward_comfy_cast_weights = forward
 
 
+class Widened(PackedLinear):
+    """Stands in for a packed layer while a LoRA that changes its shape is loaded. Its weight holds all its patches."""
+
+    def __init__(self, original: PackedLinear, weight: Tensor) -> None:
+        super().__init__(weight, None)
+        self.bias = original.bias
+        self.__dict__.update({name: hooks for name, hooks in vars(original).items() if name.startswith("_forward_")})
+        self.__dict__["original"] = original  # Not as a child, which ComfyUI would load.
+
+
 class PackedTable(HostLayer):
     """Mixed into a token table's own class, which may scale the rows that it looks up."""
 
+    rows_dtype: torch.dtype | None = None
+    """Of the rows, where the weight presents another."""
+    state_dict = nn.Module.state_dict
+    """ComfyUI's own quantized table would write the weight's parts as those of its format."""
+
+    def host_rows(self, input: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
+        """ComfyUI asks this of a table that is not on the device. A look-up here never moves the table."""
+        return self(input, out_dtype=out_dtype)
+
     def forward_comfy_cast_weights(self, input: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
-        adapter, dtype = self.hook_adapter or self.adapter, out_dtype or self.weight.dtype
+        adapter, dtype = self.take_adapter(), out_dtype or self.rows_dtype or self.weight.dtype
         functions = [function for function in self.weight_function if not isinstance(function, Merger)]
         if functions or (adapter is not None and adapter.dense):
             table = self.convert_weight(self.weight) if adapter is None else adapter.patched(self.weight)
@@ -82,6 +116,58 @@ class PackedTable(HostLayer):
         return rows
 
 
+class Bank(comfy.ops.CastWeightBiasOp, nn.Module):
+    """A bank of experts, with the calls of ComfyUI's `MoEExperts`. Its weight is (experts, outputs, inputs)."""
+
+    comfy_cast_weights = True
+    weight: Any
+    weight_only = False
+    _resident_bank: tuple[Tensor, Tensor | None] | None = None
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        nn.Module.__init__(self)
+        self.num_experts, self.out_features, self.in_features = weight.shape
+        self.weight = as_parameter(weight)
+        self.register_parameter("bias", None if bias is None else as_parameter(bias))
+        self.weight_function: list[Any] = []
+        self.bias_function: list[Any] = []
+
+    cast = HostLayer.cast
+
+    def patched(self, weight: Tensor) -> Tensor:
+        return weight
+
+    @contextlib.contextmanager
+    def bank_resident(self, input: Tensor) -> Iterator["Bank"]:
+        weight, bias, stream = self.cast(input)
+        try:
+            self._resident_bank = (self.patched(weight), bias)
+            yield self
+        finally:
+            self._resident_bank = None
+            comfy.ops.uncast_bias_weight(self, weight, bias, stream)
+
+    def expert_weight(self, index: int) -> Tensor:
+        return _expert(self.weight, index)
+
+    def expert_linear(self, input: Tensor, index: int) -> Tensor:
+        if self._resident_bank is None:
+            with self.bank_resident(input):
+                return self.expert_linear(input, index)
+        weight, bias = self._resident_bank
+        return linear(input, _expert(weight, index), None if bias is None else bias[index], self.weight_only)
+
+
+def _expert(bank: Any, index: int) -> Tensor:
+    return wrap(expert(unwrap(bank), index)) if is_packed(bank) else bank[index]
+
+
+class PackedBank(HostLayer, Bank):
+    def patched(self, weight: Tensor) -> Tensor:
+        adapter = self.take_adapter()
+        return weight if adapter is None else adapter.patched(weight)
+
+
 @functools.cache
 def _table_class(original: type) -> type:
     return type(f"Packed{original.__name__}", (PackedTable, original), {})
@@ -90,36 +176,50 @@ def _table_class(original: type) -> type:
 def packed_layer(layer: Any, weight: Tensor) -> nn.Module:
     """A layer like the given one around a quantized weight. A table is changed in place."""
     if not isinstance(layer, nn.Embedding):
-        return PackedLinear(weight, layer.bias).train(layer.training)
+        return (PackedBank if is_bank(layer) else PackedLinear)(weight, layer.bias).train(layer.training)
     if not isinstance(layer, PackedTable):
         layer.__class__ = _table_class(cast(type, type(layer)))
     layer.weight = as_parameter(weight)
     layer.__dict__.pop("comfy_cast_weights", None)
+    vars(layer).update(quant_format=None, layout_type=None)  # ComfyUI would read the bytes as these say.
     return layer
 
 
-def float_layer(layer: PackedLinear, weight: Tensor) -> nn.Module:
-    plain = comfy.ops.manual_cast.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
-    plain.weight = as_parameter(weight)
-    if layer.bias is not None:
-        plain.bias = as_parameter(layer.bias)
+def float_layer(layer: Any, weight: Tensor) -> nn.Module:
+    """A layer like the given quantized one around a float weight."""
+    plain: Any
+    if is_bank(layer):
+        plain = Bank(weight.view(layer.num_experts, layer.out_features, layer.in_features), layer.bias)
+    elif isinstance(layer, nn.Embedding):
+        plain = comfy.ops.manual_cast.Embedding(*weight.shape, padding_idx=layer.padding_idx, device="meta")
+        plain.weight = as_parameter(weight)
+    else:
+        plain = comfy.ops.manual_cast.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
+        plain.weight = as_parameter(weight)
+        if layer.bias is not None:
+            plain.bias = as_parameter(layer.bias)
     plain.weight_comfy_model_dtype = weight.dtype
     return plain.train(layer.training)
 
 
+def is_bank(module: nn.Module) -> bool:
+    return hasattr(module, "expert_linear") and hasattr(module, "weight")
+
+
 def is_linear(module: nn.Module) -> bool:
     """ComfyUI's mixed precision Linear is not an nn.Linear."""
-    is_mixed = isinstance(module, comfy.ops.CastWeightBiasOp) and hasattr(module, "_orig_shape")
-    return isinstance(module, nn.Linear) or (is_mixed and len(getattr(module, "_orig_shape", ())) == 2)
+    is_mixed = isinstance(module, comfy.ops.CastWeightBiasOp) and len(getattr(module, "_orig_shape", ())) == 2
+    return isinstance(module, nn.Linear) or (is_mixed and not is_bank(module))
 
 
 def adopted_layers(model: nn.Module) -> Iterator[tuple[nn.Module, nn.Module]]:
     """Each layer that ComfyUI loaded in quantized form, with a packed layer over the same bytes."""
     for layer in list(model.modules()):
-        weight = getattr(layer, "weight", None)
+        weight: Any = layer._parameters.get("weight")
         if isinstance(layer, HostLayer) or not isinstance(weight, QuantizedTensor):
             continue
-        if isinstance(layer, nn.Embedding) or (is_linear(layer) and has_stock_forward(layer)):
+        is_stacked = is_bank(layer) and weight.ndim == 3
+        if isinstance(layer, nn.Embedding) or is_stacked or (is_linear(layer) and has_stock_forward(layer)):
             extras = {name: getattr(layer, name).detach() for name in _EXTRAS if getattr(layer, name, None) is not None}
             weight = adopt(weight, extras, getattr(layer, "_full_precision_mm_config", False))
             if is_packed(weight):

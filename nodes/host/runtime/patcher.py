@@ -16,11 +16,13 @@ from torch import Tensor, nn
 from quant_core.errors import QuantError
 from quant_core.kernels.choice import warn_once
 
-from .adapters import Merger, Patch, build_adapter, merged, pair_values
+from .adapters import Merger, Patch, build_adapter, merged, merged_shape, pair_values
 from .contents import state_for_stock_save
-from .layers import HostLayer, PackedLinear, is_linear
+from .generating import prepare_to_generate
+from .layers import HostLayer, PackedBank, PackedLinear, Widened, is_linear
 from .model import component_of, compute_dtype
 from .tree import Original, Tree
+from .watch import watch_adapters
 
 _DENSE_BYTES_PER_WEIGHT = 12
 """A decoded float32 weight, a patch of that size, and their sum."""
@@ -31,6 +33,10 @@ CALLBACK_KEY = "quant_core"
 def packed_layers(model: nn.Module) -> dict[str, HostLayer]:
     """The packed layers, by the key of their weight."""
     return {f"{name}.weight": layer for name, layer in model.named_modules() if isinstance(layer, HostLayer)}
+
+
+def _packed_weight(layer: HostLayer) -> Tensor:
+    return vars(layer).get("original", layer).weight
 
 
 class PackedPatcher(ModelPatcher):
@@ -60,6 +66,9 @@ class PackedPatcher(ModelPatcher):
     def _patches_of(self, key: str) -> list[Patch]:
         return (self._all_patches or self.patches).get(key, [])
 
+    def _unmerged(self, key: str, layer: HostLayer) -> list[Patch]:
+        return [] if isinstance(layer, Widened) else self._patches_of(key)
+
     def model_size(self) -> int:
         """With the LoRA pairs, which lie on the device beside the packed weights."""
         size, patches = super().model_size(), self.patches
@@ -78,16 +87,25 @@ class PackedPatcher(ModelPatcher):
 
     def _bind(self) -> int:
         """Give each packed layer its adapter. Returns the memory that they need while the model runs."""
-        layers, dtype = packed_layers(self.model), compute_dtype(self)
+        dtype = compute_dtype(self)
         if getattr(self.model, "quant_core_bound", None) != (self.patches_uuid, dtype):
             self._unbind()
-            for key, layer in layers.items():
-                if not key.endswith("lm_head.weight"):
-                    layer.adapter = build_adapter(key, layer.weight, self._patches_of(key), dtype)
+            for key, layer in packed_layers(self.model).items():
+                patches = self._patches_of(key)
+                if isinstance(layer, PackedLinear) and merged_shape(key, layer.weight, patches) != layer.weight.shape:
+                    # Models tell from such a layer's shape which inputs they take.
+                    self._put(key, Widened(layer, merged(key, layer.weight, patches).to(dtype)))
+                elif not key.endswith("lm_head.weight"):
+                    layer.adapter = build_adapter(key, layer.weight, patches, dtype)
             self.model.quant_core_bound = (self.patches_uuid, dtype)
+        layers = packed_layers(self.model)
         adapted = [(layer.adapter, layer.weight.numel()) for layer in layers.values() if layer.adapter is not None]
         decoded = max((count for adapter, count in adapted if adapter.dense), default=0)
         return sum(adapter.nbytes for adapter, _ in adapted) + _DENSE_BYTES_PER_WEIGHT * decoded
+
+    def _put(self, key: str, layer: nn.Module) -> None:
+        parent, _, name = key.removesuffix(".weight").rpartition(".")
+        self.model.get_submodule(parent)._modules[name] = layer
 
     def _place(self, device: torch.device) -> None:
         """ComfyUI cannot stream the adapters, so they go to the device only if it has room to spare."""
@@ -101,12 +119,15 @@ class PackedPatcher(ModelPatcher):
         self.model.quant_core_placed = sum(adapter.nbytes for adapter in adapters) * (device == self.load_device)
         for key, layer in layers.items():
             layer.adapter = None if layer.adapter is None else layer.adapter.to(device)
-            if (isinstance(layer, nn.Embedding) or key.endswith("lm_head.weight")) and self._patches_of(key):
+            if (isinstance(layer, nn.Embedding) or key.endswith("lm_head.weight")) and self._unmerged(key, layer):
                 others = [function for function in layer.weight_function if not isinstance(function, Merger)]
                 layer.weight_function = [Merger(key, self._patches_of(key)), *others]
 
     def _unbind(self) -> None:
-        for layer in packed_layers(self.model).values():
+        for key, layer in packed_layers(self.model).items():
+            if isinstance(layer, Widened):
+                vars(layer)["original"].bias = layer.bias
+                self._put(key, vars(layer)["original"])
             layer.adapter = None
             layer.weight_function = [function for function in layer.weight_function if not isinstance(function, Merger)]
         self.model.quant_core_bound, self.model.quant_core_placed = None, 0
@@ -148,10 +169,17 @@ class PackedPatcher(ModelPatcher):
         path, _, name = key.rpartition(".")
         layer = self.model.get_submodule(path)
         if isinstance(layer, HostLayer) and name == "weight":
-            return merged(key, layer.weight, self._patches_of(key), device_to) if return_weight else None
+            return merged(key, _packed_weight(layer), self._patches_of(key), device_to) if return_weight else None
         if isinstance(layer, HostLayer) and return_weight and key in self.backup:
             return getattr(layer, name)  # The bias, which does hold its patches.
         return super().patch_weight_to_device(key, device_to, inplace_update, return_weight, *args, **kwargs)
+
+    def get_key_patches(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        found = super().get_key_patches(*args, **kwargs)
+        for key, layer in packed_layers(self.model).items():
+            if key in found and isinstance(layer, Widened):
+                found[key][0] = (_packed_weight(layer), *found[key][0][1:])
+        return found
 
     def get_combined_hook_patches(self, hooks: Any) -> dict[str, list[Patch]]:
         packed = packed_layers(self.model)
@@ -168,7 +196,8 @@ class PackedPatcher(ModelPatcher):
                 cache.clear()
             dtype, keys = compute_dtype(self), hooked.keys() & layers.keys()
             built = {
-                key: build_adapter(key, layers[key].weight, self._patches_of(key) + hooked[key], dtype) for key in keys
+                key: build_adapter(key, layers[key].weight, self._unmerged(key, layers[key]) + hooked[key], dtype)
+                for key in keys
             }
             # `hooked` is kept so that the ids in the key stay taken.
             cache[which] = (
@@ -252,13 +281,19 @@ def open_tree(patcher: Any) -> Tree:
             cause = cause or f"has a patch on {name} that is tied to its layers"
     if cause:
         raise QuantError(f"The input {cause}. Move the node that does this so that it comes after this one.")
+    tree.require_separate()
     return tree
 
 
-def derive(patcher: Any, tree: Tree, patches: dict[str, list[Patch]]) -> Any:
-    """A patcher like the given one over the tree. It keeps nothing of the old tree alive."""
+def derive(patcher: Any, tree: Tree, patches: dict[str, list[Patch]], in_place: bool = False) -> Any:
+    """A patcher like the given one over the tree. It keeps nothing of the old tree alive.
+
+    With `in_place` no tensor is copied, which is safe only if the given patcher is never used again.
+    """
     # A text encoder's hooks stay applied after it has run.
-    tree.settle(patcher.offload_device, share=not patcher.is_clip, align=patcher.load_device.type == "cpu")
+    tree.settle(
+        patcher.offload_device, in_place or not patcher.is_clip, not in_place and patcher.load_device.type == "cpu"
+    )
     new = patcher.clone(model_override=(tree.model, ({}, {}, {}, set())))
     new.size, new.parent = 0, None
     new.hook_backup, new.cached_hook_patches, new.current_hooks = {}, {}, None
@@ -272,6 +307,9 @@ def derive(patcher: Any, tree: Tree, patches: dict[str, list[Patch]]) -> Any:
         new.__class__ = _mixed(base)
         new.add_callback_with_key(CallbacksMP.ON_CLONE, CALLBACK_KEY, _restore_class)
         for layer in layers.values():
-            if isinstance(layer, PackedLinear):
+            if isinstance(layer, PackedLinear | PackedBank):
                 layer.weight_only = component_of(new).float_activations
+        if new.is_clip:
+            prepare_to_generate(tree.model, new.load_device)
+        watch_adapters(tree.model)
     return new

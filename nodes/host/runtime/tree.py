@@ -4,11 +4,14 @@ import functools
 import re
 import types
 from collections import OrderedDict
+from collections.abc import Iterable
+from copy import copy as shallow_copy
 from dataclasses import dataclass
 from typing import Any
 
 import comfy.utils
 import torch
+from comfy.model_patcher import ModelPatcher
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
@@ -17,15 +20,18 @@ from quant_core.errors import QuantError
 from quant_core.layers import ModuleSlots
 from quant_core.tensor import as_parameter, is_plain
 
-from .layers import HostLayer, adopted_layers
+from .layers import HostLayer, Widened, adopted_layers
+from .reach import path_to
 
 _LOAD_STATE = re.compile(
-    r"_v|_v_(signature|weight|bias)|_pins?|_pin_\w+|_prefetch|seed_key|(weight|bias)_lowvram_function|"
+    r"_v|_v_(signature|weight|bias|block\w*|relayout)|_comfy_graph|comfy_writable|"
+    r"_pins?|_pin_\w+|_prefetch|seed_key|(weight|bias)_lowvram_function|"
     r"comfy_patched_weights|comfy_force_cast_weights|prev_comfy_cast_weights|dynamic_(vbars|pins|patchers)|"
     r"model_loaded_weight_memory|model_offload_buffer_memory|model_lowvram|lowvram_patch_counter|"
-    r"current_weight_patches_uuid|quant_core_(bound|placed)|_compiled_call_impl"
+    r"current_weight_patches_uuid|quant_core_(bound|placed)|adapter_ran|_compiled_call_impl"
 )
 """Attributes that ComfyUI puts on a module while it loads it."""
+_NO_GROUPS = (type, types.ModuleType, types.FunctionType, Tensor, ModelPatcher)
 
 
 @dataclass(frozen=True)
@@ -45,7 +51,21 @@ class Original:
         weights, hooked, buffers = self.backups
         if key in weights:
             return weights[key].weight
-        return hooked[key][0] if key in hooked else buffers.get(key, current)
+        if key in hooked:
+            return hooked[key][0]
+        buffer = buffers.get(key, current)
+        return buffer[-1] if isinstance(buffer, tuple) else buffer  # Some versions keep its module beside it.
+
+
+def _is_load_state(owner: object, name: str) -> bool:
+    """On a layer, all names like those of DynamicVRAM's count. A model's own modules may have such names too."""
+    return bool(_LOAD_STATE.fullmatch(name)) or (name.startswith("_v_") and hasattr(owner, "comfy_cast_weights"))
+
+
+def _members(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list | tuple | set) else (value,)
 
 
 class Tree:
@@ -54,23 +74,35 @@ class Tree:
     def __init__(self, source: Original) -> None:
         self._source = source
         self._copies: dict[int, Any] = {}
+        self._groups: dict[int, Any] = {}
+        """The copies of plain objects that hold modules, such as the layers that ComfyUI multiplies as one."""
         self.model: Any = self._copy_module(source.model, "")
-        for module in self.model.modules():
-            for name, value in vars(module).items():
-                if name not in ("_modules", "_parameters", "_buffers"):
-                    vars(module)[name] = self.rebound(value)
-            self._reset(module)
-        self._slots = ModuleSlots(self.model)
         self._originals = {id(copy): original for original, copy in self._copies.items()}
+        self._replaced: list[nn.Module] = []
+        self._earlier: dict[int, list[int]] = {}
+        for module in self.model.modules():
+            self._reset(module)
+        self._relink()
+        self._slots = ModuleSlots(self.model)
         for old, new in adopted_layers(self.model):
             self.replace(old, new)
 
+    def _relink(self) -> None:
+        """Point whatever refers to a module, besides its parent, at this tree's."""
+        for owner in (*self._groups.values(), *self.model.modules()):
+            state = vars(owner)
+            for name, value in state.items():
+                if name not in ("_modules", "_parameters", "_buffers"):
+                    state[name] = self.rebound(value)
+
     def _copy_module(self, module: nn.Module, prefix: str) -> nn.Module:
+        if isinstance(module, Widened):
+            module = vars(module)["original"]
         if id(module) in self._copies:
             return self._copies[id(module)]
         copy = self._copies[id(module)] = object.__new__(type(module))
         state = vars(copy)
-        state.update({name: value for name, value in vars(module).items() if not _LOAD_STATE.fullmatch(name)})
+        state.update({name: value for name, value in vars(module).items() if not _is_load_state(module, name)})
         if hasattr(module, "prev_comfy_cast_weights"):
             state["comfy_cast_weights"] = module.prev_comfy_cast_weights
         groups = {group: dict(state[group]) for group in ("_modules", "_parameters", "_buffers")}
@@ -98,8 +130,8 @@ class Tree:
         tensor = self._source.true_tensor(key, tensor)
         if not is_plain(tensor) and not isinstance(tensor, QuantizedTensor):
             raise QuantError(
-                f"{key} is a {type(tensor).__name__} from another pack's loader, which Quant Core cannot read. "
-                "Load the model with a stock loader, or with Load Prequantized."
+                f"{key} is a {type(tensor).__name__}, which Quant Core cannot read. If it comes from another pack's "
+                "loader, use a stock loader or Load Prequantized. If from ComfyUI itself, update Quant Core."
             )
         if id(tensor) not in self._copies:
             self._copies[id(tensor)] = as_parameter(tensor) if is_parameter else tensor.detach()
@@ -128,13 +160,46 @@ class Tree:
             return type(value)(map(self.rebound, value))
         if type(value) in (dict, OrderedDict):
             return type(value)((key, self.rebound(item)) for key, item in value.items())
-        return value
+        return self._group(value)
+
+    def _group(self, value: Any) -> Any:
+        """A copy of a plain object that holds modules of the source. Anything else is left as it is."""
+        if id(value) in self._groups:
+            return self._groups[id(value)]
+        if not hasattr(value, "__dict__") or isinstance(value, _NO_GROUPS):
+            return value
+        held = (item for member in vars(value).values() for item in _members(member))
+        if not any(isinstance(item, nn.Module) and id(item) in self._copies for item in held):
+            return value
+        group = shallow_copy(value)
+        self._groups[id(value)] = self._groups[id(group)] = group
+        for name, member in vars(group).items():
+            vars(group)[name] = None if _is_load_state(group, name) else self.rebound(member)
+        return group
 
     def replace(self, old: nn.Module, new: nn.Module) -> None:
-        if new is not old:
-            self._slots.replace(old, new)
-            original = self._originals[id(new)] = self._originals.pop(id(old))
-            self._copies[original] = new
+        if new is old:
+            return
+        self._slots.replace(old, new)
+        vars(new).update({name: value for name, value in vars(old).items() if id(value) in self._groups})
+        original = self._originals[id(new)] = self._originals.pop(id(old))
+        # An old layer is kept, so that its id stays taken. Those that it had replaced now lead to the new one too.
+        self._replaced.append(old)
+        earlier = self._earlier[id(new)] = [*self._earlier.pop(id(old), []), id(old)]
+        self._copies.update(dict.fromkeys((original, *earlier), new))
+
+    def require_separate(self) -> None:
+        """Refuse a tree from which a layer of the source can still be reached. It would run, or stay in memory."""
+        layers = {
+            id(m): name for name, m in self._source.model.named_modules() if next(m.parameters(), None) is not None
+        }
+        if found := path_to(self.model, layers):
+            holder, target = found
+            raise QuantError(
+                f"The model's {holder} keeps hold of {layers[target] or 'the model'} in a way that Quant Core cannot "
+                "copy, so the result would go on using the original. If a node before this one patches the model, "
+                "move it after. Otherwise this ComfyUI is newer than Quant Core knows: update Quant Core."
+            )
 
     def settle(self, device: torch.device, share: bool, align: bool = False) -> None:
         """Put every tensor on the device. Without `share`, float tensors get storage of their own.
@@ -142,6 +207,7 @@ class Tree:
         Hook LoRAs write into float weights in place, so two trees that may be hooked at once cannot share them.
         With `align`, so do those that lie misaligned in a mapped file, so that no result depends on a file's layout.
         """
+        self._relink()
         moved: dict[int, tuple[Tensor, Tensor]] = {}
         for module in self.model.modules():
             for group in (module._parameters, module._buffers):

@@ -1,0 +1,157 @@
+"""Build text encoders around packed weights. No float weight is made for a quantized layer."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import comfy.model_management
+import comfy.sd
+import comfy.utils
+import folder_paths
+import torch
+from torch import Tensor, nn
+
+from quant_core.checkpoints.foreign import mistaken_kind
+from quant_core.checkpoints.identity import SourceFiles
+from quant_core.checkpoints.opening import Opened, naming
+from quant_core.errors import QuantError, some
+from quant_core.pipeline.report import Report
+from quant_core.sources.folders import files_of
+from quant_core.sources.llama_cpp import ARCHITECTURE
+from quant_core.sources.mmproj import is_mmproj
+from quant_core.tensor import is_packed
+
+from ..describe import describe
+from ..text_encoders import clip_type, encoders_of, kind_of, with_patcher
+from . import absent
+from .loading import finish
+from .model_files import model_path, open_model
+from .operations import Deferred, LoadLog, operations
+from .shapes import fitted_to_modules, for_any_module, is_stand_in
+from .unused import refuse_needed
+from .vision import Encoder, attach_chosen
+
+_OPTIONAL = re.compile(r"text_projection|lm_head|logit_scale|position_ids|visual|vision|audio|multi_modal|embed_vision")
+"""Parts that published text encoders often leave out."""
+_IN_CHECKPOINT = re.compile(r"((?:text_encoders\.\w+|cond_stage_model|conditioner\.embedders\.\d+)\.transformer\.)")
+_TOKENIZERS = ("spiece_model", "tekken_model", "tokenizer_json")
+
+
+def _encoders_in(path: Path, opened: Opened) -> list[Encoder]:
+    """Only an all-in-one checkpoint has several."""
+    found: dict[str, dict[str, Tensor]] = {}
+    for key, value in opened.tensors.items():
+        if match := _IN_CHECKPOINT.match(key):
+            found.setdefault(match[1], {})[key.removeprefix(match[1])] = value
+    shared = {key.removeprefix("text_encoders."): v for key, v in opened.tensors.items() if key.endswith(_TOKENIZERS)}
+    return [Encoder(path, tensors | shared, opened.metadata) for tensors in found.values() or [opened.tensors]]
+
+
+def _open(paths: Sequence[Path]) -> list[Encoder]:
+    files = [(path, open_model(path)) for path in paths]
+    encoders = [e for path, opened in files if not is_mmproj(opened.tensors) for e in _encoders_in(path, opened)]
+    for path, opened in files:
+        if is_mmproj(opened.tensors):
+            attach_chosen(encoders, path, opened)
+    for encoder in encoders:
+        if beside := encoder.find_mmproj():
+            encoder.attach(beside, open_model(beside))
+    return encoders
+
+
+def _never_used(model: nn.Module) -> tuple[str, ...]:
+    """Gemma 4's last blocks take their keys and values from earlier ones, and converters drop their own."""
+    configs: list[Any] = [
+        module.config
+        for module in model.modules()
+        if getattr(getattr(module, "config", None), "num_kv_shared_layers", 0)
+    ]
+    blocks = [n for c in configs for n in range(c.num_hidden_layers - c.num_kv_shared_layers, c.num_hidden_layers)]
+    return tuple(f"model.layers.{n}.self_attn.{name}." for n in blocks for name in ("k_proj", "v_proj", "k_norm"))
+
+
+def _build(encoders: list[Encoder], kind: str, log: LoadLog) -> Any:
+    contents = [for_any_module(encoder.for_comfyui()) for encoder in encoders]
+    offered = any(is_packed(value) for tensors in contents for value in tensors.values())
+    if not any(map(kind_of, contents)):
+        hint = (
+            mistaken_kind(contents[0])
+            or " For a diffusion model, use Load Prequantized. For a new one, update ComfyUI."
+        )
+        raise QuantError(f"ComfyUI does not recognise it as a text encoder.{hint}")
+    options = {
+        "custom_operations": operations(log),
+        "initial_device": comfy.model_management.text_encoder_offload_device(),
+    }
+    embeddings = folder_paths.get_folder_paths("embeddings")
+    with fitted_to_modules():
+        clip = comfy.sd.load_text_encoder_state_dicts(contents, embeddings, clip_type(kind), options)
+    model = clip.patcher.model
+    if offered and not any(map(is_packed, model.parameters())):
+        raise QuantError(f"The type {kind} has no place for this encoder. Choose the model's type.")
+    spare = _never_used(model)
+    if missing := [key for key in log.missing() if not _OPTIONAL.search(key) and not key.startswith(spare)]:
+        raise QuantError(f"It lacks {some(missing)}. The file is incomplete, or the type {kind} is not its model's.")
+    refuse_needed(log.unexpected(), *(encoder.transformer for encoder in encoders_of(model).values()))
+    return clip
+
+
+def _settle_towers(model: nn.Module, encoders: list[Encoder], missing: set[str]) -> tuple[list[str], list[str]]:
+    """Take out the parts for pictures and sound that are not whole. Gives facts and warnings for the report."""
+    facts, warnings = [], []
+    source = next((encoder for encoder in encoders if encoder.architecture or encoder.has_tower), encoders[0])
+    for built in (encoder.transformer for encoder in encoders_of(model).values()):
+        messages, has_place = {}, bool(absent.modules_for(built, "image"))
+        lost = absent.lacking(built, "image", missing)
+        if lost and source.mmproj:
+            raise QuantError(f"{source.mmproj.name}: It lacks {some(lost)}. The file is incomplete: fetch it again.")
+        if lost:
+            what = f"{some(lost)} of its vision tower" if source.has_tower else "its vision tower"
+            messages["image"] = f"The text encoder cannot read a picture, as it lacks {what}. {source.remedy()}"
+            warnings.append(f"it lacks {what}, so it reads only text, and a picture is an error. {source.remedy()}")
+        elif source.mmproj and has_place:
+            facts.append(f"Vision tower: {source.mmproj.name}.")
+        if absent.lacking(built, "audio", missing):
+            messages["audio"] = (
+                "The text encoder cannot read sound: its files lack that part, or have it only in an mmproj, where "
+                "Quant Core does not read it. Use the model's safetensors file."
+            )
+            facts.append("It has no part for sound, so audio is an error.")
+        absent.leave_out(built, messages)
+    return facts, warnings
+
+
+def _zero_the_rest(model: nn.Module) -> list[str]:
+    """The layers that no file had."""
+    empty = {name: m for name, m in model.named_modules() if isinstance(m, Deferred) and m.is_empty}
+    for key, tensor in list(model.named_parameters()):
+        if tensor.is_meta or key.rpartition(".")[0] in empty:
+            comfy.utils.set_attr_param(model, key, torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu"))
+    for module in empty.values():
+        module.is_empty = False
+    spare = _never_used(model)
+    return [name for name in empty if not any(f"{name}.".endswith(ending) for ending in spare)]
+
+
+def load_text_encoders(names: Sequence[str], kind: str) -> tuple[Any, Report]:
+    clip_type(kind)
+    paths, log = [model_path("text_encoders", name) for name in names], LoadLog(in_place=True)
+    encoders = _open(paths)
+    paths += [encoder.mmproj for encoder in encoders if encoder.mmproj and encoder.mmproj not in paths]
+    with naming(" and ".join(path.name for path in paths)):
+        clip = _build(encoders, kind, log)
+    model, metadata = clip.patcher.model, dict(encoders[0].metadata) if len(encoders) == 1 else {}
+    facts, warnings = _settle_towers(model, encoders, set(log.missing()))
+    if not warnings:  # Only a file without its tower needs this to be known again.
+        metadata.pop(ARCHITECTURE, None)
+    if empty := _zero_the_rest(model):
+        warnings.append(f"the files lack {some(empty)}, which are left at zero.")
+    patcher = finish(clip.patcher, metadata, SourceFiles(file for path in paths for file in files_of(path)))
+    stand_ins = {key for encoder in encoders for key, value in encoder.for_comfyui().items() if is_stand_in(value)}
+    if unused := [key for key in log.unexpected() if key not in (*_TOKENIZERS, *stand_ins)]:
+        facts.append(f"Not used by the type {kind}: {some(unused)}.")
+    report = describe(patcher)
+    report.facts += facts
+    report.warnings += warnings
+    return with_patcher(clip, patcher), report

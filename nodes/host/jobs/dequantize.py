@@ -1,0 +1,73 @@
+"""Turn a patcher's quantized layers back into float ones, in a new patcher."""
+
+import functools
+import logging
+from typing import Any
+
+import torch
+from comfy_kitchen.tensor import QuantizedTensor
+from torch import Tensor, nn
+
+from quant_core.comfy_format.modules import has_stock_forward
+from quant_core.errors import QuantError, first_line
+from quant_core.support.devices import is_out_of_memory, on_device_or_cpu
+from quant_core.tensor import is_packed, to_float
+
+from ..progress import progress
+from ..runtime.layers import float_layer, is_bank, is_linear
+from ..runtime.model import compute_dtype, source_metadata
+from ..runtime.patcher import derive, open_tree
+from .quantize import _make_room
+
+
+def _refusal(name: str, weight: Any, cause: str) -> QuantError:
+    return QuantError(
+        f"{name}, in the layout {weight._layout_cls}, cannot be turned into float: {cause}. "
+        "Update Quant Core, or load the float model."
+    )
+
+
+def _quantized_layers(model: nn.Module) -> dict[str, Any]:
+    """Also those in a layout that only ComfyUI knows."""
+    layers = {}
+    for key, weight in model.named_parameters():
+        if isinstance(weight, QuantizedTensor):
+            name, _, part = key.rpartition(".")
+            layer = layers[name] = model.get_submodule(name)
+            is_known = (
+                is_bank(layer) or isinstance(layer, nn.Embedding) or (is_linear(layer) and has_stock_forward(layer))
+            )
+            if part != "weight" or not is_known:
+                raise _refusal(key, weight, f"Quant Core has no float form of a {type(layer).__name__}")
+    return layers
+
+
+def _decode(name: str, layer: Any, dtype: torch.dtype, target: torch.device, device: torch.device) -> Tensor:
+    try:
+        values = to_float(layer.weight, dtype, device)
+    except Exception as error:
+        if is_packed(layer.weight) or is_out_of_memory(error):
+            raise
+        raise _refusal(name, layer.weight, first_line(error)) from error
+    if (factors := getattr(layer, "pre_quant_scale", None)) is not None:  # ComfyUI's layer scales its input by these.
+        values = values * factors.to(values)
+    return values.to(target)
+
+
+def dequantize(patcher: Any, dtype: torch.dtype | None) -> Any:
+    """Patches pass on unchanged. A dtype of None means the one that the model computes in."""
+    if not any(isinstance(weight, QuantizedTensor) for weight in patcher.model.parameters()):
+        return patcher.clone()
+    _make_room(patcher, patcher.load_device)
+    tree = open_tree(patcher)
+    tree.model.quant_core_metadata = source_metadata(patcher)
+    layers = _quantized_layers(tree.model)
+    with progress(len(layers)) as advance:
+        for name, layer in layers.items():
+            job = functools.partial(_decode, name, layer, dtype or compute_dtype(patcher), patcher.offload_device)
+            weight, note = on_device_or_cpu(job, patcher.load_device)
+            if note:
+                logging.warning("Quant Core: a layer was %s.", note)
+            tree.replace(layer, float_layer(layer, weight))
+            advance()
+    return derive(patcher, tree, patcher.patches)

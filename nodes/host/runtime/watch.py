@@ -1,0 +1,49 @@
+"""Notice a model that takes a packed weight out of its layer, and so leaves the layer's LoRAs behind."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from quant_core.errors import QuantError, some
+from quant_core.tensor import OUTSIDE_USES, is_packed
+
+from ..text_encoders import encoders_of
+from .layers import HostLayer
+from .model import root_of
+
+
+def _before(root: nn.Module, inputs: Any) -> None:
+    if not torch.compiler.is_compiling():
+        OUTSIDE_USES.set(set())
+
+
+def _after(root: nn.Module, inputs: Any, output: Any) -> None:
+    """A layer that is not used at all is no fault: models skip blocks, and have branches for inputs that are absent."""
+    if torch.compiler.is_compiling():
+        return
+    uses = OUTSIDE_USES.get()
+    OUTSIDE_USES.set(None)
+    if not uses or output is None:
+        return
+    passed_by = [
+        name
+        for name, layer in root.named_modules()
+        if isinstance(layer, HostLayer)
+        and not vars(layer).pop("adapter_ran", False)
+        and (layer.hook_adapter or layer.adapter)
+        and is_packed(layer.weight)
+        and layer.weight._params.mark in uses
+    ]
+    if passed_by:
+        raise QuantError(
+            f"ComfyUI or a patch used the weight of {some(passed_by)} without calling its layer, so the LoRA on it "
+            "would have no effect. Add the LoRA before quantizing, exclude that layer, or update Quant Core."
+        )
+
+
+def watch_adapters(model: nn.Module) -> None:
+    for root in [encoder.transformer for encoder in encoders_of(model).values()] or [root_of(model)[0]]:
+        if _before not in root._forward_pre_hooks.values():
+            root.register_forward_pre_hook(_before)
+            root.register_forward_hook(_after, always_call=True)
