@@ -9,7 +9,7 @@ from pathlib import Path
 import comfy_host
 import torch
 
-PARTS = ("layer", "ladder", "block", "packing", "lora", "growth", "repeat", "startup")
+PARTS = ("layer", "ladder", "block", "packing", "lora", "growth", "repeat", "startup", "generate")
 LONG_PARTS = ("file",)
 
 
@@ -59,6 +59,8 @@ def main() -> None:
         module("repeat").repeat_cost(nodes, rounds)
     if "startup" in parts:
         module("startup").startup_cost(rounds)
+    if "generate" in parts:
+        module("generate").token_speeds(nodes, device, rounds)
     if "file" in parts:
         module("large_file").large_file(device)
 

@@ -7,7 +7,7 @@ import logging
 import os
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -208,6 +208,9 @@ def multiply(x: Tensor, weight: Packed, bias: Tensor | None, weight_only: bool =
         return multiply(x.float(), weight, bias, weight_only).double()
     flat = x.reshape(-1, columns).contiguous()
     bias = None if bias is None else bias.to(x.dtype)
+    if weight_only and len(flat) == 1 and not weight.settings.get("full_precision"):
+        # Text is being generated. Decoding would be nearly all of the cost, so the kernels for such weights may run.
+        weight = replace(weight, settings={**weight.settings, "full_precision": True})
     choice = _Choice(weight, x.device, x.dtype, weight_only, len(flat))
     choice.time_once(flat, bias)
     skipped: list[Kernel] = []

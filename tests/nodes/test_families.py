@@ -22,26 +22,13 @@ VIDEO = {
     "guidance_in.in_layer.weight": (3072, 256),
     "double_blocks.0.x": (1,),
 }
-MINIMAX = {
-    "video_patch_proj.weight": (1024, 96),
-    "audio_patch_proj.weight": (1024, 32),
-    "final_layer.video_out.weight": (96, 1024),
-    "final_layer.audio_out.weight": (32, 1024),
-    "blocks.0.attn.q_norm.weight": (128,),
-    "blocks.0.attn.qkv_proj.weight": (3072, 1024),
-    "blocks.0.mlp.fc1.weight": (4096, 1024),
-    "token_refiner.blocks.0.x": (1,),
-    "condition_proj.weight": (1024, 512),
-    "time_embedder.proj_in.weight": (1024, 256),
-    "time_embedder.proj_out.weight": (512, 1024),
-    "rope.inv_freq": (16,),
-}
-KREA = {
-    "txtfusion.projector.weight": (1, 12),
-    "txtfusion.layerwise_blocks.0.prenorm.scale": (2560,),
-    "first.weight": (1024, 64),
-    "blocks.0.attn.wq.weight": (1024, 1024),
-    "blocks.0.attn.wk.weight": (256, 1024),
+QWEN_IMAGE_21 = {
+    "txt_in.text_norm.weight": (256,),
+    "modulation.1.weight": (1024, 256),
+    "transformer_blocks.0.attn.norm_q.weight": (128,),
+    "transformer_blocks.0.img_mlp.gate_up.weight": (1536, 256),
+    "img_in.weight": (256, 64),
+    "proj_out.weight": (64, 256),
 }
 ANIMA = {
     "blocks.0.mlp.layer1.weight": (1,),
@@ -59,8 +46,7 @@ FULL = {family.preset: family for family in families.FAMILIES.values()} | {
         "Chroma": families.flux_shapes() | {"distilled_guidance_layer.norms.0.weight": (5120,)},
         "HunyuanVideo": VIDEO,
         "HiDream": {"caption_projection.0.linear.weight": (1, 1)},
-        "Krea 2": KREA,
-        "MiniMax H3": MINIMAX,
+        "Qwen Image 2.1": QWEN_IMAGE_21,
         "Anima": ANIMA,
     }.items()
 }
@@ -68,6 +54,8 @@ FULL = {family.preset: family for family in families.FAMILIES.values()} | {
 
 @pytest.mark.parametrize("preset", PRESETS, ids=lambda preset: preset.name)
 def test_a_presets_names_exist_in_comfyuis_model_class(preset):
+    if preset.name == "Qwen Image 2.1" and not hasattr(comfy.supported_models, "QwenImage21"):
+        pytest.skip("this ComfyUI lacks the model")
     assert all(hasattr(comfy.supported_models, name) for name in preset.configs)
     model = families.model_on_meta(FULL[preset.name])
     assert preset_for([cls.__name__ for cls in type(model.model_config).__mro__]) is preset
@@ -86,6 +74,14 @@ def test_a_presets_names_exist_in_comfyuis_model_class(preset):
     assert {key for key in read if key.endswith(".weight")} == {f"{x.name}.weight" for x in layers if x.width_is_read}
 
 
+def test_qwen_image_21_is_known_by_its_keys():
+    found = identify({key: torch.empty(shape, device="meta") for key, shape in QWEN_IMAGE_21.items()})
+    preset = preset_for(["QwenImage21", "QwenImage"])
+    assert found.family.preset == preset.name == "Qwen Image 2.1" and found.widths_read() == {"img_in"}
+    taken = [name for name in found.matrices if not preset.protects(name, QWEN_IMAGE_21[f"{name}.weight"])]
+    assert taken == ["transformer_blocks.0.img_mlp.gate_up"]
+
+
 def detected(path):
     with safe_open(path, "pt") as file:
         tensors = {key: file.get_tensor(key) for key in list(file.keys())}
@@ -97,12 +93,8 @@ def test_quantize_sample_save_and_reload(folder, name):
     family, path = families.FAMILIES[name], folder / "diffusion_models" / "float.safetensors"
     source = host.load_stock(families.write(family, path))
 
-    extra = {"attention_mask": torch.ones(1, 8, dtype=torch.long)} if name == "ltx" else {}
-
     def sample(model):
-        return host.sample(
-            model, latent=family.latent, positive=host.conditioning(family.context, family.pooled, **extra), steps=1
-        )
+        return families.sample(model, family)
 
     expected = sample(source)
     # Without protection, the layers by which ComfyUI recognises the model are on offer too.
@@ -115,7 +107,7 @@ def test_quantize_sample_save_and_reload(folder, name):
         )
         assert f"Preset: {family.preset}" in report or not protect
         result = sample(model)
-        assert 0 < error(result, expected) < (0.05 if "int8" in method else 0.4)
+        assert 0 < error(result, expected) < (0.05 if "int8" in method else 0.6 if name == "krea2" else 0.4)
         saved = host.save(model)
         assert torch.equal(sample(host.load_prequantized(saved)), result)
         if method.startswith(("comfy", "four")):

@@ -1,3 +1,4 @@
+import functools
 import json
 from pathlib import Path
 
@@ -131,7 +132,9 @@ def test_a_pair_is_saved_as_two_files(folder):
         path.unlink()
 
 
-def test_a_llama_style_encoder(folder):
+def test_a_llama_style_encoder(folder, monkeypatch):
+    config = functools.partial(comfy.text_encoders.llama.Qwen3_06BConfig, num_hidden_layers=2)
+    monkeypatch.setattr(comfy.text_encoders.llama, "Qwen3_06BConfig", config)
     model = comfy.text_encoders.llama.Qwen3_06B({}, torch.bfloat16, "meta", comfy.ops.manual_cast)
     save_file(families.random_weights(model), folder / "clip" / "qwen.safetensors")
     source = load_stock(["qwen.safetensors"], "stable_diffusion")

@@ -3,10 +3,11 @@
 import json
 from dataclasses import dataclass, field
 
-import host  # noqa: F401  (puts ComfyUI on the path)
+import host
 
 # isort: split
 import comfy.model_detection
+import comfy.nested_tensor
 import comfy.utils
 import torch
 from safetensors.torch import save_file
@@ -24,6 +25,8 @@ class Family:
     config: dict | None = None
     targets: str = ""
     """Models that ComfyUI detects only at full width are quantized in part, to save time."""
+    audio: tuple | None = None
+    """The shape of a second latent."""
 
 
 def flux_shapes(width=256, depth=1, patch=64):
@@ -114,6 +117,38 @@ FAMILIES = {
         latent=(1, 16, 4, 4),
         targets="layers.0.attention, cap_embedder",
     ),
+    "krea2": Family(
+        "Krea 2",
+        {
+            "txtfusion.projector.weight": (1, 12),
+            "txtfusion.layerwise_blocks.0.prenorm.scale": (320,),
+            "first.weight": (256, 64),
+            "blocks.0.attn.wq.weight": (256, 256),
+            "blocks.0.attn.wk.weight": (256, 256),
+        },
+        latent=(1, 16, 1, 8, 8),
+        context=12 * 320,
+    ),
+    "minimax_h3": Family(
+        "MiniMax H3",
+        {
+            "video_patch_proj.weight": (256, 96),
+            "audio_patch_proj.weight": (256, 32),
+            "final_layer.video_out.weight": (96, 256),
+            "final_layer.audio_out.weight": (32, 256),
+            "blocks.0.attn.q_norm.weight": (128,),
+            "blocks.0.attn.qkv_proj.weight": (768, 256),
+            "blocks.0.mlp.fc1.weight": (1024, 256),
+            "token_refiner.blocks.0.x": (1,),
+            "condition_proj.weight": (256, 512),
+            "time_embedder.proj_in.weight": (256, 256),
+            "time_embedder.proj_out.weight": (256, 256),
+            "rope.inv_freq": (16,),
+        },
+        latent=(1, 24, 2, 4, 4),
+        context=512,
+        audio=(1, 32, 2, 8),
+    ),
     "sdxl": Family(
         "SDXL", {}, latent=(1, 4, 8, 8), context=2048, pooled=1280, config=SDXL, targets="input_blocks.4, time_embed"
     ),
@@ -152,6 +187,16 @@ def write(family, path, dtype=torch.bfloat16, **metadata):
         random_weights(model_on_meta(family).diffusion_model, dtype), path, {**family.metadata, **metadata} or None
     )
     return path.name
+
+
+def sample(model, family):
+    """One step, on the inputs that the family takes. Two latents come back as one vector."""
+    extra = {"attention_mask": torch.ones(1, 8, dtype=torch.long)} if family.preset == "LTX" else {}
+    positive, latent = host.conditioning(family.context, family.pooled, **extra), torch.zeros(family.latent)
+    if family.audio:
+        latent = comfy.nested_tensor.NestedTensor((latent, torch.zeros(family.audio)))
+    result = host.sample(model, latent=latent, positive=positive, steps=1)
+    return torch.cat([part.flatten() for part in result.unbind()]) if family.audio else result
 
 
 def to_diffusers(tensors):

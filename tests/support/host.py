@@ -92,7 +92,7 @@ def sample(model, seed=3, latent=(1, 16, 8, 8), positive=None, steps=2):
     """A latent from the stock KSampler."""
     positive = positive or conditioning()
     with torch.inference_mode():
-        empty = {"samples": torch.zeros(latent)}
+        empty = {"samples": torch.zeros(latent) if isinstance(latent, tuple | list) else latent}
         return stock.KSampler().sample(model, seed, steps, 1.0, "euler", "simple", positive, positive, empty)[0][
             "samples"
         ]
