@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import io
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -61,7 +62,7 @@ def token_speeds(nodes: Any, device: torch.device, rounds: int) -> None:
         folders.set_output_directory(folder)
         folders.add_model_folder_path("text_encoders", str(Path(folder, "clip")))
         clips = {"float": sd.load_clip([hf_hub_download(MODEL, "model.safetensors")])}
-        method = {"method": "comfy_kitchen_int8_w8a8", "convrot_groupsize": 64}  # 256 does not divide its width.
+        method = {"method": "comfy_kitchen_int8_w8a8"}
         packed = nodes["QuantCoreQuantizeTextEncoder"].execute(clips["float"], method=method)[0]
         name = nodes["QuantCoreSaveQuantizedTextEncoder"].execute(packed).ui["files"][0]["filename"]
         clips["Load CLIP"] = sd.load_clip([str(Path(folder, "clip", name))])
@@ -69,7 +70,7 @@ def token_speeds(nodes: Any, device: torch.device, rounds: int) -> None:
         rows = []
         for switched, title in ((False, "Inputs in float"), (True, "With `use_quantized_matmul`")):
             jobs = {key: functools.partial(_generate, clip, switched) for key, clip in clips.items()}
-            with contextlib.redirect_stderr(None):
+            with contextlib.redirect_stderr(io.StringIO()):
                 times, texts = medians(jobs, device, rounds), {key: job() for key, job in jobs.items()}
             same = sum(a == b for a, b in zip(texts["ours"], texts["float"], strict=True))
             ratios = (f"{times[other] / times['ours']:.2f}" for other in ("Load CLIP", "float"))
