@@ -24,7 +24,7 @@ _PROMPT = [6403, 1980, 253, 655]
 def _as_comfyuis_llama() -> Iterator[None]:
     """ComfyUI has the architecture, but fixes its sizes, and lets only other encoders generate."""
     llama = importlib.import_module("comfy.text_encoders.llama")
-    config = type("Config", (llama.Llama2Config,), {"__init__": lambda self, **given: vars(self).update(_SIZES)})
+    config = type("Config", (llama.Llama2Config,), {"__init__": lambda self, **given: self.__dict__.update(_SIZES)})
     with mock.patch.multiple(llama, Llama2Config=config, Llama2=type("Llama", (llama.Llama2, llama.BaseGenerate), {})):
         yield
 

@@ -1,5 +1,7 @@
 """A tiny Flux as other programs store it, through Load Prequantized."""
 
+import json
+
 import families
 import host
 import loras
@@ -11,6 +13,7 @@ from toy import DATA, error
 
 from quant_core import QuantError
 from quant_core.cli import main
+from quant_core.sources import open_source
 
 INT4 = {"weights": {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 64, "symmetric": False}}
 
@@ -215,3 +218,20 @@ def test_a_large_float_file_stays_mapped(models):
     starts = [weight.data_ptr() for weight in weights]
     assert size > 64 << 20 and max(starts) - min(starts) < size and {w.dtype for w in weights} == {torch.bfloat16}
     assert error(host.sample(model), expected) < 1e-5
+
+
+@pytest.mark.slow
+def test_sdxls_projections_stored_as_convolutions(models):
+    tensors = families.random_weights(families.model_on_meta(families.FAMILIES["sdxl"]).diffusion_model)
+    keys = [key for key in tensors if key.endswith(("proj_in.weight", "proj_out.weight"))]
+    save_file(tensors | {key: tensors[key][..., None, None] for key in keys}, models / "m.safetensors")
+    loaded = host.load_prequantized("m.safetensors").model.diffusion_model.state_dict()
+    assert keys and all(torch.equal(loaded[key].bfloat16(), tensors[key]) for key in keys)
+
+
+def test_a_saved_file_names_its_source_and_drops_its_workflow(models):
+    name = families.write(families.flux(), models / "base.safetensors", prompt="secret", by="me")
+    for load in (host.load_stock, host.load_prequantized):
+        metadata = open_source(models / host.save(host.quantize(load(name)))).metadata
+        assert json.loads(metadata["quant_core"])["source"] == {"name": name}
+        assert metadata["by"] == "me" and "prompt" not in metadata

@@ -147,6 +147,7 @@ def load_text_encoders(names: Sequence[str], kind: str) -> tuple[Any, Report]:
         metadata.pop(ARCHITECTURE, None)
     if empty := _zero_the_rest(model):
         warnings.append(f"the files lack {some(empty)}, which are left at zero.")
+    model.quant_core_source = encoders[0].path.name
     patcher = finish(clip.patcher, metadata, SourceFiles(file for path in paths for file in files_of(path)))
     stand_ins = {key for encoder in encoders for key, value in encoder.for_comfyui().items() if is_stand_in(value)}
     if unused := [key for key in log.unexpected() if key not in (*_TOKENIZERS, *stand_ins)]:

@@ -27,7 +27,7 @@ from ..text_encoders import kind_of
 from .key_names import in_comfyui_names
 from .model_files import model_path, open_model
 from .operations import LoadLog, is_too_large_to_copy, operations
-from .shapes import fitted_to_modules, for_any_module, with_shapes_restored
+from .shapes import Unrecognised, fitted_to_modules, for_any_module, with_shapes_restored
 from .unused import refuse_needed
 
 _MARKERS = ("v_pred", "ztsnr", "edm_", "model_sampling.", "pos_embed")
@@ -70,7 +70,7 @@ def _build(opened: Opened, lazy: bool) -> tuple[Any, list[str]]:
         hint = mistaken_kind(opened.tensors) or " Update ComfyUI, or choose another file."
         if kind_of(opened.tensors):
             hint = " It is a text encoder: use Load Prequantized Text Encoder."
-        raise QuantError(f"ComfyUI does not recognise it as a diffusion model.{hint}")
+        raise Unrecognised(f"ComfyUI does not recognise it as a diffusion model.{hint}")
     parameters = dict(patcher.model.diffusion_model.named_parameters())
     if missing := [key for key in log.missing() if key in parameters]:
         raise QuantError(f"It lacks {some(missing)}. The file is incomplete: fetch or save it again.")
@@ -89,6 +89,7 @@ def load_model(name: str) -> tuple[Any, Report]:
     files, opened = SourceFiles(files_of(path)), open_model(path)
     with naming(opened.name):
         patcher, facts = _build_model(opened)
+    patcher.model.quant_core_source = path.name
     patcher = finish(patcher, opened.metadata, files)
     report = describe(patcher)
     report.facts += facts
@@ -103,5 +104,5 @@ def load_lazily(path: Path) -> tuple[Any, list[str]]:
     with naming(opened.name):
         patcher, facts = _build_model(opened, lazy=True)
     patcher.model.quant_core_metadata, patcher.model.quant_core_lazy = opened.metadata, True
-    patcher.model.quant_core_files = files
+    patcher.model.quant_core_files, patcher.model.quant_core_source = files, path.name
     return patcher, facts

@@ -13,6 +13,7 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
 from quant_core.checkpoints import files, paths, state
+from quant_core.checkpoints.origin import carried_over
 from quant_core.comfy_format.prefixes import protective_prefix
 from quant_core.comfy_format.stock_loader import StockLoader
 from quant_core.errors import QuantError, format_size, some
@@ -50,18 +51,25 @@ def _write(
     metadata: Mapping[str, str],
     loader: StockLoader,
     advance: Callable[[], None],
+    origin: Mapping[str, Any],
 ) -> Path:
     """`names` gives each key's name in the file."""
     keys = {name: key for key, name in names.items()}
     linears = [names[key].removesuffix(".weight") for layer in contents.linears if (key := f"{layer}.weight") in names]
     forms = {names[key]: value for key, value in contents.forms.items()}
-    tensors, entries = state.guarded(forms | dict(extra), loader, linears)
+    tensors, entries = state.guarded(forms | dict(extra), loader, linears, **origin)
 
     def final(name: str, value: Tensor) -> Tensor:
         advance()
         return contents.final(keys[name]) if name in keys else value
 
-    return files.write_file(targets, tensors, {**metadata, **entries}, final)
+    return files.write_file(targets, tensors, {**carried_over(metadata), **entries}, final)
+
+
+def _origin(model: nn.Module) -> dict[str, Any]:
+    name = getattr(model, "quant_core_source", None)
+    calibrated = getattr(model, "quant_core_calibrated", None)
+    return ({"source": {"name": name}} if name else {}) | ({} if calibrated is None else {"calibrated": calibrated})
 
 
 def _lines(path: Path, contents: Contents, loader: StockLoader) -> list[str]:
@@ -142,7 +150,7 @@ def write_model(patcher: Any, model: nn.Module, targets: Iterable[Path]) -> Writ
     loader = ModelLoader(forms, metadata, outer)
     names = {key: outer + (inner or "") + key for key in contents.forms}
     with progress(len(names)) as advance:
-        path = _write(targets, contents, names, markers, metadata, loader, advance)
+        path = _write(targets, contents, names, markers, metadata, loader, advance, _origin(model))
     return Written(path, contents, loader, inner is not None)
 
 
@@ -174,7 +182,8 @@ def save_text_encoders(clip: Any, filename_prefix: str) -> Saved:
                 loader = EncoderLoader({names[key]: value for key, value in contents.forms.items()}, metadata)
                 path = target.with_name(f"{target.name}_{name}") if len(encoders) > 1 else target
                 extra = tokenizer_state(clip, name)
-                written.append(_write(paths.numbered(path), contents, names, extra, metadata, loader, advance))
+                targets, origin = paths.numbered(path), _origin(model) if len(encoders) == 1 else {}
+                written.append(_write(targets, contents, names, extra, metadata, loader, advance, origin))
                 lines += [*_lines(written[-1], contents, loader), loader.sentence()]
     except BaseException:
         for path in written:

@@ -20,6 +20,10 @@ T = TypeVar("T")
 _ADVICE = "Check that the file is whole, and that this ComfyUI is new enough for the model."
 
 
+class Unrecognised(QuantError):
+    """ComfyUI knows no model with these shapes."""
+
+
 class _Mismatch(QuantError):
     key, axes = "", 0
     """Of the model's tensor."""
@@ -98,12 +102,22 @@ def _unfolded(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return found
 
 
+def _as_matrices(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """stable-diffusion.cpp stores SDXL's projections as the convolutions that they are in SD 1.5."""
+    keys = [key for key in tensors if key.endswith((".proj_in.weight", ".proj_out.weight"))]
+    return {key: tensors[key].flatten(1) for key in keys if tensors[key].shape[2:] == (1, 1)}
+
+
 def with_shapes_restored(tensors: Mapping[str, Tensor], build: Callable[[dict[str, Tensor]], T]) -> T:
     """ComfyUI configures a model from some shapes, so those must be right before there is a model to ask."""
     guesses, corrected = _unfolded(tensors), dict[str, _Mismatch]()
     while True:
         try:
             return build({**tensors, **guesses})
+        except Unrecognised:
+            if (matrices := _as_matrices(tensors)).keys() <= guesses.keys():
+                raise
+            guesses |= matrices
         except _Mismatch as error:
             key = next((key for key in tensors if f".{key}".endswith(f".{error.key}")), None)
             if key in corrected:

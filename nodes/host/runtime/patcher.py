@@ -20,7 +20,7 @@ from .adapters import Merger, Patch, build_adapter, merged, merged_shape, pair_v
 from .contents import state_for_stock_save
 from .generating import prepare_to_generate
 from .layers import HostLayer, PackedBank, PackedLinear, Widened, is_linear
-from .model import component_of, compute_dtype
+from .model import component_of, compute_dtype, source_paths
 from .tree import Original, Tree
 from .watch import watch_adapters
 
@@ -100,6 +100,8 @@ class PackedPatcher(ModelPatcher):
             self.model.quant_core_bound = (self.patches_uuid, dtype)
         layers = packed_layers(self.model)
         adapted = [(layer.adapter, layer.weight.numel()) for layer in layers.values() if layer.adapter is not None]
+        if adapted:
+            watch_adapters(self.model)
         decoded = max((count for adapter, count in adapted if adapter.dense), default=0)
         return sum(adapter.nbytes for adapter, _ in adapted) + _DENSE_BYTES_PER_WEIGHT * decoded
 
@@ -188,6 +190,8 @@ class PackedPatcher(ModelPatcher):
     def patch_hooks(self, hooks: Any) -> None:
         super().patch_hooks(hooks)
         layers, hooked = packed_layers(self.model), super().get_combined_hook_patches(hooks)
+        if hooked:
+            watch_adapters(self.model)
         # Positive and negative prompts may have different hooks, which then alternate at every step.
         cache = self.__dict__.setdefault("_hook_adapters", {})
         which = (self.patches_uuid, *((key, patch[0], id(patch[1])) for key in hooked for patch in hooked[key]))
@@ -294,6 +298,8 @@ def derive(patcher: Any, tree: Tree, patches: dict[str, list[Patch]], in_place: 
     tree.settle(
         patcher.offload_device, in_place or not patcher.is_clip, not in_place and patcher.load_device.type == "cpu"
     )
+    if len(paths := source_paths(patcher)) == 1:  # The new patcher is made from no file.
+        tree.model.quant_core_source = paths[0].name
     new = patcher.clone(model_override=(tree.model, ({}, {}, {}, set())))
     new.size, new.parent = 0, None
     new.hook_backup, new.cached_hook_patches, new.current_hooks = {}, {}, None
@@ -311,5 +317,4 @@ def derive(patcher: Any, tree: Tree, patches: dict[str, list[Patch]], in_place: 
                 layer.weight_only = component_of(new).float_activations
         if new.is_clip:
             prepare_to_generate(tree.model, new.load_device)
-        watch_adapters(tree.model)
     return new

@@ -22,6 +22,7 @@ from quant_core.tensor import as_parameter, is_plain
 
 from .layers import HostLayer, Widened, adopted_layers
 from .reach import path_to
+from .watch import stop_watching
 
 _LOAD_STATE = re.compile(
     r"_v|_v_(signature|weight|bias|block\w*|relayout)|_comfy_graph|comfy_writable|"
@@ -83,6 +84,8 @@ class Tree:
         for module in self.model.modules():
             self._reset(module)
         self._relink()
+        for module in self.model.modules():
+            stop_watching(module)
         self._slots = ModuleSlots(self.model)
         for old, new in adopted_layers(self.model):
             self.replace(old, new)

@@ -47,3 +47,10 @@ def watch_adapters(model: nn.Module) -> None:
         if _before not in root._forward_pre_hooks.values():
             root.register_forward_pre_hook(_before)
             root.register_forward_hook(_after, always_call=True)
+
+
+def stop_watching(module: nn.Module) -> None:
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in hooks.items() if hook in (_before, _after)]:
+            del hooks[key]
+            module._forward_hooks_always_called.pop(key, None)
