@@ -43,6 +43,14 @@ def _packed_layer(layer: Any, weight: QuantizedTensor) -> nn.Module:
     return QuantLinear(weight, layer.bias, method.backend if method else "")
 
 
+def _like(current: Tensor, value: Tensor, key: str) -> Tensor:
+    """A packed weight gets its dtype first, since one that was folded is decoded."""
+    value = packed_if_fp8(value) if key.endswith(".weight") else value
+    if is_packed(value) and value.ndim != current.ndim:
+        value = as_parameter(value, dtype=current.dtype)
+    return fitted(value, tuple(current.shape), key)
+
+
 def load_prequantized(model: M, path: Location) -> M:
     """Fill `model`, which may be on the meta device. The file decides which Linear and Embedding layers are packed.
 
@@ -66,11 +74,7 @@ def load_prequantized(model: M, path: Location) -> M:
                 f"It also holds {some(needed)}, for which the model has no place, and without which a weight would be "
                 "wrong. Use the loader that the file was made for."
             )
-        tensors = {
-            key: fitted(packed_if_fp8(value) if key.endswith(".weight") else value, tuple(current[key].shape), key)
-            for key, value in tensors.items()
-            if key in current
-        }
+        tensors = {key: _like(current[key], value, key) for key, value in tensors.items() if key in current}
 
     buffers = unsaved_buffers(model)
     _fill(model, current, tensors)

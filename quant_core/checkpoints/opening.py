@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,14 @@ class Opened:
 
     def value(self, key: str) -> Tensor:
         return self.deferred[key]() if key in self.deferred else self.tensors[key]
+
+    def reshaped(self, shapes: Mapping[str, tuple[int, ...]]) -> "Opened":
+        def value(key: str) -> Tensor:
+            return self.value(key).reshape(shapes[key])
+
+        tensors = self.tensors | {key: self.tensors[key].reshape(shape) for key, shape in shapes.items()}
+        deferred = self.deferred | {key: functools.partial(value, key) for key in shapes.keys() & self.deferred.keys()}
+        return replace(self, tensors=tensors, deferred=deferred)
 
 
 @contextmanager

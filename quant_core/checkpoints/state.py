@@ -21,7 +21,6 @@ from ..dialects.base import dtype_name, float_dtype, parents
 from ..errors import QuantError, UnavailableError, Unreadable, first_line, some
 from ..layers import fitted
 from ..layouts import LAYOUTS, with_checked_scales
-from ..layouts.bank import BANK, bank_of, expert
 from ..layouts.bitsandbytes import BNB_INT8
 from ..packed import Packed
 from ..support.cancel import check_cancel
@@ -171,16 +170,7 @@ def _read_layer(dialect: Dialect, checkpoint: Checkpoint, prefix: str, record: A
     if packed.layout == BNB_INT8 and "threshold" in options:  # Its dialect has no place for this.
         packed = replace(packed, settings={"threshold": float(options["threshold"])})
     shape = tuple(map(int, record["shape"]))
-    return (fitted_bank if packed.layout == BANK else fitted)(wrap(packed), shape, prefix + "weight")
-
-
-def fitted_bank(weight: Tensor, shape: tuple[int, ...], key: str) -> Tensor:
-    """`fitted` for a packed bank of experts, whose matrices may be padded."""
-    bank = unwrap(weight)
-    if len(shape) != 3 or shape[0] != len(bank.codes):
-        return fitted(weight, shape, key)
-    first = unwrap(fitted(wrap(expert(bank, 0)), shape[1:], key))
-    return wrap(replace(bank, shape=bank_of(first, bank.codes, bank.parts).shape))
+    return fitted(wrap(packed), shape, prefix + "weight")
 
 
 def _read_again(dialect: Dialect, unread: Checkpoint, prefix: str, record: Any, made: Mapping[str, Tensor]) -> Tensor:

@@ -23,6 +23,7 @@ from ..checkpoints.opening import Opened, open_checkpoint
 from ..checkpoints.origin import source_of
 from ..checkpoints.parts import remove_parts_on_sigterm
 from ..comfy_format.backends import backends_of_comfyui
+from ..comfy_format.shapes import true_shapes
 from ..errors import QuantError, format_size
 from ..fitting.formats import LADDER
 from ..kernels import measurements
@@ -72,7 +73,8 @@ class _Reading:
         return cls(SourceFiles(file for path in paths if path for file in files_of(path)))
 
     def open(self, source: Path, fast: bool = False) -> Opened:
-        return open_checkpoint(source, fast, reader=read_only, between=self.files.release_pages)
+        opened = open_checkpoint(source, fast, reader=read_only, between=self.files.release_pages)
+        return opened.reshaped(true_shapes(opened.tensors))
 
     @contextmanager
     def step(self, title: str = "") -> Iterator[Callable[[float], None]]:

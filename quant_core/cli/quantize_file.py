@@ -18,6 +18,7 @@ from ..errors import QuantError, some
 from ..pipeline.loop import InputsOf, Outcome, run
 from ..pipeline.report import Report, method_of
 from ..planning import Plan, Reason, Recipe
+from ..sources.llama_cpp import ARCHITECTURE
 from ..support.devices import CPU
 from ..tensor import as_parameter, is_packed, to_float, true_bytes
 from .file_plan import FileModel, Output
@@ -111,6 +112,11 @@ def report_on(model: FileModel, plan: Plan, output: Output, outcomes: Mapping[st
         report.facts.append(f"The source's {' and '.join(dropped)} are left out of the metadata.")
     report.add_work(plan, outcomes, sum(map(true_bytes, model.opened.tensors.values())))
     report.warnings += _rounded_again(model, plan, output)
+    if ARCHITECTURE in model.opened.metadata:
+        report.warnings.append(
+            "the source has no part for pictures, by which Load CLIP tells some encoders apart. Load Prequantized "
+            "Text Encoder knows it, and takes that part from an mmproj file."
+        )
     if left_as_is := sum(d.reason is Reason.STAND_IN for d in plan.decisions):
         report.warnings.append(
             f"{left_as_is} layers are already quantized, and are copied. --requantize would take them."

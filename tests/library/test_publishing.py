@@ -183,6 +183,13 @@ def test_every_format_is_requantized_while_no_copy_of_it_is_held(folder, run):
     assert all(error(written[key], value) < 0.012 for key, value in load_file(folder / "expected.safetensors").items())
 
 
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen3vl"])
+def test_an_encoder_that_lacks_its_part_for_pictures_gets_a_warning(architecture, run):
+    weights = {"blk.0.attn_q.weight": torch.randn(256, 256), "token_embd.weight": torch.randn(64, 256)}
+    producers.write_gguf("m.gguf", weights, {}, architecture)
+    assert ("mmproj" in run("quantize m.gguf --dry-run")) == (architecture == "qwen3vl")
+
+
 def test_what_a_gguf_has_in_another_order_or_shape_is_not_held_either(run):
     weights = {f"blk.0.attn_{name}.weight": torch.randn(256, 256) for name in "qkv"}
     weights |= {"token_embd.weight": torch.randn(64, 256), "conv.weight": torch.randn(64, 64, 4, 4)}

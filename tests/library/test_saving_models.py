@@ -1,8 +1,10 @@
 """`save_quantized` and `load_prequantized` on whole models."""
 
+import producers
 import pytest
 import torch
 from safetensors.torch import save_file
+from torch import nn
 from toy import ONE_OF_EACH, Toy
 from transformers import Gemma3ForCausalLM, Gemma3TextConfig, LlamaConfig, LlamaForCausalLM
 
@@ -29,6 +31,12 @@ def test_a_language_model_comes_back_the_same_on_the_meta_device(name, method, h
     assert torch.equal(loaded(tokens).logits, model(tokens).logits)
     assert not is_packed(loaded.model.embed_tokens.weight)
     assert (loaded.lm_head.weight is loaded.model.embed_tokens.weight) == (head != "quantized")
+
+
+def test_save_pretrained_leads_to_save_quantized(tmp_path):
+    with pytest.raises(QuantError, match="save_quantized"):
+        QuantizeConfig("int8").quantize_model(MODELS["llama"]()).save_pretrained(tmp_path)
+    assert not list(tmp_path.glob("*.safetensors"))
 
 
 def test_a_buffer_that_nothing_can_compute_is_named_before_the_model_changes(tmp_path):
@@ -66,3 +74,12 @@ def test_an_unused_tensor_is_a_note_unless_a_weight_may_need_it(key, loads, tmp_
     else:
         with pytest.raises(QuantError, match=key):
             load_prequantized(Toy(), tmp_path / "m.safetensors")
+
+
+@pytest.mark.parametrize("kind", ["F32", "Q8_0"])
+@pytest.mark.parametrize("stored", [(24, 2, 4, 4), (8, 96)])
+def test_a_shape_that_the_container_folded_is_restored(kind, stored, tmp_path):
+    model = nn.Sequential(nn.Conv3d(3, 8, (2, 4, 4), bias=False))
+    expected = producers.write_gguf(tmp_path / "m.gguf", {"0.weight": torch.randn(stored)}, {"0.weight": kind})
+    loaded = load_prequantized(model, tmp_path / "m.gguf")[0].weight
+    assert torch.equal(loaded, expected["0.weight"].view(8, 3, 2, 4, 4))

@@ -29,6 +29,7 @@ from quant_core.checkpoints.opening import Opened
 from quant_core.cli import main
 from quant_core.cli.file_plan import FileModel
 from quant_core.comfy_format.all_in_one import READ_QUANTIZED
+from quant_core.comfy_format.shapes import true_shapes
 from quant_core.dialects.base import json_tensor
 from quant_core.errors import QuantError
 from quant_core.planning import preset_named
@@ -145,6 +146,30 @@ def test_a_layer_of_a_rarer_kind_samples_stays_packed_and_is_saved(kind, flux, f
     model, expected = host.load_prequantized(name), host.sample(host.load_stock("twin.safetensors"))
     assert isinstance(model.model.diffusion_model.get_parameter(key), QuantizedTensor)
     assert all(error(host.sample(m), expected) < 1e-4 for m in (model, host.load_prequantized(host.save(model))))
+
+
+def folded(value):
+    """As ggml holds it: four sides at most, and no first side of 1."""
+    return value.flatten(0, 1) if value.ndim == 5 else value[0] if value.ndim == 3 and len(value) == 1 else value
+
+
+@pytest.mark.parametrize("name", ["wan", "sd3"])
+def test_a_gguf_with_folded_shapes_gives_a_file_that_the_stock_loader_opens(name, folder):
+    family, models = families.FAMILIES[name], folder / "diffusion_models"
+    tensors = families.random_weights(families.model_on_meta(family).diffusion_model)
+    kinds = {key: "Q8_0" for key, value in tensors.items() if value.ndim == 2 or key == "pos_embed"}
+    producers.write_gguf(models / "m.gguf", {key: folded(value) for key, value in tensors.items()}, kinds)
+    save_file(tensors, models / "float.safetensors")
+    assert main(["quantize", str(models / "m.gguf"), str(models / "out.safetensors"), "--requantize"]) == 0
+    inputs = {"latent": family.latent, "positive": host.conditioning(family.context), "steps": 1}
+    got, wanted = (host.sample(host.load_stock(f"{file}.safetensors"), **inputs) for file in ("out", "float"))
+    assert 0 < error(got, wanted) < 0.03
+
+
+def test_sdxls_linear_layers_as_convolutions_get_their_own_shapes_back():
+    tensors = families.model_on_meta(families.FAMILIES["sdxl"]).diffusion_model.state_dict()
+    stored = {k: v[..., None, None] for k, v in tensors.items() if k.endswith(("proj_in.weight", "proj_out.weight"))}
+    assert true_shapes(tensors | stored) == {key: tensors[key].shape for key in stored} != true_shapes(tensors) == {}
 
 
 def flux_controlnet():
