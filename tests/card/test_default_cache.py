@@ -51,7 +51,7 @@ def test_a_run_without_the_nodes_does_not_make_them_work_again(flux, monkeypatch
     for module, name in (
         ("quantize_model", "quantize"),
         ("host.jobs.packing", "run"),
-        ("host.jobs.calibrate", "_sample"),
+        ("host.jobs.calibrate", "record_sampling"),
     ):
         spies.append(mock.Mock(wraps=getattr(host.pack_module(module), name)))
         monkeypatch.setattr(host.pack_module(module), name, spies[-1])

@@ -298,3 +298,16 @@ def test_t5_base_gains_6_db_over_nvfp4_at_its_size():
     names = [file["filename"] for file in host.run("SaveQuantizedTextEncoder", clip=result).ui["files"]]
     again = host.run("LoadPrequantizedTextEncoder", clip_name=names[0], type="stable_audio")[0]
     assert torch.equal(auto.encoded(again)[0][0], auto.encoded(result)[0][0])
+
+
+@pytest.mark.parametrize("own_latent", [True, False])
+def test_minimax_h3_which_has_no_gradient_and_a_latent_of_two_parts(own_latent, folder, monkeypatch):
+    family = families.FAMILIES["minimax_h3"]
+    h3 = host.load_stock(families.write(family, folder / "diffusion_models" / "h3.safetensors"))
+    shapes = host.pack_module("host.jobs.auto.families")
+    monkeypatch.setattr(host.pack_module("host.jobs.probing"), "PROBE_TOKENS", 600)
+    latent = {"samples": shapes.empty_latent(h3, shapes.Canvas(64, 64, 5))} if own_latent else None
+    inputs = {"positive": host.conditioning(family.context), "latent_image": latent, "steps": 1}
+    model, report = auto.quantize(h3, size_gb=size_at(h3, 5) / GIB, **inputs)
+    assert "noise is added instead" in report and "count alike" not in report and "no input" not in report
+    assert error(families.sample(model, family), families.sample(h3, family)) < 0.1 > auto.stated_error(report)

@@ -1,7 +1,5 @@
 """Quantize and dequantize a patcher, one layer at a time, into a new one."""
 
-import functools
-import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +7,6 @@ from typing import Any
 import comfy.model_management
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
-from torch import Tensor
 
 from quant_core.calibration import Calibration
 from quant_core.checkpoints.cache import Cache
@@ -17,7 +14,7 @@ from quant_core.checkpoints.identity import SourceFiles
 from quant_core.pipeline.report import Report
 from quant_core.planning import Plan, Recipe, make_plan
 from quant_core.support.devices import CPU, on_device_or_cpu
-from quant_core.tensor import as_parameter, to_float
+from quant_core.tensor import as_parameter
 
 from ..describe import describe
 from ..files.lazy_weights import copy_out_of_file, fill
@@ -25,9 +22,9 @@ from ..files.loading import load_lazily
 from ..files.model_files import model_path
 from ..progress import progress
 from ..runtime.adapters import Patch, merged, merged_dtype
-from ..runtime.layers import PackedLinear, float_layer, packed_layer
-from ..runtime.model import compute_dtype, source_metadata
-from ..runtime.patcher import derive, open_tree
+from ..runtime.layers import packed_layer
+from ..runtime.model import compute_dtype
+from ..runtime.patcher import derive
 from ..runtime.tree import Tree
 from .budget import check_budget
 from .identity import Sources
@@ -101,6 +98,8 @@ def quantize_by(
         [*sources.files.paths * (not sources.is_lazy), *filter(None, [kept.path])]
     )
 
+    tree.model.quant_core_calibrated = calibration is not None
+
     result = derive(patcher, tree, patches)
     report = describe(result)
     report.add_work(plan, outcomes, patcher.size or comfy.model_management.module_size(patcher.model))
@@ -118,26 +117,3 @@ def load_and_quantize(
     patcher, report = quantize(source, recipe, on_cpu, calibration, cache)
     report.facts += facts
     return patcher, report
-
-
-def _decode(weight: Tensor, dtype: torch.dtype, target: torch.device, device: torch.device) -> Tensor:
-    return to_float(weight, dtype, device).to(target)
-
-
-def dequantize(patcher: Any, dtype: torch.dtype | None) -> Any:
-    """Patches pass on unchanged. A dtype of None means the one that the model computes in."""
-    if not any(isinstance(weight, QuantizedTensor) for weight in patcher.model.parameters()):
-        return patcher.clone()
-    _make_room(patcher, patcher.load_device)
-    tree = open_tree(patcher)
-    tree.model.quant_core_metadata = source_metadata(patcher)
-    layers = [module for module in tree.model.modules() if isinstance(module, PackedLinear)]
-    with progress(len(layers)) as advance:
-        for layer in layers:
-            job = functools.partial(_decode, layer.weight, dtype or compute_dtype(patcher), patcher.offload_device)
-            weight, note = on_device_or_cpu(job, patcher.load_device)
-            if note:
-                logging.warning("Quant Core: a layer was %s.", note)
-            tree.replace(layer, float_layer(layer, weight))
-            advance()
-    return derive(patcher, tree, patcher.patches)

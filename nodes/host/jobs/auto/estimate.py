@@ -71,14 +71,15 @@ class Room:
 @functools.cache
 def _speeds(device: torch.device, dtype: torch.dtype) -> tuple[float, float, float]:
     """The seconds of one multiplication in a product; and the solver's for each column and for each weight."""
-    side = 256 if device.type == "cpu" else 2048
-    generator = torch.Generator("cpu").manual_seed(0)
-    values = torch.randn(2048, 256, generator=generator, device="cpu")
-    square, inputs = torch.ones(side, side, dtype=dtype, device=device), Hessian((values.t() @ values)[None], 2048)
-    weight, tall = values.to(device), 256 if device.type == "cpu" else 2048
-    solve = [functools.partial(W4a8().pack_calibrated, weight[:rows], torch.float32, inputs) for rows in (32, tall)]
-    product, few, many = measurements.seconds([lambda: square @ square, *solve], device, 2)
-    return product / side**3, few / 256, max(0.0, many - few) / (256 * (tall - 32))
+    for side in (128, 256, 512, 1024, 2048, 4096):  # Until it is long enough to time.
+        square = torch.ones(side, side, dtype=dtype, device=device)
+        if (product := measurements.seconds([functools.partial(torch.mm, square, square)], device, 2)[0]) > 2e-3:
+            break
+    values = torch.randn(max(256, side), 256, generator=torch.Generator("cpu").manual_seed(0), device="cpu")
+    inputs, weight = Hessian((values.t() @ values)[None], len(values)), values.to(device)
+    solve = [functools.partial(W4a8().pack_calibrated, rows, torch.float32, inputs) for rows in (weight[:32], weight)]
+    few, many = measurements.seconds(list(solve), device, 2)
+    return product / side**3, few / 256, max(0.0, many - few) / weight[32:].numel()
 
 
 def _duration(seconds: float) -> str:
