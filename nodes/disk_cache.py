@@ -26,7 +26,7 @@ class DiskCache(io.ComfyNode):
                     default=40.0,
                     min=0.0,
                     max=100_000.0,
-                    step=1.0,
+                    step=0.001,
                     round=False,
                     tooltip="The most that models/quant_core_cache may hold, in GiB. The least recently used go first.",
                 )

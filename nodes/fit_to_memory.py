@@ -9,7 +9,7 @@ from quant_core.fitting.fit import fit_to_memory
 from quant_core.fitting.formats import offer
 
 from .host.detection import has_format_of
-from .host.progress import progress
+from .host.progress import announce, progress
 from .ui import inputs
 
 
@@ -54,6 +54,7 @@ class FitToMemory(io.ComfyNode):
                 f"Turn stock_formats_only off to allow {', '.join(rule.method for rule in offered.withheld)}, "
                 "which this ComfyUI opens only with this pack."
             )
+        announce("Trying the formats on each layer")
         with progress(len(calibration.layers)) as advance:
             fit = fit_to_memory(
                 calibration, budget, rules or (), offered.formats, device, lambda _: advance(), offered.reserve, advice

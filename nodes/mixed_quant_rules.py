@@ -1,5 +1,6 @@
 """Mixed Quant Rules."""
 
+from dataclasses import replace
 from typing import Any
 
 from comfy_api.latest import io
@@ -17,7 +18,10 @@ class MixedQuantRules(io.ComfyNode):
             category=inputs.CATEGORY,
             description="Gives some layers a method of their own. Chain one node a rule; rules must not overlap.",
             inputs=[
-                *inputs.name_inputs(),
+                *inputs.name_inputs(
+                    "Layers that this rule passes over. Another rule or the quantize node's own method then takes "
+                    "them; to leave them in float, give them a rule with the method keep."
+                ),
                 inputs.method_input(with_keep=True),
                 inputs.rules_input("The rules so far."),
             ],
@@ -33,6 +37,7 @@ class MixedQuantRules(io.ComfyNode):
         method: dict[str, Any] | None = None,
         rules: Any = None,
     ) -> io.NodeOutput:
-        return io.NodeOutput(
-            (*(rules or ()), inputs.parse_rule(inputs.as_sent(cls, method), target_modules, exclude_modules, True))
-        )
+        rule = inputs.parse_rule(inputs.as_sent(cls, method), target_modules, exclude_modules, True)
+        if node := getattr(getattr(cls, "hidden", None), "unique_id", None):
+            rule = replace(rule, origin=f"Mixed Quant Rules #{node}")
+        return io.NodeOutput((*(rules or ()), rule))

@@ -4,9 +4,19 @@ import difflib
 from collections.abc import Iterable
 from enum import Enum
 
+LONGEST_MESSAGE = 2000
+
+
+def cut(text: str, length: int) -> str:
+    """Without its middle, if it is longer."""
+    return text if len(text) <= length else f"{text[: length // 2]} ... {text[-(length // 2 - 5) :]}"
+
 
 class QuantError(ValueError):
     """A file, rule or device cannot be used. The message gives the cause and the remedy."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(cut(arg, LONGEST_MESSAGE) if isinstance(arg, str) else arg for arg in args))
 
 
 class UnavailableError(QuantError):
@@ -29,7 +39,7 @@ def some(names: Iterable[str], limit: int = 4) -> str:
 
 
 def nearest(name: str, candidates: Iterable[str], limit: int = 4) -> list[str]:
-    return difflib.get_close_matches(name, list(candidates), n=limit, cutoff=0)
+    return difflib.get_close_matches(name[:200], list(candidates), n=limit, cutoff=0)
 
 
 def first_line(error: BaseException) -> str:
@@ -42,6 +52,11 @@ def format_size(size: int) -> str:
         if size >= unit:
             return f"{size / unit:.2f} {name}"
     return f"{size / 1024:.1f} KiB"
+
+
+def typable_gib(size: int) -> str:
+    """Rounded up to what the nodes' fields take, which is three decimals."""
+    return f"{-(-size * 1000 // 2**30) / 1000:.3f}".rstrip("0").rstrip(".")
 
 
 class Wording(str, Enum):

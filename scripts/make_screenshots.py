@@ -30,7 +30,7 @@ def _write(picture: bytes, name: str) -> None:
 def workflow_picture(interface: Interface) -> bytes:
     """The demo's model, quantized and sampled."""
     sampler = SAMPLER | {"steps": 4, "sampler_name": "euler", "control_after_generate": "fixed"}
-    fitted = {"size_gb": 0.0038, "positive": ["positive", 0], "latent_image": ["latent", 0]}
+    fitted = {"size_gb": 0.004, "positive": ["positive", 0], "latent_image": ["latent", 0]}
     columns = [
         {"model": node("UNETLoader", unet_name=DEMO_MODEL)},
         {

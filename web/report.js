@@ -1,28 +1,67 @@
 // Puts a panel on each of the pack's nodes that reports something. ComfyUI draws text output only for its own nodes.
+import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { drawPanel } from "./panel/panel.js";
+import { drawPanel, drawState } from "./panel/panel.js";
+import { gaveOutputIn, hasChangedSince, isOutdated, noteOutput, ourNodes, wasIn } from "./panel/runs.js";
 import { addDisplay, after, isOurs } from "./panel/widget.js";
 
 const WIDTH = 480;
+const CHANGED = "Old figures: the settings have changed since. Run again.";
+const UNFINISHED = "Old figures: the last run did not get this far.";
 const panels = new WeakMap();
 
-function show(node, output) {
-  if (!output?.text && !output?.files) return;
+function panelOf(node) {
   if (!panels.has(node)) {
-    const panel = { height: 0 };
-    panel.element = addDisplay(node, "quant_core_report", { getMinHeight: () => panel.height });
+    const panel = { ownHeight: node.heightBeforeRun ?? node.size[1], height: 0, content: "" };
+    panel.element = addDisplay(node, "quant_core_report", { getMinHeight: () => panel.height + 12 });
+    panel.reportHeight = drawPanel(panel.element);
     panels.set(node, panel);
   }
-  const stage = node.widgets.find(({ name }) => name === "$$node-text-preview"); // ComfyUI's label of the progress.
-  if (stage) node.removeWidget(stage);
-  const panel = panels.get(node);
-  // ComfyUI sends a cached node's output again with every run. Drawing it again would lose the user's selection.
-  const content = JSON.stringify(output);
-  if (content === panel.content) return;
-  panel.content = content;
-  panel.height = drawPanel(panel.element, output);
+  return panels.get(node);
+}
+
+function refresh(node, panel) {
+  const { failure, content } = panel;
+  const error = failure && !hasChangedSince(failure.run, node) ? failure.error : "";
+  const old = content && (isOutdated(node, content) ? CHANGED : failure && UNFINISHED);
+  const height = panel.reportHeight + drawState(panel.element, error || old || "", Boolean(error));
+  if (height === panel.height) return;
+  panel.height = height;
+  panel.element.style.minHeight = `${height}px`; // The Vue renderer sizes a node by its content.
   node.setSize([Math.max(node.size[0], WIDTH), Math.max(node.size[1], node.computeSize()[1])]);
   node.setDirtyCanvas(true, true);
+}
+
+/** ComfyUI would leave the label of the progress on the node. */
+function removeLabel(node) {
+  const label = node.widgets?.find(({ name }) => name === "$$node-text-preview");
+  if (label) node.removeWidget(label);
+}
+
+function show(node, output, isNew) {
+  if (!output?.text && !output?.files) return;
+  const [panel, content] = [panelOf(node), JSON.stringify(output)];
+  if (isNew) {
+    removeLabel(node);
+    noteOutput(node, content);
+    panel.failure = undefined;
+  }
+  // ComfyUI sends a cached node's output again with every run. Drawing it again would lose the user's selection.
+  if (content !== panel.content) [panel.content, panel.reportHeight] = [content, drawPanel(panel.element, output)];
+  refresh(node, panel);
+}
+
+/** A run has stopped early. Newer interfaces hide an error's text behind a button, so ours goes on its node. */
+function stopped({ prompt_id: run, node_id: id, node_type: type, exception_message: message }) {
+  for (const node of ourNodes().filter((node) => wasIn(run, node))) {
+    const isCause = message && node.comfyClass === type && String(id).split(":").at(-1) === String(node.id);
+    if (isCause) panelOf(node).failure = { run, error: message.trim() };
+    else if (panels.has(node) && !gaveOutputIn(run, node, panels.get(node).content)) panels.get(node).failure = { run };
+  }
+}
+
+function tick() {
+  for (const node of ourNodes()) if (panels.has(node)) refresh(node, panels.get(node));
 }
 
 /** ComfyUI keys an output by the node's id, with the subgraph's id in front for a node inside one. */
@@ -36,8 +75,27 @@ app.registerExtension({
   beforeRegisterNodeDef(nodeType, nodeData) {
     if (!isOurs(nodeData.name)) return;
     after(nodeType.prototype, "onExecuted", function (output) {
-      show(this, output);
+      show(this, output, true);
     });
+    // The panel is not saved, so neither is the height that it added.
+    after(nodeType.prototype, "onSerialize", function (saved) {
+      const height = panels.get(this)?.ownHeight;
+      if (height) saved.size = [saved.size[0], Math.min(saved.size[1], height)];
+    });
+  },
+  setup() {
+    api.addEventListener("execution_start", () => ourNodes().forEach((node) => (node.heightBeforeRun = node.size[1])));
+    for (const ending of ["execution_success", "execution_error", "execution_interrupted"]) {
+      api.addEventListener(ending, ({ detail }) => {
+        ourNodes().forEach(removeLabel);
+        for (const node of ourNodes().filter((node) => panels.has(node) && wasIn(detail.prompt_id, node))) {
+          panels.get(node).failure = undefined;
+        }
+        if (ending !== "execution_success") stopped(detail);
+        tick();
+      });
+    }
+    setInterval(tick, 400); // No event tells of every change to the nodes that feed ours.
   },
   // After a tab switch or an undo the nodes are new objects, and this brings their outputs back.
   onNodeOutputsUpdated(outputs) {

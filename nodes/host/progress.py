@@ -30,6 +30,8 @@ def progress(total: int) -> Iterator[Callable[[], None]]:
     ):
         check_cancel()
         yield advance
+        if total:  # Some steps may not have been needed.
+            bar.update_absolute(total)
 
 
 def announce(text: str) -> None:

@@ -25,8 +25,9 @@ HIDDEN = [io.Hidden.prompt, io.Hidden.unique_id]
 """For `as_sent`."""
 COMPUTE_DEVICES = ["auto", "cpu"]
 _NAMES_HELP = (
-    "Layer names, between commas or line ends. A name may be the dotted end of a layer's name (mlp.0) or a parent "
-    "(double_blocks.0). * is a wildcard, and a line that starts with re: is a regular expression."
+    "Layer names, between commas, spaces or line ends. A name may be the dotted end of a layer's name (mlp.0), a "
+    "parent (double_blocks.0) or several (double_blocks.0-3). * is a wildcard, and a line that starts with re: is a "
+    "regular expression."
 )
 
 
@@ -72,12 +73,12 @@ def method_input(with_keep: bool = False) -> Any:
     return io.DynamicCombo.Input("method", choices, tooltip=tooltip)
 
 
-def name_inputs() -> list[Any]:
+def name_inputs(excluded: str = "The layers to leave as they are, whatever a rule or a plan says.") -> list[Any]:
     return [
         io.String.Input(
             "target_modules", default="", multiline=True, tooltip=f"The layers to take; all if empty. {_NAMES_HELP}"
         ),
-        io.String.Input("exclude_modules", default="", multiline=True, tooltip=f"The layers to leave. {_NAMES_HELP}"),
+        io.String.Input("exclude_modules", default="", multiline=True, tooltip=f"{excluded} {_NAMES_HELP}"),
     ]
 
 
@@ -147,8 +148,8 @@ def calibrate_inputs() -> list[Any]:
             default=MEMORY / 2**30,
             min=0.001,
             max=1024.0,
-            step=0.5,
-            round=0.001,
+            step=0.001,
+            round=0.000001,
             optional=True,
             tooltip="The most RAM that the result may take, in GiB. Less keeps fewer correlations, and gains less.",
         ),
@@ -180,7 +181,7 @@ def size_or_zero(size_gb: float) -> int:
 
 
 def size_input(default: float, tooltip: str) -> Any:
-    # The interface rounds what is typed to the decimals of the step, and a suggested size has up to six.
+    # The interface rounds what is typed to the decimals of the step, and a suggested size has three.
     return io.Float.Input("size_gb", default=default, min=0.0, max=4096.0, step=0.001, round=0.000001, tooltip=tooltip)
 
 
@@ -215,7 +216,8 @@ def prefix_input(default: str) -> Any:
     return io.String.Input(
         "filename_prefix",
         default=default,
-        tooltip="A name inside the output folder. A number is added, and no file is ever replaced.",
+        tooltip="A name inside the output folder, which may hold %date:yyyy-MM-dd%. A number is added, and no file is "
+        "ever replaced.",
     )
 
 

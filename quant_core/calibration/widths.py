@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from ..errors import QuantError, format_size
+from ..errors import QuantError, format_size, typable_gib
 from .record import SAMPLE_ROWS, SAMPLE_TOKENS
 from .triangles import stored_shape
 
@@ -37,7 +37,8 @@ def block_widths(widths: Sequence[int], memory: int, distinct: Sequence[int] | N
     """The side for each width of input. `widths` are the layers', and `distinct` count a shared input once."""
     if (needed := least_bytes(widths)) > memory:
         raise QuantError(
-            f"The statistics of this model take at least {format_size(needed)}. Allow them that much memory."
+            f"The statistics of this model take at least {format_size(needed)}. "
+            f"Allow them that much memory: a statistics_gb of {typable_gib(needed)} or more."
         )
     wider = {width: _sides(width) for width in sorted(set(widths))}
     sides = {width: options.pop(0) for width, options in wider.items()}

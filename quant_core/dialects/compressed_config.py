@@ -7,11 +7,13 @@ from typing import Any
 
 from ..comfy_format.prefixes import tails
 from ..errors import Unreadable
+from ..support.patterns import Bounded
 from .base import endings
 
 HEADER = "quantization_config"
 """The key in config.json. A single file carries the same JSON in its header under this name."""
 SCHEME = "weight_scheme"
+_MOST_PATTERNS = 2000
 
 
 def _with_whole_numbers(group: Mapping[str, Any]) -> dict[str, Any]:
@@ -43,7 +45,10 @@ class Schemes:
             groups = [_with_whole_numbers(group) for group in config["config_groups"].values() if group.get("weights")]
         # As in the library: the last group with a target owns it, and names come before patterns, each sorted.
         self._owners = {target: group for group in groups for target in group["targets"]}
-        self._patterns = sorted(target for target in self._owners if target.startswith("re:"))
+        patterns = sorted(target for target in self._owners if target.startswith("re:"))
+        if len(patterns) > _MOST_PATTERNS:
+            raise ValueError(f"its config has {len(patterns)} regular expressions, and the limit is {_MOST_PATTERNS}")
+        self._patterns = {target: Bounded(target.removeprefix("re:"), target) for target in patterns}
         by_class = [group for target, group in self._owners.items() if re.fullmatch("[A-Z][A-Za-z0-9]*", target)]
         # If no target fits, the keys were renamed; what every group agrees on still holds.
         self._others = by_class or (groups if len(groups) == 1 else [])
@@ -53,7 +58,7 @@ class Schemes:
         names = (
             name for name in (layer, *sorted(endings(layer))) if name in self._owners
         )  # Keys may have gained a prefix.
-        patterns = (p for p in self._patterns if any(re.match(p.removeprefix("re:"), name) for name in tails(layer)))
+        patterns = (target for target, pattern in self._patterns.items() if any(map(pattern.match, tails(layer))))
         target = next(names, None) or next(patterns, None)
         return [self._owners[target]] if target else self._others
 

@@ -15,7 +15,7 @@ from ..calibration import Calibration
 from ..calibration.effect import rounding_noise
 from ..calibration.record import SAMPLE_ROWS
 from ..config import MixedQuantizeConfig, QuantizeConfig
-from ..errors import QuantError, format_size, some
+from ..errors import QuantError, format_size, some, typable_gib
 from ..planning.names import Names
 from ..planning.plan import KEEP, Decision, Rule, drawbacks, make_plan
 from ..planning.presets import TEXT_ENCODER, preset_named
@@ -165,11 +165,9 @@ def smallest_size(menu: Mapping[str, Sequence[Choice]], fixed: int) -> int:
 
 
 def too_small(budget: int, smallest: int) -> str:
-    """The size that it suggests has at most the six decimals that the widgets take."""
-    decimals = min(6, 3 - math.floor(math.log10(smallest / 2**30)))
     return (
         f"The model does not fit in {format_size(budget)}. The smallest possible size is {format_size(smallest)}: "
-        f"give a size_gb of {math.ceil(smallest / 2**30 * 10**decimals) / 10**decimals:.{max(0, decimals)}f} or more."
+        f"give a size_gb of {typable_gib(smallest)} or more."
     )
 
 
@@ -227,12 +225,14 @@ def _heading(rule: Rule) -> str:
     return " ".join([rule.method, *(f"{name}={value}" for name, value in rule.options.items())])
 
 
-def _report(size: int, budget: int, chosen: Mapping[str, Choice], new: Sequence[Rule], warnings: Sequence[str]) -> str:
+def _report(size: int, budget: int, chosen: Mapping[str, Choice], given: Sequence[Rule], new: Sequence[Rule], warnings: Sequence[str]) -> str:
     counts = Counter(sorted(choice.rule.method for choice in chosen.values()))
     lines = [
         f"Size: {format_size(size)} of the {format_size(budget)} allowed",
         f"Layers: {', '.join(f'{count} {method}' for method, count in counts.items()) or 'none is free'}",
     ]
+    if not any(rule.method != KEEP for rule in (*given, *new)):
+        lines.insert(0, "The model fits as it is, so these rules change nothing. Give a smaller size_gb.")
     if noise := sum(choice.effect for choice in chosen.values()):
         lines.append(f"Predicted signal to noise in the output: {-10 * math.log10(noise):.1f} dB")
     lines += [*(f"Warning: {warning}" for warning in warnings), ""]
@@ -281,4 +281,4 @@ def fit_to_memory(
         warnings.append("the calibrated model was already quantized. Use these rules on its float source.")
     size = fixed + sum(choice.size for choice in chosen.values())
     new = rules_for({name: choice.rule for name, choice in chosen.items()}, budget)
-    return Fit((*rules, *new), size, chosen, _report(size, budget, chosen, new, warnings))
+    return Fit((*rules, *new), size, chosen, _report(size, budget, chosen, rules, new, warnings))

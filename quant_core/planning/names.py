@@ -6,19 +6,23 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ..comfy_format.prefixes import CHECKPOINT, PATCHER
-from ..errors import QuantError, nearest
+from ..errors import QuantError, cut, nearest
+from ..support.patterns import Bounded
+from .typed import MOST_NAMES, QUOTES, names_in
 
 _FEW = 16
-_QUOTES = "\"'`\u2018\u2019\u201c\u201d"
+_LONGEST_TEXT, _MOST_SEARCHED, _MOST_NAMED = 1 << 20, 2000, 4
+"""The characters of a list; its wildcards and regular expressions; and the unmatched names that get a sentence."""
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b"))
 
 
 @dataclass(frozen=True)
 class Pattern:
     text: str
-    regex: re.Pattern[str]
+    regex: re.Pattern[str] | Bounded
     prefix: str = ""
     """The name may also be typed with this in front."""
+    parents: bool = False
 
     def matches(self, name: str) -> bool:
         return bool(self.regex.fullmatch(name) or (self.prefix and self.regex.fullmatch(self.prefix + name)))
@@ -31,15 +35,24 @@ def dotted_runs(name: str) -> set[str]:
 
 
 def _regular(line: str) -> Pattern:
-    try:
-        return Pattern(line, re.compile(line.removeprefix("re:").strip()))
-    except re.error as error:
-        raise QuantError(f"'{line}' is not a valid regular expression: {error}. Correct it, or use *.") from error
+    return Pattern(line, Bounded(line.removeprefix("re:").strip(), line))
 
 
 def _dotted(text: str, parents: bool) -> Pattern:
     body = ".*".join(map(re.escape, re.split(r"\*+", text)))
-    return Pattern(text, re.compile(rf"(.*\.)?{body}" + (r"(\..*)?" if parents else "")))
+    whole = rf"(.*\.)?{body}" + (r"(\..*)?" if parents else "")
+    return Pattern(text, Bounded(whole, text) if "*" in text or len(text) > 1000 else re.compile(whole), "", parents)
+
+
+def _is_plain(text: str) -> bool:
+    return "*" not in text and not text.startswith("re:")
+
+
+def _too_many() -> QuantError:
+    return QuantError(
+        f"The list of layers is past its limit of {_LONGEST_TEXT >> 20} MiB, {MOST_NAMES} names, or {_MOST_SEARCHED} "
+        "wildcards and regular expressions. Name whole blocks, or use *."
+    )
 
 
 @dataclass(frozen=True)
@@ -55,21 +68,22 @@ class Names:
 
     @classmethod
     def parse(cls, text: str) -> "Names":
-        """The nodes' form: names between commas or line ends, which may be parents, and `re:` lines."""
-        patterns = []
+        """The nodes' form: lists of names, which may be parents, and `re:` lines."""
+        texts, earlier = dict[str, None](), ""
+        if len(text) > _LONGEST_TEXT:
+            raise _too_many()
         for line in text.translate(_INVISIBLE).splitlines():
-            line = line.strip()
-            if line.strip(_QUOTES).startswith("re:"):
-                patterns.append(_regular(line.strip(_QUOTES)))
+            if (line := line.strip()).strip(QUOTES).startswith("re:"):
+                texts[line.strip(QUOTES)], earlier = None, ""
                 continue
-            for item in re.split("[,\uff0c]", line):
-                name = re.sub(rf"[\s\[\]{_QUOTES}]", "", item).strip(".")
-                name = name.removeprefix(CHECKPOINT).removeprefix(PATCHER).removesuffix(".weight")
-                if name.startswith("re:"):
-                    raise QuantError(f"'{item.strip()}' follows a comma. Put a regular expression on its own line.")
-                if name:
-                    patterns.append(_dotted(name, parents=True))
-        return cls(tuple(patterns))
+            for count, name in enumerate(names_in(line, earlier)):
+                earlier = name.removeprefix(CHECKPOINT).removeprefix(PATCHER).removesuffix(".weight")
+                texts[earlier] = None
+                if max(count, len(texts)) > MOST_NAMES:
+                    raise _too_many()
+        if sum(not _is_plain(text) for text in texts) > _MOST_SEARCHED:
+            raise _too_many()
+        return cls(tuple(_regular(text) if text.startswith("re:") else _dotted(text, True) for text in texts if text))
 
     def also_behind(self, prefix: str) -> "Names":
         return Names(tuple(replace(pattern, prefix=prefix) for pattern in self.patterns))
@@ -85,8 +99,7 @@ class Names:
         """The patterns by their text, so that a long list takes no search. None holds the wildcards and the `re:`."""
         index: dict[str | None, list[Pattern]] = {}
         for pattern in self.patterns:
-            is_plain = "*" not in pattern.text and not pattern.text.startswith("re:")
-            index.setdefault(pattern.text if is_plain else None, []).append(pattern)
+            index.setdefault(pattern.text if _is_plain(pattern.text) else None, []).append(pattern)
         return index
 
     def _matching(self, name: str) -> Iterator[Pattern]:
@@ -103,19 +116,21 @@ class Names:
     def unmatched(self, names: Sequence[str]) -> list[str]:
         """A sentence, with the nearest names, for each pattern that matches none of `names`."""
         matched = {pattern.text for name in names for pattern in self._matching(name)}
-        return [
-            f"'{pattern.text}' matches no layer. The nearest names are: {', '.join(_suggest(pattern.text, names))}."
-            for pattern in self.patterns
-            if pattern.text not in matched
+        missed = [pattern for pattern in self.patterns if pattern.text not in matched]
+        sentences = [
+            f"'{cut(pattern.text, 80)}' matches no layer. The nearest names are: {', '.join(_suggest(pattern, names))}."
+            for pattern in missed[:_MOST_NAMED]
         ]
+        return sentences + [f"{len(missed) - _MOST_NAMED} more names match no layer."] * (len(missed) > _MOST_NAMED)
 
 
-def _suggest(text: str, names: Sequence[str]) -> list[str]:
-    """Compare like with like: runs of as many components as were typed. Each is shown as a whole name."""
-    length = text.count(".") + 1
+def _suggest(pattern: Pattern, names: Sequence[str]) -> list[str]:
+    """Compare like with like: runs of as many components as were typed. Where parents count, a run is a name."""
+    length = pattern.text.count(".") + 1
     examples: dict[str, str] = {}
     for name in names:
         parts = name.split(".")
         for start in range(max(1, len(parts) - length + 1)):
-            examples.setdefault(".".join(parts[start : start + length]), name)
-    return list(dict.fromkeys(examples[run] for run in nearest(text, examples)))
+            run = ".".join(parts[start : start + length])
+            examples.setdefault(run, run if pattern.parents else name)
+    return list(dict.fromkeys(examples[run] for run in nearest(pattern.text, examples)))

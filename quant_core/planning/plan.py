@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..backends import Method, PackedBackend, QuantBackend
-from ..errors import QuantError, Wording, some
+from ..errors import QuantError, Wording, cut, some
 from ..layouts import LAYOUTS
 from ..registry import DEFAULT_METHOD as DEFAULT_METHOD
 from ..registry import build_backend, full_name
@@ -124,6 +124,17 @@ class Plan:
     def work(self) -> list[Decision]:
         return [decision for decision in self.decisions if decision.backend]
 
+    @property
+    def headline(self) -> str:
+        """What to say first if it does much less than was asked."""
+        left = sum(d.reason in (Reason.STAND_IN, Reason.SCALED_FP8) for d in self.decisions)
+        way = "Auto Quantize and --requantize take a model of 8 bits; for others, put Dequantize Once first."
+        if self.work:
+            return f"{left} layers were left alone, as they are quantized already. {way}" * (left > len(self.work))
+        if left:
+            return f"Nothing was changed, as the model is quantized already. Start from the float model. {way}"
+        return "Nothing was changed, as the model fits its size as it is. Give a smaller size."
+
     def require_work(self) -> None:
         """Refuse a selection that leaves nothing, unless that is because the model is quantized or fits already."""
         if self.may_be_empty or any(
@@ -143,7 +154,13 @@ class Plan:
 
 def _label(rule: Rule, number: int) -> str:
     place = f"{rule.origin}: " if rule.origin else ""
-    return f"rule {number} ({place}{rule.method} on {rule.targets or 'all layers'})"
+    return f"rule {number} ({place}{rule.method} on {cut(str(rule.targets), 120) or 'all layers'})"
+
+
+def _place(field: str, rule: Rule, index: int, rules: Sequence[Rule]) -> str:
+    if index == len(rules):
+        return rule.origin or field
+    return f"{field} of rule {index + 1} ({rule.origin or rule.method})"
 
 
 def _claims(layers: Sequence[Layer], rules: Sequence[Rule], protected: Mapping[str, str]) -> dict[str, int]:
@@ -197,13 +214,14 @@ def make_plan(
     names = [layer.name for layer in layers]
     warnings = []
     backends = [rule.backend() for rule in (*rules, main)]
-    for rule, backend in zip((*rules, main), backends, strict=True):
+    for index, (rule, backend) in enumerate(zip((*rules, main), backends, strict=True)):
         if backend is not None and device is not None:
             backend.validate_environment()
             backend.validate_device(device)
         if unmatched := rule.targets.unmatched(names):
-            raise QuantError(f"In {rule.origin or 'target_modules'}, " + " ".join(unmatched))
-        warnings += [f"In {rule.origin or 'exclude_modules'}, {text}" for text in rule.excludes.unmatched(names)]
+            raise QuantError(f"In {_place('target_modules', rule, index, rules)}, " + " ".join(unmatched))
+        place = _place("exclude_modules", rule, index, rules)
+        warnings += [f"In {place}, {text}" for text in rule.excludes.unmatched(names)]
 
     reasons = {x.name: preset.protects(x.name, x.shape) for x in layers if preset and protect and not x.is_table}
     protected = {name: reason for name, reason in reasons.items() if reason}
@@ -214,12 +232,12 @@ def make_plan(
         rule, backend = (main, backends[-1]) if index is None else (rules[index], backends[index])
         if layer.skip_reason or layer.is_stand_in:
             decision = Decision(layer, reason=layer.skip_reason or Reason.STAND_IN)
+        elif main.excludes.matches(layer.name):
+            decision = Decision(layer, reason=Reason.EXCLUDED)
         elif backend is None:
             decision = Decision(layer, reason=Reason.KEPT, detail="" if index is None else f"kept by rule {index + 1}")
         elif not rule.selects(layer.name):
-            decision = Decision(
-                layer, reason=Reason.EXCLUDED if rule.excludes.matches(layer.name) else Reason.NOT_TARGETED
-            )
+            decision = Decision(layer, reason=Reason.NOT_TARGETED)
         elif index is None and layer.name in protected:
             decision = Decision(layer, reason=Reason.PROTECTED, detail=protected[layer.name])
         else:

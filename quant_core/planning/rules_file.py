@@ -10,18 +10,18 @@ from ..errors import QuantError
 from ..registry import method_options
 from .names import Names
 from .plan import KEEP, Rule
+from .typed import QUOTES
 
-_LARGEST = 16 << 20
+_LARGEST, _MOST_RULES = 1 << 20, 2000
 _TYPED = str.maketrans({"\ufeff": None, "\u200b": None, "\x1a": None, "\0": None, "\uff1a": ":"})
 """Windows PowerShell's `>>` appends UTF-16 to a file of any encoding, which leaves a zero byte after each letter."""
 _TYPED |= {0xDC00 + byte: bytes([byte]).decode("cp1252", "replace") for byte in range(128, 256)}
 """A byte that is not UTF-8 arrives as a surrogate, and is a letter or a quote of Windows' own code page."""
-_QUOTES = "\"'`\u2018\u2019\u201c\u201d"
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
 def method_name(text: str) -> str:
-    return text.strip().strip(_QUOTES).lower().replace("-", "_")
+    return text.strip().strip(QUOTES).lower().replace("-", "_")
 
 
 def parse_options(method: str, items: Iterable[str]) -> dict[str, Any]:
@@ -29,7 +29,7 @@ def parse_options(method: str, items: Iterable[str]) -> dict[str, Any]:
     defaults = {} if method == KEEP else {option.name: option.default for option in method_options(method)}
     options: dict[str, Any] = {}
     for item in items:
-        name, equals, text = (part.strip().strip(_QUOTES) for part in item.partition("="))
+        name, equals, text = (part.strip().strip(QUOTES) for part in item.partition("="))
         name = method_name(name)
         if not equals or name not in defaults:
             known = f"Its options, written as NAME=VALUE, are: {', '.join(defaults)}." if defaults else "It has none."
@@ -44,7 +44,7 @@ def parse_options(method: str, items: Iterable[str]) -> dict[str, Any]:
 
 def _rule(line: str, origin: str) -> Rule:
     head, colon, tail = line.partition(":")
-    words = re.sub(r"\s*=\s*", "=", head.replace(",", " ")).split()
+    words = re.sub(" ?= ?", "=", " ".join(head.replace(",", " ").split())).split()
     if not colon or not words:
         raise QuantError("A rule is a method, a colon and layer names, such as 'keep: final_layer, img_in'.")
     method = method_name(words[0])
@@ -60,6 +60,8 @@ def parse_rules(text: str) -> list[Rule]:
     for number, line in enumerate(text.translate(_TYPED).splitlines(), 1):
         if line := re.sub(r"(^|\s)#.*", "", line).strip():
             try:
+                if len(rules) == _MOST_RULES:
+                    raise QuantError(f"the limit is {_MOST_RULES} rules. Join those with the same method.")
                 rules.append(_rule(line, f"line {number} of the rules"))
             except QuantError as error:
                 raise QuantError(f"line {number}: {error}") from error
@@ -69,7 +71,7 @@ def parse_rules(text: str) -> list[Rule]:
 def read_rules(path: Path) -> list[Rule]:
     try:
         if path.stat().st_size > _LARGEST:
-            raise QuantError("it is too large to be a text file of rules. Choose another file.")
+            raise QuantError(f"it is too large: a file of rules has at most {_LARGEST >> 20} MiB. Choose another.")
         data = path.read_bytes()
         encoding = json.detect_encoding(data)
         return parse_rules(data.decode(encoding, "surrogateescape" if encoding == "utf-8" else "replace"))

@@ -2,6 +2,7 @@
 import { copyButton, make } from "./dom.js";
 
 const ROW_HEIGHT = 13;
+const MOST_NUMBERS = 16;
 const MOVES = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowDown: [1, 0] };
 
 export class LayerMap {
@@ -30,7 +31,7 @@ export class LayerMap {
       ...grids.map((grid) => this.#grid(grid)),
       others.length > 0 && this.#others(others),
     );
-    this.height = ROW_HEIGHT * (this.#rows.length + 1.6 * (grids.length + 1));
+    this.height = ROW_HEIGHT * (this.#rows.length + 2.6 * grids.length + 1.6);
     const errors = layers.map((layer) => layer.error ?? -1);
     this.#choose(errors.indexOf(Math.max(...errors)));
   }
@@ -61,12 +62,16 @@ export class LayerMap {
       const label = make("span", { class: "qc-kind", title: kind.name }, kind.name);
       return [label, ...kind.layers.map((index, column) => this.#cell(index, kind, blocks[column]))];
     });
+    const every = [1, 2, 5, 10, 20, 50].find((step) => blocks.length / step <= MOST_NUMBERS) ?? 100;
+    const numbers = blocks.map(({ name }, column) => {
+      return make("span", { class: "qc-number", title: name }, column % every === 0 && name.match(/\d+/)[0]);
+    });
     const count = blocks.length === 1 ? "1 block" : `${blocks.length} blocks`;
     return make(
       "section",
       {},
       make("h4", {}, `${name}: ${count}`),
-      make("div", { class: "qc-grid", style: `--blocks: ${blocks.length}` }, ...cells),
+      make("div", { class: "qc-grid", style: `--blocks: ${blocks.length}` }, make("span"), ...numbers, ...cells),
     );
   }
 

@@ -6,19 +6,20 @@ import { LayerMap } from "./map.js";
 
 const LINE_HEIGHT = 15;
 const LINE_LENGTH = 75;
+const FIXED_LINE_LENGTH = 60;
 const TALLEST_MAP = 280;
 const TALLEST_TEXT = 360;
 
-function heightOf(lines) {
-  return LINE_HEIGHT * lines.reduce((sum, line) => sum + Math.max(1, Math.ceil(line.length / LINE_LENGTH)), 0);
+function heightOf(lines, length = LINE_LENGTH) {
+  return LINE_HEIGHT * lines.reduce((sum, line) => sum + Math.max(1, Math.ceil(line.length / length)), 0);
 }
 
 function tile({ title, value, detail, meaning }) {
   return make("div", { title: meaning }, make("small", {}, title), make("b", {}, value), make("small", {}, detail));
 }
 
-function textView(text, wraps) {
-  return make("pre", { class: wraps ? "qc-text qc-wraps" : "qc-text", tabindex: 0, "aria-label": "Report" }, text);
+function textView(text, style = "") {
+  return make("pre", { class: `qc-text ${style}`, tabindex: 0, "aria-label": "Report" }, text);
 }
 
 function downloadLink({ filename, subfolder, type }) {
@@ -36,7 +37,7 @@ function mapViews(report, text) {
     "aria-label": "Find a layer, method or reason",
     oninput: () => map.filter(search.value),
   });
-  const [plain, copy] = [textView(text, false), copyButton("Copy report", text, "The whole text")];
+  const [plain, copy] = [textView(text), copyButton("Copy report", text, "The whole text")];
   const hasErrors = report.layers.some((layer) => layer.error !== null);
   const views = Object.entries({ Method: byMethod, ...(hasErrors && { Error: byError }), Text: null });
   const tabs = views.map(([name], index) => make("button", { type: "button", onclick: () => open(index) }, name));
@@ -81,21 +82,31 @@ function reportParts(report, text) {
 }
 
 function textParts(text, files) {
-  // Sentences wrap. A table, known by its runs of spaces, keeps its columns.
+  // A table, known by its runs of spaces, keeps its columns.
   const [lines, wraps] = [text.split("\n"), !/\S {2,}\S/.test(text)];
-  const height = wraps ? heightOf(lines) : LINE_HEIGHT * (lines.length + 1);
+  const height = heightOf(lines, wraps ? LINE_LENGTH : FIXED_LINE_LENGTH);
   return {
-    parts: [textView(text, wraps), ...files.map(downloadLink)],
+    parts: [textView(text, wraps ? "qc-wraps" : "qc-columns"), ...files.map(downloadLink)],
     height: 25 + Math.min(height, TALLEST_TEXT) + 30 * files.length,
   };
 }
 
-/** Fills the element from a node's output, and returns the least height that it needs on the node. */
+/** Fills the element from a node's output, if it has one, and returns the height that this takes. */
 export function drawPanel(element, output) {
-  const [text, report] = [(output.text ?? []).join("\n"), output.quant_core_report?.at(-1)];
-  const { parts, height } = report ? reportParts(JSON.parse(report), text) : textParts(text, output.files ?? []);
-  // The Vue renderer sizes a node by its content, and lets an element keep the wheel only while it has the focus.
-  element.style.minHeight = `${height}px`;
-  element.replaceChildren(make("div", { class: "qc-panel", "data-capture-wheel": true, tabindex: -1 }, ...parts));
-  return height + 12;
+  const [text, report] = [(output?.text ?? []).join("\n"), output?.quant_core_report?.at(-1)];
+  const drawn = report ? reportParts(JSON.parse(report), text) : output && textParts(text, output.files ?? []);
+  const state = make("div", { class: "qc-state", hidden: "" });
+  // The Vue renderer lets an element keep the wheel only while it has the focus.
+  const attributes = { class: "qc-panel", "data-capture-wheel": true, tabindex: -1 };
+  element.replaceChildren(make("div", attributes, state, ...(drawn?.parts ?? [])));
+  return drawn?.height ?? 16;
+}
+
+/** Puts a line above the report, which then fades; or none, for empty text. Returns the height that it takes. */
+export function drawState(element, text, isError) {
+  const state = element.querySelector(".qc-state");
+  if (state.textContent !== text) state.textContent = text;
+  state.hidden = !text;
+  state.role = isError ? "alert" : "status";
+  return text ? 14 + Math.min(heightOf(text.split("\n")), 7 * LINE_HEIGHT) : 0;
 }

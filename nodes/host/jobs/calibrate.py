@@ -19,7 +19,7 @@ from quant_core.support.cancel import cancellable
 
 from ..describe import listed_layers
 from ..files.store import Job, Kept
-from ..progress import progress
+from ..progress import announce, progress
 from ..runtime.fusion import every_layer_called
 from ..runtime.model import component_of, root_of
 from ..text_encoders import encoders_of
@@ -138,6 +138,7 @@ class Request:
             return Recorder(blank(), self.earlier, self.memory, steps)
 
         def result() -> Calibration:
+            announce("Calibrating")
             calibration = record(recorder())
             sources.check()
             return calibration

@@ -24,6 +24,7 @@ from quant_core.errors import QuantError
 from quant_core.pipeline.measure import relative_error
 
 from ..describe import listed_layers
+from ..progress import announce
 from ..runtime.fusion import every_layer_called
 from ..runtime.model import component_of, root_of
 from .sampling import Sampling, step_of
@@ -133,7 +134,11 @@ def compare(reference: Any, model: Any, sampling: Sampling, vae: Any) -> Compari
     if type(reference.model) is not type(model.model) or _layers(reference).keys() != _layers(model).keys():
         raise QuantError("The two models have different layers. Compare a model with a quantized copy of itself.")
     first, second, layers = Trace(), Trace(), _Layers()
-    latents = [_watched(reference, sampling, first, layers.keep), second.run(model, sampling)]
+    announce("1 of 3: sampling the reference")
+    latents = [_watched(reference, sampling, first, layers.keep)]
+    announce("2 of 3: sampling the model")
+    latents.append(second.run(model, sampling))
+    announce("3 of 3: the model on the reference's path")
     led = Trace(first.predictions)
     _watched(model, sampling, led, layers.check)
     runs = []

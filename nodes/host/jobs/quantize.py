@@ -1,6 +1,7 @@
 """Quantize and dequantize a patcher, one layer at a time, into a new one."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from quant_core.calibration import Calibration
 from quant_core.checkpoints.cache import Cache
 from quant_core.checkpoints.identity import SourceFiles
 from quant_core.pipeline.report import Report
-from quant_core.planning import Plan, Recipe, make_plan
+from quant_core.planning import Plan, Recipe, Rule, make_plan
 from quant_core.support.devices import CPU, on_device_or_cpu
 from quant_core.tensor import as_parameter
 
@@ -20,7 +21,7 @@ from ..describe import describe
 from ..files.lazy_weights import copy_out_of_file, fill
 from ..files.loading import load_lazily
 from ..files.model_files import model_path
-from ..progress import progress
+from ..progress import announce, progress
 from ..runtime.adapters import Patch, merged, merged_dtype
 from ..runtime.layers import packed_layer
 from ..runtime.model import compute_dtype
@@ -63,10 +64,13 @@ def quantize(
     patcher: Any, recipe: Recipe, on_cpu: bool, calibration: Calibration | None = None, cache: Cache | None = None
 ) -> tuple[Any, Report]:
     def plan_of(found: Survey) -> Plan:
-        plan = make_plan(found.layers, recipe.main, recipe.rules, found.preset, patcher.load_device, recipe.protect)
+        def plan_for(main: Rule) -> Plan:
+            return make_plan(found.layers, main, recipe.rules, found.preset, patcher.load_device, recipe.protect)
+
+        plan = plan_for(recipe.main)
         plan.require_work()
-        check_budget(patcher, found.tree, {found.keys[d.layer.name]: d for d in plan.work}, recipe.rules)
-        return plan
+        announce(f"Packing {len(plan.work)} layers")
+        return replace(plan, warnings=[*check_budget(patcher, found, plan_for, recipe), *plan.warnings])
 
     return quantize_by(patcher, plan_of, on_cpu, calibration, cache)[:2]
 

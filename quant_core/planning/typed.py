@@ -1,0 +1,72 @@
+"""From a line as people type it to single names: lists, ranges and alternatives are written out."""
+
+import re
+from collections.abc import Iterator
+
+from ..errors import QuantError, cut
+
+QUOTES = "\"'`\u2018\u2019\u201c\u201d"
+MOST_NAMES = 20_000
+_BETWEEN = r"\s,;|\uff0c\uff1b\u3001"
+_GROUP = re.compile(r"[\[{(]([^\[\]{}()]*)[\]})]")
+_ITEM = re.compile(rf"(?:{_GROUP.pattern}|[^{_BETWEEN}])+")
+_SPAN = r"(\d{1,6})(?:-|\u2013|\.\.)(\d{1,6})"
+_RANGE = re.compile(rf"(?<![^.]){_SPAN}(?![^.])")
+_NUMBERS = re.compile(rf"{_SPAN}|\d+")
+_LOOSE = re.compile(r"(?<!\s)[^\S\t]+(?=\.\w)|(?<=\w\.) +(?=[\d*])|(?<=\d) (?=[-\u2013] \d)|(?<=\d [-\u2013]) (?=\d)")
+"""Spaces inside a name or a range."""
+_DEEPEST = 8
+
+
+def _ambiguous(text: str, ways: str) -> QuantError:
+    return QuantError(f"'{cut(text, 80)}' can be read in two ways. Write {cut(ways, 200)}.")
+
+
+def _numbers(span: re.Match[str]) -> list[str]:
+    first, last = int(span[1]), int(span[2])
+    if not 0 <= last - first < MOST_NAMES:
+        raise QuantError(f"'{span[0]}' is not a range of blocks. Write the lower number first, as in 0-3.")
+    return [str(number) for number in range(first, last + 1)]
+
+
+def _written_out(item: str, depth: int = 0) -> Iterator[str]:
+    """`blocks.[0,1].attn`, `blocks.{0..3}`, `blocks.0-3`, `blocks[0]` and `(img|txt)_mlp`."""
+    if depth > _DEEPEST:
+        raise QuantError(f"'{cut(item, 80)}' has too many brackets or ranges. Write its names out, one a line.")
+    if group := _GROUP.search(item):
+        before, inside, after = item[: group.start()], group[1].strip(), item[group.end() :]
+        options = [option for option in re.split(f"[{_BETWEEN}]+", inside) if option]
+        if before and not before[-1].isdigit() and before[-1] not in "._" and all(map(_NUMBERS.fullmatch, options)):
+            before += "."  # An index, as in Python.
+        elif before and group[0].startswith("[") and len(inside) > 1 and inside.isdigit():
+            raise _ambiguous(item, f"{before}{inside}{after} for one, or {before}[{','.join(inside)}]{after} for each")
+        for option in options:
+            for each in _numbers(span) if (span := re.fullmatch(_SPAN, option)) else [option]:
+                yield from _written_out(before + each + after, depth + 1)
+    elif span := _RANGE.search(item):
+        for number in _numbers(span):
+            yield from _written_out(item[: span.start()] + number + item[span.end() :], depth + 1)
+    else:
+        yield re.sub(r"[\[\]{}()]", "", item).strip(".")
+
+
+def names_in(line: str, earlier: str) -> Iterator[str]:
+    """`earlier` is the name before the line. A number alone goes on from that, as in `blocks.0, 1, 2`."""
+    line = _LOOSE.sub("", re.sub(f"[{QUOTES}]", "", line))
+    if (whole := re.fullmatch(r"\s*[\[{(](.*)[\]})],?\s*", line)) and not re.match(r"[^\[{(]*[\]})]", whole[1]):
+        line = whole[1]  # A list, as in JSON.
+    for item in _ITEM.finditer(line):
+        if item[0].startswith("re:"):
+            raise QuantError(f"'{cut(item[0], 80)}' follows a comma. Put a regular expression on its own line.")
+        for name in filter(None, _written_out(item[0])):
+            (head, _, last), first = earlier.rpartition("."), name.partition(".")[0]
+            if first.isdigit() and earlier and not earlier[0].isdigit():
+                if name == first and last.isdigit():
+                    name = f"{head}.{name}"
+                elif name == first:
+                    raise _ambiguous(f"{earlier}, {name}", "the number with its whole name, as in double_blocks.0")
+                elif last.isdigit() and item.start():
+                    rest = name.removeprefix(first)
+                    raise _ambiguous(f"{earlier}, {name}", f"{head}.[{last},{first}]{rest}, or {earlier}, {head}.{name}")
+            earlier = name
+            yield name
