@@ -6,7 +6,7 @@ from comfy_api.latest import io
 
 from quant_core.planning import Recipe
 
-from .host.files.model_files import model_names
+from .host.files.model_files import fingerprint, model_names
 from .host.jobs.quantize import load_and_quantize
 from .ui import inputs
 from .ui.panel import with_report
@@ -53,3 +53,7 @@ class LoadAndQuantize(io.ComfyNode):
         rule = inputs.parse_rule(inputs.as_sent(cls, method), target_modules, exclude_modules)
         recipe = Recipe(rule, rules or (), protect_sensitive)
         return with_report(*load_and_quantize(model_name, recipe, inputs.on_cpu(compute_device), calibration, cache))
+
+    @classmethod
+    def fingerprint_inputs(cls, model_name: str | None = None, **others: object) -> str:
+        return fingerprint("diffusion_models", model_name)

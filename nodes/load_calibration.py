@@ -1,20 +1,14 @@
 """Load Calibration."""
 
-from pathlib import Path
-
-import folder_paths
 from comfy_api.latest import io
 
-from quant_core import QuantError, load_calibration
+from quant_core import load_calibration
 
+from .host.files.model_files import fingerprint, model_names, model_path
+from .host.files.outputs import Kind
 from .ui import inputs
 
-FOLDER = "calibrations"
-
-
-def _files() -> dict[str, Path]:
-    roots = [Path(parent) / FOLDER for parent in (folder_paths.get_output_directory(), folder_paths.models_dir)]
-    return {path.relative_to(root).as_posix(): path for root in roots for path in root.rglob("*.safetensors")}
+FOLDER = Kind.CALIBRATION
 
 
 class LoadCalibration(io.ComfyNode):
@@ -28,7 +22,7 @@ class LoadCalibration(io.ComfyNode):
             description="Opens a saved calibration, so that the float model need not run again.",
             inputs=[
                 io.Combo.Input(
-                    "calibration_name", sorted(_files()), tooltip=f"A file in models/{FOLDER} or output/{FOLDER}."
+                    "calibration_name", model_names(FOLDER), tooltip=f"A file in models/{FOLDER} or output/{FOLDER}."
                 )
             ],
             outputs=[inputs.calibration_output()],
@@ -37,11 +31,9 @@ class LoadCalibration(io.ComfyNode):
 
     @classmethod
     def execute(cls, calibration_name: str) -> io.NodeOutput:
-        path = _files().get(calibration_name.replace("\\", "/"))
-        if path is None:
-            raise QuantError(
-                f"{calibration_name} is in neither models/{FOLDER} nor output/{FOLDER}. "
-                "Put it there, and refresh the node's list."
-            )
-        calibration = load_calibration(path)
+        calibration = load_calibration(model_path(FOLDER, calibration_name))
         return io.NodeOutput(calibration, ui={"text": [str(calibration)]})
+
+    @classmethod
+    def fingerprint_inputs(cls, calibration_name: str | None = None, **others: object) -> str:
+        return fingerprint(FOLDER, calibration_name)

@@ -3,7 +3,7 @@
 from comfy_api.latest import io
 
 from .host.files.loading import load_model
-from .host.files.model_files import model_names
+from .host.files.model_files import fingerprint, model_names
 from .ui import inputs
 from .ui.panel import with_report
 
@@ -35,3 +35,7 @@ class LoadPrequantized(io.ComfyNode):
     def execute(cls, model_name: str) -> io.NodeOutput:
         patcher, report = load_model(model_name)
         return with_report(patcher, report)
+
+    @classmethod
+    def fingerprint_inputs(cls, model_name: str | None = None, **others: object) -> str:
+        return fingerprint("diffusion_models", model_name)

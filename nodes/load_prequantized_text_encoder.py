@@ -1,9 +1,11 @@
 """Load Prequantized Text Encoder."""
 
+from pathlib import PureWindowsPath
+
 from comfy_api.latest import io
 
 from .host.files.encoder_loading import load_text_encoders
-from .host.files.model_files import model_names
+from .host.files.model_files import fingerprint, model_names
 from .host.files.vision import mmproj_names
 from .host.text_encoders import clip_types
 from .ui import inputs
@@ -40,8 +42,11 @@ class LoadPrequantizedTextEncoder(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, **inputs: object) -> str:
-        """An mmproj file that appears beside the encoder changes the result."""
-        return "\n".join(mmproj_names(name for name in inputs.values() if isinstance(name, str)))
+        """An mmproj file that appears beside the encoder changes the result too."""
+        names = [name for key, name in inputs.items() if key.startswith("clip_name")]
+        beside = set(mmproj_names(name for name in names if isinstance(name, str)))
+        towers = [name for name in model_names("text_encoders") if PureWindowsPath(name).name in beside]
+        return fingerprint("text_encoders", *names, *towers)
 
     @classmethod
     def execute(

@@ -7,11 +7,12 @@ import folder_paths
 from comfy_api.latest import io
 
 from quant_core import save_calibration
-from quant_core.checkpoints import paths
 from quant_core.pipeline.report import format_size
 
+from .host.files.model_files import new_names, whereabouts
+from .host.files.outputs import Kind
 from .host.files.saving import Saved
-from .host.progress import progress
+from .host.progress import announce, progress
 from .ui import inputs, written
 
 DEFAULT_PREFIX = "calibrations/calibration"
@@ -19,9 +20,11 @@ DEFAULT_PREFIX = "calibrations/calibration"
 
 def _write(calibration: Any, prefix: str) -> Saved:
     folder = Path(folder_paths.get_output_directory())
+    announce("Saving")
     with progress(1):
-        path = save_calibration(calibration, paths.numbered(paths.resolve_prefix(folder, prefix)))
-    return Saved([path], [f"Saved {path.relative_to(folder).as_posix()} ({format_size(path.stat().st_size)})."])
+        path = save_calibration(calibration, new_names(Kind.CALIBRATION, prefix))
+    saved = f"Saved {path.relative_to(folder).as_posix()} ({format_size(path.stat().st_size)})."
+    return Saved([path], [saved, *whereabouts(Kind.CALIBRATION, path, prefix)])
 
 
 class SaveCalibration(io.ComfyNode):

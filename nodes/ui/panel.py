@@ -28,7 +28,12 @@ def _tiles(report: Report) -> list[dict[str, str]]:
     share = f"{report.size / before:.0%} of {format_size(before)}" if before else "in memory"
     bits = report.packed_bits()
     tiles = [
-        _tile("Size", format_size(report.size), share, "The memory that the weights take, scales included."),
+        _tile(
+            "Size",
+            format_size(report.size),
+            share,
+            "The memory that the weights take, scales included, against what the input takes there.",
+        ),
         _tile(
             "Bits per weight",
             f"{bits or report.bits():.2f}",

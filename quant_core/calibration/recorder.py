@@ -22,7 +22,7 @@ from .widths import most_bytes, statistics_bytes
 MEMORY = 7 << 30
 PROBES = 4
 WAITING_SHARE = 1 / 7
-"""The tokens that wait to be summed take this much of the statistics' memory, on top of it."""
+"""The tokens that wait to be summed take what the statistics leave of their memory, and this much of it on top."""
 _LARGE = 1 << 30
 """Statistics past this size take turns: a long input is summed at a quarter of the steps, and at six or more."""
 _FEWEST_TURNS, _TURN = 6, 1 / 4
@@ -60,9 +60,10 @@ class Recorder:
     def _allot(self, distinct: list[int]) -> None:
         widths = list(self._widths.values())
         self._sides = block_widths(widths, self._memory, distinct)
-        is_large = self._steps and statistics_bytes(widths, distinct, self._sides) > _LARGE
-        share = max(_TURN, _FEWEST_TURNS / self._steps) if is_large else 1
-        self._pace = Pace(int(self._memory * WAITING_SHARE / max(1, sum(distinct))), share)
+        taken = statistics_bytes(widths, distinct, self._sides)
+        share = max(_TURN, _FEWEST_TURNS / self._steps) if self._steps and taken > _LARGE else 1
+        left = self._memory * (1 + WAITING_SHARE) - taken
+        self._pace = Pace(int(left / max(1, sum(distinct))), share)
 
     def _new_moments(self, name: str, earlier: LayerRecord | None = None) -> Moments:
         self._turns += 1

@@ -71,8 +71,11 @@ def without_outliers(probes: Sequence[Mapping[str, float]]) -> list[dict[str, fl
     hundred times the usual one, although the real harm levels off, and it alone would decide where the bytes go.
     """
     totals = [sum(probe.values()) for probe in probes]
-    most = _OUTLIER * statistics.median(totals) if totals else 0
-    factors = [most / total if total > most > 0 else 1 for total in totals]
+    factors = []
+    for probe, total in zip(probes, totals, strict=True):  # Each of a CLIP's encoders has probes of its own.
+        alike = [other for each, other in zip(probes, totals, strict=True) if not probe.keys().isdisjoint(each)]
+        most = _OUTLIER * statistics.median(alike or [0])
+        factors.append(most / total if total > most > 0 else 1)
     return [{name: value * factor for name, value in p.items()} for p, factor in zip(probes, factors, strict=True)]
 
 

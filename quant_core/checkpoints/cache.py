@@ -144,7 +144,9 @@ class Cache:
         """`write` makes the file, of about `size` bytes, whole or not at all, and returns notes for JSON."""
         path = self._path(key)
         if size > self.limit:
-            raise NotWritten(f"It does not fit the cache's {self.limit / 2**30:.3g} GiB. Raise size_gb.")
+            raise NotWritten(
+                f"It does not fit the cache's {self.limit / 2**30:.3g} GiB. Raise size_gb in Quantized Model Cache."
+            )
         with self._refusals():
             self._make_room(path, size, size)
         notes = json.loads(json.dumps(write(path)))

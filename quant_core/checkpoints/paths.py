@@ -48,7 +48,9 @@ def resolve_prefix(folder: Path, prefix: str) -> Path:
     elif not folder.joinpath(*parts).parent.resolve().is_relative_to(folder.resolve()):
         problem = "points outside the output folder"
     if problem:
-        raise QuantError(f"The filename_prefix {cut(prefix, 120)!r} {problem}. Use a name such as 'diffusion_models/my_model'.")
+        raise QuantError(
+            f"The filename_prefix {cut(prefix, 120)!r} {problem}. Use a name such as 'diffusion_models/my_model'."
+        )
     return folder.joinpath(*parts)
 
 

@@ -9,12 +9,14 @@ import torch
 from ..calibration import Calibration, LayerRecord
 from ..calibration.effect import estimated_noise
 from ..planning.plan import DEFAULT_METHOD, KEEP, Rule
+from ..planning.presets import TEXT_ENCODER
 from .fit import Choice, allocate, menu_of, sensitivities_of, smallest_size, with_effect
 from .formats import LADDER, Offer
 
 Menu = dict[str, list[Choice]]
 _RUNGS = [rule.method for rule in LADDER[:4]]
 _THREE_BITS, _TABLE_RUNGS = _RUNGS[0], _RUNGS[2:]
+_UNUSED = 1e-3
 _INT8 = Rule(DEFAULT_METHOD)
 _ERRORS = dict(zip((rule.method for rule in LADDER), (0.145, 0.071, 0.039, 0.02, 0.0085), strict=False))
 _NVFP4_ERROR = 0.085
@@ -109,7 +111,10 @@ class Planner:
             if smallest_size(menu, fixed) > budget:
                 menu, fixed = self._menu(model, True)
             is_measured = device is not None and any(record.probes for record in model.layers.values())
-            sensitivities = sensitivities_of(model, list(menu))[0] if is_measured else {}
+            sensitivities, missed = sensitivities_of(model, list(menu)) if is_measured else ({}, [])
+            if model.preset == TEXT_ENCODER.name and sensitivities:  # Many run on past the block whose output is used.
+                least = min(sensitivities.values()) * _UNUSED
+                sensitivities |= {name: least for name in missed if model.layers[name].inputs}
             for name, choices in menu.items():
                 if name in sensitivities and device is not None:
                     menu[name] = [

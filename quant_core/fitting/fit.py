@@ -225,7 +225,14 @@ def _heading(rule: Rule) -> str:
     return " ".join([rule.method, *(f"{name}={value}" for name, value in rule.options.items())])
 
 
-def _report(size: int, budget: int, chosen: Mapping[str, Choice], given: Sequence[Rule], new: Sequence[Rule], warnings: Sequence[str]) -> str:
+def _report(
+    size: int,
+    budget: int,
+    chosen: Mapping[str, Choice],
+    given: Sequence[Rule],
+    new: Sequence[Rule],
+    warnings: Sequence[str],
+) -> str:
     counts = Counter(sorted(choice.rule.method for choice in chosen.values()))
     lines = [
         f"Size: {format_size(size)} of the {format_size(budget)} allowed",

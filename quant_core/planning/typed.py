@@ -67,6 +67,8 @@ def names_in(line: str, earlier: str) -> Iterator[str]:
                     raise _ambiguous(f"{earlier}, {name}", "the number with its whole name, as in double_blocks.0")
                 elif last.isdigit() and item.start():
                     rest = name.removeprefix(first)
-                    raise _ambiguous(f"{earlier}, {name}", f"{head}.[{last},{first}]{rest}, or {earlier}, {head}.{name}")
+                    raise _ambiguous(
+                        f"{earlier}, {name}", f"{head}.[{last},{first}]{rest}, or {earlier}, {head}.{name}"
+                    )
             earlier = name
             yield name

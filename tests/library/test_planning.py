@@ -42,9 +42,10 @@ def test_only_a_rule_that_names_its_targets_overrides_protection():
     assert methods(Rule(INT8, targets=Names.parse("img_in, qkv"))) == ["", "", INT8, INT8, ""]
 
 
-def test_the_nodes_own_selection_applies_to_what_no_rule_claims():
-    main = Rule(INT8, excludes=Names.parse("qkv"))
-    assert methods(main, Rule(NF4, targets=Names.parse("blocks.11"))) == ["", INT8, "", NF4, ""]
+def test_the_nodes_own_targets_apply_to_what_no_rule_claims_and_its_exclusions_to_all():
+    rule = Rule(NF4, targets=Names.parse("blocks.11"))
+    assert methods(Rule(INT8, targets=Names.parse("img_mod")), rule) == ["", INT8, "", NF4, ""]
+    assert methods(Rule(INT8, excludes=Names.parse("qkv")), rule) == ["", INT8, "", "", ""]
 
 
 def test_a_rule_that_selects_nothing_is_refused():

@@ -90,7 +90,7 @@ def test_a_size_is_used_and_never_exceeded_and_the_floor_is_named(flux, clip, ca
     assert errors == sorted(errors, reverse=True)
     with pytest.raises(QuantError, match="give a size_gb of") as refusal:
         auto.quantize(flux, size_gb=0.98 * floor / GIB, **inputs)
-    suggested = re.search(r"size_gb of (\d\.\d{1,6}) ", str(refusal.value))[1]
+    suggested = re.search(r"size_gb of (\d\.\d{1,3}) ", str(refusal.value))[1]
     assert auto.quantize(flux, size_gb=float(suggested), **inputs)[0].model_size() > 0.98 * floor
 
 
@@ -311,3 +311,24 @@ def test_minimax_h3_which_has_no_gradient_and_a_latent_of_two_parts(own_latent, 
     model, report = auto.quantize(h3, size_gb=size_at(h3, 5) / GIB, **inputs)
     assert "noise is added instead" in report and "count alike" not in report and "no input" not in report
     assert error(families.sample(model, family), families.sample(h3, family)) < 0.1 > auto.stated_error(report)
+
+
+def test_loras_that_stay_beside_a_kept_layer_count_in_the_size(flux):
+    source = loras.apply(host.quantize(flux), loras.make(flux, size=0.3))
+    rules = host.rules(("double_blocks", "keep"))
+    size = auto.quantize(source, rules=rules)[0].model_size() - 100_000
+    model = auto.quantize(source, rules=rules, size_gb=size / GIB)[0]
+    assert model.patches and size - 100_000 < model.model_size() <= size
+
+
+def test_blocks_of_an_encoder_past_the_one_that_is_used_get_the_fewest_bits(clip):
+    clip.clip_layer(-2)
+    rules = host.rules(("token_embedding", "keep"))
+    six = host.run("QuantizeTextEncoder", clip=clip, method={"method": W4A8}, rules=rules)[0].patcher.model_size()
+    subject = host.pack_module("host.jobs.auto.subjects")
+    encoder = clip.cond_stage_model.clip_l
+    with pytest.MonkeyPatch.context() as patch:  # Without the pooled output, which the last block does make.
+        patch.setattr(encoder, "forward", lambda tokens, own=encoder.forward: (own(tokens)[0], None), raising=False)
+        inputs = {"prompts": "\n".join(subject.shipped("calibration")[:4]), "rules": rules, "size_gb": six / GIB}
+        report = host.run("AutoQuantizeTextEncoder", clip=clip, **inputs)[1]
+    assert set(re.findall(r"layers\.1\.\S+ +comfy_kitchen_int(\d)", report)) == {"3"}

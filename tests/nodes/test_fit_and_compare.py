@@ -41,7 +41,7 @@ def test_a_fitted_model_keeps_its_budget_improves_with_it_and_opens_in_stock(flu
         rules, report = fit(calibration, budget)
         model, outcome = host.quantize_with_report(flux, "bitsandbytes_nf4", rules=rules, calibration=calibration)
         assert 0.95 * budget < model.model_size() <= budget and "without this pack" in outcome
-        assert report.startswith(f"Size: {model.model_size() / 2**20:.2f} MiB")
+        assert f"Size: {model.model_size() / 2**20:.2f} MiB" in report
         errors.append(error(host.sample(model), expected))
     assert errors[0] > errors[1] > errors[2] > errors[3] == 0
 

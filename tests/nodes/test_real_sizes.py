@@ -1,13 +1,17 @@
 """What calibrating takes at real shapes, counted without the memory. The weights are mapped and streamed."""
 
+from types import SimpleNamespace
+
 import comfy.ops
 import counting
+import families
 import host
 import pytest
 import torch
 from comfy.ldm.flux.model import Flux
 from comfy.ldm.qwen_image.model import QwenImageTransformer2DModel
 from comfy.ldm.wan.model import WanModel
+from comfy.model_patcher import ModelPatcher
 
 from quant_core.calibration import Calibration, LayerRecord, Recorder
 from quant_core.pipeline.survey import survey_layer
@@ -66,8 +70,31 @@ def test_a_calibration_keeps_to_12_gib_of_ram_and_10_of_the_card(make, billions,
                 prober.probe(*arguments, 0)
                 calibration = recorder.result(1)
     # The tokens that wait have not all come yet, so their whole allowance is added.
-    ram, card = count.peak["ram"] + GIB + PYTHON, count.peak["card"] + STREAMED
+    ram, card = count.peak["ram"] + 8 * GIB - calibration.nbytes + PYTHON, count.peak["card"] + STREAMED
     print(f"RAM {ram / GIB:.1f}, card {card / GIB:.1f}, moved in a step {moved / GIB:.1f}\n{calibration}")
     assert not calibration.warnings and all(record.probes == 1 for record in calibration.layers.values())
     assert ram < 12 * GIB and card < 10 * GIB and moved < 3.4 * GIB and calibration.nbytes <= 7 * GIB
     assert min(r.inputs.side for r in calibration.layers.values() if r.layer.shape[1] in (3072, 5120, 12288)) >= side
+
+
+@pytest.mark.parametrize(
+    ("shapes", "latent", "tokens", "takes_picture"),
+    [
+        ((5120, 13824, 36, 64), (1, 16, 21, 90, 160), 75600, True),
+        ((3072, 14336, 48, 192), (1, 48, 31, 44, 80), 27280, False),
+    ],
+    ids=["Wan 14B from a picture, at 720p", "Wan 5B"],
+)
+def test_auto_quantize_does_not_refuse_a_real_video_on_12_gb(shapes, latent, tokens, takes_picture):
+    width, inner, channels, outputs = shapes
+    skeleton = {"head.modulation": (1, 2, width), "head.head.weight": (outputs, width)}
+    skeleton |= {"blocks.0.ffn.0.weight": (inner, width), "patch_embedding.weight": (width, channels, 1, 2, 2)}
+    model = families.model_on_meta(families.Family("Wan 2.x", skeleton))
+    patcher = ModelPatcher(model, torch.device("cpu"), torch.device("cpu"))
+    estimate, subjects = (host.pack_module(f"host.jobs.auto.{name}") for name in ("estimate", "subjects"))
+    layers = {n: layer for n, layer in model.diffusion_model.named_modules() if isinstance(layer, torch.nn.Linear)}
+    records = {name: LayerRecord(survey_layer(name, None, layer), 0, empty(1)) for name, layer in layers.items()}
+    source = SimpleNamespace(patcher=patcher, model=Calibration(records, 0))
+    subject = subjects.DiffusionSubject(patcher, clip=object(), latent_image={"samples": empty(*latent)})
+    assert subject.workload().tokens == tokens and bool(subject.warnings()) == takes_picture
+    assert estimate._fitting(source, subject, estimate.Room(True, 12 * GIB, 0)) is subject

@@ -12,7 +12,7 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
-from quant_core.checkpoints import files, paths, state
+from quant_core.checkpoints import files, state
 from quant_core.checkpoints.origin import carried_over
 from quant_core.comfy_format.prefixes import protective_prefix
 from quant_core.comfy_format.stock_loader import StockLoader
@@ -20,11 +20,14 @@ from quant_core.errors import QuantError, format_size, some
 from quant_core.layouts.integer import GROUPED_INT4
 
 from ..detection import EncoderLoader, ModelLoader, builds
-from ..progress import progress
+from ..progress import announce, progress
 from ..runtime.contents import Contents
 from ..runtime.model import component_of, root_of, source_metadata
 from ..runtime.tree import Original, Tree
 from ..text_encoders import encoders_of, file_keys, tokenizer_state
+from .model_files import new_names, whereabouts
+from .outputs import Kind
+from .stored_dtype import source_dtype
 
 
 @dataclass(frozen=True)
@@ -142,6 +145,7 @@ def write_model(patcher: Any, model: nn.Module, targets: Iterable[Path]) -> Writ
     """Write a copy of the patcher's tree under the first of the targets that is free."""
     root, prefix = root_of(model)
     contents, metadata = Contents(patcher, root, prefix), source_metadata(patcher)
+    contents.narrow(source_dtype(patcher))
     config, markers = getattr(model, "model_config", None), _markers(model)
     # ComfyUI knows PixelDiT by a prefix that it strips while loading.
     inner = next((p for p in ("", "core.") if builds(_prefixed(p, contents.forms) | markers, metadata, config)), None)
@@ -155,21 +159,23 @@ def write_model(patcher: Any, model: nn.Module, targets: Iterable[Path]) -> Writ
 
 
 def save_model(patcher: Any, filename_prefix: str) -> Saved:
-    target = paths.resolve_prefix(Path(folder_paths.get_output_directory()), filename_prefix)
-    model = _quantized_tree(patcher, "ModelSave")
-    written = write_model(patcher, model, paths.numbered(target))
+    targets, model = new_names(Kind.MODEL, filename_prefix), _quantized_tree(patcher, "ModelSave")
+    announce("Saving")
+    written = write_model(patcher, model, targets)
     lines = _lines(written.path, written.contents, written.loader)
     if written.builds:
         lines.append(written.loader.sentence())
     else:
         lines.append("Warning: ComfyUI will not build this same model from the file's tensors. Keep the original file.")
+    stock = written.loader.component.stock_loader if written.builds and written.loader.opens else ""
+    lines += whereabouts(Kind.MODEL, written.path, filename_prefix, stock)
     return Saved([written.path], lines + _unsaved(patcher, model, (root_of(model)[1],)))
 
 
 def save_text_encoders(clip: Any, filename_prefix: str) -> Saved:
     """One file for each encoder, as ComfyUI's loaders take them."""
-    target = paths.resolve_prefix(Path(folder_paths.get_output_directory()), filename_prefix)
     patcher = clip.patcher
+    announce("Saving")
     model = _quantized_tree(patcher, "CLIPSave")
     encoders = encoders_of(model)
     prefixes = {name: f"{name}.transformer.".lstrip(".") for name in encoders}
@@ -178,13 +184,16 @@ def save_text_encoders(clip: Any, filename_prefix: str) -> Saved:
         with progress(len(model.state_dict())) as advance:
             for name, encoder in encoders.items():
                 contents = Contents(patcher, encoder.transformer, prefixes[name])
+                contents.narrow(source_dtype(patcher))
                 names = file_keys(contents.forms)
                 loader = EncoderLoader({names[key]: value for key, value in contents.forms.items()}, metadata)
-                path = target.with_name(f"{target.name}_{name}") if len(encoders) > 1 else target
+                targets = new_names(Kind.ENCODER, filename_prefix, f"_{name}" * (len(encoders) > 1))
                 extra = tokenizer_state(clip, name)
-                targets, origin = paths.numbered(path), _origin(model) if len(encoders) == 1 else {}
+                origin = _origin(model) if len(encoders) == 1 else {}
                 written.append(_write(targets, contents, names, extra, metadata, loader, advance, origin))
                 lines += [*_lines(written[-1], contents, loader), loader.sentence()]
+                stock = loader.component.stock_loader if loader.opens else ""
+                lines += whereabouts(Kind.ENCODER, written[-1], filename_prefix, stock)
     except BaseException:
         for path in written:
             path.unlink()

@@ -1,6 +1,7 @@
 """Calibrate a MODEL or a CLIP while ComfyUI runs it, wherever ComfyUI keeps its weights."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -79,15 +80,24 @@ def record_sampling(
         return recorder.result(sum(len(sampling.positive) for sampling in runs))
 
 
+def _without_left_padding(encoder: Any, rows: Any) -> Any:
+    pad = getattr(encoder, "special_tokens", {}).get("pad")
+    if len(rows) != 1 or not isinstance(rows[0], list):
+        return rows
+    return [list(itertools.dropwhile(lambda token: isinstance(token, int) and token == pad, rows[0])) or rows[0]]
+
+
 def record_encoding(clip: Any, prompts: Sequence[str], recorder: Recorder, measure: bool) -> Calibration:
     probing = False
 
     def before_encoder(encoder: Any, args: Any, kwargs: dict[str, Any]) -> None:
         if probing:
-            probe(recorder, encoder, args, kwargs, 0)
+            probe(recorder, encoder, (_without_left_padding(encoder, args[0]), *args[1:]), kwargs, 0)
 
-    def before_transformer(transformer: Any, args: Any) -> None:
-        recorder.mask = args[1] if len(args) > 1 and isinstance(args[1], Tensor) else None
+    def before_transformer(is_zeroed: bool, transformer: Any, args: Any) -> None:
+        """Padding that is zeroed or cut off afterwards, as it is on the left, makes errors there cost nothing."""
+        mask = args[1] if len(args) > 1 and isinstance(args[1], Tensor) else None
+        recorder.mask = mask if mask is not None and (is_zeroed or not mask[..., 0].any()) else None
 
     def after_transformer(*_: Any) -> None:
         recorder.mask = None
@@ -97,12 +107,11 @@ def record_encoding(clip: Any, prompts: Sequence[str], recorder: Recorder, measu
         stack.enter_context(_with_layers(recorder, clip.patcher))
         for encoder in encoders_of(clip.patcher.model).values():
             stack.enter_context(encoder.register_forward_pre_hook(before_encoder, with_kwargs=True))
-            if getattr(encoder, "zero_out_masked", False):  # Errors in its padding then cost nothing.
-                stack.enter_context(encoder.transformer.register_forward_pre_hook(before_transformer))
-                stack.enter_context(encoder.transformer.register_forward_hook(after_transformer))
-        if recorder.is_cramped:
-            with recorder.rehearsal():
-                clip.encode_from_tokens_scheduled(clip.tokenize(prompts[0]), show_pbar=False)
+            before = functools.partial(before_transformer, getattr(encoder, "zero_out_masked", False))
+            stack.enter_context(encoder.transformer.register_forward_pre_hook(before))
+            stack.enter_context(encoder.transformer.register_forward_hook(after_transformer))
+        with recorder.rehearsal():
+            clip.encode_from_tokens_scheduled(clip.tokenize(prompts[0]), show_pbar=False)
         for index, prompt in enumerate(prompts):
             probing = measure and index in spread(len(prompts), _PROMPTS_PROBED)
             clip.encode_from_tokens_scheduled(clip.tokenize(prompt), show_pbar=False)

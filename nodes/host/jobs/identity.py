@@ -118,6 +118,8 @@ class Sources:
             return repr(value)
         if isinstance(value, Tensor):
             return self._tensor(value)
+        if getattr(value, "is_nested", False):  # A latent of pictures and sound.
+            return self._data(list(value.unbind()))
         if isinstance(value, Mapping):
             return [[repr(key), self._data(item)] for key, item in value.items()]
         if isinstance(value, list | tuple | set):

@@ -12,6 +12,7 @@ from comfy_kitchen.tensor import QuantizedTensor
 from quant_core.calibration import Calibration
 from quant_core.checkpoints.cache import Cache
 from quant_core.checkpoints.identity import SourceFiles
+from quant_core.packed import dtype_name
 from quant_core.pipeline.report import Report
 from quant_core.planning import Plan, Recipe, Rule, make_plan
 from quant_core.support.devices import CPU, on_device_or_cpu
@@ -21,6 +22,7 @@ from ..describe import describe
 from ..files.lazy_weights import copy_out_of_file, fill
 from ..files.loading import load_lazily
 from ..files.model_files import model_path
+from ..files.stored_dtype import source_dtype
 from ..progress import announce, progress
 from ..runtime.adapters import Patch, merged, merged_dtype
 from ..runtime.layers import packed_layer
@@ -83,6 +85,7 @@ def quantize_by(
     _make_room(patcher, device)
     sources, found, patches = Sources(patcher), survey(patcher), dict(patcher.patches)
     tree, modules, keys, plan = found.tree, found.modules, found.keys, plan_of(found)
+    stored = source_dtype(patcher)
     packing = Packing(patcher, found, plan, calibration, sources, device)
     copy_out_of_file(tree.model, [modules[name] for name in (*packing.kept, *(d.layer.name for d in plan.work))])
     kept = packing.run(cache)
@@ -102,13 +105,18 @@ def quantize_by(
         [*sources.files.paths * (not sources.is_lazy), *filter(None, [kept.path])]
     )
 
-    tree.model.quant_core_calibrated = calibration is not None
+    tree.model.quant_core_calibrated, tree.model.quant_core_dtype = calibration is not None, stored
 
     result = derive(patcher, tree, patches)
     report = describe(result)
     report.add_work(plan, outcomes, patcher.size or comfy.model_management.module_size(patcher.model))
     if merged_count := len(patcher.patches) - len(patches):
         report.facts.append(f"Patches on {merged_count} tensors were merged in float before rounding.")
+    if stored and dtype == torch.float32 and any(weight.dtype == dtype for weight in patcher.model.parameters()):
+        report.facts.append(
+            f"The sizes are those in memory, where ComfyUI has widened this {dtype_name(stored)} file to float32. "
+            "Against the file, the share is larger."
+        )
     report.facts += kept.facts
     report.warnings += kept.warnings
     return result, report, kept.path

@@ -11,7 +11,7 @@ from quant_core.checkpoints import state
 from quant_core.errors import QuantError
 from quant_core.pipeline.repack import own_backend, repack
 from quant_core.support.devices import CPU, on_device_or_cpu
-from quant_core.tensor import as_parameter, is_packed, unwrap
+from quant_core.tensor import as_parameter, is_packed, is_plain, unwrap
 
 from ..detection import ModelLoader
 from .adapters import merged, merged_dtype, merged_shape
@@ -40,6 +40,7 @@ class Contents:
         self.forms = dict(self._originals)
         self._pending = {key for key in self.forms if prefix + key in patcher.patches}
         self.repacked = [key for key in self._pending if is_packed(self.forms[key])]
+        self._narrowed: set[str] = set()
         self.in_float: list[str] = []
         """Packed weights that cannot be packed again with their patches: widened ones, and banks of experts."""
         for key in list(self._pending):
@@ -54,7 +55,17 @@ class Contents:
                 self.forms[key] = self.final(key)
                 self._pending.remove(key)
 
+    def narrow(self, dtype: torch.dtype | None) -> None:
+        """Give float32 tensors this type again, where that loses nothing. ComfyUI widens a file on a CPU."""
+        for key, tensor in self.forms.items():
+            if dtype and key not in self._pending and is_plain(tensor) and tensor.dtype == torch.float32:
+                if torch.equal(tensor.to(dtype).float(), tensor):
+                    self.forms[key] = torch.empty(tensor.shape, dtype=dtype, device="meta")
+                    self._narrowed.add(key)
+
     def final(self, key: str) -> Tensor:
+        if key in self._narrowed:
+            return self._originals[key].to(self.forms[key].dtype)
         if key not in self._pending:
             return self.forms[key]
         return on_device_or_cpu(functools.partial(self._merge, key), self._patcher.load_device)[0]

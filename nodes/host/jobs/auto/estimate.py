@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +31,8 @@ _DRIVER = 512 << 20
 """What a card's driver and its libraries take, which ComfyUI sees only as less free memory."""
 _RAM_SHARE = 0.75
 """Of all RAM, for a model that runs there. The rest is for the system and the workflow's other models."""
+_ONE_TOKEN = re.compile(r"mod|adaln|time|emb|norm|guidance|lm_head", re.IGNORECASE)
+"""Layers that do not see a picture's tokens. They are often the widest."""
 _STREAMED_BYTES_A_SECOND = 6e9
 _PROBE_CALLS = 32
 """All probes together, in calls of the model."""
@@ -41,7 +44,8 @@ def _shapes(model: Calibration) -> list[tuple[int, int]]:
 
 def _activation_bytes(source: Source, tokens: int) -> int:
     """The least that a call needs: three copies of its widest activation."""
-    widest = max(map(max, _shapes(source.model)), default=0)
+    records = (record for name, record in source.model.layers.items() if not _ONE_TOKEN.search(name))
+    widest = max((max(record.layer.shape) for record in records if record.rows is not None), default=0)
     return 3 * tokens * widest * compute_dtype(source.patcher).itemsize
 
 
@@ -143,11 +147,9 @@ def estimate(
         ram, card, sides = max(ram, calibrating), max(card, activations), block_widths(widths, statistics)
         if statistics < wanted:
             warnings.append(f"RAM allowed only {format_size(statistics)} of statistics, which gain a little less.")
-        resident = free - calibrating + max(0, room.total - activations - _DRIVER) * room.is_card
-        if source.is_mapped and source.model.size > resident:
-            stand_in = max(1, resident)
+        by_token = sum(math.prod(r.layer.shape) for n, r in source.model.layers.items() if not _ONE_TOKEN.search(n))
         streamed = max(0, source.model.size - room.weights) * room.is_card / _STREAMED_BYTES_A_SECOND
-        call = max(streamed, sum(counts) * work.tokens * per_product) * 1.3
+        call = max(streamed, by_token * work.tokens * per_product) * 1.3
         runs = work.runs
         while runs > 1 and runs * work.calls * call > work.seconds:
             runs = -(-runs // 2)
@@ -156,6 +158,9 @@ def estimate(
         if subject is not asked:
             warnings.append("for lack of memory, the calibration had a smaller latent than usual.")
         seconds = call * (work.calls * (runs + 2) + _PROBE_CALLS * measures)
+    resident = free - ram + room.weights * room.is_card
+    if subject.can_run and source.is_mapped and source.model.size > resident:
+        stand_in = max(1, resident)
     if ram > free:
         raise QuantError(
             f"The work needs at least {format_size(ram)} of RAM, and {format_size(free)} are free. Close other "

@@ -2,19 +2,24 @@
 
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import comfy.sample
 import torch
 from comfy.nested_tensor import NestedTensor
 from torch import Tensor
 
 from quant_core.errors import QuantError
 
+from ...runtime.model import root_of
+
 _VIDEO = re.compile(r"WAN|Video|LTX|Cosmos(T2V|I2V)|Mochi|MiniMaxH3|SeedVR|SVD|Kandinsky5$")
 _PICTURE = re.compile(r"Image|T2I")
 _GUIDED = re.compile(r"SD[123X]|WAN|QwenImage$|Chroma|LTXV|Cosmos|Mochi|PixArt|AuraFlow|Anima")
 """Families that are mostly sampled with a negative prompt."""
+_WITH_PICTURE = re.compile(r"I2V|Inpaint|img2vid")
 _NOT_PICTURES = re.compile(r"Audio|ACEStep|Hunyuan3D|TripoSplat")
 _TOKEN_SIDE = 16
 """In pixels, for most models."""
@@ -70,7 +75,10 @@ def empty_latent(model: Any, canvas: Canvas, device: str = "cpu") -> Any:
         clips = -(-canvas.frames // 17)
         shapes = ((1, 24, 5 * clips + 2, *sides), (1, 32, 2, round((17 * clips + 5) * 40 / 24)))
         return NestedTensor([torch.zeros(shape, device=device) for shape in shapes])
-    return torch.zeros(1, form.latent_channels, *frames, *sides, device=device)
+    video = torch.zeros(1, form.latent_channels, *frames, *sides, device=device)
+    if "LTXAV" in _names(model):  # Without sound, half of its layers would not run.
+        return NestedTensor([video, torch.zeros(1, 8, canvas.frames, 16, device=device)])
+    return video
 
 
 def parts_of(samples: Any) -> list[Tensor]:
@@ -80,13 +88,32 @@ def parts_of(samples: Any) -> list[Tensor]:
 def tokens_of(model: Any, samples: Any) -> int:
     """Roughly."""
     shape = parts_of(samples)[0].shape
-    scale = getattr(getattr(model.model, "latent_format", None), "spacial_downscale_ratio", _TOKEN_SIDE)
-    patch = max(1, _TOKEN_SIDE // scale) ** 2 if len(shape) > 3 else 1
+    patch = getattr(root_of(model.model)[0], "patch_size", None)
+    if not isinstance(patch, int | tuple | list):
+        scale = getattr(getattr(model.model, "latent_format", None), "spacial_downscale_ratio", _TOKEN_SIDE)
+        patch = max(1, _TOKEN_SIDE // scale)
+    patch = 1 if len(shape) < 4 else patch**2 if isinstance(patch, int) else math.prod(patch)
     return max(1, shape[0] * math.prod(shape[2:]) // patch)
 
 
-def sampling_bytes(model: Any, samples: Any) -> int:
-    """What ComfyUI keeps free for sampling this latent. It joins the parts of a nested one into a single row."""
-    parts = parts_of(samples)
+def as_sampled(model: Any, latent: Mapping[str, Any]) -> Any:
+    """ComfyUI resizes an empty latent that was made for another family."""
+    ratios = [latent.get(f"downscale_ratio_{kind}") for kind in ("spacial", "temporal")]
+    return (
+        comfy.sample.fix_empty_latent_channels(model, latent["samples"], *ratios) if any(ratios) else latent["samples"]
+    )
+
+
+def takes_a_picture(model: Any) -> bool:
+    """Beside its latent, as image-to-video and inpainting models do."""
+    config = getattr(getattr(model.model, "model_config", None), "unet_config", {})
+    is_wider = "in_dim" in config and config["in_dim"] > model.model.latent_format.latent_channels
+    return is_wider or any(map(_WITH_PICTURE.search, _names(model))) or bool(getattr(model.model, "concat_keys", ()))
+
+
+def sampling_bytes(model: Any, samples: Any, extras: Mapping[str, Any]) -> int:
+    """What ComfyUI keeps free for sampling this latent. `extras` are a prompt's, such as reference pictures."""
+    parts = parts_of(samples)  # It joins those of a nested latent into a single row.
     shape = parts[0].shape if len(parts) == 1 else (len(parts[0]), 1, sum(part[0].numel() for part in parts))
-    return int(model.model.memory_required(list(shape)))
+    beside = {name: [size] for name, size in model.model.extra_conds_shapes(**extras).items()}
+    return int(model.model.memory_required(list(shape), cond_shapes=beside))

@@ -24,6 +24,7 @@ from quant_core.pipeline.loop import InputsOf, WeightOf
 from quant_core.pipeline.report import Report
 from quant_core.planning import Plan, Rule
 from quant_core.planning.plan import KEEP
+from quant_core.support.devices import OutOfRam, is_out_of_memory
 
 from ...detection import has_format_of
 from ...files.store import default_cache, note_job, temp_store
@@ -153,8 +154,8 @@ class _Stages:
 
     @property
     def _source_is_too_large(self) -> bool:
-        """On a CPU, ComfyUI applies LoRAs by copying the weights."""
-        return not self.room.is_card and bool(self.patcher.patches)
+        """To be sampled from its file. ComfyUI copies all weights to Apple's GPU, and on a CPU those with a LoRA."""
+        return not self.room.is_card and (bool(self.patcher.patches) or self.patcher.load_device.type != "cpu")
 
     def _record(self) -> Calibration:
         made, model = self.estimate, self._runnable()
@@ -190,6 +191,10 @@ class _Stages:
         warnings = list(calibration.warnings) if calibration else []
         if calibration and self.measures and not any(record.probes for record in calibration.layers.values()):
             warnings.append("the calibration holds no measure of the layers' effect, so they all count alike.")
+        elif calibration and self.measures and not self.patcher.is_clip:
+            seen = self.planner.with_statistics(calibration).layers
+            if missed := [name for name in chosen if seen[name].inputs and not seen[name].probes]:
+                warnings.append(f"the effect of {some(missed)} was not measured, and is taken to be the median.")
         return {
             "rules": {name: [choice.rule.method, choice.rule.options] for name, choice in chosen.items()},
             "digest": calibration and calibration.digest(),
@@ -216,7 +221,7 @@ class _Stages:
 
     def _error(self, result: Any) -> list[Any]:
         self._say("Measuring the output's error")
-        reference = self._stand_in[0] if self._stand_in else self.patcher
+        reference = self._runnable() if self._source_is_too_large else self.patcher
         subject = self.estimate.subject if "estimate" in vars(self) else self.subject
         with progress(0):
             error, data = subject.error(reference, result)
@@ -227,24 +232,43 @@ class _Stages:
             )
         return [error, data, "the input" if reference is self.patcher else "the stand-in"]
 
+    def _error_line(self, result: Any) -> tuple[str, float | None]:
+        try:
+            error, data, reference = self._noted("error", functools.partial(self._error, result))
+        except (RuntimeError, MemoryError) as failure:
+            if not isinstance(failure, OutOfRam) and not is_out_of_memory(failure):
+                raise
+            return "The output's error was not measured, for lack of memory.", None
+        unseen = "of the pack's choice" if self.given else "that the calibration did not see"
+        return f"Output error: {error:.1%} against {reference}, measured on {data} {unseen}.", error
+
     def run(self) -> tuple[Any, Summary]:
+        try:
+            made = self._run()
+        except Exception:  # After Cancel, which is none, the stand-in is a finished stage.
+            self._drop_stand_in()
+            raise
+        self._drop_stand_in()
+        return made
+
+    def _run(self) -> tuple[Any, Summary]:
         plan = self._noted("plan", self._plan)
         result, report, path = self._pack(plan)
         if self._calibration_path:
             Cache.demote(self._calibration_path)
+        if 0 < self.request.size < report.size:
+            raise QuantError(too_small(self.request.size, report.size))
         settled = frozenset(name for name in self.source.settled if plan["rules"].get(name, [KEEP])[0] == KEEP)
         lines, error = [headline(result, report, self.room, settled)], None
         if not report.errors():
             lines[0] = f"Nothing was changed, as the model is quantized already or the rules keep it. {lines[0]}"
         elif self.runs:
-            error, data, reference = self._noted("error", functools.partial(self._error, result))
-            unseen = f"{data} that the calibration did not see" if not self.given else f"{data} of the pack's choice"
-            lines.append(f"Output error: {error:.1%} against {reference}, measured on {unseen}.")
+            line, error = self._error_line(result)
+            lines.append(line)
         elif self.given:
             lines.append("The output's error was not measured. Connect clip for that.")
         else:
             lines.append(_WITHOUT_DATA)
-        self._drop_stand_in()
         if not self.request.size and self.floor > self.room.weights:
             lines.append(f"It stopped at its floor, as a smaller model would lose too much. {self._way_down()}".strip())
         if coarse := self.source.coarse:

@@ -38,23 +38,23 @@ class Source:
     @classmethod
     def of(cls, patcher: Any) -> "Source":
         found, files = survey(patcher), Sources(patcher)
-        sizes, records, settled, coarse, pairs = tensor_sizes(patcher, found.tree), {}, set(), [], 0
+        sizes, records, settled, coarse = tensor_sizes(patcher, found.tree), {}, set(), []
         for layer in found.layers:
             key, weight = found.keys[layer.name], found.modules[layer.name].weight
+            if is_packed(weight) and key in sizes:  # If it is left as it is, its LoRAs stay beside it.
+                sizes[key] += pair_values(patcher.patches.get(key, ()), layer.shape) * compute_dtype(patcher).itemsize
             if layer.is_quantized and not layer.skip_reason:
                 if not is_packed(weight) or 8 * true_bytes(weight) < _FINE_BITS * math.prod(layer.shape):
                     layer = replace(layer, skip_reason=Reason.QUANTIZED)
                     coarse.append(layer.name)
-                    pairs += pair_values(patcher.patches.get(key, ()), layer.shape)
                 else:
                     layer = replace(layer, is_quantized=False)
                     if unwrap(weight).layout == INT8 and key not in patcher.patches:
                         settled.add(layer.name)
             records[layer.name] = replace(blank_record(layer, weight, sizes.get(key, 0)), size=sizes.get(key, 0))
-        size = sum(sizes.values()) + pairs * compute_dtype(patcher).itemsize
         tree = found.tree.model
         identity = files.identify(tree.state_dict(), patcher.patches, Outline(running_settings(patcher, tree)))
-        model = Calibration(records, size, found.preset.name)
+        model = Calibration(records, sum(sizes.values()), found.preset.name)
         return cls(patcher, model, frozenset(settled), tuple(coarse), files, identity)
 
     @property

@@ -19,7 +19,6 @@ from quant_core.errors import QuantError, first_line
 from quant_core.pipeline.measure import relative_error
 from quant_core.support.devices import is_out_of_memory
 
-from ...runtime.model import source_paths
 from ...text_encoders import with_patcher
 from ..calibrate import record_encoding, record_sampling
 from ..compare import Trace
@@ -84,10 +83,8 @@ class Subject(Protocol):
 
 def _encoder_outline(clip: Any) -> Any:
     """An encoder only shades the calibration of a model, so another rounding of it is no reason to repeat that."""
-    patcher = clip.patcher
-    sizes = [math.prod(weight.shape) for weight in patcher.model.parameters()]
-    files = [path.name for path in source_paths(patcher)]
-    return [type(patcher.model).__name__, len(sizes), max(sizes, default=0), files, clip.layer_idx, patcher.patches]
+    largest = max((weight.numel() for weight in clip.patcher.model.parameters()), default=0)
+    return [type(clip.patcher.model).__name__, largest, clip.layer_idx, clip.patcher.patches]
 
 
 @dataclass(frozen=True)
@@ -122,10 +119,20 @@ class DiffusionSubject:
 
     def _given_latent(self) -> Mapping[str, Any] | None:
         """The picture of an image-to-video model has the shape that its latent must have."""
-        pictures = [extras.get("concat_latent_image") for _, extras in self.positive or ()]
-        if self.latent_image is None and pictures and isinstance(pictures[0], Tensor):
-            return {"samples": torch.zeros_like(pictures[0])}
-        return self.latent_image
+        picture, mask = (self._extras.get(name) for name in ("concat_latent_image", "concat_mask"))
+        if self.latent_image is not None:
+            rest = {key: value for key, value in self.latent_image.items() if not key.startswith("downscale_ratio")}
+            return rest | {"samples": families.as_sampled(self.patcher, self.latent_image)}
+        if not isinstance(picture, Tensor):
+            return None
+        shape = list(picture.shape)
+        if isinstance(mask, Tensor) and mask.ndim == len(shape) == 5 and shape[2] == 1:
+            shape[2] = mask.shape[2]
+        return {"samples": torch.zeros(shape)}
+
+    @property
+    def _extras(self) -> Mapping[str, Any]:
+        return self.positive[0][1] if self.positive else {}
 
     def _latent(self) -> Mapping[str, Any]:
         canvas = self.canvas or self._habit.calibrating
@@ -151,11 +158,11 @@ class DiffusionSubject:
         return [prompts, given, self.sigmas, self.effort, self.steps, self.cfg]
 
     def warnings(self) -> list[str]:
-        model, found = self.patcher.model, []
+        found = []
         if not self.can_run:
             unused = [name for name in ("negative", "sigmas") if getattr(self, name) is not None]
             return [f"{' and '.join(unused)} had no effect without clip or positive."] * bool(unused)
-        if self.positive is None and (getattr(model, "image_to_video", False) or getattr(model, "concat_keys", ())):
+        if self.positive is None and families.takes_a_picture(self.patcher):
             found.append("this model takes a picture, and was calibrated without one. Connect positive with one.")
         if self.sigmas is not None and not any(part.any() for part in families.parts_of(self._latent()["samples"])):
             start, top = self.sigmas[0].item(), float(self.patcher.get_model_object("model_sampling").sigma_max)
@@ -173,7 +180,7 @@ class DiffusionSubject:
             samples = families.empty_latent(self.patcher, self._habit.working, "meta")
         else:
             return 0, 1
-        return families.sampling_bytes(self.patcher, samples), families.tokens_of(self.patcher, samples)
+        return families.sampling_bytes(self.patcher, samples, self._extras), families.tokens_of(self.patcher, samples)
 
     def workload(self) -> Workload:
         (runs, seconds), sampling = EFFORTS[self.effort], self._sampling([None], None, 0)
@@ -223,8 +230,8 @@ class DiffusionSubject:
             if self.clip is None:
                 positive, source = self.positive, "your prompt with a seed"
             else:  # The pictures that came with the user's prompt go with the new words.
-                extras, source = self.positive[0][1] if self.positive else {}, "a prompt"
-                positive = [[text, extras | own] for text, own in self._encoded(shipped("held_out")[0])]
+                encoded, source = self._encoded(shipped("held_out")[0]), "a prompt"
+                positive = [[text, {**self._extras, **own}] for text, own in encoded]
             sampling, first = self._runs([positive], 0)[0], Trace()
             first.run(reference, sampling)
             led = Trace(first.predictions)
@@ -258,7 +265,9 @@ class EncoderSubject:
         return 0, _ENCODER_TOKENS
 
     def workload(self) -> Workload:
-        return Workload(len(self._texts), 1, _ENCODER_TOKENS, math.inf if self.prompts else EFFORTS["normal"][1])
+        rows = self.clip.tokenize(self._texts[0]).values()
+        tokens = max((len(row[0]) for row in rows if isinstance(row, list) and row), default=_ENCODER_TOKENS)
+        return Workload(len(self._texts), 1, tokens, math.inf if self.prompts else EFFORTS["normal"][1])
 
     def smaller(self) -> None:
         return None
@@ -276,5 +285,8 @@ class EncoderSubject:
         outputs = []
         for clip in (with_patcher(self.clip, patcher) for patcher in (reference, result)):
             encoded = [clip.encode_from_tokens_scheduled(clip.tokenize(text), show_pbar=False) for text in texts]
-            outputs.append(torch.cat([each[0][0].float().flatten().cpu() for each in encoded]))
-        return relative_error(*outputs), f"{len(texts)} prompts"
+            found = [[each[0][0], each[0][1].get("pooled_output")] for each in encoded]
+            kinds = (parts for parts in zip(*found, strict=True) if parts[0] is not None)
+            outputs.append([torch.cat([part.float().flatten().cpu() for part in parts]) for parts in kinds])
+        # The pooled output may come from another encoder, and is too short to count in a sum.
+        return max(map(relative_error, *outputs)), f"{len(texts)} prompts"

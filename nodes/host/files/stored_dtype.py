@@ -1,0 +1,28 @@
+"""The float type that a patcher's source file has, which ComfyUI may have widened."""
+
+import contextlib
+from collections import Counter
+from typing import Any
+
+import torch
+
+from quant_core.errors import QuantError
+from quant_core.sources import open_source
+
+from ..runtime.model import source_paths
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def source_dtype(patcher: Any) -> torch.dtype | None:
+    """bfloat16 or float16, if most of the float values in its files are."""
+    if hasattr(patcher.model, "quant_core_dtype"):
+        return patcher.model.quant_core_dtype
+    counts: Counter[torch.dtype] = Counter()
+    loaded = getattr(patcher.model, "quant_core_files", None)
+    for path in loaded.paths[:1] if loaded else source_paths(patcher):
+        with contextlib.suppress(QuantError):  # It may have been deleted since.
+            for key, tensor in open_source(path, headers_only=True).tensors.items():
+                counts[tensor.dtype] += tensor.numel() * (tensor.dtype in _FLOATS and "scale" not in key)
+    commonest = max(_FLOATS, key=lambda dtype: counts[dtype])
+    return None if commonest == torch.float32 else commonest
