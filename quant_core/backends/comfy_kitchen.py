@@ -37,7 +37,7 @@ def _scale(weight: Tensor, largest_code: float) -> Tensor:
     return (weight.abs().amax().float() / largest_code).clamp(min=1e-30)
 
 
-@method("comfy_kitchen_int8_w8a8", BACKEND, "rotated int8 weights and activations; fast on most cards", 8)
+@method("comfy_kitchen_int8_w8a8", BACKEND, "rotated int8 weights and activations", 8)
 @dataclass(frozen=True)
 class Int8(Method):
     fast_on = staticmethod(hardware.kitchen_integer_product)

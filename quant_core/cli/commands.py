@@ -198,6 +198,8 @@ def _quantize(options: argparse.Namespace) -> None:
             )
     report = quantize_file.report_on(model, plan, output, outcomes)
     report.facts[:0] = notes
+    if options.rules and not recipe.rules:
+        report.surprises.insert(0, f"{options.rules.name} holds no rule, so it had no effect. Write one a line.")
     origin = {"version": VERSION, **facts, "oldest_comfyui": output.loader.oldest_host()}
     _print_report(options, report, output.size, origin)
 

@@ -63,6 +63,8 @@ class Report:
     causes: dict[Cause, Amount] = field(default_factory=dict)
     """Why tensors are in float."""
     in_float: Amount = field(default_factory=Amount)
+    surprises: list[str] = field(default_factory=list)
+    """Where the result is not what the settings suggest."""
 
     @classmethod
     def of(cls, weights: Mapping[str, Tensor | None], tensors: Collection[Tensor]) -> "Report":
@@ -90,6 +92,7 @@ class Report:
         self.facts[:0] = [plan.preset_line, *([summarize(roundings)] if roundings else [])]
         self.warnings += plan.warnings
         self.size_before = size_before
+        self.surprises += filter(None, [plan.headline])
         left = {row.name: row for row in self.rows if not row.method}
         self.causes = {cause: amount for cause, amount in self.causes.items() if not cause.is_linear}
         for decision in plan.decisions:
@@ -100,8 +103,8 @@ class Report:
         return account(self.causes, Amount(len(self.rows), self.parameters), self.in_float) if self.packed else ([], [])
 
     def headlines(self) -> list[str]:
-        """If much of the model is in float: how much, why, and what would help."""
-        return list(self._floats()[0])
+        """The surprises; and if much of the model is in float, how much, why, and what would help."""
+        return [*self.surprises, *self._floats()[0]]
 
     def notes(self) -> list[str]:
         """The facts, and what is in float because it is experts or convolutions, unless the headlines say that."""

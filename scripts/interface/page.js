@@ -88,6 +88,12 @@ globalThis.driver = {
     }
   },
 
+  /** Makes a step for Undo, as the interface does after a click or a key. */
+  checkpoint() {
+    const tracker = app.extensionManager.workflow.activeWorkflow.changeTracker;
+    (tracker.captureCanvasState ?? tracker.checkState).call(tracker);
+  },
+
   remove(id) {
     app.rootGraph.remove(app.rootGraph.getNodeById(id));
   },

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from devtools import REPOSITORY
+from devtools import REPOSITORY, DevError
 from devtools.environment import Environment
 from devtools.server import running_server
 from interface import stand_ins
@@ -213,6 +213,50 @@ def test_the_panel_survives_a_tab_switch_follows_the_theme_and_is_not_saved(eith
     assert brightness("backgroundColor") > 180 and brightness("color") < 80
     either.set_theme("dark")
     assert brightness("backgroundColor") < 80 and brightness("color") > 180
+
+
+def test_old_figures_are_marked_and_an_error_is_shown_on_its_node(either):
+    number = quantizing(either)
+    height = next(each["size"][1] for each in either.call("exported")["workflow"]["nodes"] if each["id"] == number)
+    either.run()
+    state = either.panel(number).locator(".qc-state")
+    expect(either.panel(number).locator(".qc-number").nth(1)).to_have_text("1")
+    expect(state).to_be_hidden()
+    saved = next(each for each in either.call("exported")["workflow"]["nodes"] if each["id"] == number)
+    assert saved["size"][1] <= height + (60 if either.page.evaluate("LiteGraph.vueNodesMode") else 0)
+
+    either.call("setValues", number, {"target_modules": "double_block.0"})
+    expect(state).to_contain_text("the settings have changed")
+    with pytest.raises(DevError, match="matches no layer"):
+        either.run()
+    expect(state).to_contain_text("The nearest names are: double_blocks.0")
+    either.page.keyboard.press("Escape")
+    either.call("setValues", number, {"target_modules": "double_blocks.0"})
+    expect(state).to_contain_text("Old figures")
+    either.run()
+    expect(state).to_be_hidden()
+    assert not any(widget["name"].startswith("$$") for widget in either.call("widgets", number))
+
+    # An undo makes the nodes anew, and brings back the output of the later settings.
+    either.call("checkpoint")
+    either.call("setValues", number, {"protect_sensitive": False})
+    either.call("checkpoint")
+    either.run()
+    either.page.evaluate("app.extensionManager.workflow.activeWorkflow.changeTracker.undo()")
+    expect(either.panel(number).locator(".qc-state")).to_contain_text("the settings have changed")
+
+
+def test_a_prefix_takes_another_nodes_value_and_its_file_downloads(interface):
+    columns = [
+        {"model": node("UNETLoader", unet_name=stand_ins.MODEL)},
+        {"quantize": ours("QuantizeModel", model=["model", 0])},
+        {"save": ours("SaveQuantized", model=["quantize", 0], filename_prefix="a..%Quantize Model.compute_device%")},
+    ]
+    number = interface.call("build", columns)["save"]
+    interface.run()
+    with interface.page.expect_download() as download:
+        interface.panel(number).get_by_role("link").click()
+    assert download.value.suggested_filename.startswith("a.auto_") and download.value.path().stat().st_size > 10**6
 
 
 def test_names_are_shown_as_text(either):

@@ -12,7 +12,7 @@ from comfy_kitchen.tensor import QuantizedTensor
 from quant_core.calibration import Calibration
 from quant_core.checkpoints.cache import Cache
 from quant_core.checkpoints.identity import SourceFiles
-from quant_core.packed import dtype_name
+from quant_core.dialects.base import dtype_name
 from quant_core.pipeline.report import Report
 from quant_core.planning import Plan, Recipe, Rule, make_plan
 from quant_core.support.devices import CPU, on_device_or_cpu

@@ -58,10 +58,10 @@ class Contents:
     def narrow(self, dtype: torch.dtype | None) -> None:
         """Give float32 tensors this type again, where that loses nothing. ComfyUI widens a file on a CPU."""
         for key, tensor in self.forms.items():
-            if dtype and key not in self._pending and is_plain(tensor) and tensor.dtype == torch.float32:
-                if torch.equal(tensor.to(dtype).float(), tensor):
-                    self.forms[key] = torch.empty(tensor.shape, dtype=dtype, device="meta")
-                    self._narrowed.add(key)
+            is_wide = key not in self._pending and is_plain(tensor) and tensor.dtype == torch.float32
+            if dtype and is_wide and torch.equal(tensor.to(dtype).float(), tensor):
+                self.forms[key] = torch.empty(tensor.shape, dtype=dtype, device="meta")
+                self._narrowed.add(key)
 
     def final(self, key: str) -> Tensor:
         if key in self._narrowed:

@@ -258,6 +258,7 @@ class _Stages:
             Cache.demote(self._calibration_path)
         if 0 < self.request.size < report.size:
             raise QuantError(too_small(self.request.size, report.size))
+        report.surprises.clear()  # The first line says it, and they advise this very node.
         settled = frozenset(name for name in self.source.settled if plan["rules"].get(name, [KEEP])[0] == KEEP)
         lines, error = [headline(result, report, self.room, settled)], None
         if not report.errors():
