@@ -10,7 +10,7 @@ from comfy_api.latest import io
 
 from quant_core.machine import METHODS, check_machine
 
-from .host.progress import progress
+from .host.progress import announce, progress
 from .ui import inputs
 
 _WORKING_BYTES = 1 << 30
@@ -42,6 +42,7 @@ class CheckMachine(io.ComfyNode):
         dtype = management.unet_dtype(supported_dtypes=[torch.bfloat16, torch.float16, torch.float32])
         dtype = management.unet_manual_cast(dtype, device) or dtype
         management.free_memory(_WORKING_BYTES, device)
+        announce("Timing each method")
         with progress(len(METHODS)) as advance:
             report = check_machine(
                 device, dtype, comfyui_version.__version__, Path(folder_paths.base_path), lambda _: advance()

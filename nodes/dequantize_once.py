@@ -8,6 +8,7 @@ from comfy_api.latest import io
 from quant_core.errors import QuantError
 
 from .host.jobs.dequantize import dequantize
+from .host.progress import announce
 from .ui import inputs
 
 DTYPES = {"auto": None, "bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -35,4 +36,5 @@ class DequantizeOnce(io.ComfyNode):
     def execute(cls, model: Any, dtype: str = "auto") -> io.NodeOutput:
         if dtype not in DTYPES:
             raise QuantError(f"Unknown dtype {dtype!r}. Choose one of: {', '.join(DTYPES)}.")
+        announce("Decoding the layers")
         return io.NodeOutput(dequantize(model, DTYPES[dtype]))

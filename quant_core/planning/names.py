@@ -10,7 +10,7 @@ from ..errors import QuantError, cut, nearest
 from ..support.patterns import Bounded
 from .typed import MOST_NAMES, QUOTES, names_in
 
-_FEW = 16
+_FEW, _LONGEST_NAME = 16, 1000
 _LONGEST_TEXT, _MOST_SEARCHED, _MOST_NAMED = 1 << 20, 2000, 4
 """The characters of a list; its wildcards and regular expressions; and the unmatched names that get a sentence."""
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b"))
@@ -39,9 +39,11 @@ def _regular(line: str) -> Pattern:
 
 
 def _dotted(text: str, parents: bool) -> Pattern:
+    if len(text) > _LONGEST_NAME:
+        raise QuantError(f"'{cut(text, 80)}' is past the {_LONGEST_NAME} characters of a layer's name. Shorten it.")
     body = ".*".join(map(re.escape, re.split(r"\*+", text)))
     whole = rf"(.*\.)?{body}" + (r"(\..*)?" if parents else "")
-    return Pattern(text, Bounded(whole, text) if "*" in text or len(text) > 1000 else re.compile(whole), "", parents)
+    return Pattern(text, Bounded(whole, text) if "*" in text else re.compile(whole), "", parents)
 
 
 def _is_plain(text: str) -> bool:

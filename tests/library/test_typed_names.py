@@ -77,6 +77,7 @@ def test_no_pattern_hangs(typed, monkeypatch):
         ("re:((a{999}){999}){999}", "past the limit"),
         ("a.0-9999.0-9999", "past its limit"),
         ("a," * 600_000, "past its limit"),
+        ("x" * 50_000, "characters of a layer"),
         ("a.3-1", "lower number first"),
         ("a" + ".{b,c}" * 20, "too many brackets"),
     ],
@@ -89,7 +90,7 @@ def test_what_is_past_a_limit_gets_a_short_message(typed, message):
 
 
 def test_messages_and_rules_files_are_bounded(tmp_path):
-    names = Names.parse(", ".join(f"name{index}" for index in range(5000)) + "x" * 50_000)
+    names = Names.parse(", ".join(f"name{index}" for index in range(5000)))
     with pytest.raises(QuantError, match="4996 more names") as refusal:
         make_plan([Layer("img_in", (256, 256))], Rule(INT8, targets=names), (), None, None)
     assert len(str(refusal.value)) <= LONGEST_MESSAGE >= len(str(QuantError("a" * 9999)))

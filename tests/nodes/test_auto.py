@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import auto
 import comfy.sd
+import comfy.sd1_clip
 import families
 import gguf
 import host
@@ -324,11 +325,11 @@ def test_loras_that_stay_beside_a_kept_layer_count_in_the_size(flux):
 def test_blocks_of_an_encoder_past_the_one_that_is_used_get_the_fewest_bits(clip):
     clip.clip_layer(-2)
     rules = host.rules(("token_embedding", "keep"))
-    six = host.run("QuantizeTextEncoder", clip=clip, method={"method": W4A8}, rules=rules)[0].patcher.model_size()
+    size = host.run("QuantizeTextEncoder", clip=clip, method={"method": W4A8}, rules=rules)[0].patcher.model_size()
     subject = host.pack_module("host.jobs.auto.subjects")
-    encoder = clip.cond_stage_model.clip_l
+    encode = comfy.sd1_clip.SDClipModel.forward
     with pytest.MonkeyPatch.context() as patch:  # Without the pooled output, which the last block does make.
-        patch.setattr(encoder, "forward", lambda tokens, own=encoder.forward: (own(tokens)[0], None), raising=False)
-        inputs = {"prompts": "\n".join(subject.shipped("calibration")[:4]), "rules": rules, "size_gb": six / GIB}
+        patch.setattr(comfy.sd1_clip.SDClipModel, "forward", lambda *args: (encode(*args)[0], None))
+        inputs = {"prompts": "\n".join(subject.shipped("calibration")[:4]), "rules": rules, "size_gb": size / GIB}
         report = host.run("AutoQuantizeTextEncoder", clip=clip, **inputs)[1]
     assert set(re.findall(r"layers\.1\.\S+ +comfy_kitchen_int(\d)", report)) == {"3"}
