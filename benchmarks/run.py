@@ -9,7 +9,7 @@ from pathlib import Path
 import comfy_host
 import torch
 
-PARTS = ("layer", "ladder", "block", "packing", "lora", "growth", "repeat", "startup", "generate")
+PARTS = ("layer", "ladder", "block", "packing", "lora", "lycoris", "growth", "repeat", "startup", "generate")
 LONG_PARTS = ("file",)
 
 
@@ -53,6 +53,8 @@ def main() -> None:
         module("packing").packing_cost(methods, device, rounds)
     if "lora" in parts:
         module("block").lora_cost(device, dtype, tokens, rounds)
+    if "lycoris" in parts:
+        module("lycoris").bypass_speeds(device, dtype, (tokens // 2, 4 * tokens), rounds)
     if "growth" in parts:
         module("many_layers").growth(nodes, rounds)
     if "repeat" in parts:

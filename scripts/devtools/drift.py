@@ -1,9 +1,10 @@
-"""Run with the newest release of comfy-kitchen, which the next ComfyUI will pin."""
+"""Run with the releases of comfy-kitchen and of the interface that users of a newer ComfyUI have."""
 
 import dataclasses
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from . import DevError
@@ -14,18 +15,44 @@ TOUCHING_KITCHEN = (
     "(comfy or ladder or fouroversix_nvfp4 or bitsandbytes_nf4 or test_kernels or manual) and not test_fuzz"
 )
 LADDER_IN_NODES = "ladder or w3a8 or w4a8 or w5a8 or w6a8"
+# Each kind of node once: quantize, patch, stream, save, load, and the same for encoders.
+MAIN_NODE_TESTS = (
+    "test_newer_host or test_banks or test_lokrs or test_dynamic_vram or taken_over or stock_save_node or widens"
+    " or (test_quantize_sample_save_and_reload and flux) or (test_every_kind_of_patch and int8_w8a8)"
+    " or (test_invariants and int8) or (test_it_opens_in_load_clip and qwen3_vl)"
+)
+KITCHEN_OF_USERS = "comfy-kitchen==0.2.41"
+"""What ComfyUI 0.45 and 0.46 pin."""
+IN_THE_BROWSER = "test_the_panel_survives and vue"
 
 
 @contextmanager
-def newest_kitchen(environment: Environment) -> Iterator[Environment]:
+def overlaid(environment: Environment, *requirements: str) -> Iterator[Environment]:
     with tempfile.TemporaryDirectory() as folder:
-        if environment.run("-m", "pip", "install", "--quiet", "--no-deps", "--target", folder, "comfy-kitchen"):
-            raise DevError("pip could not fetch the newest comfy-kitchen (see above).")
+        options = ("--quiet", "--no-deps", "--no-compile", "--target", folder)
+        if environment.run("-m", "pip", "install", *options, *requirements):
+            raise DevError(f"pip could not fetch {' and '.join(requirements)} (see above).")
         yield dataclasses.replace(environment, overlay=Path(folder))
 
 
+def newest_kitchen(environment: Environment) -> AbstractContextManager[Environment]:
+    return overlaid(environment, "comfy-kitchen")
+
+
+def _test(environment: Environment, path: str, names: str, workers: int = 2) -> int:
+    return environment.run("-m", "pytest", "-n", str(workers), path, "-k", names)
+
+
 def drift(environment: Environment) -> int:
-    with newest_kitchen(environment) as newest:
-        selections = {"tests/library": TOUCHING_KITCHEN, "tests/nodes": LADDER_IN_NODES}
-        statuses = [newest.run("-m", "pytest", "-n", "2", folder, "-k", names) for folder, names in selections.items()]
+    with (
+        overlaid(environment, "comfy-kitchen", "comfyui-frontend-package") as newest,
+        overlaid(environment, KITCHEN_OF_USERS) as pinned,
+        ThreadPoolExecutor(2) as pool,
+    ):
+        statuses = [
+            _test(newest, "tests/library", TOUCHING_KITCHEN),
+            _test(newest, "tests/nodes", f"{LADDER_IN_NODES} or {MAIN_NODE_TESTS}"),
+        ]
+        last = [(pinned, "tests/nodes", MAIN_NODE_TESTS), (newest, "tests/scripts/test_interface.py", IN_THE_BROWSER)]
+        statuses += pool.map(lambda run: _test(*run, workers=0), last)
     return int(any(statuses))

@@ -51,6 +51,16 @@ def test_loras_join_into_one_pair_beside_the_packed_product(flux, monkeypatch):
     assert not adapter.dense and adapter.down.shape == (4 * 8, 256)
 
 
+def test_lokrs_run_beside_the_packed_product_where_comfy_kitchen_can(flux, monkeypatch):
+    pytest.importorskip("comfy_kitchen.adapters", reason="this comfy-kitchen lacks it; `dev.py drift` runs it")
+    model = stacked = host.quantize(flux, "bitsandbytes_nf4")
+    for seed, kind in enumerate(("lokr", "lora", "lokr_low_rank")):
+        stacked = loras.apply(stacked, loras.make(flux, kind, size=0.2, seed=seed), -0.8)
+    wanted = host.sample(host.dequantize(stacked)) - host.sample(model)
+    monkeypatch.setattr(quant_core.tensor.QuantCoreLayout, "dequantize", lambda *a: pytest.fail("decoded"))
+    assert error(host.sample(stacked) - host.sample(model), wanted) < 1e-3
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_any_share_of_resident_weights_gives_the_same_output(flux, method):
     model = host.quantize(flux, method)

@@ -6,7 +6,7 @@ import host
 import torch
 from safetensors.torch import save_file
 
-KINDS = ["lora", "lokr", "loha", "dora", "diff", "bias", "qkv_slice"]
+KINDS = ["lora", "lokr", "lokr_low_rank", "loha", "dora", "diff", "bias", "qkv_slice"]
 
 
 def block_weights(model):
@@ -30,6 +30,9 @@ def tensors_for(model, kind="lora", size=0.04, seed=0, rank=8):
             parts["dora_scale"] = 1 + size * draw(rows, 1)
         elif kind == "lokr":
             parts = {"lokr_w1": draw(4, 4), "lokr_w2": draw(rows // 4, columns // 4) * scale}
+        elif kind == "lokr_low_rank":
+            parts = {"lokr_w1": draw(8, 2), "lokr_w2_a": draw(rows // 8, 4) * scale, "lokr_w2_b": draw(4, columns // 2)}
+            parts["alpha"] = torch.tensor(2.0)
         elif kind == "loha":
             parts = {f"hada_w{i}_a": draw(rows, 4) * scale**0.5 / 2 for i in (1, 2)}
             parts |= {f"hada_w{i}_b": draw(4, columns) for i in (1, 2)}

@@ -1,5 +1,6 @@
 """ComfyUI's weight patches, applied to a packed layer without ever being rounded."""
 
+import importlib.util
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,13 +8,18 @@ from typing import Any
 
 import comfy.lora
 import torch
-from comfy.weight_adapter import LoRAAdapter
+from comfy.weight_adapter import LoKrAdapter, LoRAAdapter
 from torch import Tensor
 
 from quant_core.tensor import to_float
 
 Patch = tuple[float, Any, float, tuple[int, int, int] | None, Any]
 """Strength, value, the factor on the weight so far, the slice as (dimension, start, length), and a function."""
+Kronecker = tuple[Tensor, Tensor]
+_BYPASSES: Any = importlib.util.find_spec("comfy_kitchen.adapters") and importlib.import_module(
+    "comfy_kitchen.adapters"
+)
+"""Newer releases of comfy-kitchen multiply by a LoKr without building it."""
 
 
 def merged(key: str, weight: Tensor, patches: Sequence[Patch], device: torch.device | None = None) -> Tensor:
@@ -41,21 +47,29 @@ class Adapter:
     up: Tensor | None
     down: Tensor | None
     """The remaining LoRAs, joined into one pair that runs beside the packed product."""
+    kroneckers: tuple[Kronecker, ...] = ()
+    """The remaining LoKrs, which run beside it too."""
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        pairs = (*self.kroneckers, (self.up, self.down))
+        return [tensor for pair in pairs for tensor in pair if tensor is not None]
 
     @property
     def nbytes(self) -> int:
-        return 0 if self.up is None or self.down is None else self.up.nbytes + self.down.nbytes
+        return sum(tensor.nbytes for tensor in self.tensors)
 
     def to(self, device: torch.device) -> "Adapter":
-        if self.up is None or self.down is None:
-            return self
-        return Adapter(self.key, self.dense, self.up.to(device), self.down.to(device))
+        up, down = (None if tensor is None else tensor.to(device) for tensor in (self.up, self.down))
+        return Adapter(self.key, self.dense, up, down, tuple((a.to(device), b.to(device)) for a, b in self.kroneckers))
 
     @torch.compiler.disable
     def patched(self, weight: Tensor) -> Tensor:
         return merged(self.key, weight, self.dense)
 
     def add_branch(self, output: Tensor, x: Tensor) -> Tensor:
+        for outer, inner in self.kroneckers:
+            output = _BYPASSES.lokr_bypass(x, outer.to(x.device, x.dtype), inner.to(x.device, x.dtype), base=output)
         if self.up is None or self.down is None:
             return output
         hidden = x.reshape(-1, x.shape[-1]) @ self.down.to(x.device, x.dtype).t()
@@ -89,8 +103,10 @@ def _plain_lora(patch: Patch) -> tuple[Tensor, Tensor] | None:
 
 
 def pair_values(patches: Sequence[Patch], shape: Sequence[int]) -> int:
-    """The size of the low-rank pair that these patches would make, at most."""
-    return sum(shape) * sum(len(pair[1]) for pair in map(_plain_lora, patches) if pair)
+    """The size of the factors that these patches would put beside a layer, at most."""
+    factors = [pair for patch in patches if _BYPASSES and (pair := _kronecker(patch, tuple(shape)))]
+    low_rank = sum(shape) * sum(len(pair[1]) for pair in map(_plain_lora, patches) if pair)
+    return low_rank + sum(outer.numel() + inner.numel() for outer, inner in factors)
 
 
 def _has_effect(key: str, patch: Patch, shape: tuple[int, ...]) -> bool:
@@ -106,6 +122,14 @@ def _has_effect(key: str, patch: Patch, shape: tuple[int, ...]) -> bool:
     return True
 
 
+def _headroom(norms: Tensor) -> Tensor:
+    """Moves from the first factor to the second, so that the first product cannot overflow float16.
+
+    A power of two rounds nothing.
+    """
+    return norms.clamp(min=1e-20).mul(8).log2().ceil().exp2()
+
+
 def _factors(patch: Patch, shape: tuple[int, ...]) -> tuple[Tensor, Tensor] | None:
     """The LoRA as a scaled pair that covers the whole weight, or None if it is not such a LoRA."""
     pair = _plain_lora(patch)
@@ -113,8 +137,7 @@ def _factors(patch: Patch, shape: tuple[int, ...]) -> tuple[Tensor, Tensor] | No
         return None
     alpha, offset = patch[1].weights[2], patch[3]
     up, down = pair[0].float() * (patch[0] * (1 if alpha is None else alpha / len(pair[1]))), pair[1]
-    # The scale moves into `up`, so that the product with `down` cannot overflow float16. A power of two rounds nothing.
-    size = down.float().norm(dim=1).clamp(min=1e-20).mul(8).log2().ceil().exp2()
+    size = _headroom(down.float().norm(dim=1))
     up, down = up * size, down.float() / size.unsqueeze(1)
     if offset is not None:
         margins = (offset[1], shape[offset[0]] - offset[1] - offset[2])
@@ -125,17 +148,46 @@ def _factors(patch: Patch, shape: tuple[int, ...]) -> tuple[Tensor, Tensor] | No
     return up, down
 
 
-def build_adapter(key: str, weight: Tensor, patches: Sequence[Patch], dtype: torch.dtype) -> Adapter | None:
+def _kronecker(patch: Patch, shape: tuple[int, ...]) -> Kronecker | None:
+    """The two factors, if the patch only adds their Kronecker product to the whole weight."""
+    strength, value, on_weight, offset, function = patch
+    if type(value) is not LoKrAdapter or (on_weight, offset, function) != (1, None, None):
+        return None
+    outer, inner, alpha, outer_up, outer_down, inner_up, inner_down, tucker, dora_scale = value.weights[:9]
+    if tucker is not None or dora_scale is not None:
+        return None
+    rank = None
+    if outer is None:
+        outer, rank = outer_up.float() @ outer_down.float(), len(outer_down)
+    if inner is None:
+        inner, rank = inner_up.float() @ inner_down.float(), len(inner_down)
+    if (outer.ndim, inner.ndim) != (2, 2) or tuple(
+        a * b for a, b in zip(outer.shape, inner.shape, strict=True)
+    ) != shape:
+        return None
+    size = _headroom(inner.float().norm(dim=1).max())
+    scale = strength * (1 if alpha is None or rank is None else alpha / rank)
+    return outer.float() * (scale * size), inner.float() / size
+
+
+def build_adapter(
+    key: str, weight: Tensor, patches: Sequence[Patch], dtype: torch.dtype, is_table: bool = False
+) -> Adapter | None:
     shape = tuple(weight.shape)
     if patches and (len(shape) != 2 or merged_shape(key, weight, patches) != shape):
         return Adapter(key, list(patches), None, None)
     dense = [patch for patch in patches if _has_effect(key, patch, shape)]
-    pairs = []
-    # Only the LoRAs at the end: a DoRA or a merge further on depends on everything before it.
-    while dense and (pair := _factors(dense[-1], shape)):
-        pairs.append(pair)
+    pairs, kroneckers = [], []
+    # Only those at the end: a DoRA or a merge further on depends on everything before it.
+    while dense:
+        if pair := _factors(dense[-1], shape):
+            pairs.append(pair)
+        elif _BYPASSES and not is_table and (pair := _kronecker(dense[-1], shape)):
+            kroneckers.append((pair[0].to("cpu", dtype), pair[1].to("cpu", dtype)))
+        else:
+            break
         dense.pop()
     if not pairs:
-        return Adapter(key, dense, None, None) if dense else None
+        return Adapter(key, dense, None, None, tuple(kroneckers)) if dense or kroneckers else None
     up = torch.cat([up.to("cpu", dtype) for up, _ in pairs], dim=1)
-    return Adapter(key, dense, up, torch.cat([down.to("cpu", dtype) for _, down in pairs]))
+    return Adapter(key, dense, up, torch.cat([down.to("cpu", dtype) for _, down in pairs]), tuple(kroneckers))

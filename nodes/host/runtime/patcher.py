@@ -96,7 +96,7 @@ class PackedPatcher(ModelPatcher):
                     # Models tell from such a layer's shape which inputs they take.
                     self._put(key, Widened(layer, merged(key, layer.weight, patches).to(dtype)))
                 elif not key.endswith("lm_head.weight"):
-                    layer.adapter = build_adapter(key, layer.weight, patches, dtype)
+                    layer.adapter = build_adapter(key, layer.weight, patches, dtype, isinstance(layer, nn.Embedding))
             self.model.quant_core_bound = (self.patches_uuid, dtype)
         layers = packed_layers(self.model)
         adapted = [(layer.adapter, layer.weight.numel()) for layer in layers.values() if layer.adapter is not None]
@@ -113,7 +113,7 @@ class PackedPatcher(ModelPatcher):
         """ComfyUI cannot stream the adapters, so they go to the device only if it has room to spare."""
         layers = packed_layers(self.model)
         adapters = [layer.adapter for layer in layers.values() if layer.adapter is not None]
-        needed = sum(a.nbytes for a in adapters if a.up is not None and a.up.device != device)
+        needed = sum(a.nbytes for a in adapters if a.tensors and a.tensors[0].device != device)
         spare = comfy.model_management.minimum_inference_memory()
         if needed and device != self.offload_device and self.get_free_memory(device) < needed + spare:
             warn_once(f"there is no room on {device} for the LoRAs, so they are copied to it at every step.")
@@ -198,10 +198,13 @@ class PackedPatcher(ModelPatcher):
         if which not in cache:
             if len(cache) >= _CACHED_HOOK_SETS:
                 cache.clear()
-            dtype, keys = compute_dtype(self), hooked.keys() & layers.keys()
+            dtype = compute_dtype(self)
             built = {
-                key: build_adapter(key, layers[key].weight, self._unmerged(key, layers[key]) + hooked[key], dtype)
-                for key in keys
+                key: build_adapter(
+                    key, m.weight, self._unmerged(key, m) + hooked[key], dtype, isinstance(m, nn.Embedding)
+                )
+                for key, m in layers.items()
+                if key in hooked
             }
             # `hooked` is kept so that the ids in the key stay taken.
             cache[which] = (
