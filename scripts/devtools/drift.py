@@ -18,12 +18,11 @@ LADDER_IN_NODES = "ladder or w3a8 or w4a8 or w5a8 or w6a8"
 # Each kind of node once: quantize, patch, stream, save, load, and the same for encoders.
 MAIN_NODE_TESTS = (
     "test_newer_host or test_banks or test_lokrs or test_dynamic_vram or taken_over or stock_save_node or widens"
-    " or (test_quantize_sample_save_and_reload and flux) or (test_every_kind_of_patch and int8_w8a8)"
+    " or (test_quantize_sample_save_and_reload and flux and not flux2) or (test_every_kind_of_patch and int8_w8a8)"
     " or (test_invariants and int8) or (test_it_opens_in_load_clip and qwen3_vl)"
 )
 KITCHEN_OF_USERS = "comfy-kitchen==0.2.41"
 """What ComfyUI 0.45 and 0.46 pin."""
-IN_THE_BROWSER = "test_the_panel_survives and vue"
 
 
 @contextmanager
@@ -39,20 +38,20 @@ def newest_kitchen(environment: Environment) -> AbstractContextManager[Environme
     return overlaid(environment, "comfy-kitchen")
 
 
-def _test(environment: Environment, path: str, names: str, workers: int = 2) -> int:
-    return environment.run("-m", "pytest", "-n", str(workers), path, "-k", names)
+def _test(environment: Environment, *arguments: str) -> int:
+    return environment.run("-m", "pytest", *arguments)
 
 
 def drift(environment: Environment) -> int:
     with (
         overlaid(environment, "comfy-kitchen", "comfyui-frontend-package") as newest,
         overlaid(environment, KITCHEN_OF_USERS) as pinned,
-        ThreadPoolExecutor(2) as pool,
+        ThreadPoolExecutor(1) as pool,
     ):
         statuses = [
-            _test(newest, "tests/library", TOUCHING_KITCHEN),
-            _test(newest, "tests/nodes", f"{LADDER_IN_NODES} or {MAIN_NODE_TESTS}"),
+            _test(newest, "-n", "2", "tests/library", "-k", TOUCHING_KITCHEN),
+            _test(newest, "-n", "2", "tests/nodes", "-k", f"{LADDER_IN_NODES} or {MAIN_NODE_TESTS}"),
         ]
-        last = [(pinned, "tests/nodes", MAIN_NODE_TESTS), (newest, "tests/scripts/test_interface.py", IN_THE_BROWSER)]
-        statuses += pool.map(lambda run: _test(*run, workers=0), last)
+        browser = pool.submit(_test, newest, "-m", "slow", "tests/scripts/test_newest_interface.py")
+        statuses += [_test(pinned, "tests/nodes", "-k", MAIN_NODE_TESTS), browser.result()]
     return int(any(statuses))
