@@ -214,13 +214,13 @@ def make_plan(
     names = [layer.name for layer in layers]
     warnings = []
     backends = [rule.backend() for rule in (*rules, main)]
-    for index, (rule, backend) in enumerate(zip((*rules, main), backends, strict=True)):
+    for position, (rule, backend) in enumerate(zip((*rules, main), backends, strict=True)):
         if backend is not None and device is not None:
             backend.validate_environment()
             backend.validate_device(device)
         if unmatched := rule.targets.unmatched(names):
-            raise QuantError(f"In {_place('target_modules', rule, index, rules)}, " + " ".join(unmatched))
-        place = _place("exclude_modules", rule, index, rules)
+            raise QuantError(f"In {_place('target_modules', rule, position, rules)}, " + " ".join(unmatched))
+        place = _place("exclude_modules", rule, position, rules)
         warnings += [f"In {place}, {text}" for text in rule.excludes.unmatched(names)]
 
     reasons = {x.name: preset.protects(x.name, x.shape) for x in layers if preset and protect and not x.is_table}

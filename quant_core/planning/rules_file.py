@@ -56,7 +56,7 @@ def _rule(line: str, origin: str) -> Rule:
 
 
 def parse_rules(text: str) -> list[Rule]:
-    rules = []
+    rules: list[Rule] = []
     for number, line in enumerate(text.translate(_TYPED).splitlines(), 1):
         if line := re.sub(r"(^|\s)#.*", "", line).strip():
             try:
