@@ -1,4 +1,4 @@
-"""Quant Core's developer commands. Each one first installs whatever it needs; see docs/demo.md."""
+"""Quant Core's developer commands. Each first installs what it needs; see docs/maintainers/development.md."""
 
 import argparse
 import signal
@@ -31,11 +31,11 @@ def build_parser() -> argparse.ArgumentParser:
         epilog="COMFYUI_ROOT selects another ComfyUI. QUANT_CORE_HOME moves the environment and the cached files.",
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    add_demo_options(commands.add_parser("demo", help="compare float, int8 and 4-bit pictures in a real ComfyUI"))
+    add_demo_options(commands.add_parser("demo", help="compare float, int8, 4-bit and Auto Quantize's pictures"))
     commands.add_parser("test", help="run the tests; further arguments go to pytest")
-    commands.add_parser("drift", help="run the tests that touch comfy-kitchen against its newest release")
+    commands.add_parser("drift", help="run the main tests on newer releases of comfy-kitchen and of the interface")
     commands.add_parser("windows", help="run the library's file tests under Wine; further arguments go to pytest")
-    commands.add_parser("lint", help="run ruff, mypy and deno's linter")
+    commands.add_parser("lint", help="run ruff, mypy, import-linter and deno's linter")
     commands.add_parser("templates", help="make the templates and their thumbnails in the real interface")
     commands.add_parser("screenshots", help="take the manual's pictures of the interface")
     commands.add_parser("bench", help="run the benchmarks; further arguments go to benchmarks/run.py")

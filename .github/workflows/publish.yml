@@ -29,7 +29,7 @@ jobs:
           if os.environ["GITHUB_REF_NAME"] != f"v{project['version']}":
               sys.exit(f"The tag is not v{project['version']}, the version in pyproject.toml.")
           if not settings["tool"]["comfy"]["PublisherId"] or "/OWNER/" in project["urls"]["Repository"]:
-              sys.exit("Fill in PublisherId and Repository in pyproject.toml. See docs/publishing.md.")
+              sys.exit("Fill in PublisherId and Repository in pyproject.toml. See docs/maintainers/publishing.md.")
       - uses: Comfy-Org/publish-node-action@v1
         with:
           personal_access_token: ${{ secrets.REGISTRY_ACCESS_TOKEN }}

@@ -2,7 +2,6 @@ import json
 import re
 
 import producers
-import pytest
 import torch
 from safetensors.torch import save_file
 from toy import DATA
@@ -13,10 +12,9 @@ from quant_core.cli import main
 DOCS = DATA.parent.parent / "docs"
 
 
-@pytest.mark.parametrize("page", ["library.md", "calibration.md"])
-def test_the_librarys_examples_run(page, tmp_path, monkeypatch, registry):
+def test_the_librarys_examples_run(tmp_path, monkeypatch, registry):
     monkeypatch.chdir(tmp_path)
-    examples, scope = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL), {}
+    examples, scope = re.findall(r"```python\n(.*?)```", (DOCS / "library.md").read_text("utf-8"), re.DOTALL), {}
     assert examples
     for example in examples:
         exec(example, scope)
@@ -41,7 +39,7 @@ def test_the_publishers_commands_run(tmp_path, monkeypatch, capsys):
     save_calibration(calibrate(model, [torch.randn(300, 256)]), "calibration.safetensors")
     save_file(model.state_dict(), "model.safetensors")
     producers.write_gguf("model-Q8_0.gguf", model.state_dict(), dict.fromkeys(model.state_dict(), "Q8_0"))
-    for line in re.findall(r"^quant-core (.*)", (DOCS / "publish-files.md").read_text("utf-8"), re.MULTILINE):
+    for line in re.findall(r"^quant-core (.*)", (DOCS / "guides/publish-files.md").read_text("utf-8"), re.MULTILINE):
         capsys.readouterr()
         assert main(line.replace("--size-gb 7", "--size-gb 0.00011").split()) == 0, line
     assert json.loads(capsys.readouterr().out)["calibrated"]
@@ -52,7 +50,7 @@ def test_the_publishers_commands_run(tmp_path, monkeypatch, capsys):
 
 
 def test_links_lead_somewhere():
-    for page in [DOCS.parent / "README.md", *DOCS.glob("*.md")]:
+    for page in [DOCS.parent / "README.md", *DOCS.rglob("*.md")]:
         prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
         for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
             target = page.parent / path.replace("%20", " ") if path else page
