@@ -58,7 +58,8 @@ def plan_for_size(
     own, allowed = own if recipe.protect else replace(own, preset=""), budget
     while True:
         fit = fit_to_memory(own, allowed, [*recipe.rules, *fixed], formats, device, advance)
-        plan = model.plan(replace(recipe, main=Rule(KEEP, fitted=True), rules=fit.rules), device)
+        main = Rule(KEEP, excludes=recipe.main.excludes, fitted=True)
+        plan = model.plan(replace(recipe, main=main, rules=fit.rules), device)
         # The layers that were never free keep the reason that they had.
         pairs = zip(plan.decisions, probe.decisions, strict=True)
         plan = replace(plan, decisions=[_explained(new, old) for new, old in pairs])

@@ -115,6 +115,17 @@ def test_a_misspelt_name_leads_to_a_method_that_runs_everywhere():
         QuantizeConfig("w4a")
 
 
+def test_an_exclusion_wins_over_a_rule_in_a_file_of_a_given_size(run, tmp_path):
+    write_calibrated(flux_like())
+    (tmp_path / "rules.txt").write_text("w4a8: double_blocks.2")
+    size, name = 0.6 * size_of("in.safetensors") / 2**30, "double_blocks.2.img_attn.proj"
+    line = (
+        f"quantize in.safetensors --calibration cal.safetensors --size-gb {size:.9f} --rules rules.txt --formats int8"
+    )
+    layers = run(f"{line} --exclude-modules {name} --dry-run --json")["layers"]
+    assert [layer["note"] for layer in layers if layer["name"] == name] == ["excluded by exclude_modules"]
+
+
 def test_files_of_given_sizes(run):
     weights, x = flux_like(), torch.randn(64, 256)
     write_calibrated(weights)
