@@ -8,7 +8,7 @@ from functools import cached_property
 from ..comfy_format.prefixes import CHECKPOINT, PATCHER
 from ..errors import QuantError, cut, nearest
 from ..support.patterns import Bounded
-from .typed import MOST_NAMES, QUOTES, names_in
+from .typed import DOT_OR_NOT, MOST_NAMES, QUOTES, ambiguous, names_in
 
 _FEW, _LONGEST_NAME = 16, 1000
 _LONGEST_TEXT, _MOST_SEARCHED, _MOST_NAMED = 1 << 20, 2000, 4
@@ -41,13 +41,14 @@ def _regular(line: str) -> Pattern:
 def _dotted(text: str, parents: bool) -> Pattern:
     if len(text) > _LONGEST_NAME:
         raise QuantError(f"'{cut(text, 80)}' is past the {_LONGEST_NAME} characters of a layer's name. Shorten it.")
-    body = ".*".join(map(re.escape, re.split(r"\*+", text)))
+    body = ".*".join(map(re.escape, re.split(r"\*+", text))).replace(DOT_OR_NOT, r"\.?")
     whole = rf"(.*\.)?{body}" + (r"(\..*)?" if parents else "")
-    return Pattern(text, Bounded(whole, text) if "*" in text else re.compile(whole), "", parents)
+    shown = text.replace(DOT_OR_NOT, ".")
+    return Pattern(shown, re.compile(whole) if _is_plain(text) else Bounded(whole, shown), "", parents)
 
 
 def _is_plain(text: str) -> bool:
-    return "*" not in text and not text.startswith("re:")
+    return "*" not in text and DOT_OR_NOT not in text and not text.startswith("re:")
 
 
 def _too_many() -> QuantError:
@@ -75,14 +76,16 @@ class Names:
         if len(text) > _LONGEST_TEXT:
             raise _too_many()
         for line in text.translate(_INVISIBLE).splitlines():
-            if (line := line.strip()).strip(QUOTES).startswith("re:"):
-                texts[line.strip(QUOTES)], earlier = None, ""
+            if (bare := (line := line.strip()).rstrip(",;").strip(QUOTES)).lower().startswith("re:"):
+                texts[f"re:{bare[3:]}"], earlier = None, ""
                 continue
             for count, name in enumerate(names_in(line, earlier)):
                 earlier = name.removeprefix(CHECKPOINT).removeprefix(PATCHER).removesuffix(".weight")
                 texts[earlier] = None
                 if max(count, len(texts)) > MOST_NAMES:
                     raise _too_many()
+        if "*" in texts and len(texts) > 1:
+            raise ambiguous(text.strip(), "* alone for all layers, or inside a name, as in double_blocks.*.img_mlp")
         if sum(not _is_plain(text) for text in texts) > _MOST_SEARCHED:
             raise _too_many()
         return cls(tuple(_regular(text) if text.startswith("re:") else _dotted(text, True) for text in texts if text))
@@ -101,7 +104,7 @@ class Names:
         """The patterns by their text, so that a long list takes no search. None holds the wildcards and the `re:`."""
         index: dict[str | None, list[Pattern]] = {}
         for pattern in self.patterns:
-            index.setdefault(pattern.text if _is_plain(pattern.text) else None, []).append(pattern)
+            index.setdefault(None if isinstance(pattern.regex, Bounded) else pattern.text, []).append(pattern)
         return index
 
     def _matching(self, name: str) -> Iterator[Pattern]:
@@ -114,6 +117,15 @@ class Names:
 
     def matches(self, name: str) -> bool:
         return any(self._matching(name))
+
+    def refuse_loose_numbers(self, names: Sequence[str]) -> None:
+        """A name that starts with a number must not be a block here, and a part of a block there."""
+        for pattern in (p for p in self.patterns if p.parents and p.text.partition(".")[0].isdigit()):
+            number = pattern.text.partition(".")[0]
+            before = re.compile(rf"([^.]+)\.{number}(?![^.])")
+            found = (before.search(name) for name in names if pattern.matches(name))
+            if len(ways := dict.fromkeys(f"{match[1]}.{pattern.text}" for match in found if match)) > 1:
+                raise ambiguous(pattern.text, " or ".join(list(ways)[:_MOST_NAMED]))
 
     def unmatched(self, names: Sequence[str]) -> list[str]:
         """A sentence, with the nearest names, for each pattern that matches none of `names`."""

@@ -12,7 +12,7 @@ from ..layouts import LAYOUTS
 from ..registry import DEFAULT_METHOD as DEFAULT_METHOD
 from ..registry import build_backend, full_name
 from .names import Names
-from .presets import GENERIC, Preset
+from .presets import GENERIC, TEXT_ENCODER, Preset
 from .remedies import remedy_for_shape
 
 KEEP = "keep"
@@ -119,6 +119,7 @@ class Plan:
     warnings: list[str]
     preset_line: str
     may_be_empty: bool
+    is_encoder: bool = False
 
     @property
     def work(self) -> list[Decision]:
@@ -129,10 +130,14 @@ class Plan:
         """What to say first if it does much less than was asked."""
         left = sum(d.reason in (Reason.STAND_IN, Reason.SCALED_FP8) for d in self.decisions)
         way = "Auto Quantize and --requantize take a model of 8 bits; for others, put Dequantize Once first."
+        if self.is_encoder:
+            way = "Auto Quantize Text Encoder takes one of 8 bits, and `quant-core quantize --requantize` takes any."
         if self.work:
             return f"{left} layers were left alone, as they are quantized already. {way}" * (left > len(self.work))
         if left:
             return f"Nothing was changed, as the model is quantized already. Start from the float model. {way}"
+        if any(d.reason is Reason.EXCLUDED for d in self.decisions):
+            return "Nothing was changed, as exclude_modules and the plan keep every layer. Give a smaller size."
         return "Nothing was changed, as the model fits its size as it is. Give a smaller size."
 
     def require_work(self) -> None:
@@ -218,8 +223,13 @@ def make_plan(
         if backend is not None and device is not None:
             backend.validate_environment()
             backend.validate_device(device)
-        if unmatched := rule.targets.unmatched(names):
-            raise QuantError(f"In {_place('target_modules', rule, position, rules)}, " + " ".join(unmatched))
+        for widget, typed in (("target_modules", rule.targets), ("exclude_modules", rule.excludes)):
+            try:
+                typed.refuse_loose_numbers(names)
+                if typed is rule.targets and (unmatched := typed.unmatched(names)):
+                    raise QuantError(" ".join(unmatched))
+            except QuantError as error:
+                raise QuantError(f"In {_place(widget, rule, position, rules)}, {error}") from error
         place = _place("exclude_modules", rule, position, rules)
         warnings += [f"In {place}, {text}" for text in rule.excludes.unmatched(names)]
 
@@ -244,7 +254,8 @@ def make_plan(
             decision = _decide(layer, rule, backend, named=index is not None and bool(rule.targets))
         decisions.append(replace(decision, claimed=index is not None))
     warnings += _warnings([decision for decision in decisions if decision.backend], preset)
-    return Plan(decisions, warnings, _preset_line(preset, protect), any(rule.fitted for rule in (*rules, main)))
+    is_fitted = any(rule.fitted for rule in (*rules, main))
+    return Plan(decisions, warnings, _preset_line(preset, protect), is_fitted, preset is TEXT_ENCODER)
 
 
 def _preset_line(preset: Preset | None, protect: bool) -> str:

@@ -70,9 +70,10 @@ def parse_rules(text: str) -> list[Rule]:
 
 def read_rules(path: Path) -> list[Rule]:
     try:
-        if path.stat().st_size > _LARGEST:
+        with path.open("rb") as file:  # A pipe has no size.
+            data = file.read(_LARGEST + 1)
+        if len(data) > _LARGEST:
             raise QuantError(f"it is too large: a file of rules has at most {_LARGEST >> 20} MiB. Choose another.")
-        data = path.read_bytes()
         encoding = json.detect_encoding(data)
         return parse_rules(data.decode(encoding, "surrogateescape" if encoding == "utf-8" else "replace"))
     except OSError as error:

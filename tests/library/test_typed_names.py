@@ -37,6 +37,10 @@ def blocks(*numbers, kinds=KINDS):
         *((f"img_in{between}txt_in", LAYERS[-2:]) for between in (" ", "\t", ";", " ; ", "\uff1b", ",", "|", "\xa0")),
         *((typed, LAYERS[-2:]) for typed in ('["img_in", "txt_in"]', "[\n 'img_in',\n 'txt_in'\n]", "(img|txt)_in")),
         ('["img_in", "double_blocks.[1,2]"]', [*blocks(1, 2), "img_in"]),
+        *((f"double_blocks{tail}", blocks(0, 1, 2)) for tail in (".0 to 2", ".0, 1 and 2", ".0 -2", ".0\u20142")),
+        *((typed, LAYERS[-2:]) for typed in ("* img_in\n* txt_in", "- img_in # 1 of 2\n- txt_in", ".img_in .txt_in")),
+        *((typed, LAYERS[-2:]) for typed in ('"re:..._in",', "RE:..._in")),
+        *((typed, blocks(3)) for typed in ("double_blocks.3 .*", "double_blocks[3], 3")),
     ],
 )
 def test_names_select_what_people_mean(typed, wanted):
@@ -44,12 +48,25 @@ def test_names_select_what_people_mean(typed, wanted):
     assert list(filter(names.matches, LAYERS)) == wanted and not names.unmatched(LAYERS)
 
 
+def test_a_number_in_brackets_is_an_index_or_ends_a_name():
+    layers = ["single.0.linear1", "single.0.linear2", "input_blocks.1.1.proj", "input_blocks.11.proj"]
+    assert list(filter(Names.parse("linear{1,2}").matches, layers)) == layers[:2]
+    assert list(filter(Names.parse("input_blocks[1][1]").matches, layers)) == layers[2:3]
+
+
 @pytest.mark.parametrize(
-    "typed", ["double_blocks.[12]", "double_blocks 3", "double_blocks.0,1.img_mlp", "double_blocks.0.img_attn, 1"]
+    "typed",
+    [
+        *("double_blocks.[12]", "double_blocks 3", "double_blocks.0,1.img_mlp", "double_blocks.0.img_attn, 1"),
+        *("double_blocks * img_mlp", "0,1,2", "re:img_in\n2"),
+    ],
 )
-def test_what_is_ambiguous_is_refused(typed):
+@pytest.mark.parametrize("field", ["targets", "excludes"])
+def test_what_is_ambiguous_is_refused(typed, field):
     with pytest.raises(QuantError, match="two ways"):
-        Names.parse(typed)
+        make_plan(
+            [Layer(name, (256, 256)) for name in LAYERS], Rule(INT8, **{field: Names.parse(typed)}), (), None, None
+        )
 
 
 def test_a_mistyped_name_gives_its_rule_and_the_block():
@@ -78,6 +95,8 @@ def test_no_pattern_hangs(typed, monkeypatch):
         ("a.0-9999.0-9999", "past its limit"),
         ("a," * 600_000, "past its limit"),
         ("x" * 50_000, "characters of a layer"),
+        ("a.[]", "nothing between"),
+        ("{.,.,.,.,.,.,.,.,.,.,.,.}" * 8, "holds no name"),
         ("a.3-1", "lower number first"),
         ("a" + ".{b,c}" * 20, "too many brackets"),
     ],
