@@ -1,6 +1,7 @@
 """What to expect of each method on a device. It imports no method's library, and does no work on a GPU."""
 
 import importlib.util
+import re
 from dataclasses import dataclass
 
 import torch
@@ -76,5 +77,6 @@ def guidance(name: str, device: torch.device) -> Guidance:
     backend = build_backend(name, {})
     is_own = isinstance(backend.config, Method) and getattr(backend.config, "name", "") == name
     summary = getattr(backend.config, "summary", "") * is_own or find_method(name).label
+    summary = re.sub("; (fast|emulated) .*", "", summary)  # The advice says that, for this device.
     # To an eighth of a bit, which drops a scale for each row and keeps a scale for each block.
     return Guidance(round(8 * _bits(backend)) / 8, summary, *_judge(name, backend, device))

@@ -78,6 +78,7 @@ def test_every_layer_is_on_the_map_and_what_is_copied_selects_exactly_what_is_sh
 def test_guidance_agrees_with_what_the_node_then_does(flux, method):
     said = guidance(method, CPU)
     assert (said.state == "unavailable") == (method in NEED_A_GPU) and said.state != "unknown"
+    assert "fast" not in said.summary and "emulated" not in said.summary
     assert said.bits == pytest.approx(float(QUANT_METHODS[method].label.split()[0]), abs=0.05)
     if method.startswith(("comfy", "fouroversix_nvfp4")):
         report = host.quantize_with_report(flux, method, target_modules="img_attn.proj")[1]
