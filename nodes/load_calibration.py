@@ -22,7 +22,9 @@ class LoadCalibration(io.ComfyNode):
             description="Opens a saved calibration, so that the float model need not run again.",
             inputs=[
                 io.Combo.Input(
-                    "calibration_name", model_names(FOLDER), tooltip=f"A file in models/{FOLDER} or output/{FOLDER}."
+                    "calibration_name",
+                    model_names(FOLDER),
+                    tooltip=f"A file in models/{FOLDER}, or one that was saved.",
                 )
             ],
             outputs=[inputs.calibration_output()],

@@ -26,7 +26,7 @@ class LoadPrequantizedTextEncoder(io.ComfyNode):
             category=inputs.CATEGORY,
             description="Loads up to four text encoders, and keeps the quantized ones packed.",
             inputs=[
-                io.Combo.Input("clip_name", names, tooltip="A file in models/text_encoders or output/clip."),
+                io.Combo.Input("clip_name", names, tooltip="A file in models/text_encoders, or one that was saved."),
                 io.Combo.Input("type", clip_types(), tooltip="The model that the text is for, as in Load CLIP."),
                 *(
                     io.Combo.Input(f"clip_name{number}", [NONE, *names], default=NONE, optional=True, tooltip=more)

@@ -151,7 +151,8 @@ def calibrate_inputs() -> list[Any]:
             step=0.001,
             round=0.000001,
             optional=True,
-            tooltip="The most RAM that the result may take, in GiB. Less keeps fewer correlations, and gains less.",
+            tooltip="The most RAM that the result may take, in GiB. Less keeps fewer correlations, and gains less. "
+            "In a chain, the first node's counts.",
         ),
     ]
 

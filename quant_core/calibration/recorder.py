@@ -179,8 +179,8 @@ class Recorder:
             warnings.append(f"These layers saw no input, and will be rounded without data: {some(unseen)}.")
         if self._earlier and (self._earlier_bytes > self._memory or self._would_be_wider()):
             warnings.append(
-                f"The statistics keep the blocks of the calibration that they add to, and so its "
-                f"{format_size(self._earlier_bytes)}. To change that, change the memory of the first one."
+                f"statistics_gb has no effect here: the statistics keep the blocks of the calibration that they add "
+                f"to, and so its {format_size(self._earlier_bytes)}. To change that, set it on the first one."
             )
         return replace(self._blank, layers=records, runs=self._runs + runs, warnings=tuple(warnings))
 

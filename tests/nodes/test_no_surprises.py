@@ -8,9 +8,11 @@ import time
 import auto
 import families
 import host
+import loras
 import pytest
 import torch
 from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 from quant_core import QuantError
 
@@ -123,6 +125,20 @@ def test_float_layers_are_saved_in_the_type_of_their_source(dtype, folder):
         assert torch.equal(host.sample(host.load_prequantized(saved.name)), host.sample(model))
 
 
+@pytest.mark.parametrize("source", ["LoRA before", "LoRA after", "fp8"])
+def test_no_matrix_is_saved_in_float32_that_the_source_had_narrower(source, flux, folder):
+    lora, few = loras.make(flux, size=0.3), {"target_modules": "img_attn.proj"}
+    if source == "fp8":
+        path = folder / "diffusion_models" / "a.safetensors"
+        save_file({k: v.to(torch.float8_e4m3fn) for k, v in load_file(path.with_stem("flux")).items()}, path)
+        flux = host.load_stock(path.name)
+    model = host.quantize(loras.apply(flux, lora) if source == "LoRA before" else flux, **few)
+    model = loras.apply(model, lora) if source == "LoRA after" else model
+    saved = folder / "diffusion_models" / host.save(model)
+    assert load_file(saved)["single_blocks.0.linear1.weight"].dtype.itemsize <= 2
+    torch.testing.assert_close(host.sample(host.load_prequantized(saved.name)), host.sample(model), atol=0.05, rtol=0)
+
+
 def test_an_exclusion_wins_over_rules_and_plans(flux):
     report = host.quantize_with_report(flux, rules=host.rules(("single_blocks", W4A8)), exclude_modules="linear1")[1]
     assert re.search(r"linear1 +float: excluded", report) and re.search(rf"linear2 +{W4A8}", report)
@@ -139,6 +155,17 @@ def test_an_exclusion_wins_over_rules_and_plans(flux):
 def test_quantizing_twice_says_so_first(flux):
     first = host.quantize_with_report(host.quantize(flux), W4A8)[1].splitlines()[0]
     assert first.startswith("Nothing was changed") and "Dequantize Once" in first
+
+
+def test_each_node_that_changes_little_gives_a_way_that_is_open_to_it(flux, folder):
+    auto.use_cache(folder)
+    most = host.quantize(flux, W4A8, exclude_modules="linear1")
+    for model, way in ((host.quantize(flux), "Give a smaller size_gb"), (most, "Load the float model")):
+        assert way in auto.quantize(model)[1].splitlines()[0]
+    clip = auto.load_clip(auto.write_clip(folder))
+    for _ in range(2):
+        clip, report = host.run("QuantizeTextEncoder", clip=clip, method={"method": W4A8}).result
+    assert "Auto Quantize Text Encoder" in report.splitlines()[0] and "Dequantize Once" not in report.splitlines()[0]
 
 
 def test_every_suggested_size_can_be_typed(flux):

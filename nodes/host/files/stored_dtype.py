@@ -12,10 +12,11 @@ from quant_core.sources import open_source
 from ..runtime.model import source_paths
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_FP8 = torch.float8_e4m3fn
 
 
 def source_dtype(patcher: Any) -> torch.dtype | None:
-    """bfloat16 or float16, if most of the float values in its files are."""
+    """bfloat16 or float16, if most of the float values in its files are. Both hold fp8, so that counts for them."""
     if hasattr(patcher.model, "quant_core_dtype"):
         return patcher.model.quant_core_dtype
     counts: Counter[torch.dtype] = Counter()
@@ -23,6 +24,8 @@ def source_dtype(patcher: Any) -> torch.dtype | None:
     for path in loaded.paths[:1] if loaded else source_paths(patcher):
         with contextlib.suppress(QuantError):  # It may have been deleted since.
             for key, tensor in open_source(path, headers_only=True).tensors.items():
-                counts[tensor.dtype] += tensor.numel() * (tensor.dtype in _FLOATS and "scale" not in key)
+                is_fp8 = tensor.dtype.is_floating_point and tensor.dtype.itemsize == 1
+                counts[_FP8 if is_fp8 else tensor.dtype] += tensor.numel() * ("scale" not in key)
+    counts[max(_FLOATS[1:], key=lambda dtype: counts[dtype])] += counts[_FP8]
     commonest = max(_FLOATS, key=lambda dtype: counts[dtype])
     return None if commonest == torch.float32 else commonest

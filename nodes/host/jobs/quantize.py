@@ -12,7 +12,6 @@ from comfy_kitchen.tensor import QuantizedTensor
 from quant_core.calibration import Calibration
 from quant_core.checkpoints.cache import Cache
 from quant_core.checkpoints.identity import SourceFiles
-from quant_core.dialects.base import dtype_name
 from quant_core.pipeline.report import Report
 from quant_core.planning import Plan, Recipe, Rule, make_plan
 from quant_core.support.devices import CPU, on_device_or_cpu
@@ -105,6 +104,7 @@ def quantize_by(
         [*sources.files.paths * (not sources.is_lazy), *filter(None, [kept.path])]
     )
 
+    tree.model.quant_core_merged = {*getattr(patcher.model, "quant_core_merged", ()), *patcher.patches} - set(patches)
     tree.model.quant_core_calibrated, tree.model.quant_core_dtype = calibration is not None, stored
 
     result = derive(patcher, tree, patches)
@@ -114,7 +114,7 @@ def quantize_by(
         report.facts.append(f"Patches on {merged_count} tensors were merged in float before rounding.")
     if stored and dtype == torch.float32 and any(weight.dtype == dtype for weight in patcher.model.parameters()):
         report.facts.append(
-            f"The sizes are those in memory, where ComfyUI has widened this {dtype_name(stored)} file to float32. "
+            "The sizes are those in memory, where ComfyUI has widened this file's weights to float32. "
             "Against the file, the share is larger."
         )
     report.facts += kept.facts

@@ -56,12 +56,23 @@ class Contents:
                 self._pending.remove(key)
 
     def narrow(self, dtype: torch.dtype | None) -> None:
-        """Give float32 tensors this type again, where that loses nothing. ComfyUI widens a file on a CPU."""
+        """Give float32 tensors this type again, where that loses nothing. ComfyUI widens a file on a CPU.
+
+        A matrix with a LoRA in it is rounded to that type, as it is on a card.
+        """
+        earlier = getattr(self._patcher.model, "quant_core_merged", ())
         for key, tensor in self.forms.items():
-            is_wide = key not in self._pending and is_plain(tensor) and tensor.dtype == torch.float32
-            if dtype and is_wide and torch.equal(tensor.to(dtype).float(), tensor):
-                self.forms[key] = torch.empty(tensor.shape, dtype=dtype, device="meta")
-                self._narrowed.add(key)
+            if not dtype or not is_plain(tensor) or tensor.dtype != torch.float32:
+                continue
+            is_pending = key in self._pending
+            if tensor.ndim > 1 and (is_pending or self._prefix + key in earlier):
+                fitting: torch.dtype | None = dtype
+            else:  # Two encoders, or two parts of a file, may differ in type.
+                kinds = () if is_pending else (dtype, torch.bfloat16, torch.float16)
+                fitting = next((kind for kind in kinds if torch.equal(tensor.to(kind).float(), tensor)), None)
+            if fitting:
+                self.forms[key] = torch.empty(tensor.shape, dtype=fitting, device="meta")
+                self._narrowed.update([key] * (not is_pending))
 
     def final(self, key: str) -> Tensor:
         if key in self._narrowed:

@@ -242,6 +242,18 @@ class _Stages:
         unseen = "of the pack's choice" if self.given else "that the calibration did not see"
         return f"Output error: {error:.1%} against {reference}, measured on {data} {unseen}.", error
 
+    def _surprise(self, report: Report) -> str:
+        """What to say first if little or nothing was done."""
+        done, coarse = sum(row.error is not None for row in report.rows), len(self.source.coarse)
+        if coarse > done:
+            what = f"{coarse} layers were left alone" if done else "Nothing was changed"
+            return f"{what}, as the model has fewer than 8 bits already. Load the float model or one of 8 bits."
+        if done:
+            return ""
+        if self.source.settled:
+            return "Nothing was changed, as the model is int8 already and fits. Give a smaller size_gb."
+        return "Nothing was changed, as the rules or the preset keep every layer. Give rules that keep fewer."
+
     def run(self) -> tuple[Any, Summary]:
         try:
             made = self._run()
@@ -261,15 +273,13 @@ class _Stages:
         report.surprises.clear()  # The first line says it, and they advise this very node.
         settled = frozenset(name for name in self.source.settled if plan["rules"].get(name, [KEEP])[0] == KEEP)
         lines, error = [headline(result, report, self.room, settled)], None
-        if not report.errors():
-            lines[0] = f"Nothing was changed, as the model is quantized already or the rules keep it. {lines[0]}"
-        elif self.runs:
+        if surprise := self._surprise(report):
+            lines[0] = f"{surprise} {lines[0]}"
+        if report.errors() and self.runs:
             line, error = self._error_line(result)
             lines.append(line)
-        elif self.given:
-            lines.append("The output's error was not measured. Connect clip for that.")
-        else:
-            lines.append(_WITHOUT_DATA)
+        elif report.errors():
+            lines.append("The output's error was not measured. Connect clip for that." if self.given else _WITHOUT_DATA)
         if not self.request.size and self.floor > self.room.weights:
             lines.append(f"It stopped at its floor, as a smaller model would lose too much. {self._way_down()}".strip())
         if coarse := self.source.coarse:
