@@ -118,7 +118,7 @@ def test_a_misspelt_name_leads_to_a_method_that_runs_everywhere():
 def test_an_exclusion_wins_over_a_rule_in_a_file_of_a_given_size(run, tmp_path):
     write_calibrated(flux_like())
     (tmp_path / "rules.txt").write_text("w4a8: double_blocks.2")
-    size, name = 0.6 * size_of("in.safetensors") / 2**30, "double_blocks.2.img_attn.proj"
+    size, name = 0.7 * size_of("in.safetensors") / 2**30, "double_blocks.2.img_attn.proj"
     line = (
         f"quantize in.safetensors --calibration cal.safetensors --size-gb {size:.9f} --rules rules.txt --formats int8"
     )
