@@ -16,7 +16,7 @@ class LoadPrequantized(io.ComfyNode):
             display_name="Load Prequantized",
             search_aliases=["load quantized", "gguf loader", "nf4 loader", "unet loader", "bitsandbytes"],
             category=inputs.CATEGORY,
-            description="Loads a quantized diffusion model and keeps it packed. The file says how.",
+            description="Loads a quantized diffusion model and keeps it quantized. The file says how.",
             inputs=[
                 io.Combo.Input(
                     "model_name",

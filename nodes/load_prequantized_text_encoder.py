@@ -24,7 +24,7 @@ class LoadPrequantizedTextEncoder(io.ComfyNode):
             display_name="Load Prequantized Text Encoder",
             search_aliases=["quantized clip loader", "gguf clip loader", "load t5"],
             category=inputs.CATEGORY,
-            description="Loads up to four text encoders, and keeps the quantized ones packed.",
+            description="Loads up to four text encoders, and keeps the quantized ones small.",
             inputs=[
                 io.Combo.Input("clip_name", names, tooltip="A file in models/text_encoders, or one that was saved."),
                 io.Combo.Input("type", clip_types(), tooltip="The model that the text is for, as in Load CLIP."),

@@ -64,7 +64,7 @@ def method_input(with_keep: bool = False) -> Any:
         for name in offered_methods()
     ]
     tooltip = (
-        "How the layers are packed. The default halves their size with little loss. comfy_kitchen_int4_w4a8 brings "
+        "How the layers are quantized. The default halves their size with little loss. comfy_kitchen_int4_w4a8 brings "
         "them to 28%, and is best calibrated. The report says whether the saved file opens without this pack."
     )
     if with_keep:
@@ -105,7 +105,7 @@ def quantize_inputs(*own: Any) -> list[Any]:
             "compute_device",
             COMPUTE_DEVICES,
             default="auto",
-            tooltip="Where each layer is packed. auto is the device that the model runs on.",
+            tooltip="Where each layer is quantized. auto is the device that the model runs on.",
         ),
         method_input(),
         rules_input("Other methods for some layers, from Mixed Quant Rules. The rest follow this node's settings."),

@@ -58,7 +58,7 @@ def _add_recipe(command: argparse.ArgumentParser) -> None:
         default=True,
         help="keep the layers of the family's preset in float",
     )
-    add("--device", default="auto", help="where each layer is packed, such as cpu or cuda:1; default: a GPU if any")
+    add("--device", default="auto", help="where each layer is quantized, such as cpu or cuda:1; default: a GPU if any")
     add("--layers", action="store_true", help="list every layer in the summary")
     add("--dry-run", action="store_true", help="print the plan and the size, and write nothing")
 

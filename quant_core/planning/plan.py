@@ -36,7 +36,7 @@ class Reason(Wording):
     NOT_TARGETED = "not in target_modules"
     PROTECTED = "sensitive"
     UNFIT = "shape does not fit"
-    WIDTH_IS_READ = "ComfyUI recognises the model by this layer's width, which packing would change"
+    WIDTH_IS_READ = "ComfyUI recognises the model by this layer's width, which quantizing would change"
 
 
 @dataclass(frozen=True)

@@ -126,7 +126,7 @@ def test_the_work_is_done_once_whatever_is_free_and_a_new_size_keeps_the_calibra
 ):
     inputs = {"size_gb": size_at(flux, 5) / GIB, "clip": clip}
     first, report = auto.quantize(flux, **inputs)
-    every = ["Reading the model", "Estimate", "Calibrating", "Choosing each layer's format", "Packing the layers"]
+    every = ["Reading the model", "Estimate", "Calibrating", "Choosing each layer's format", "Quantizing the layers"]
     assert names(stages) == [*every, "Measuring the output's error", "Done"]
     auto.quantize(flux, clip=clip, size_gb=size_at(flux, 4) / GIB)
     assert "Calibrating" not in names(stages)
@@ -138,7 +138,7 @@ def test_the_work_is_done_once_whatever_is_free_and_a_new_size_keeps_the_calibra
     Cache.drop(oldest.with_suffix(".safetensors"))
     with_free_ram(monkeypatch, 1)
     again, repeated = auto.quantize(host.load_stock("flux.safetensors"), **inputs)
-    assert names(stages) == ["Reading the model", "Packing the layers", "Done"]
+    assert names(stages) == ["Reading the model", "Quantizing the layers", "Done"]
     assert "loaded from the disk cache" in repeated and repeated.splitlines()[:2] == report.splitlines()[:2]
     assert distance(again, first, clip) == 0
 
@@ -153,7 +153,7 @@ def test_a_lora_is_merged_and_makes_another_result_but_an_unknown_patch_is_no_ob
     assert "loaded from the disk cache" in reports[1] and "not cached" not in reports[0]
 
 
-@pytest.mark.parametrize("stage", ["Calibrating", "Choosing", "Packing", "Measuring"])
+@pytest.mark.parametrize("stage", ["Calibrating", "Choosing", "Quantizing", "Measuring"])
 def test_cancel_keeps_the_finished_stages(flux, clip, stage, kept, monkeypatch):
     flow, said, inputs = host.pack_module("host.jobs.auto.flow"), [], {"size_gb": size_at(flux, 5) / GIB, "clip": clip}
     monkeypatch.setattr(flow, "announce", lambda t: host.management.interrupt_current_processing(t.startswith(stage)))

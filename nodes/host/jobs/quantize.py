@@ -70,7 +70,7 @@ def quantize(
 
         plan = plan_for(recipe.main)
         plan.require_work()
-        announce(f"Packing {len(plan.work)} layers")
+        announce(f"Quantizing {len(plan.work)} layers")
         return replace(plan, warnings=[*check_budget(patcher, found, plan_for, recipe), *plan.warnings])
 
     return quantize_by(patcher, plan_of, on_cpu, calibration, cache)[:2]

@@ -206,7 +206,7 @@ class _Stages:
         chosen = {name: Rule(*rule) for name, rule in plan["rules"].items()}
 
         def pack(calibration: Statistics | None) -> tuple[Any, Report, Path | None]:
-            self._say("Packing the layers")
+            self._say("Quantizing the layers")
             plan_of = functools.partial(self.source.plan, chosen, self.request.rules)
             return quantize_by(self.patcher, plan_of, False, calibration, self.cache)
 
