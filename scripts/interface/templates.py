@@ -84,7 +84,7 @@ files."""
 Run *Save and reload, step 1* first, and press **R** to refresh the lists. Or choose files that you downloaded: these
 loaders also read GGUF, bitsandbytes, torchao and compressed-tensors files.
 
-The weights stay packed, so the float model is never in memory. A LoRA goes between Load Prequantized and the sampler,
+The weights stay quantized, so the float model is never in memory. A LoRA goes between Load Prequantized and the sampler,
 and keeps its full strength."""
             + _FILES
         ),
