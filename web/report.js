@@ -2,7 +2,7 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { drawPanel, drawState } from "./panel/panel.js";
-import { gaveOutputIn, hasChangedSince, isOutdated, noteOutput, ourNodes, wasIn } from "./panel/runs.js";
+import { gaveOutputIn, hasChangedSince, isOutdated, noteOutput, ourNodes, runs, wasIn } from "./panel/runs.js";
 import { addDisplay, after, isOurs } from "./panel/widget.js";
 
 const WIDTH = 480;
@@ -52,12 +52,23 @@ function show(node, output, isNew) {
 }
 
 /** A run has stopped early. Newer interfaces hide an error's text behind a button, so ours goes on its node. */
-function stopped({ prompt_id: run, node_id: id, node_type: type, exception_message: message }) {
+function stopped(run, causes) {
   for (const node of ourNodes().filter((node) => wasIn(run, node))) {
-    const isCause = message && node.comfyClass === type && String(id).split(":").at(-1) === String(node.id);
-    if (isCause) panelOf(node).failure = { run, error: message.trim() };
+    const isOwn = ({ id, type }) => node.comfyClass === type && String(id).split(":").at(-1) === String(node.id);
+    const error = causes.find(isOwn)?.message?.trim();
+    if (error) panelOf(node).failure = { run, error };
     else if (panels.has(node) && !gaveOutputIn(run, node, panels.get(node).content)) panels.get(node).failure = { run };
   }
+}
+
+function refusal({ type, message, details, extra_info: input }) {
+  if (type !== "value_not_in_list") return `${message}: ${details}`;
+  return `${input.input_name}: ${input.received_value} is not in the list. Press R to refresh it, and choose again.`;
+}
+
+function refused({ detail: { run, errors } }) {
+  const cause = ([id, node]) => ({ id, type: node.class_type, message: refusal(node.errors[0]) });
+  stopped(run, Object.entries(errors).map(cause));
 }
 
 function tick() {
@@ -89,12 +100,14 @@ app.registerExtension({
       api.addEventListener(ending, ({ detail }) => {
         ourNodes().forEach(removeLabel);
         for (const node of ourNodes().filter((node) => panels.has(node) && wasIn(detail.prompt_id, node))) {
-          panels.get(node).failure = undefined;
+          if (panels.get(node).failure?.run !== detail.prompt_id) panels.get(node).failure = undefined;
         }
-        if (ending !== "execution_success") stopped(detail);
+        const { prompt_id: run, node_id: id, node_type: type, exception_message: message } = detail;
+        if (ending !== "execution_success") stopped(run, [{ id, type, message }]);
         tick();
       });
     }
+    runs.addEventListener("refused", refused);
     setInterval(tick, 400); // No event tells of every change to the nodes that feed ours.
   },
   // After a tab switch or an undo the nodes are new objects, and this brings their outputs back.

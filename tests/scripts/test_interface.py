@@ -6,6 +6,7 @@ One module, because while Playwright runs, its event loop keeps other tests from
 import json
 import os
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -39,8 +40,12 @@ expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
-def opened(real_host, tmp_path_factory):
-    base = tmp_path_factory.mktemp("interface")
+def base(tmp_path_factory):
+    return tmp_path_factory.mktemp("interface")
+
+
+@pytest.fixture(scope="module")
+def opened(real_host, base):
     stand_ins.use_host(real_host)
     stand_ins.write_stand_ins(base / "models", blocks=2)
     stand_ins.write_flux(base / "models" / "diffusion_models" / "deep.safetensors", 80, 70, width=128)
@@ -244,6 +249,23 @@ def test_old_figures_are_marked_and_an_error_is_shown_on_its_node(either):
     either.run()
     either.page.evaluate("app.extensionManager.workflow.activeWorkflow.changeTracker.undo()")
     expect(either.panel(number).locator(".qc-state")).to_contain_text("the settings have changed")
+
+
+def test_a_file_that_has_gone_is_named_on_its_loader(interface, base):
+    saved = next(base.glob("output/diffusion_models/quantized_*"))
+    gone = shutil.copyfile(saved, base / "models" / "diffusion_models" / "gone.safetensors")
+    interface.page.evaluate("app.refreshComboInNodes()")
+    columns = [
+        {"model": ours("LoadPrequantized", model_name=gone.name)},
+        {"text": node("PreviewAny", source=["model", 1])},
+    ]
+    number = interface.call("build", columns)["model"]
+    interface.run()
+    gone.unlink()
+    with pytest.raises(DevError, match="refused"):
+        interface.run()
+    expect(interface.panel(number).locator(".qc-state")).to_contain_text("gone.safetensors is not in the list")
+    interface.errors[:] = [error for error in interface.errors if not re.search("400|Prompt", error)]
 
 
 def test_a_prefix_takes_another_nodes_value_and_its_file_downloads(interface):

@@ -8,7 +8,11 @@ const KEPT = 100;
 const queued = new Map();
 /** By a node and its output: the latest run that gave it. An undo makes new nodes, and brings the outputs back. */
 const origins = new Map();
+/** By the same: the settings when it was first shown, for an output that this page did not queue. */
+const firstShown = new Map();
 let running;
+/** Sends "refused" when the server leaves out all or part of a run. */
+export const runs = new EventTarget();
 
 function remember(map, key, value) {
   map.delete(key);
@@ -20,29 +24,46 @@ function keyOf(node) {
   return node.graph === app.rootGraph ? `${node.id}` : `${node.graph?.id}:${node.id}`;
 }
 
+/** The nodes that stand for a subgraph. */
+function holdersOf(graph) {
+  return allNodes().filter((node) => node.subgraph === graph);
+}
+
 /** The values and links of the node and of all that feeds it. */
 function settingsOf(node) {
   const nodes = new Set([node]);
   const settings = [];
   for (const each of nodes) { // It grows on the way.
     const links = (each.inputs ?? []).map(({ link }) => each.graph.links.get(link));
-    links.map((link) => link && each.graph.getNodeById(link.origin_id)).filter(Boolean).forEach((n) => nodes.add(n));
+    const feeding = links.filter(Boolean).flatMap((l) => each.graph.getNodeById(l.origin_id) ?? holdersOf(each.graph));
+    const isInside = each.subgraph && each.subgraph !== node.graph;
+    for (const other of [...feeding, ...(isInside ? each.subgraph.nodes : [])]) nodes.add(other);
     const values = (each.widgets ?? []).filter((w) => w.serialize !== false && w.options?.serialize !== false);
     settings.push([each.type, each.mode, values.map((w) => w.value), links.map((l) => [l?.origin_id, l?.origin_slot])]);
   }
   return JSON.stringify(settings);
 }
 
+function allNodes() {
+  return (app.rootGraph ? [app.rootGraph, ...app.rootGraph.subgraphs.values()] : []).flatMap((graph) => graph.nodes);
+}
+
 export function ourNodes() {
-  const graphs = app.rootGraph ? [app.rootGraph, ...app.rootGraph.subgraphs.values()] : [];
-  return graphs.flatMap((graph) => graph.nodes).filter((node) => isOurs(node.comfyClass));
+  return allNodes().filter((node) => isOurs(node.comfyClass));
 }
 
 const queuePrompt = api.queuePrompt.bind(api);
 api.queuePrompt = async (...values) => {
   const settings = new Map(ourNodes().map((node) => [keyOf(node), [node, settingsOf(node)]]));
-  const answer = await queuePrompt(...values);
-  remember(queued, answer.prompt_id, settings);
+  const note = ({ prompt_id: run = Symbol(), node_errors: errors = {} }) => {
+    remember(queued, run, settings);
+    if (Object.keys(errors).length) runs.dispatchEvent(new CustomEvent("refused", { detail: { run, errors } }));
+  };
+  const answer = await queuePrompt(...values).catch((error) => {
+    note(error.response ?? {});
+    throw error;
+  });
+  note(answer);
   return answer;
 };
 api.addEventListener("execution_start", ({ detail }) => (running = detail.prompt_id));
@@ -66,5 +87,8 @@ export function hasChangedSince(run, node) {
 }
 
 export function isOutdated(node, content) {
-  return hasChangedSince(origins.get(keyOf(node) + content), node);
+  const key = keyOf(node) + content;
+  if (queued.has(origins.get(key))) return hasChangedSince(origins.get(key), node);
+  if (!firstShown.has(key)) remember(firstShown, key, settingsOf(node));
+  return firstShown.get(key) !== settingsOf(node);
 }
