@@ -21,6 +21,7 @@ from ..layouts.float8 import is_plain_fp8
 from ..pipeline.survey import survey_file
 from ..planning import GENERIC, TEXT_ENCODER, Decision, Layer, Plan, Preset, Reason, Recipe, preset_named
 from ..planning.plan import make_plan
+from ..sources.llama_cpp import ARCHITECTURE
 from ..tensor import is_packed, unwrap, wrap
 
 
@@ -149,7 +150,7 @@ class FileModel:
         left = (key for key in self.opened.tensors if key not in packed and key not in done)
         decoded = {key: form for key in left if (form := self.decoded_form(key)) is not None}
         forms = self.opened.tensors | packed | decoded
-        loader = ReleasedLoader(self.identity, forms)
+        loader = ReleasedLoader(self.identity, forms, self.opened.metadata.get(ARCHITECTURE, ""))
         linears = [
             self.identity.prefix + layer.name
             for layer in self.layers

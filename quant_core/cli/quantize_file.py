@@ -114,8 +114,8 @@ def report_on(model: FileModel, plan: Plan, output: Output, outcomes: Mapping[st
     report.warnings += _rounded_again(model, plan, output)
     if ARCHITECTURE in model.opened.metadata:
         report.warnings.append(
-            "the source has no part for pictures, by which Load CLIP tells some encoders apart. Load Prequantized "
-            "Text Encoder knows it, and takes that part from an mmproj file."
+            "the source has no part for pictures, so neither has the file. Load Prequantized Text Encoder takes "
+            "that part from the model's mmproj file."
         )
     if left_as_is := sum(d.reason is Reason.STAND_IN for d in plan.decisions):
         report.warnings.append(

@@ -59,6 +59,8 @@ _READ_WITH_MARKERS = (
     "encoder.block.23.layer.1.DenseReluDense.wi.weight",
 )
 """A key each of encoders like Llama, Qwen3.5, Qwen3-VL, gpt-oss and the first T5-XXL."""
+_QWEN_35_RENAMED = "model.layers.0.linear_attn.A_log"
+"""ComfyUI knows Qwen3.5 only under its published names."""
 _DIFFUSERS = r"(single|joint)_transformer_blocks\.|noise_refiner\.0\.attention\.to_k\.|pos_embed\.proj\.|down_blocks\."
 """ComfyUI renames or joins the layers of these, and leaves their scales behind."""
 
@@ -108,10 +110,11 @@ def identify(tensors: Mapping[str, Tensor]) -> Identity:
 class ReleasedLoader(StockLoader):
     """The newest release's loader, judged by the keys. An older one fails with the name of a format it lacks."""
 
-    def __init__(self, identity: Identity, tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, identity: Identity, tensors: Mapping[str, Tensor], architecture: str = "") -> None:
+        """`architecture` is llama.cpp's name for an encoder that came without its vision tower."""
         is_model = identity.component is DIFFUSION_MODEL
         super().__init__(identity.component, tensors, stock_prefix(tensors) if is_model else "")
-        self._identity = identity
+        self._identity, self._architecture = identity, architecture
 
     def has(self, form: ComfyFormat) -> bool:
         return form.since is not None
@@ -122,6 +125,9 @@ class ReleasedLoader(StockLoader):
             return False
         if model.family is None:
             return None
+        is_blind = self._architecture == "qwen3vl" and not any("deepstack" in key for key in self.tensors)
+        if is_blind or _QWEN_35_RENAMED in self.tensors:  # Load CLIP takes these for Qwen3 or Llama.
+            return False
         read = [self.tensors[model.key_of(name)] for name in model.widths_read()]
         narrowed = any(is_packed(weight) and LAYOUTS[unwrap(weight).layout].changes_stock_width for weight in read)
         return not narrowed and all(map(comfy_format_of, self.weights))

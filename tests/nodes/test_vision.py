@@ -11,6 +11,7 @@ from encoders import ENCODERS, load, load_stock, load_with_report, picture, run
 from toy import error
 
 from quant_core import QuantError, iter_dequantized
+from quant_core.cli import main
 from quant_core.tensor import is_packed
 
 slow = pytest.mark.slow
@@ -100,6 +101,19 @@ def test_a_saved_qwen3_vl_without_its_tower_is_not_left_to_load_clip(files, monk
         load_stock(saved, "boogu")
     with pytest.raises(QuantError, match="mmproj"):
         run(load(saved, "boogu"), picture(0))
+
+
+@pytest.mark.parametrize(("name", "opens"), [("qwen25_vl", True), ("qwen3_vl", False), ("qwen35", False)])
+def test_the_command_line_guards_a_ggufs_encoder_that_load_clip_would_mistake(name, opens, files, monkeypatch, capsys):
+    expected, kind, written = run(prepared(name, files, monkeypatch)[1]), ENCODERS[name].type, ["int8.safetensors"]
+    assert main(["quantize", str(files / "Small-VL-Q8_0.gguf"), str(files / written[0]), "--requantize"]) == 0
+    assert ("without this pack in Load CLIP" in capsys.readouterr().out) == opens
+    assert error(run(load(written, kind)), expected) < 0.15
+    if opens:
+        assert error(run(load_stock(written, kind)), expected) < 0.15
+    else:
+        with pytest.raises(KeyError, match="Load Prequantized Text Encoder"):
+            load_stock(written, kind)
 
 
 def test_a_folded_patch_embedding(files, monkeypatch):
