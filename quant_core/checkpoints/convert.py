@@ -7,10 +7,13 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..comfy_format.families import ReleasedLoader, identify
+from ..comfy_format.guard import at_layers
 from ..dialects import Dialect, compressed_config
 from ..dialects.base import dtype_name
 from ..dialects.comfyui import COMFYUI
@@ -21,6 +24,7 @@ from ..layouts.affine import AFFINE
 from ..layouts.moves import to_comfyui, to_compressed_tensors
 from ..packed import Packed
 from ..sources import open_source
+from ..sources.llama_cpp import ARCHITECTURE
 from ..tensor import is_packed, to_float, unwrap, wrap
 from . import files, state
 from .opening import Opened, packed_if_fp8
@@ -83,6 +87,28 @@ def _on_meta(weight: Packed) -> Packed:
     return weight.to(torch.device("meta"))
 
 
+def _guarded(
+    opened: Opened, forms: dict[str, Tensor], dialect: Dialect, origin: Mapping[str, Any]
+) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The file's tensors and its header entries, with what stops a stock loader that would misread it."""
+    model = identify(forms)
+    loader = ReleasedLoader(model, forms, opened.metadata.get(ARCHITECTURE, ""))
+    layers = [model.prefix + name for name in model.matrices if not model.component.is_token_table(name)]
+    linears = [name for name in layers if f"{name}.weight" in opened.dialects or f"{name}.bias" in forms]
+    if dialect is COMFYUI:
+        if kind := model.other_kind(forms):
+            raise QuantError(
+                f"{opened.name} is not converted, as its loader would take the codes for weights. "
+                f"It looks like {kind}, after `dequantize`."
+            )
+        return state.guarded(forms, loader, linears, **origin)
+    # No stock loader reads another dialect. Those that do would stumble over a decoy, so only the header guards it.
+    plain = (name for name in linears if (key := f"{name}.weight") in state.store(key, forms[key], dialect)[0])
+    if model.family and (layer := next(plain, None)):
+        return forms, state.header_entry(forms, **origin, guard=[]) | at_layers(model.component, layer).metadata
+    return forms, state.header_entry(forms, **origin)
+
+
 def convert(
     opened: Opened, path: Path, dialect: str, overwrite: bool, advance: Progress, config: Path | None = None
 ) -> None:
@@ -119,8 +145,9 @@ def convert(
         moved = _moved(target, opened.value(key)) if key in opened.dialects else None
         return opened.value(key) if moved is None else wrap(moved)
 
-    origin = {name: opened.origin[name] for name in ("source", "calibrated") if name in opened.origin}
-    metadata = opened.metadata | state.header_entry(forms, **origin)
+    origin = {name: value for name, value in opened.origin.items() if name in ("source", "calibrated")}
+    forms, entries = _guarded(opened, forms, target.dialect, origin)
+    metadata = opened.metadata | entries
     with ExitStack() as stack:
         if config:  # It is the first to be on the disk, and the last to get its name.
             text = _config_text(files.lay_out(forms, metadata, target.dialect).metadata).encode()

@@ -13,7 +13,6 @@ from ..checkpoints import files, origin, state
 from ..checkpoints.opening import Opened
 from ..comfy_format.all_in_one import encoders_in
 from ..comfy_format.families import ReleasedLoader, identify
-from ..comfy_format.other_models import other_kind
 from ..comfy_format.prefixes import PATCHER
 from ..errors import QuantError
 from ..layouts import comfy_format_of
@@ -72,8 +71,7 @@ class FileModel:
     def __init__(self, opened: Opened, requantize: bool = False) -> None:
         self.opened, self.requantize = opened, requantize
         self.identity = model = identify(opened.tensors)
-        own = [key.removeprefix(model.prefix) for key in opened.tensors if key.startswith(model.prefix)]
-        if kind := other_kind(own, model.family is not None):
+        if kind := model.other_kind(opened.tensors):
             raise QuantError(
                 f"{opened.name} is not quantized, as its loader would take the codes for weights. "
                 f"It looks like {kind}, as it is."

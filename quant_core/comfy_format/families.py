@@ -9,6 +9,7 @@ from torch import Tensor
 from ..layouts import LAYOUTS, ComfyFormat, comfy_format_of
 from ..tensor import is_packed, unwrap
 from .components import DIFFUSION_MODEL, TEXT_ENCODER, Component
+from .other_models import other_kind
 from .prefixes import CHECKPOINT, KEY_PREFIXES, PATCHER, stock_prefix
 from .stock_loader import StockLoader
 
@@ -80,6 +81,11 @@ class Identity:
 
     def key_of(self, layer: str) -> str:
         return f"{self.prefix}{layer}.weight"
+
+    def other_kind(self, keys: Collection[str]) -> str:
+        """What the file is and how to load it, if its loader reads no quantized layers."""
+        own = [key.removeprefix(self.prefix) for key in keys if key.startswith(self.prefix)]
+        return other_kind(own, self.family is not None)
 
     def widths_read(self) -> set[str]:
         patterns = map(re.compile, self.family.widths_read if self.family else ())

@@ -148,6 +148,25 @@ def test_a_layer_of_a_rarer_kind_samples_stays_packed_and_is_saved(kind, flux, f
     assert all(error(host.sample(m), expected) < 1e-4 for m in (model, host.load_prequantized(host.save(model))))
 
 
+@pytest.mark.parametrize(("in_diffusers_names", "dialect"), [(True, "comfyui"), (False, "compressed-tensors")])
+def test_a_converted_file_that_the_stock_loader_would_misread_stops_it(in_diffusers_names, dialect, flux, folder):
+    source, fp8, converted = (folder / "diffusion_models" / f"{name}.safetensors" for name in ("in", "fp8", "out"))
+    tensors = load_file(source.with_stem("flux"))
+    save_file(families.to_diffusers(tensors) if in_diffusers_names else tensors, source)
+    assert main(["quantize", str(source), str(fp8), "--method", "fp8"]) == 0
+    assert main(["convert", str(fp8), str(converted), "--dialect", dialect]) == 0
+    assert error(host.sample(host.load_prequantized(converted.name)), host.sample(flux)) < 0.05
+    with pytest.raises(KeyError, match="needs the Load Prequantized node"):
+        host.load_stock(converted.name)
+
+
+def test_a_controlnet_is_not_converted_for_comfyui(folder, capsys):
+    scheme = {"weights": {"num_bits": 8, "type": "float", "strategy": "tensor"}}
+    producers.write_compressed_tensors(folder / "in", {"controlnet_blocks.0.weight": torch.randn(64, 64)}, {}, scheme)
+    assert main(["convert", str(folder / "in"), str(folder / "out.safetensors"), "--dialect", "comfyui"]) == 1
+    assert "Load ControlNet" in capsys.readouterr().err and not (folder / "out.safetensors").exists()
+
+
 def folded(value):
     """As ggml holds it: four sides at most, and no first side of 1."""
     return value.flatten(0, 1) if value.ndim == 5 else value[0] if value.ndim == 3 and len(value) == 1 else value
