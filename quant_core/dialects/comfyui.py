@@ -127,6 +127,36 @@ def _take_codes(checkpoint: Checkpoint, prefix: str, name: str, dtype: torch.dty
     return codes
 
 
+def _stated_block(marker: Marker) -> int:
+    stated = marker.get("group_size") or marker.get("block_size") or 1
+    *others, size = stated if isinstance(stated, list) else [stated]
+    if others not in ([], [1], [size]):
+        raise Unreadable(f"it is {marker['format']} in blocks of {stated}, which Quant Core does not read")
+    return int(size)
+
+
+def _unstated_block(rows: int, columns: int, scale: Tensor) -> int:
+    """A writer either divides a row evenly, or takes a power of two and leaves the last block partial."""
+    if scale.numel() == 1:
+        return max(rows, columns)
+    if scale.ndim < 2:
+        return 1
+    down, across = scale.shape[:2]
+    even = [] if columns % across else [columns // across]
+    usual = (16, 32, 64, 128, 256, 512) if scale.ndim == 2 else ()  # A third side comes from an even division.
+    fitting = {
+        (1 if down == rows else min(size, rows), min(size, columns)): size
+        for size in (*usual, *even)
+        if math.ceil(columns / size) == across and down in (rows, math.ceil(rows / size))
+    }
+    if len(fitting) > 1:
+        raise Unreadable(
+            f"its marker gives no block size, and its scales fit both {' and '.join(map(str, fitting.values()))}",
+            "Load it with the node pack that made it, or fetch a copy whose markers have a group_size",
+        )
+    return next(iter([*fitting.values(), *even]), 1)
+
+
 def _read_blocks(checkpoint: Checkpoint, prefix: str, marker: Marker) -> Packed:
     """A scale for each square, or for each run of a row. Only other node packs read these."""
     is_int8, (_, form) = marker["format"] == markers.BLOCK_INT8, FORMATS.get(marker["format"], FORMATS[markers.INT8])
@@ -136,11 +166,8 @@ def _read_blocks(checkpoint: Checkpoint, prefix: str, marker: Marker) -> Packed:
     )
     checkpoint.tensors.pop(prefix + "input_scale", None)  # These layouts multiply in float.
     rows, columns = shape_of(codes)
-    size = max(1, int(marker.get("group_size") or marker.get("block_size") or 1))
-    if scale.numel() == 1 and size == 1:
-        size = max(rows, columns)
-    elif size == 1 and scale.ndim > 1 and columns % scale.shape[1] == 0:
-        size = columns // scale.shape[1]
+    size = _stated_block(marker)
+    size = size if size > 1 else _unstated_block(rows, columns, scale)
     block = [1 if scale.numel() == rows * math.ceil(columns / size) else size, size]
     if is_int8:
         settings = {"block": block, ROTATION: _rotation(marker, columns) if marker.get("convrot") else 0}

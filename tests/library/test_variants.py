@@ -123,6 +123,7 @@ def in_blocks(dtype, block, shape=(256, 384)):
         ({"format": "int8_blockwise", "params": {"group_size": 64}}, torch.int8, (64, 64), torch.flatten),
         ({"format": "int8_blockwise", "group_size": 100}, torch.int8, (100, 100), lambda s: s),
         ({"format": "int8_blockwise"}, torch.int8, (32, 32), lambda s: s),
+        ({"format": "int8_blockwise", "block_size": [128, 128]}, torch.int8, (128, 128), lambda s: s),
         ({"format": "int8_lodewise", "group_size": 128}, torch.int8, (1, 128), lambda s: s),
         ({"format": "float8_e4m3fn_blockwise", "group_size": 64}, FP8, (64, 64), lambda s: s),
         ({"format": "float8_e4m3fn", "group_size": 16}, FP8, (256, 384), torch.flatten),
@@ -137,6 +138,17 @@ def test_scales_by_block(fields, dtype, block, stored):
     assert open_checkpoint(tensors | {"a.weight_scale": stored(scale)}).tensors["a.weight"]._qdata.is_set_to(codes)
     if scale.shape[1] > 1:
         assert "layer a" in refusal(tensors | {"a.weight_scale": scale.t().contiguous()})
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("int8_blockwise", torch.int8), ("float8_e4m3fn", FP8)])
+@pytest.mark.parametrize(("shape", "is_clear"), [((256, 576), True), ((256, 192), True), ((960, 960), False)])
+def test_partial_blocks_of_a_size_that_the_marker_does_not_give(name, dtype, shape, is_clear):
+    codes, scale, expected = in_blocks(dtype, (128, 128), shape)
+    tensors = {"a.weight": codes, "a.weight_scale": scale, "a.comfy_quant": marker(format=name)}
+    if is_clear:
+        assert_read(tensors, expected)
+    else:
+        assert "fit both 128 and 120" in refusal(tensors)
 
 
 def test_the_older_scaled_fp8_with_a_scale_for_each_run_of_a_row():
