@@ -180,6 +180,8 @@ def _quantize(options: argparse.Namespace) -> None:
         _check_outputs(options, [options.output])
     calibration = load_calibration(options.calibration) if options.calibration else None
     model = FileModel(reading.open(options.input, fast=True), options.requantize)  # Fast, as Load and Quantize does.
+    if calibration:
+        quantize_file.require_same_names(model, calibration)
     facts: dict[str, Any] = {"source": source_of(options.input), "calibrated": False}
     plan, notes = _plan(options, model, model.typed(recipe), calibration, facts, reading)
     quantize_file.require_work(model, plan)

@@ -14,6 +14,7 @@ from ..calibration import Calibration
 from ..checkpoints import files
 from ..checkpoints.opening import Opened
 from ..checkpoints.origin import PRIVATE
+from ..comfy_format.prefixes import without_wrapper
 from ..errors import QuantError, some
 from ..pipeline.loop import InputsOf, Outcome, run
 from ..pipeline.report import Report, method_of
@@ -33,6 +34,16 @@ def require_work(model: FileModel, plan: Plan) -> None:
     if any(decision.reason is Reason.FITS for decision in plan.decisions):
         raise QuantError(f"{name} fits in that size as it is, so there is nothing to quantize. Give a smaller size.")
     raise QuantError(f"{name} is already quantized in that way. Choose another method.")
+
+
+def require_same_names(model: FileModel, calibration: Calibration) -> None:
+    """ComfyUI renames and joins the layers of a file with diffusers' names, and calibrates them under its own."""
+    telling = {without_wrapper(name) for name in model.own_names if name.endswith(".to_k")}
+    if model.identity.in_diffusers_names and telling and telling.isdisjoint(map(without_wrapper, calibration.layers)):
+        raise QuantError(
+            f"{model.opened.name} has diffusers' names for its layers, and the calibration has others, as one from "
+            "ComfyUI does. Use the model's file with ComfyUI's names, or quantize this one in ComfyUI and save it."
+        )
 
 
 def calibrated_inputs(model: FileModel, plan: Plan, calibration: Calibration | None) -> InputsOf | None:
