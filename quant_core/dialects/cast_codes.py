@@ -20,7 +20,8 @@ def codes_or_weights(values: Tensor, dtype: torch.dtype, top_code: float, top_sc
     if values.is_meta or not values.any():
         return values
     top, scale = max(abs(end.item()) for end in values.aminmax()) / top_code, top_scale.item()
-    if not (0 < scale < math.inf and abs(math.log(top)) < abs(math.log(top / scale))):
+    is_close = not dtype.is_floating_point and 0.5 < scale < 2  # Then only whole numbers tell codes from weights.
+    if not (is_close or (0 < scale < math.inf and abs(math.log(top)) < abs(math.log(top / scale)))):
         return values
     if (codes := as_codes(values, dtype)) is None and top > 4 * scale:
         raise ValueError("its float values are far too large for its scales, and yet they are not codes")

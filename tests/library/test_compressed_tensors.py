@@ -66,6 +66,17 @@ def test_codes_that_were_cast_to_floats_are_still_codes(scheme, dtype, tmp_path)
         assert error(dict(iter_dequantized(tmp_path))["a.weight"], expected["a.weight"]) < 4e-3
 
 
+@pytest.mark.parametrize("compress", [True, False])
+def test_cast_codes_whose_largest_scale_is_one(compress, tmp_path):
+    weight = torch.randn(64, 128).bfloat16() * 10
+    weight[0, 0] = -127.5
+    scheme = integers(8, "channel") | {"input_activations": {"num_bits": 8, "strategy": "token", "dynamic": True}}
+    expected = producers.write_compressed_tensors(tmp_path, {"a.weight": weight}, {}, scheme, compress)
+    tensors = {key: value.bfloat16().clone() for key, value in load_file(tmp_path / "model.safetensors").items()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert error(dict(iter_dequantized(tmp_path))["a.weight"], expected["a.weight"]) < 4e-3
+
+
 def test_weights_that_were_fp8_before_they_got_their_scales_are_not_codes(tmp_path):
     weights = {"a.weight": torch.randn(64, 128).to(torch.float8_e4m3fn).bfloat16()}
     expected = producers.write_compressed_tensors(tmp_path, weights, {}, SCHEMES["fp8 by 32"], compress=False)
