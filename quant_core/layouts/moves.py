@@ -120,6 +120,8 @@ def to_comfyui(weight: Packed, any_means: bool = False) -> Packed | None:
 
 def to_compressed_tensors(weight: Packed) -> Packed | None:
     """The weight in a layout that compressed-tensors has, if one holds it."""
+    if len(weight.shape) != 2:  # A bank of experts.
+        return None
     parts, settings, (rows, columns) = weight.parts, weight.settings, weight.shape
     if weight.layout == TORCHAO:
         return _from_torchao(weight)

@@ -52,6 +52,12 @@ def test_a_bank_stays_packed_and_is_saved_with_the_same_bytes(kind, tmp_path, ca
     assert main(["inspect", str(tmp_path / "out.safetensors")]) == 0 and "3 x 64 x 256" in capsys.readouterr().out
 
 
+def test_a_bank_has_no_layout_in_compressed_tensors(tmp_path, capsys):
+    save_file(bank("nvfp4")[0], tmp_path / "in.safetensors")
+    assert main(["convert", str(tmp_path / "in.safetensors"), str(tmp_path / "out"), "--dialect", "compressed-tensors"])
+    assert "no layout for moe (experts in nvfp4)" in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
 def test_experts_may_share_their_global_scale():
     tensors, expected = bank("nvfp4", scale=torch.tensor(0.01))
     tensors["moe.comfy_quant"] = json_tensor({"format": "nvfp4"})  # ComfyUI does without the count too.
