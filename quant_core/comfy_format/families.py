@@ -60,6 +60,7 @@ _READ_WITH_MARKERS = (
     "encoder.block.23.layer.1.DenseReluDense.wi.weight",
 )
 """A key each of encoders like Llama, Qwen3.5, Qwen3-VL, gpt-oss and the first T5-XXL."""
+_QWEN3_8B_WIDTH = 4096
 _QWEN_35_RENAMED = "model.layers.0.linear_attn.A_log"
 """ComfyUI knows Qwen3.5 only under its published names."""
 _DIFFUSERS = r"(single|joint)_transformer_blocks\.|noise_refiner\.0\.attention\.to_k\.|pos_embed\.proj\.|down_blocks\."
@@ -138,8 +139,16 @@ class ReleasedLoader(StockLoader):
         narrowed = any(is_packed(weight) and LAYOUTS[unwrap(weight).layout].changes_stock_width for weight in read)
         return not narrowed and all(map(comfy_format_of, self.weights))
 
+    def _loses_head_scale(self) -> bool:
+        """Qwen3 8B has a head of its own. Load CLIP renames that weight, and leaves its scale and marker behind."""
+        head = self.tensors.get("lm_head.weight")
+        is_qwen3 = "model.layers.0.self_attn.q_norm.weight" in self.tensors
+        return is_qwen3 and head is not None and is_packed(head) and head.shape[1] == _QWEN3_8B_WIDTH
+
     def reads_markers(self) -> bool:
         """Load CLIP builds quantized layers only for T5-XXL and for language models."""
+        if self.component is TEXT_ENCODER and self._loses_head_scale():
+            return False
         last = self.tensors.get("encoder.block.23.layer.1.DenseReluDense.wi_1.weight")
         is_t5_xxl = last is not None and len(last) == 10240
         return self.component is DIFFUSION_MODEL or is_t5_xxl or any(key in self.tensors for key in _READ_WITH_MARKERS)

@@ -5,6 +5,7 @@ import encoders
 import producers
 import pytest
 import torch
+from comfy.text_encoders import llama
 from comfy_kitchen.tensor import QuantizedTensor
 from encoders import ENCODERS, load, load_stock, quantize, run, save
 from safetensors.torch import load_file, save_file
@@ -67,6 +68,25 @@ def test_a_guarded_file_stops_a_loader_of_two_files_in_either_order(kind, other,
     for pair in (names, names[::-1]):
         with pytest.raises((KeyError, RuntimeError), match=r"Load Prequantized Text Encoder|size mismatch"):
             load_stock(pair, kind)
+
+
+def test_a_quantized_head_whose_scale_load_clip_would_drop_is_guarded(files, monkeypatch, capsys):
+    build = encoders._configured(llama.Qwen3_8B, llama.Qwen3_8BConfig, hidden_size=4096, num_hidden_layers=1)
+    encoder = encoders.Encoder("QWEN3_8B", build, "flux2", rename=lambda key: key.replace("model.lm_head", "lm_head"))
+    source, written = encoder.write(encoder.tensors(monkeypatch), files / "float.safetensors"), ["int8.safetensors"]
+    command, x = ["quantize", str(files / source), str(files / written[0]), "--force"], torch.randn(1, 1, 4096)
+
+    @torch.inference_mode()
+    def logits(clip):
+        clip.load_model()
+        return encoders.inner(clip).transformer.logits(x)
+
+    expected = logits(load_stock([source], "flux2"))
+    assert main(command) == 0 and OPENS in capsys.readouterr().out
+    assert main([*command, "--no-protect-sensitive"]) == 0 and OPENS not in capsys.readouterr().out
+    assert 0 < error(logits(load(written, "flux2")), expected) < 0.02
+    with pytest.raises(KeyError, match="Load Prequantized Text Encoder"):
+        load_stock(written, "flux2")
 
 
 BANKS = {
