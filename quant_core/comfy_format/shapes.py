@@ -8,11 +8,15 @@ from torch import Tensor
 from ..tensor import is_packed
 from .families import identify
 
-_LEADING_ONE = {"SD3.5": r"pos_embed", "Wan 2.x": r"(.*\.)?modulation"}
-"""By the family's preset: tensors of three sides, of which ggml drops a first side of 1."""
+_LEADING_ONE = {
+    ("SD3.5", 2): r"pos_embed",
+    ("Wan 2.x", 2): r"(.*\.)?modulation|img_emb\.emb_pos",
+    ("Krea 2", 1): r"txtfusion\.projector\.weight",
+}
+"""Tensors of which ggml drops a first side of 1, by the family's preset and the number of sides that are left."""
 _AS_CONVOLUTION = {"SDXL": r".*\.proj_(in|out)\.weight"}
 """Linear layers that stable-diffusion.cpp stores as convolutions of 1 x 1."""
-_PATCHES = re.compile(r"(.*\.)?patch_embed(ding|\.proj)\.weight")
+_PATCHES = re.compile(r"((.*[._])?patch_embed(ding|\.proj)|img_in\.proj)\.weight")
 
 
 def true_shapes(tensors: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
@@ -23,7 +27,7 @@ def true_shapes(tensors: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
         name, shape = key.removeprefix(model.prefix), tuple(tensor.shape)
         if is_packed(tensor):
             continue
-        if len(shape) == 2 and re.fullmatch(_LEADING_ONE.get(preset, ""), name):
+        if re.fullmatch(_LEADING_ONE.get((preset, len(shape)), ""), name):
             shapes[key] = (1, *shape)
         elif shape[2:] == (1, 1) and re.fullmatch(_AS_CONVOLUTION.get(preset, ""), name):
             shapes[key] = shape[:2]

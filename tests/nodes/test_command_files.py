@@ -178,20 +178,33 @@ def test_a_controlnet_is_not_converted_for_comfyui(folder, capsys):
 
 def folded(value):
     """As ggml holds it: four sides at most, and no first side of 1."""
-    return value.flatten(0, 1) if value.ndim == 5 else value[0] if value.ndim == 3 and len(value) == 1 else value
+    return value.flatten(0, 1) if value.ndim == 5 else value[0] if value.ndim > 1 and len(value) == 1 else value
 
 
-@pytest.mark.parametrize("name", ["wan", "sd3"])
-def test_a_gguf_with_folded_shapes_gives_a_file_that_the_stock_loader_opens(name, folder):
+@pytest.mark.parametrize(("name", "limit"), [("wan", 0.03), ("sd3", 0.03), ("krea2", 0.1)])
+def test_a_gguf_with_folded_shapes_gives_a_file_that_the_stock_loader_opens(name, limit, folder):
     family, models = families.FAMILIES[name], folder / "diffusion_models"
     tensors = families.random_weights(families.model_on_meta(family).diffusion_model)
-    kinds = {key: "Q8_0" for key, value in tensors.items() if value.ndim == 2 or key == "pos_embed"}
-    producers.write_gguf(models / "m.gguf", {key: folded(value) for key, value in tensors.items()}, kinds)
-    save_file(tensors, models / "float.safetensors")
+    kinds = {key: "Q8_0" for key, value in tensors.items() if folded(value).ndim == 2 and "modulation" not in key}
+    stored = producers.write_gguf(models / "m.gguf", {key: folded(value) for key, value in tensors.items()}, kinds)
+    save_file({key: stored[key].view(value.shape) for key, value in tensors.items()}, models / "float.safetensors")
     assert main(["quantize", str(models / "m.gguf"), str(models / "out.safetensors"), "--requantize"]) == 0
     inputs = {"latent": family.latent, "positive": host.conditioning(family.context), "steps": 1}
     got, wanted = (host.sample(host.load_stock(f"{file}.safetensors"), **inputs) for file in ("out", "float"))
-    assert 0 < error(got, wanted) < 0.03
+    assert 0 < error(got, wanted) < limit
+
+
+@pytest.mark.parametrize(
+    ("mark", "key", "shape"),
+    [
+        ("head.modulation", "img_emb.emb_pos", (1, 514, 1280)),
+        ("head.modulation", "vace_patch_embedding.weight", (256, 96, 1, 2, 2)),
+        ("txt_in.individual_token_refiner.x", "img_in.proj.weight", (256, 16, 1, 2, 2)),
+    ],
+)
+def test_the_folded_tensors_of_video_models_variants(mark, key, shape):
+    tensors = {mark: torch.empty(1), key.replace("weight", "bias"): torch.empty(256), key: folded(torch.empty(shape))}
+    assert true_shapes(tensors) == {key: shape}
 
 
 def test_sdxls_linear_layers_as_convolutions_get_their_own_shapes_back():

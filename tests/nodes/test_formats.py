@@ -185,9 +185,9 @@ def test_tensors_that_the_model_does_not_use_are_a_note(flux, models, tensors):
         assert error(host.sample(model), host.sample(flux)) < 0.05
 
 
-@pytest.mark.parametrize("name", ["wan", "sd3"])
-def test_shapes_that_gguf_folded_or_trimmed(models, name):
-    """ComfyUI configures both models from such a tensor: Wan from `patch_embedding`, SD3 from `pos_embed`."""
+@pytest.mark.parametrize(("name", "in_int8"), [("wan", 0.05), ("sd3", 0.05), ("krea2", 0.15)])
+def test_shapes_that_gguf_folded_or_trimmed(models, name, in_int8):
+    """ComfyUI configures each model from such a tensor: `patch_embedding`, `pos_embed` or `projector`."""
     family = families.FAMILIES[name]
     tensors = families.random_weights(families.model_on_meta(family).diffusion_model)
     stored = {
@@ -198,7 +198,7 @@ def test_shapes_that_gguf_folded_or_trimmed(models, name):
     producers.write_gguf(models / "m.gguf", stored, {}, name)
     inputs = {"latent": family.latent, "positive": host.conditioning(family.context)}
     expected = host.sample(twin_of(models, tensors), **inputs)
-    for (model, _), limit in zip(loaded_by_each_node("m.gguf"), (1e-5, 0.05), strict=True):
+    for (model, _), limit in zip(loaded_by_each_node("m.gguf"), (1e-5, in_int8), strict=True):
         assert error(host.sample(model, **inputs), expected) < limit
 
 

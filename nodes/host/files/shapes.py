@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
+from quant_core.comfy_format.shapes import true_shapes
 from quant_core.errors import QuantError
 from quant_core.layers import restored
 from quant_core.tensor import is_packed, sized, to_float
@@ -115,7 +116,8 @@ def with_shapes_restored(tensors: Mapping[str, Tensor], build: Callable[[dict[st
         try:
             return build({**tensors, **guesses})
         except Unrecognised:
-            if (matrices := _as_matrices(tensors)).keys() <= guesses.keys():
+            known = {key: tensors[key].reshape(shape) for key, shape in true_shapes(tensors).items()}
+            if (matrices := known | _as_matrices(tensors)).keys() <= guesses.keys() | corrected.keys():
                 raise
             guesses |= matrices
         except _Mismatch as error:
