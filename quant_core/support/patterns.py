@@ -35,6 +35,12 @@ class Bounded:
                 f"'{self._shown}' is not a valid regular expression: {cause}. Correct it, or use *."
             ) from error
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Bounded) and self.pattern == other.pattern
+
+    def __hash__(self) -> int:
+        return hash(self.pattern)
+
     def _run(self, how: str, text: str) -> bool:
         global _spent, _last_slow
         if (how, text) not in self._known:
