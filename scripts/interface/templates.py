@@ -84,8 +84,8 @@ files."""
 Run *Save and reload, step 1* first, and press **R** to refresh the lists. Or choose files that you downloaded: these
 loaders also read GGUF, bitsandbytes, torchao and compressed-tensors files.
 
-The weights stay quantized, so the float model is never in memory. A LoRA goes between Load Prequantized and the sampler,
-and keeps its full strength."""
+The weights stay quantized, so the float model is never in memory. A LoRA goes between Load Prequantized and the
+sampler, and keeps its full strength."""
             + _FILES
         ),
         {"clip": ours("LoadPrequantizedTextEncoder", clip_name=SAVED, type="lumina2")},

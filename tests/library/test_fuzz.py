@@ -18,8 +18,9 @@ from quant_core import QuantError
 from quant_core.checkpoints.opening import open_checkpoint
 from quant_core.checkpoints.state import flatten, unflatten
 from quant_core.kernels import linear
+from quant_core.layouts.bank import expert
 from quant_core.sources import open_source
-from quant_core.tensor import is_packed
+from quant_core.tensor import is_packed, unwrap, wrap
 
 ROUNDS = int(os.environ.get("QUANT_CORE_FUZZ", "12"))
 VALUES = [
@@ -124,6 +125,8 @@ def use(path):
             weights = {key: value for key, value in tensors.items() if is_packed(value)}
             for key, weight in unflatten(*flatten(weights)).items():
                 assert weight.dequantize().shape == weights[key].shape
+                if weight.ndim == 3:  # One more axis makes a valid bank of experts.
+                    weight = wrap(expert(unwrap(weight), 0))
                 assert linear(torch.ones(2, weight.shape[1]), weight).shape == (2, weight.shape[0])
                 used += 1
     return used

@@ -42,9 +42,9 @@ def run(capsys):
     return run
 
 
-def flux_like(width=256):
+def flux_like(width=256, blocks=3):
     """The keys by which the family is known, and a layer that its preset protects."""
-    names = [f"double_blocks.{block}.img_attn.{name}" for block in range(3) for name in ("qkv", "proj")]
+    names = [f"double_blocks.{block}.img_attn.{name}" for block in range(blocks) for name in ("qkv", "proj")]
     return {f"{name}.weight": torch.randn(256, width).div(16).bfloat16() for name in (*names, "final_layer.linear")}
 
 
@@ -146,7 +146,11 @@ def test_files_of_given_sizes(run):
     kept = run(f"{line} --dry-run --json --formats w3a8,w6a8 --exclude-modules double_blocks.2.img_attn.proj")
     assert kept["methods"].keys() == {RUNGS[3], RUNGS[6], "float"}
     assert kept["methods"]["float"] == 2 and kept["file_size"] <= budget
-    line = line.replace("--size-gb", "--formats int8,nvfp4 --size-gb").rpartition(" ")[0]
+
+
+def test_the_smallest_size_that_is_suggested_works(run):
+    write_calibrated(flux_like(blocks=8))
+    line = "quantize in.safetensors out.safetensors --calibration cal.safetensors --formats int8,nvfp4 --size-gb"
     smallest = re.search(r"size_gb of (\S+)", run(f"{line} 0.00001 --force", 1))[1]
     assert run(f"{line} {smallest} --dry-run --json")["file_size"] <= float(smallest) * 2**30
     assert "as it is" in run(f"{line} 1 --force", 1)

@@ -164,7 +164,8 @@ def test_a_lora_that_widens_a_packed_layer_takes_it_to_float(flux, method):
     # While it is loaded, other nodes still see the packed layer and the LoRA.
     assert late.get_key_patches()[f"{name}.weight"][0][0].shape == (256, 64)
     assert error(host.sample(host.dequantize(late), positive=canny), expected) < 1e-4
-    assert error(host.sample(host.load_stock(host.save(late)), positive=canny), expected) < 1e-4
+    # The merged layer is saved in the source's bfloat16.
+    assert error(host.sample(host.load_stock(host.save(late)), positive=canny), expected) < 2**-8
     assert torch.equal(host.sample(model), base)
     for protect in (True, False):
         early = host.quantize(loras.apply(flux, lora), protect_sensitive=protect)

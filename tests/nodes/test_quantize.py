@@ -91,7 +91,7 @@ def test_mixed_rules(flux):
 @pytest.mark.parametrize(
     ("inputs", "message"),
     [
-        ({"target_modules": "img_mpl.0"}, r"nearest names are: double_blocks\.0\.img_mlp\.0"),
+        ({"target_modules": "img_mpl.0"}, r"nearest names are: img_mlp\.0"),
         ({"target_modules": "re:("}, "not a valid regular expression"),
         ({"exclude_modules": "*"}, "leaves no layer"),
         ({"target_modules": "img_in"}, "leaves no layer.*protect_sensitive"),

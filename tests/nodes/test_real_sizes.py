@@ -20,6 +20,8 @@ GIB = 2**30
 BUILD = {"device": "meta", "dtype": torch.bfloat16, "operations": comfy.ops.disable_weight_init}
 PYTHON, STREAMED = 1.5 * GIB, 2 * GIB
 """What ComfyUI itself takes of RAM; and of the card, for its driver and the weights on their way."""
+UNUSED_IN_QWEN = {f"transformer_blocks.59.{end}" for end in ("txt_mlp.net.0.proj", "txt_mlp.net.2", "attn.to_add_out")}
+"""The model drops the text that its last block puts out."""
 
 
 def empty(*shape):
@@ -72,7 +74,8 @@ def test_a_calibration_keeps_to_12_gib_of_ram_and_10_of_the_card(make, billions,
     # The tokens that wait have not all come yet, so their whole allowance is added.
     ram, card = count.peak["ram"] + 8 * GIB - calibration.nbytes + PYTHON, count.peak["card"] + STREAMED
     print(f"RAM {ram / GIB:.1f}, card {card / GIB:.1f}, moved in a step {moved / GIB:.1f}\n{calibration}")
-    assert not calibration.warnings and all(record.probes == 1 for record in calibration.layers.values())
+    unprobed = {name for name, record in calibration.layers.items() if record.probes != 1}
+    assert not calibration.warnings and unprobed == (UNUSED_IN_QWEN if make is qwen_image else set())
     assert ram < 12 * GIB and card < 10 * GIB and moved < 3.4 * GIB and calibration.nbytes <= 7 * GIB
     assert min(r.inputs.side for r in calibration.layers.values() if r.layer.shape[1] in (3072, 5120, 12288)) >= side
 

@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from quant_core.calibration import sharing
+from quant_core.calibration import moments, sharing
 
 aten = torch.ops.aten
 
@@ -66,6 +66,8 @@ def without_values():
     functional = torch.nn.functional
     with (
         FakeTensorMode(allow_non_fake_inputs=True),
+        mock.patch.object(torch, "autocast", lambda *_, **__: contextlib.nullcontext()),  # The meta device has none.
+        mock.patch.object(moments, "on_device_or_cpu", lambda work, device: (work(device), "")),
         mock.patch.object(sharing, "fingerprint", fingerprint),
         mock.patch.object(functional, "scaled_dot_product_attention", attention),
         mock.patch.object(functional, "rms_norm", lambda x, *_, **__: FusedRmsNorm.apply(x)),
