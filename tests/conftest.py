@@ -1,4 +1,5 @@
 import os
+import re
 import sys
 from pathlib import Path
 from unittest import mock
@@ -15,6 +16,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     # Workers that each take every core only wait for one another. The variable is for the processes that tests start.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        quick = item.get_closest_marker("quick")
+        if quick and not re.search(quick.args[0], item.callspec.id):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):

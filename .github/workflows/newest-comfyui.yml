@@ -12,7 +12,7 @@ jobs:
   test:
     name: ${{ matrix.host }}
     runs-on: ubuntu-latest
-    timeout-minutes: 120
+    timeout-minutes: 180
     strategy:
       fail-fast: false
       matrix:
@@ -41,8 +41,6 @@ jobs:
           echo "COMFYUI_ROOT=$RUNNER_TEMP/ComfyUI" >> "$GITHUB_ENV"
           echo "ComfyUI $ref, $(git -C "$RUNNER_TEMP/ComfyUI" rev-parse --short HEAD)" >> "$GITHUB_STEP_SUMMARY"
       - run: python scripts/dev.py test --numprocesses 2 --dist worksteal
-      - name: Every family
+      - name: Every family, method and pretend card
         if: ${{ !cancelled() }}
-        run: >
-          python scripts/dev.py test --numprocesses 2 -m slow
-          tests/nodes/test_invariants.py tests/nodes/test_encoder_families.py tests/nodes/test_vision.py
+        run: python scripts/dev.py test --numprocesses 2 --dist worksteal -m slow tests/nodes tests/scripts/test_card.py

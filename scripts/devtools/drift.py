@@ -46,12 +46,12 @@ def drift(environment: Environment) -> int:
     with (
         overlaid(environment, "comfy-kitchen", "comfyui-frontend-package") as newest,
         overlaid(environment, KITCHEN_OF_USERS) as pinned,
-        ThreadPoolExecutor(1) as pool,
+        ThreadPoolExecutor(2) as pool,
     ):
-        statuses = [
-            _test(newest, "-n", "2", "tests/library", "-k", TOUCHING_KITCHEN),
-            _test(newest, "-n", "2", "tests/nodes", "-k", f"{LADDER_IN_NODES} or {MAIN_NODE_TESTS}"),
+        runs = [
+            pool.submit(_test, newest, "tests/nodes", "-k", f"{LADDER_IN_NODES} or {MAIN_NODE_TESTS}"),
+            pool.submit(_test, newest, "tests/library", "-k", TOUCHING_KITCHEN),
+            pool.submit(_test, newest, "-m", "slow", "tests/scripts/test_newest_interface.py"),
+            pool.submit(_test, pinned, "tests/nodes", "-k", MAIN_NODE_TESTS),
         ]
-        browser = pool.submit(_test, newest, "-m", "slow", "tests/scripts/test_newest_interface.py")
-        statuses += [_test(pinned, "tests/nodes", "-k", MAIN_NODE_TESTS), browser.result()]
-    return int(any(statuses))
+    return int(any(run.result() for run in runs))

@@ -80,6 +80,7 @@ def test_a_model_that_fits_gets_int8_and_the_report_says_all_in_one_line(flux, c
 
 
 @pytest.mark.parametrize("calibrated", [False, True])
+@pytest.mark.quick("False")
 def test_a_size_is_used_and_never_exceeded_and_the_floor_is_named(flux, clip, calibrated):
     inputs, floor, top = {"clip": clip} if calibrated else {}, size_at(flux, 3 if calibrated else 4), size_at(flux, 8)
     errors = []
@@ -154,6 +155,7 @@ def test_a_lora_is_merged_and_makes_another_result_but_an_unknown_patch_is_no_ob
 
 
 @pytest.mark.parametrize("stage", ["Calibrating", "Choosing", "Quantizing", "Measuring"])
+@pytest.mark.quick("Choosing|Measuring")
 def test_cancel_keeps_the_finished_stages(flux, clip, stage, kept, monkeypatch):
     flow, said, inputs = host.pack_module("host.jobs.auto.flow"), [], {"size_gb": size_at(flux, 5) / GIB, "clip": clip}
     monkeypatch.setattr(flow, "announce", lambda t: host.management.interrupt_current_processing(t.startswith(stage)))
@@ -187,6 +189,7 @@ SOURCES = {
 
 
 @pytest.mark.parametrize("kind", SOURCES)
+@pytest.mark.quick("scaled|Q8_0")
 def test_each_kind_of_source(kind, flux, clip, folder):
     source = SOURCES[kind](flux, folder)
     whole, report = auto.quantize(source)

@@ -89,6 +89,7 @@ def detected(path):
 
 
 @pytest.mark.parametrize("name", families.FAMILIES)
+@pytest.mark.quick("^(?!qwen_image|z_image|sdxl)")
 def test_quantize_sample_save_and_reload(folder, name):
     family, path = families.FAMILIES[name], folder / "diffusion_models" / "float.safetensors"
     source = host.load_stock(families.write(family, path))

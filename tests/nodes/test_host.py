@@ -15,7 +15,7 @@ import torch
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 from comfy_extras import nodes_lora_extract, nodes_model_advanced, nodes_model_merging, nodes_torch_compile
 from comfy_kitchen.tensor import QuantizedTensor, TensorWiseINT8Layout
-from toy import METHODS, ONE_OF_EACH, error
+from toy import MAIN_METHODS, METHODS, ONE_OF_EACH, error
 
 import quant_core
 from quant_core import QuantError
@@ -24,6 +24,7 @@ CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.quick(MAIN_METHODS)
 def test_a_partial_unload_and_a_reload(flux, method):
     model = loras.apply(host.quantize(flux, method), loras.make(flux))
     expected = host.sample(model)
@@ -103,6 +104,7 @@ def compiled(model):
 
 
 @pytest.mark.parametrize(("method", "kind"), [("comfy_kitchen_int8_w8a8", "lora"), ("bitsandbytes_nf4", "lokr")])
+@pytest.mark.quick("int8")
 def test_compiling_with_a_lora_takes_no_more_graphs_for_more_blocks(folder, method, kind):
     counts = []
     for depth in (5, 2):

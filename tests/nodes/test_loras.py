@@ -6,7 +6,7 @@ import host
 import loras
 import pytest
 import torch
-from toy import METHODS, ONE_OF_EACH, WEIGHT_ONLY, error
+from toy import MAIN_METHODS, METHODS, ONE_OF_EACH, WEIGHT_ONLY, error
 
 import quant_core
 
@@ -23,6 +23,7 @@ def test_a_lora_changes_the_sample_as_it_does_after_dequantize_once(flux, method
 
 @pytest.mark.parametrize("kind", loras.KINDS)
 @pytest.mark.parametrize("method", ONE_OF_EACH)
+@pytest.mark.quick("int8_w8a8|nf4")
 def test_every_kind_of_patch_applies(flux, method, kind):
     model, lora = host.quantize(flux, method), loras.make(flux, kind, size=0.2)
     wanted = effect(host.dequantize(model), lora, 0.7)
@@ -62,6 +63,7 @@ def test_lokrs_run_beside_the_packed_product_where_comfy_kitchen_can(flux, monke
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.quick(MAIN_METHODS)
 def test_any_share_of_resident_weights_gives_the_same_output(flux, method):
     model = host.quantize(flux, method)
     patched = loras.apply(loras.apply(model, loras.make(flux)), loras.make(flux, "bias"))

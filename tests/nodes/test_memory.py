@@ -19,6 +19,7 @@ def growth_and_size(folder, job, name):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_the_result_takes_no_private_memory(folder):
     name = families.write(families.flux(1024, depth=4), folder / "diffusion_models" / "float.safetensors")
     peak, kept, size = growth_and_size(folder, "quantize", name)

@@ -12,7 +12,7 @@ import pytest
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from safetensors.torch import load_file, save_file
-from toy import METHODS, NEED_A_GPU, ONE_OF_EACH, bits_of, error
+from toy import MAIN_METHODS, METHODS, NEED_A_GPU, ONE_OF_EACH, bits_of, error
 
 import quant_core
 from quant_core import QuantError
@@ -200,6 +200,7 @@ def test_lazily_built_layers(folder, flux, method, monkeypatch):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.quick(MAIN_METHODS)
 def test_dequantize_once(flux, method):
     model = host.quantize(flux, method)
     plain = host.dequantize(model)

@@ -10,7 +10,7 @@ import loras
 import pytest
 import torch
 from comfy_extras import nodes_model_advanced
-from toy import METHODS
+from toy import MAIN_METHODS, METHODS
 
 from quant_core import QuantError
 from quant_core.checkpoints import results
@@ -33,6 +33,7 @@ def temp_files():
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.quick(MAIN_METHODS)
 def test_a_repeat_gives_the_same_model_and_report_without_packing(flux, method, monkeypatch):
     model, first = host.quantize_with_report(flux, method)
     monkeypatch.delattr(host.pack_module("host.jobs.packing"), "run")

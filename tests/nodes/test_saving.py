@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from toy import METHODS, ONE_OF_EACH, STOCK_METHODS, error
+from toy import MAIN_METHODS, METHODS, ONE_OF_EACH, STOCK_METHODS, error
 
 from quant_core import QuantError
 
@@ -75,6 +75,7 @@ def test_the_sources_quantization_entries_are_dropped(flux, folder, method):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.quick(MAIN_METHODS)
 def test_a_loaded_model_saves_the_same_file(flux, folder, method):
     first = host.save(host.quantize(flux, method))
     second = host.save(host.load_prequantized(first))
@@ -96,6 +97,7 @@ def test_a_lora_before_quantizing_is_in_the_file(flux, method):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.quick(MAIN_METHODS)
 def test_a_lora_after_quantizing_is_merged_and_reported(flux, method):
     model = host.quantize(flux, method, exclude_modules="linear2")
     patched = loras.apply(model, loras.make(flux, size=0.8))

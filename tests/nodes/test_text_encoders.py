@@ -43,6 +43,7 @@ def t5():
         ("bitsandbytes_nf4", 0.3, 0.35),
     ],
 )
+@pytest.mark.quick("w4a8")
 def test_the_trained_t5(t5, method, largest_error, share):
     expected = encode(t5)
     clip, report = quantize(t5, method)
@@ -83,6 +84,7 @@ def clip_l(folder):
 
 
 @pytest.mark.parametrize("kind", ["lora", "diff"])
+@pytest.mark.quick("lora")
 def test_loras_on_layers_and_on_the_token_table(clip_l, kind):
     tensors = {}
     for name, (rows, columns) in {
@@ -113,6 +115,7 @@ def test_loras_on_layers_and_on_the_token_table(clip_l, kind):
     assert torch.equal(encode(clip), base)
 
 
+@pytest.mark.slow
 def test_a_pair_is_saved_as_two_files(folder):
     names = [
         write_clip(folder, "l.safetensors", "sd1_clip_config.json"),
@@ -132,6 +135,7 @@ def test_a_pair_is_saved_as_two_files(folder):
         path.unlink()
 
 
+@pytest.mark.slow
 def test_a_llama_style_encoder(folder, monkeypatch):
     config = functools.partial(comfy.text_encoders.llama.Qwen3_06BConfig, num_hidden_layers=2)
     monkeypatch.setattr(comfy.text_encoders.llama, "Qwen3_06BConfig", config)

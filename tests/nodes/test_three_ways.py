@@ -9,7 +9,7 @@ import host
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from toy import METHODS
+from toy import MAIN_METHODS, METHODS
 
 from quant_core import QuantizeConfig
 from quant_core.checkpoints.opening import open_checkpoint
@@ -123,6 +123,7 @@ def test_every_family_with_the_layers_that_comfyui_measures_on_offer(models, nam
 
 @pytest.mark.parametrize("prefix", KEY_PREFIXES)
 @pytest.mark.parametrize("name", SMALL)
+@pytest.mark.quick("^flux-|-model.diffusion_model.$")
 def test_every_prefix(models, name, prefix, capsys):
     write(name, models / "plain.safetensors", dtype=torch.float32)
     write(name, models / "in.safetensors", prefix, torch.float32)
@@ -143,6 +144,7 @@ def test_every_prefix(models, name, prefix, capsys):
 @pytest.mark.parametrize(
     "dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2]
 )
+@pytest.mark.quick("int8|w4a8")
 def test_every_source_type(models, dtype, method):
     write("flux", models / "in.safetensors", dtype=dtype)
     model = host.quantize(host.load_stock("in.safetensors"), method)
@@ -160,6 +162,7 @@ def test_every_source_type(models, dtype, method):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.quick(MAIN_METHODS)
 def test_every_method_in_the_files_own_dtype(models, method, monkeypatch):
     monkeypatch.setattr(comfy.cli_args.args, "bf16_unet", True)
     write("flux", models / "in.safetensors")

@@ -43,6 +43,7 @@ def prepared(name, files, monkeypatch):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.quick("qwen|gemma3")
 def test_without_and_with_its_mmproj(name, files, monkeypatch):
     (tensors, twin), kind, text = prepared(name, files, monkeypatch), ENCODERS[name].type, "Small-VL-Q8_0.gguf"
     blind, report = load_with_report([text], kind)

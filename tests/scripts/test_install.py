@@ -64,6 +64,7 @@ def test_manager_and_the_registry_install_the_same_and_pin_nothing():
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.quick("wheel")
 def test_the_command_line_quantizes_outside_the_checkout(repository, random_flux, tmp_path, source):
     python = environment_without(["quant_core"], tmp_path)
     wanted = f"git+{repository.as_uri()}"

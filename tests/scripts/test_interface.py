@@ -120,6 +120,7 @@ def test_no_wire_of_a_template_has_a_node_in_its_way(name):
         assert steps == 1 or (steps > 1 and number in rerouted)
 
 
+@pytest.mark.quick("classic")
 def test_auto_quantize_names_its_stages_and_opens_its_report_with_one_line(either):
     template = json.loads((FOLDER / "Auto Quantize.json").read_text("utf-8"))
     either.call("open", template, f"auto {either.page.evaluate('LiteGraph.vueNodesMode')}")
@@ -139,6 +140,7 @@ def test_auto_quantize_names_its_stages_and_opens_its_report_with_one_line(eithe
 @pytest.mark.parametrize(
     "name", [name if name in USUAL else pytest.param(name, marks=pytest.mark.slow) for name in TEMPLATES]
 )
+@pytest.mark.quick("^(?!Wan)")
 def test_a_template_runs_reports_and_offers_its_files(interface, name):
     # In one test, so that the second renderer is served from ComfyUI's cache.
     for vue in RENDERERS.values():

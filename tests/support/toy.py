@@ -20,6 +20,8 @@ WEIGHT_ONLY = [
     name for name in METHODS if name.endswith(("a16", "nf4", "_fp4")) or name.startswith(("four", "compressed"))
 ]
 ONE_OF_EACH = ["comfy_kitchen_int8_w8a8", "fouroversix_nvfp4", "bitsandbytes_nf4", "torchao_int8_w8a16"]
+MAIN_METHODS = "|".join([*ONE_OF_EACH, "comfy_kitchen_int4_w4a8", "compressed_tensors_int4"])
+"""A pattern for `pytest.mark.quick`."""
 
 
 def is_four_bit(method):
