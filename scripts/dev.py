@@ -33,7 +33,8 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     add_demo_options(commands.add_parser("demo", help="compare float, int8, 4-bit and Auto Quantize's pictures"))
     commands.add_parser("test", help="run the tests; further arguments go to pytest")
-    commands.add_parser("drift", help="run the main tests on newer releases of comfy-kitchen and of the interface")
+    newer = commands.add_parser("drift", help="run the main tests on newer releases of comfy-kitchen and the interface")
+    newer.add_argument("--quick", action="store_true", help="only the kernels, and what the pinned comfy-kitchen lacks")
     commands.add_parser("windows", help="run the library's file tests under Wine; further arguments go to pytest")
     commands.add_parser("lint", help="run ruff, mypy, import-linter and deno's linter")
     commands.add_parser("templates", help="make the templates and their thumbnails in the real interface")
@@ -58,7 +59,7 @@ def dispatch(arguments: Sequence[str]) -> int:
         return demo(prepare(), options)
     environment = prepare()
     if options.command == "drift":
-        return drift(environment)
+        return drift(environment, options.quick)
     if options.command == "lint":
         return lint(environment)
     say(f"Python:  {environment.python}\nComfyUI: {environment.host}")

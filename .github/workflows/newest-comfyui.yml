@@ -44,3 +44,19 @@ jobs:
       - name: Every family, method and pretend card
         if: ${{ !cancelled() }}
         run: python scripts/dev.py test --numprocesses 2 --dist worksteal -m slow tests/nodes tests/scripts/test_card.py
+
+  drift:
+    name: comfy-kitchen and the interface
+    runs-on: ubuntu-latest
+    timeout-minutes: 40
+    env:
+      PIP_NO_CACHE_DIR: "1"
+      QUANT_CORE_CHROMIUM: google-chrome
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: python scripts/dev.py drift

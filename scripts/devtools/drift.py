@@ -1,6 +1,7 @@
 """Run with the releases of comfy-kitchen and of the interface that users of a newer ComfyUI have."""
 
 import dataclasses
+import os
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +22,8 @@ MAIN_NODE_TESTS = (
     " or (test_quantize_sample_save_and_reload and flux and not flux2) or (test_every_kind_of_patch and int8_w8a8)"
     " or (test_invariants and int8) or (test_it_opens_in_load_clip and qwen3_vl)"
 )
+# The tests whose oracle or kernel the pinned comfy-kitchen lacks, so that `test` skips them.
+NEEDING_NEWEST = ("tests/library/test_ladder.py", "tests/library/test_kernels.py", "tests/nodes/test_loras.py")
 KITCHEN_OF_USERS = "comfy-kitchen==0.2.41"
 """What ComfyUI 0.45 and 0.46 pin."""
 
@@ -42,7 +45,12 @@ def _test(environment: Environment, *arguments: str) -> int:
     return environment.run("-m", "pytest", *arguments)
 
 
-def drift(environment: Environment) -> int:
+def drift(environment: Environment, quick: bool = False) -> int:
+    # These run beside other tests. Processes that each take every core only wait for one another.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    if quick:
+        with newest_kitchen(environment) as newest:
+            return _test(newest, *NEEDING_NEWEST, "-k", "not test_loras or test_lokrs")
     with (
         overlaid(environment, "comfy-kitchen", "comfyui-frontend-package") as newest,
         overlaid(environment, KITCHEN_OF_USERS) as pinned,
