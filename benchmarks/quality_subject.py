@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 import quant_core
 from quant_core.dialects.adoption import adopt
-from quant_core.fitting.fit import exact_patterns
+from quant_core.fit import exact_patterns
 from quant_core.planning import Names, Rule
 from quant_core.tensor import true_bytes
 

@@ -4,10 +4,11 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from .host.jobs.auto.flow import Request, auto_quantize
+from .host.jobs.auto.flow import auto_quantize
+from .host.jobs.auto.job import Request
 from .host.jobs.auto.subjects import EFFORTS, DiffusionSubject
 from .ui import inputs
-from .ui.panel import with_summary
+from .ui.panel import with_report
 
 
 class AutoQuantize(io.ComfyNode):
@@ -31,8 +32,8 @@ class AutoQuantize(io.ComfyNode):
                 io.Conditioning.Input(
                     "positive",
                     optional=True,
-                    tooltip="In place of the shipped prompts, for edit and image-to-video models. Give it a fixed "
-                    "prompt of its own: each change calibrates again.",
+                    tooltip="In place of the shipped prompts, for edit and image-to-video models. Without clip, "
+                    "another prompt here calibrates again.",
                 ),
                 io.Conditioning.Input("negative", optional=True, tooltip="In place of an empty negative prompt."),
                 io.Latent.Input(
@@ -77,10 +78,12 @@ class AutoQuantize(io.ComfyNode):
                     advanced=True,
                     tooltip="For calibrating. 0 is what suits the model's family. Give 1 with a LoRA for few steps.",
                 ),
+                inputs.recalibrate_input(),
             ],
             outputs=[
                 io.Model.Output(tooltip="LoRAs that are added to it apply at full strength."),
                 inputs.report_output(),
+                inputs.calibration_output(),
             ],
             has_intermediate_output=True,
         )
@@ -94,7 +97,9 @@ class AutoQuantize(io.ComfyNode):
         calibration: Any = None,
         cache: Any = None,
         stock_formats_only: bool = False,
+        recalibrate: bool = False,
         **sampling: Any,
     ) -> io.NodeOutput:
         size, subject = inputs.size_or_zero(size_gb), DiffusionSubject(model, **sampling)
-        return with_summary(*auto_quantize(Request(subject, size, rules or (), calibration, cache, stock_formats_only)))
+        request = Request(subject, size, rules or (), calibration, cache, stock_formats_only, recalibrate)
+        return with_report(*auto_quantize(request))

@@ -4,11 +4,12 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from .host.jobs.auto.flow import Request, auto_quantize
+from .host.jobs.auto.flow import auto_quantize
+from .host.jobs.auto.job import Request
 from .host.jobs.auto.subjects import EncoderSubject
 from .host.text_encoders import with_patcher
 from .ui import inputs
-from .ui.panel import with_summary
+from .ui.panel import with_report
 
 
 class AutoQuantizeTextEncoder(io.ComfyNode):
@@ -34,10 +35,12 @@ class AutoQuantizeTextEncoder(io.ComfyNode):
                 inputs.rules_input("Rules to keep. Only the layers that they leave free are planned."),
                 inputs.auto_cache_input(),
                 inputs.auto_stock_input(),
+                inputs.recalibrate_input(),
             ],
             outputs=[
                 io.Clip.Output(tooltip="LoRAs that are added to it apply at full strength."),
                 inputs.report_output(),
+                inputs.calibration_output(),
             ],
             has_intermediate_output=True,
         )
@@ -51,7 +54,9 @@ class AutoQuantizeTextEncoder(io.ComfyNode):
         rules: Any = None,
         cache: Any = None,
         stock_formats_only: bool = False,
+        recalibrate: bool = False,
     ) -> io.NodeOutput:
         size, subject = inputs.size_or_zero(size_gb), EncoderSubject(clip, inputs.lines_of(prompts))
-        patcher, summary = auto_quantize(Request(subject, size, rules or (), None, cache, stock_formats_only))
-        return with_summary(with_patcher(clip, patcher), summary)
+        request = Request(subject, size, rules or (), None, cache, stock_formats_only, recalibrate)
+        patcher, report, calibration = auto_quantize(request)
+        return with_report(with_patcher(clip, patcher), report, calibration)

@@ -44,4 +44,4 @@ class Calibrate(io.ComfyNode):
         **sampling: Any,
     ) -> io.NodeOutput:
         request = Request(calibration, inputs.gib_to_bytes("statistics_gb", statistics_gb), cache, measure_effect)
-        return with_calibration(request.for_model(model, Sampling(**sampling)))
+        return with_calibration(*request.for_model(model, Sampling(**sampling)))

@@ -53,4 +53,4 @@ class CalibrateTextEncoder(io.ComfyNode):
         measure_effect: bool = True,
     ) -> io.NodeOutput:
         request = Request(calibration, inputs.gib_to_bytes("statistics_gb", statistics_gb), cache, measure_effect)
-        return with_calibration(request.for_text_encoder(clip, inputs.lines_of(prompts)))
+        return with_calibration(*request.for_text_encoder(clip, inputs.lines_of(prompts)))

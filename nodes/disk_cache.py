@@ -1,14 +1,39 @@
-"""Disk Cache."""
+"""Quantized Model Cache."""
 
-import math
+import time
+from typing import Any
 
 from comfy_api.latest import io
 
-from quant_core.checkpoints.cache import Cache
-from quant_core.errors import QuantError
+from quant_core.errors import format_size
+from quant_core.store.folder import Store
 
-from .host.files.store import cache_folder
+from .host.files.store import cache_store
+from .host.workflow import running_prompt
 from .ui import inputs
+
+UNSET_GB = 40.0
+"""The widget's default, which most saved workflows hold. Nobody chose it, so it sets no limit."""
+
+
+def _listing(store: Store) -> list[str]:
+    entries, how = store.entries(), "as set here" if store.chosen_limit() else "to suit the disk"
+    used = sum(entry.size for entry in entries)
+    lines = [f"The cache holds {format_size(used)}. Its limit is {format_size(store.limit())}, {how}."]
+    for entry in (entry for entry in entries if entry.size):
+        last_use = time.strftime("last used %Y-%m-%d %H:%M", time.localtime(entry.last_use))
+        lines.append(f"{entry.name}: {format_size(entry.size)}, {last_use if entry.key else 'no longer usable'}")
+    return lines
+
+
+def _remove(store: Store, typed: str) -> str:
+    """The name stays in the widget, so one that is gone is no error. It may be pasted with the rest of its line."""
+    for entry in store.entries():
+        if entry.name.rpartition(".")[2] in typed.lower():
+            size = entry.size
+            store.remove(entry)
+            return f"Removed {entry.name} ({format_size(size)})."
+    return "Nothing was removed: no entry has the name in remove. Copy a whole name from the list."
 
 
 class DiskCache(io.ComfyNode):
@@ -18,24 +43,39 @@ class DiskCache(io.ComfyNode):
             node_id="QuantCoreDiskCache",
             display_name="Quantized Model Cache",
             category=inputs.CATEGORY,
-            description="Keeps quantized models and calibrations on disk, so that the next start is a plain load.",
+            description="Keeps quantized models and calibrations on disk for the next start, and lists them.",
             search_aliases=["disk cache", "quantization cache"],
             inputs=[
                 io.Float.Input(
                     "size_gb",
-                    default=40.0,
+                    default=UNSET_GB,
                     min=0.0,
                     max=100_000.0,
                     step=0.001,
                     round=False,
-                    tooltip="The most that models/quant_core_cache may hold, in GiB. The least recently used go first.",
-                )
+                    tooltip="Sets the limit of models/quant_core_cache for all workflows, in GiB. Left at 40, it "
+                    "changes nothing. 0 lets the free disk space decide again.",
+                ),
+                io.String.Input(
+                    "remove", default="", optional=True, tooltip="The name of an entry to delete, from the list."
+                ),
             ],
+            hidden=[io.Hidden.unique_id],
             outputs=[inputs.Cache.Output("cache", tooltip="For the nodes that quantize or calibrate.")],
+            is_output_node=True,
         )
 
     @classmethod
-    def execute(cls, size_gb: float = 40.0) -> io.NodeOutput:
-        if not math.isfinite(size_gb) or size_gb < 0:
-            raise QuantError(f"size_gb cannot be {size_gb}. Give the cache's limit in GiB, such as 40.")
-        return io.NodeOutput(Cache(cache_folder(), int(size_gb * 2**30)))
+    def execute(cls, size_gb: float = UNSET_GB, remove: str = "") -> io.NodeOutput:
+        store, limit = cache_store(), inputs.size_or_zero(size_gb)
+        if size_gb != UNSET_GB:
+            store.set_limit(limit)
+        removal = [_remove(store, remove)] if remove.strip() else []
+        return io.NodeOutput(store, ui={"text": ["\n".join([*removal, *_listing(store)])]})
+
+    @classmethod
+    def fingerprint_inputs(cls, **inputs: Any) -> list[str]:
+        """On its own, the node runs again when its list changes. If connected, all nodes after it would run again."""
+        link = [getattr(cls.hidden, "unique_id", None), 0]
+        is_connected = any(link in node["inputs"].values() for node in running_prompt().values())
+        return [] if is_connected else _listing(cache_store())

@@ -5,8 +5,8 @@ from typing import Any
 import comfy.model_management
 from comfy_api.latest import io
 
-from quant_core.fitting.fit import fit_to_memory
-from quant_core.fitting.formats import offer
+from quant_core.fit import fit_to_memory
+from quant_core.planning.formats import offer
 
 from .host.detection import has_format_of
 from .host.progress import announce, progress

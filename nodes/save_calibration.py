@@ -7,7 +7,7 @@ import folder_paths
 from comfy_api.latest import io
 
 from quant_core import save_calibration
-from quant_core.pipeline.report import format_size
+from quant_core.errors import format_size
 
 from .host.files.model_files import new_names, whereabouts
 from .host.files.outputs import Kind
@@ -48,5 +48,5 @@ class SaveCalibration(io.ComfyNode):
         return io.NodeOutput(ui=written.save(_write, calibration, filename_prefix).ui())
 
     @classmethod
-    def fingerprint_inputs(cls, filename_prefix: str | None = DEFAULT_PREFIX, **others: Any) -> int:
+    def fingerprint_inputs(cls, filename_prefix: str | None = DEFAULT_PREFIX, **others: Any) -> list[str]:
         return written.fingerprint(filename_prefix)

@@ -33,5 +33,5 @@ class SaveQuantizedTextEncoder(io.ComfyNode):
         return io.NodeOutput(ui=written.save(save_text_encoders, clip, filename_prefix).ui())
 
     @classmethod
-    def fingerprint_inputs(cls, filename_prefix: str | None = DEFAULT_PREFIX, **others: Any) -> int:
+    def fingerprint_inputs(cls, filename_prefix: str | None = DEFAULT_PREFIX, **others: Any) -> list[str]:
         return written.fingerprint(filename_prefix)

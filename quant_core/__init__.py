@@ -6,22 +6,18 @@ The library is imported when one of its names is first used, so that `quant-core
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from . import aliases
 from .version import VERSION as __version__  # noqa: F401
 
 if TYPE_CHECKING:
     from .api import *  # noqa: F403
 
-aliases.install_finder()
-
 
 def __getattr__(name: str) -> Any:
-    if name == "cli":
-        return importlib.import_module(".cli", __name__)
+    if name in ("cli", "families"):
+        return importlib.import_module(f".{name}", __name__)
     if name == "__all__" or not name.startswith("_"):
         api = importlib.import_module(".api", __name__)
         globals().update({public: getattr(api, public) for public in (*api.__all__, "__all__")})
-        aliases.install()
     if name not in globals():
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return globals()[name]

@@ -7,9 +7,9 @@ from .checkpoints.opening import iter_dequantized
 from .checkpoints.saving import save_quantized
 from .config import MixedQuantizeConfig, QuantizeConfig, estimate_size
 from .errors import QuantError
-from .fitting.fit import fit_to_memory
-from .fitting.formats import LADDER
+from .fit import fit_to_memory
 from .layers import QuantLinear
+from .planning.formats import LADDER
 from .registry import (
     QUANT_BACKENDS,
     QUANT_METHODS,

@@ -69,7 +69,7 @@ class _Config:
             layers.append(replace(layer, skip_reason=Reason.QUANTIZED) if is_done else layer)
         plan = make_plan(layers, Rule(KEEP), [config._rule() for config in self._children()], None, None)
         left = [f"{d.layer.name} is left as it is: {d.note}." for d in plan.decisions if d.claimed and not d.backend]
-        for warning in (*plan.warnings, *left):
+        for warning in (*plan.all_warnings, *left):
             logger.warning("Quant Core: %s", warning)
         return plan
 

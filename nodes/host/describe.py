@@ -12,7 +12,8 @@ from quant_core.tensor import is_packed, unwrap
 
 from .detection import EncoderLoader, ModelLoader
 from .runtime.layers import PackedLinear, is_linear
-from .runtime.model import component_of, compute_dtype, root_of, source_metadata
+from .runtime.model import component_of, compute_dtype, root_of
+from .runtime.origin import origin_of
 from .text_encoders import encoders_of, file_keys
 
 
@@ -28,7 +29,7 @@ def listed_layers(root: nn.Module, component: Component) -> dict[str, Any]:
 def _loaders(patcher: Any, root: nn.Module) -> list[StockLoader]:
     """The stock loader's view of each file that the patcher would be saved as."""
     files = [encoder.transformer.state_dict() for encoder in encoders_of(root).values() if patcher.is_clip]
-    metadata = source_metadata(patcher)
+    metadata = origin_of(patcher).metadata
     loaders = [EncoderLoader({name: file[key] for key, name in file_keys(file).items()}, metadata) for file in files]
     return [*loaders] or [ModelLoader(root.state_dict(), metadata)]
 
@@ -46,5 +47,5 @@ def describe(patcher: Any) -> Report:
     loaders = _loaders(patcher, root)
     telling = [loader for loader in loaders if not loader.opens] or [x for x in loaders if x.weights] or loaders
     report.size, report.stock = patcher.model_size(), telling[0].opens
-    report.facts = [*kernels, *dict.fromkeys(loader.sentence() for loader in telling)]
+    report.facts = [*kernels, *dict.fromkeys(loader.sentence("Once you save it, the file") for loader in telling)]
     return report

@@ -191,7 +191,7 @@ def auto_size_input() -> Any:
 
 
 def auto_cache_input() -> Any:
-    tooltip = "From Quantized Model Cache, to set another limit. Without it the result is kept there all the same."
+    tooltip = "From Quantized Model Cache, so that its limit is set first. The result is cached without it too."
     return Cache.Input("cache", optional=True, tooltip=tooltip)
 
 
@@ -202,6 +202,16 @@ def auto_stock_input() -> Any:
         optional=True,
         advanced=True,
         tooltip="Only formats that this ComfyUI opens by itself, for a file that you will pass on. They may lose more.",
+    )
+
+
+def recalibrate_input() -> Any:
+    return io.Boolean.Input(
+        "recalibrate",
+        default=False,
+        optional=True,
+        advanced=True,
+        tooltip="Make a new calibration in place of the stored one. Turn it off again after one run.",
     )
 
 

@@ -6,16 +6,18 @@ The panel shows `text` and offers `files` for download, whichever of the pack's 
 
 import json
 import math
+from dataclasses import asdict
 from typing import Any
 
 from comfy_api.latest import io
 
 from quant_core.calibration import Calibration
 from quant_core.comparison import Comparison
-from quant_core.pipeline.report import Report, Row, format_size
+from quant_core.errors import format_size
+from quant_core.pipeline.history import Storage
+from quant_core.pipeline.report import Report, Row
+from quant_core.pipeline.wording import storage_facts, storage_warnings
 
-from ..host.files.store import Kept
-from ..host.jobs.auto.summary import Summary
 from .layer_map import layer_map, layer_rules
 
 
@@ -41,7 +43,10 @@ def _tiles(report: Report) -> list[dict[str, str]]:
             "In the quantized layers, and over the whole model. Most float models have 16.",
         ),
     ]
-    if errors := report.errors():
+    if report.auto and report.auto.error:  # It takes the place of the weights' error, which would mislead.
+        meaning = "How far the output is from the input model's, on a prompt that the calibration did not see."
+        tiles.append(_tile("Output error", f"{report.auto.error.value:.1%}", "measured", meaning))
+    elif errors := report.errors():
         meaning = "How far rounding moved the weights, on average. About 1% is usual at 8 bits, and 9% at 4 bits."
         tiles.append(_tile("Weight error", f"{errors[0]:.2%}", f"{errors[1]:.2%} at worst", meaning))
     if report.stock is not None:
@@ -68,7 +73,10 @@ def _drawn(report: Report) -> dict[str, Any]:
         "tiles": _tiles(report),
         "headline": report.headlines(),
         "facts": report.notes(),
-        "warnings": report.warnings,
+        "warnings": report.all_warnings(),
+        "figures": {"size": report.size, "bits": report.packed_bits() or report.bits(), "stock": report.stock},
+        "storage": asdict(report.storage),
+        "auto": report.auto and asdict(report.auto),
         "layers": list(map(_layer, report.rows, layer_rules(names))),
         **layer_map(names),
     }
@@ -96,21 +104,11 @@ def _ui(text: str, drawn: dict[str, Any]) -> dict[str, list[str]]:
     return {"text": [text], "quant_core_report": [json.dumps(drawn)]}
 
 
-def with_report(value: Any, report: Report) -> io.NodeOutput:
-    """The outputs of a node that gives one value, such as a MODEL or a CLIP, and a report."""
-    return io.NodeOutput(value, str(report), ui=report_ui(report))
+def with_report(value: Any, report: Report, *others: Any) -> io.NodeOutput:
+    """The outputs of a node that gives a MODEL or a CLIP, then a report, and then any others."""
+    return io.NodeOutput(value, str(report), *others, ui=report_ui(report))
 
 
-def with_summary(value: Any, summary: Summary) -> io.NodeOutput:
-    """A measured error of the output takes the place of the weights', which misleads."""
-    drawn: dict[str, Any] = _drawn(summary.report) | {"headline": [*summary.lines, *summary.report.headlines()]}
-    if summary.error is not None:
-        meaning = "How far the output is from the input model's, on a prompt that the calibration did not see."
-        measured = _tile("Output error", f"{summary.error:.1%}", "measured", meaning)
-        drawn["tiles"] = [measured if tile["title"] == "Weight error" else tile for tile in drawn["tiles"]]
-    return io.NodeOutput(value, str(summary), ui=_ui(str(summary), drawn))
-
-
-def with_calibration(kept: Kept[Calibration]) -> io.NodeOutput:
-    lines = [str(kept.value), *kept.facts, *(f"Warning: {warning}" for warning in kept.warnings)]
-    return io.NodeOutput(kept.value, ui={"text": ["\n".join(lines)]})
+def with_calibration(calibration: Calibration, storage: Storage) -> io.NodeOutput:
+    lines = [str(calibration), *storage_facts(storage), *(f"Warning: {text}" for text in storage_warnings(storage))]
+    return io.NodeOutput(calibration, ui={"text": ["\n".join(lines)]})

@@ -1,52 +1,25 @@
-"""ComfyUI does not run a node again for the same inputs, so a save node has to notice that its file is gone."""
+"""The files that the save nodes have written, so that a deleted one is saved again and no other is saved twice."""
 
 import weakref
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
+from ..host.files.saving import Saved
 
-
-@dataclass(eq=False)
-class _Record:
-    prefix: str
-    files: list[Path]
-    source: Callable[[], Any]
-    """What was saved, while it lives."""
-    result: Any
-    disturbed: bool = False
-    """Another file's deletion will make this one's node run again."""
+_saved: weakref.WeakKeyDictionary[Any, dict[str, Saved]] = weakref.WeakKeyDictionary()
+"""What was saved under each prefix, for each model or calibration that is still alive."""
+_prefixes: dict[Path, str] = {}
 
 
-_records: list[_Record] = []
-_losses: Counter[str] = Counter()
+def save(write: Callable[[Any, str], Saved], source: Any, prefix: str) -> Saved:
+    earlier = _saved.setdefault(source, {})
+    if prefix not in earlier or not all(path.exists() for path in earlier[prefix].files):
+        earlier[prefix] = write(source, prefix)
+        _prefixes.update(dict.fromkeys(earlier[prefix].files, prefix))
+    return earlier[prefix]
 
 
-def save(write: Callable[[Any, str], T], source: Any, prefix: str) -> T:
-    """Call `write`, whose result has `files`. Deleting an older file must not cost a second copy of this one."""
-    for record in _records:
-        if record.disturbed and record.prefix == prefix and record.source() is source and _is_whole(record):
-            return record.result
-    result: Any = write(source, prefix)
-    _records.append(_Record(prefix, result.files, weakref.ref(source), result))
-    return result
-
-
-def _is_whole(record: _Record) -> bool:
-    return all(path.exists() for path in record.files)
-
-
-def fingerprint(prefix: str | None) -> int:
-    """Changes whenever a file that was saved under the prefix has been deleted.
-
-    A prefix that comes from another node is not known yet. It is None then, and any deleted file counts.
-    """
-    if lost := [record for record in _records if not _is_whole(record)]:
-        _losses.update(record.prefix for record in lost)
-        _records[:] = [record for record in _records if record not in lost]
-        for record in _records:
-            record.disturbed = True
-    return _losses.total() if prefix is None else _losses[prefix]
+def fingerprint(prefix: str | None) -> list[str]:
+    """The prefix's deleted files, which make ComfyUI run the node again. None is a prefix from another node."""
+    return [str(path) for path, own in _prefixes.items() if prefix in (own, None) and not path.exists()]

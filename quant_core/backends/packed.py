@@ -69,7 +69,7 @@ class Method(BackendConfig):
 
     def missing_support(self, device: torch.device) -> str | None:
         """What the device would need, if the method's library refuses it."""
-        return getattr(self, "lacks", lambda device: None)(device)  # Another pack's method may use this name.
+        return None
 
     def drawback(self, columns: int) -> str:
         """What a layer of this many inputs loses that others do not, for a warning."""
@@ -198,25 +198,12 @@ class PackedBackend(QuantBackend):
     def create_quantized_linear(
         self, linear: nn.Linear, compute_device: Device = None, model_device: Device = None
     ) -> QuantLinear:
-        return self._create(linear, compute_device, model_device, lambda *args: (self.config.pack(*args), ""))[0]
-
-    def create_calibrated_linear(
-        self, linear: nn.Linear, inputs: Hessian | None, compute_device: Device = None, model_device: Device = None
-    ) -> tuple[QuantLinear, str]:
-        """A new layer, and the note of `Method.pack_calibrated`."""
-        return self._create(
-            linear, compute_device, model_device, functools.partial(self.config.pack_calibrated, inputs=inputs)
-        )
-
-    def _create(
-        self, linear: nn.Linear, compute_device: Device, model_device: Device, pack: Any
-    ) -> tuple[QuantLinear, str]:
         weight, target = linear.weight, usable(model_device) or linear.weight.device
         dtype = weight.dtype if weight.dtype in COMPUTE_DTYPES else torch.bfloat16
-        packed, note = _or_on_cpu(
-            lambda on: pack(as_source(weight, on), dtype), usable(compute_device) or weight.device
+        device = usable(compute_device) or weight.device
+        return self.around(
+            wrap(_or_on_cpu(lambda on: self.config.pack(as_source(weight, on), dtype), device)), linear, target
         )
-        return self.around(wrap(packed), linear, target), note
 
     def around(self, packed: Tensor, linear: nn.Linear, device: torch.device) -> QuantLinear:
         """A layer that stands for `linear`, with this weight."""

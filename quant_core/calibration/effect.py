@@ -1,24 +1,36 @@
 """What a method would do to the model's output, if one layer were packed with it.
 
-The layer's sample of rows is packed, and run on its sample of tokens. Both roundings, of the weights and of the
+The layer's sample of rows is rounded to nearest, and GPTQ's gain over that is derived from the Hessian. The result is
+run on the layer's sample of tokens. Both roundings, of the weights and of the
 activations, are given as the share of white noise in the weight that would harm the layer's output as much.
 """
 
 import contextlib
 import functools
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from ..backends import Method
+from ..backends import Method, PackedBackend
+from ..errors import QuantError, some
+from ..families import TEXT_ENCODER
 from ..kernels import multiply, rounds_input
 from ..layouts import ROTATION, decode
 from ..packed import Packed
-from ..solvers.error_feedback import Hessian, UnusableStatistics, regularized, share_left
+from ..planning import Layer, Rule
+from ..planning.allocation import Choice
+from ..planning.formats import typical_noise
+from ..planning.plan import KEEP
+from ..registry import method_options
+from ..solvers.error_feedback import UnusableStatistics, regularized, share_left
 from ..support.devices import on_device_or_cpu
-from .record import SAMPLE_TOKENS, Calibration, LayerRecord
+from .record import SAMPLE_ROWS, SAMPLE_TOKENS, Calibration, LayerRecord
 
 _JITTER = 0.1
+_LARGEST_BATCH = 64
 
 
 def _noise(*shape: int) -> Tensor:
@@ -47,18 +59,6 @@ def _trial_tokens(record: LayerRecord) -> Tensor:
     return _noise(SAMPLE_TOKENS, record.layer.shape[1])
 
 
-def _weight_noise(errors: Tensor, inputs: Hessian | None) -> Tensor:
-    if inputs:
-        try:
-            covariance = regularized(inputs, errors.device)  # Its diagonal is about 1 on average.
-        except UnusableStatistics:
-            pass
-        else:
-            blocks = errors.unflatten(1, (len(covariance), -1)).transpose(0, 1)
-            return (blocks @ covariance * blocks).sum().abs()
-    return errors.square().sum()
-
-
 def _activation_noise(record: LayerRecord, packed: Packed) -> Tensor | float:
     """The error from rounding the input, by the kernel of the weight's device: not every device rounds it."""
     device = packed.codes.device
@@ -70,27 +70,9 @@ def _activation_noise(record: LayerRecord, packed: Packed) -> Tensor | float:
     return (errors.square().sum(1) / x.float().square().mean(1)).nan_to_num(0, 0).mean()
 
 
-def _trial(record: LayerRecord, method: Method, weight_only: bool, device: torch.device) -> float:
-    rows = _trial_rows(record).to(device)
-    packed = method.pack_calibrated(rows, torch.float32, record.inputs)[0]
-    noise = _weight_noise(decode(packed) - rows, record.inputs)
-    if not weight_only:
-        noise += _activation_noise(record, packed)
-    return (noise / rows.square().sum()).nan_to_num(0, 0).item()
-
-
-def rounding_noise(
-    calibration: Calibration, name: str, method: Method, device: torch.device, weight_only: bool = False
+def _rounding_noise(
+    calibration: Calibration, name: str, method: Method, weight_only: bool, device: torch.device
 ) -> float:
-    """Times the layer's sensitivity, this is the noise in the model's output as a share of its power."""
-    key = (name, method, device, weight_only)
-    if key not in calibration.trials:
-        trial = functools.partial(_trial, calibration.layers[name], method, weight_only)
-        calibration.trials[key] = on_device_or_cpu(trial, device)[0]
-    return calibration.trials[key]
-
-
-def _estimate(calibration: Calibration, name: str, method: Method, weight_only: bool, device: torch.device) -> float:
     record = calibration.layers[name]
     rows = _trial_rows(record).to(device)
     packed = method.pack(rows, torch.float32)
@@ -106,8 +88,75 @@ def _estimate(calibration: Calibration, name: str, method: Method, weight_only: 
     return (noise / rows.square().sum()).nan_to_num(0, 0).item()
 
 
-def estimated_noise(
+def rounding_noise(
     calibration: Calibration, name: str, method: Method, device: torch.device, weight_only: bool = False
 ) -> float:
-    """Close to `rounding_noise` in a fraction of its time: the rows are rounded plainly, and GPTQ's gain is derived."""
-    return on_device_or_cpu(functools.partial(_estimate, calibration, name, method, weight_only), device)[0]
+    """Times the layer's sensitivity, this is the noise in the model's output as a share of its power."""
+    if (key := (name, method, device, weight_only)) not in calibration.trials:
+        trial = functools.partial(_rounding_noise, calibration, name, method, weight_only)
+        calibration.trials[key] = on_device_or_cpu(trial, device)[0]
+    return calibration.trials[key]
+
+
+def _one_token_layers(calibration: Calibration) -> set[str]:
+    """The layers that see one token for each picture, such as modulation. The least count is the batch size."""
+    counts = {name: record.most_tokens for name, record in calibration.layers.items() if record.most_tokens}
+    batch, most = min(counts.values(), default=0), max(counts.values(), default=0)
+    if batch > 1 and (batch == most or batch > _LARGEST_BATCH):
+        return set()
+    return {name for name, count in counts.items() if count == batch}
+
+
+def _with_float_activations(choice: Choice) -> Choice:
+    rule = choice.rule
+    if rule.method == KEEP or all(option.name != "float_activations" for option in method_options(rule.method)):
+        return choice
+    return replace(choice, rule=replace(rule, options={"float_activations": True, **rule.options}, built=None))
+
+
+class Effects:
+    """Weighs a layer's choices for the allocator, by the sensitivities that a calibration measured."""
+
+    def __init__(self, calibration: Calibration, names: Iterable[str], device: torch.device) -> None:
+        """`names` are the layers to be planned."""
+        self._calibration, self._device = calibration, device
+        self._is_encoder = calibration.preset == TEXT_ENCODER.name
+        self._one_token = set() if self._is_encoder else _one_token_layers(calibration)
+        records = {name: record for name in names if (record := calibration.layers[name]).rows is not None}
+        self._sensitivities = {name: r.sensitivity / r.probes for name, r in records.items() if r.probes}
+        if records and not self._sensitivities:
+            raise QuantError(
+                "The calibration holds no measure of the layers' effect on the output. Calibrate again, with "
+                "measure_effect on or with probes, or choose the layers yourself with Mixed Quant Rules. "
+                f"{' '.join(calibration.warnings)}".rstrip()
+            )
+        measured, missed = list(self._sensitivities.values()), []
+        for name in (name for name, record in records.items() if not record.probes):
+            if self._is_encoder and records[name].inputs:  # It ran, but past the block whose output is used.
+                self._sensitivities[name] = min(measured) / 1000
+            else:
+                self._sensitivities[name] = statistics.median(measured)
+                missed += [name] if records[name].inputs else []
+        self.warnings = (
+            [f"the effect of {some(missed)} was not measured, and is taken to be the median."] if missed else []
+        )
+
+    def __call__(self, layer: Layer, choices: Sequence[Choice]) -> list[Choice]:
+        if layer.name not in self._sensitivities:  # The noise of a token table is taken to reach the output as it is.
+            return [replace(choice, effect=typical_noise(choice.rule)) for choice in choices]
+        if layer.name in self._one_token:
+            # One token takes the time of reading the weight, so rounding it would only add error. A stock loader
+            # rounds it all the same, and would lose far more without the rotation.
+            rotated = [choice for choice in choices if choice.rule.options.get("convrot", True)]
+            choices = list(map(_with_float_activations, rotated if len(rotated) > 1 else choices))
+        return [replace(choice, effect=self._effect(layer, choice.rule)) for choice in choices]
+
+    def _effect(self, layer: Layer, rule: Rule) -> float:
+        backend, sensitivity = rule.backend(), self._sensitivities[layer.name]
+        if backend is None or not sensitivity:
+            return 0.0
+        if not isinstance(backend, PackedBackend) or backend.unfit((SAMPLE_ROWS, layer.shape[1])):
+            raise QuantError(f"Fit to Memory cannot try {rule.method}. Give it built-in methods only.")
+        return sensitivity * rounding_noise(
+            self._calibration, layer.name, backend.config, self._device, self._is_encoder
+        )

@@ -20,7 +20,7 @@ from ..planning import Layer, Reason
 from ..sources import open_source
 from ..sources.safetensors import read_only
 from .record import SAMPLE_ROWS, SAMPLE_TOKENS, Calibration, LayerRecord
-from .triangles import TriangleHessian, hessian_of, stored_shape
+from .triangles import hessian_of, stored_shape
 
 HEADER = "quant_core_calibration"
 VERSION = 2
@@ -44,7 +44,7 @@ def save_calibration(
     calibration: Calibration, path: str | PathLike[str] | Iterable[Path], overwrite: bool = False
 ) -> Path:
     """Write it whole or not at all. Of several paths, the first that is free is taken."""
-    tensors, version = {}, 1
+    tensors = {}
     layers: list[dict[str, Any]] = []
     owners: dict[int, str] = {}
     for name, record in calibration.layers.items():
@@ -61,10 +61,8 @@ def save_calibration(
                 tensors[f"{name}.covariance"] = record.inputs.stored
             else:
                 layers[-1]["shares"] = owner
-            if owner != name or isinstance(record.inputs, TriangleHessian):
-                version = VERSION
     facts = {name: getattr(calibration, name) for name in ("size", "preset", "runs", "warnings", "origin")}
-    header = json.dumps({"format_version": version, **facts, "digest": calibration.digest(), "layers": layers})
+    header = json.dumps({"format_version": VERSION, **facts, "digest": calibration.digest(), "layers": layers})
     names = Path(path) if isinstance(path, str | PathLike) else path
     return write_file(names, tensors, {HEADER: header}, overwrite=overwrite)
 

@@ -4,7 +4,7 @@ import hashlib
 import math
 import statistics
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from ..comfy_format.prefixes import without_wrapper
 from ..errors import QuantError, format_size, some
 from ..layouts import decode_rows
 from ..pipeline.loop import InputsOf, WeightOf
-from ..pipeline.report import summarize as summarize
+from ..pipeline.wording import summarize as summarize
 from ..planning import Layer, Plan
 from ..solvers.error_feedback import Hessian
 from ..tensor import is_packed, unwrap
@@ -82,7 +82,7 @@ class Calibration:
     """Prompts or batches that went in."""
     warnings: tuple[str, ...] = ()
     origin: str = ""
-    """What Auto Quantize made it on, for its report."""
+    """The prompts and the sampling that Auto Quantize made it with, in words."""
     trials: dict[Any, float] = field(default_factory=dict, init=False)
     """Fit to Memory's results for each layer and method, which do not depend on the budget."""
     known: dict[str, str] = field(default_factory=dict, init=False)
@@ -108,6 +108,16 @@ class Calibration:
         shapes = {name: layer.shape for name, layer in layers.items()}
         records = self.match_shapes(shapes, lambda name: sample_rows(weight_of(layers[name], None), shapes[name]))
         return lambda layer: records[layer.name].inputs
+
+    def applied_to(self, blank: "Calibration") -> "Calibration":
+        """These statistics with the layers and sample rows of `blank`, which may hold the model in another format."""
+        own = blank.layers
+        shapes = {name: record.layer.shape for name, record in own.items() if record.rows is not None}
+        matched = self.match_shapes(shapes, lambda name: own[name].rows)
+        records = {
+            name: replace(r, layer=own[name].layer.as_source(), rows=own[name].rows) for name, r in matched.items()
+        }
+        return replace(blank, layers={**own, **records}, warnings=self.warnings)
 
     def match_shapes(
         self, shapes: Mapping[str, tuple[int, ...]], rows_of: Callable[[str], Tensor | None]

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..comfy_format.families import ReleasedLoader, identify
 from ..comfy_format.guard import at_layers
+from ..comfy_format.identity import ReleasedLoader, identify
 from ..dialects import Dialect, compressed_config
 from ..dialects.base import dtype_name
 from ..dialects.comfyui import COMFYUI
@@ -23,7 +23,6 @@ from ..layouts import comfy_format_of, label
 from ..layouts.affine import AFFINE
 from ..layouts.moves import to_comfyui, to_compressed_tensors
 from ..packed import Packed
-from ..sources import open_source
 from ..sources.llama_cpp import ARCHITECTURE
 from ..tensor import is_packed, to_float, unwrap, wrap
 from . import files, state
@@ -160,8 +159,3 @@ def convert(
 
 def _config_text(metadata: Mapping[str, str]) -> str:
     return json.dumps({compressed_config.HEADER: json.loads(metadata[compressed_config.HEADER])}, indent=2)
-
-
-def config_of(path: Path) -> str:
-    """The config.json for a file that was written in the compressed-tensors dialect."""
-    return _config_text(open_source(path, headers_only=True).metadata)

@@ -6,7 +6,7 @@ from pathlib import Path
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
-from ..comfy_format.families import ReleasedLoader, identify
+from ..comfy_format.identity import ReleasedLoader, identify
 from ..dialects.adoption import adopt
 from ..errors import QuantError, some
 from ..tensor import is_plain

@@ -18,31 +18,29 @@ import torch
 
 from ..calibration import Calibration, load_calibration
 from ..checkpoints import convert
-from ..checkpoints.identity import SourceFiles
 from ..checkpoints.opening import Opened, open_checkpoint
 from ..checkpoints.origin import source_of
 from ..checkpoints.parts import remove_parts_on_sigterm
 from ..comfy_format.backends import backends_of_comfyui
 from ..comfy_format.shapes import true_shapes
 from ..errors import QuantError, format_size
-from ..fitting.formats import LADDER
 from ..kernels import measurements
 from ..machine import check_machine
 from ..pipeline.report import Report
 from ..planning import Names, Plan, Recipe, Rule
+from ..planning.formats import LADDER
 from ..planning.rules_file import method_name, parse_options, read_rules
 from ..registry import QUANT_METHODS, describe_quant_method, find_method
 from ..sources.folders import files_of
 from ..sources.safetensors import read_only
+from ..store.digests import SourceFiles
 from ..support.devices import CPU, nvidia_capability, usable
 from ..version import VERSION
 from . import inspect_file, quantize_file
-from .arguments import parser
 from .file_plan import FileModel
 from .sizing import plan_for_size
 from .terminal import printable, progress_bar
 
-_parser = parser
 _ENDINGS = (".safetensors", ".sft")
 
 
@@ -154,8 +152,7 @@ def _plan(
     quantize_file.require_work(model, model.plan(recipe, None))
     budget, formats = int(options.size_gb * 2**30), _formats(options.formats)
     with reading.step("Planning") as advance:
-        plan, fit = plan_for_size(model, recipe, calibration, budget, formats, facts, device, advance)
-    noise = sum(choice.effect for choice in fit.choices.values())
+        plan, noise = plan_for_size(model, recipe, calibration, budget, formats, facts, device, advance)
     predicted = f", with a predicted signal to noise of {-10 * math.log10(noise):.1f} dB in the output" if noise else ""
     return plan, [f"Fitted to {format_size(budget)}{predicted}."]
 
@@ -186,7 +183,7 @@ def _quantize(options: argparse.Namespace) -> None:
     plan, notes = _plan(options, model, model.typed(recipe), calibration, facts, reading)
     quantize_file.require_work(model, plan)
     inputs_of = quantize_file.calibrated_inputs(model, plan, calibration)
-    facts["calibrated"] = inputs_of is not None and quantize_file.takes_calibration(model, plan)
+    facts["calibrated"] = quantize_file.is_calibrated(model, plan, inputs_of)
     output, outcomes = model.output(plan, facts), {}
     if options.dry_run:
         facts["source"] = {"name": facts["source"]["name"]}

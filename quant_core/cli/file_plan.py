@@ -12,26 +12,27 @@ from ..backends import Method, PackedBackend
 from ..checkpoints import files, origin, state
 from ..checkpoints.opening import Opened
 from ..comfy_format.all_in_one import encoders_in
-from ..comfy_format.families import ReleasedLoader, identify
+from ..comfy_format.identity import ReleasedLoader, identify
 from ..comfy_format.prefixes import PATCHER
 from ..errors import QuantError
+from ..families import GENERIC, TEXT_ENCODER, Family
 from ..layouts import comfy_format_of
 from ..layouts.float8 import is_plain_fp8
 from ..pipeline.survey import survey_file
-from ..planning import GENERIC, TEXT_ENCODER, Decision, Layer, Plan, Preset, Reason, Recipe, preset_named
+from ..planning import Decision, Layer, Plan, Reason, Recipe
 from ..planning.plan import make_plan
 from ..sources.llama_cpp import ARCHITECTURE
 from ..tensor import is_packed, unwrap, wrap
 
 
 @dataclass(frozen=True)
-class _WithEncoders(Preset):
+class _WithEncoders(Family):
     """The layers behind these prefixes follow the text encoders' preset."""
 
-    encoders: tuple[str, ...] = ()
+    prefixes: tuple[str, ...] = ()
 
     def protects(self, name: str, shape: tuple[int, int]) -> str | None:
-        prefix = next(filter(name.startswith, self.encoders), None)
+        prefix = next(filter(name.startswith, self.prefixes), None)
         return TEXT_ENCODER.protects(name.removeprefix(prefix), shape) if prefix else super().protects(name, shape)
 
 
@@ -86,9 +87,9 @@ class FileModel:
             self.keys |= {encoder.prefix + name: encoder.key_of(name) for name in encoder.matrices}
             layers += [replace(x, name=encoder.prefix + x.name) for x in survey_file(opened.tensors, encoder)]
         self.layers = [self._as_source(layer) for layer in layers]
-        preset = (preset_named(model.family.preset) if model.family else None) or GENERIC
+        family = model.family or GENERIC
         prefixes = tuple(encoder.prefix for encoder in self.encoders)
-        self.preset = _WithEncoders(**vars(preset), encoders=prefixes) if prefixes else preset
+        self.family = _WithEncoders(**vars(family), prefixes=prefixes) if prefixes else family
 
     def stored(self, layer: Layer) -> Tensor:
         """The layer's weight, which may be only its form."""
@@ -99,7 +100,7 @@ class FileModel:
 
     def _as_source(self, layer: Layer) -> Layer:
         is_free = self.requantize and (layer.is_stand_in or _is_foreign(self.stored(layer)))
-        return replace(layer, is_quantized=False, is_fp8=False) if is_free else layer
+        return replace(layer.as_source(), is_fp8=False) if is_free else layer
 
     def typed(self, recipe: Recipe) -> Recipe:
         """A name may be typed as the file has it. `Names.parse` itself drops ComfyUI's own prefixes."""
@@ -121,8 +122,12 @@ class FileModel:
         return replace(decision, method="", backend=None, reason=Reason.QUANTIZED)
 
     def plan(self, recipe: Recipe, device: torch.device | None) -> Plan:
-        plan = make_plan(self.layers, recipe.main, recipe.rules, self.preset, device, recipe.protect)
+        plan = make_plan(self.layers, recipe.main, recipe.rules, self.family, device, recipe.protect)
         plan.require_work()
+        return self.finished(plan)
+
+    def finished(self, plan: Plan) -> Plan:
+        """The plan without the work that the file does not need, and with the command's own advice."""
         decisions = [
             replace(d, detail="already quantized; --requantize would take it") if d.reason is Reason.STAND_IN else d
             for d in map(self._unless_done, plan.decisions)

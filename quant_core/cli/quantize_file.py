@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,13 +11,12 @@ from torch import Tensor
 from ..backends import PackedBackend
 from ..calibration import Calibration
 from ..checkpoints import files
-from ..checkpoints.opening import Opened
 from ..checkpoints.origin import PRIVATE
 from ..comfy_format.prefixes import without_wrapper
 from ..errors import QuantError, some
 from ..pipeline.loop import InputsOf, Outcome, run
 from ..pipeline.report import Report, method_of
-from ..planning import Plan, Reason, Recipe
+from ..planning import Plan, Reason
 from ..sources.llama_cpp import ARCHITECTURE
 from ..support.devices import CPU
 from ..tensor import as_parameter, is_packed, to_float, true_bytes
@@ -52,9 +50,16 @@ def calibrated_inputs(model: FileModel, plan: Plan, calibration: Calibration | N
     return calibration.inputs_for(own, model.weight_of) if calibration else None
 
 
-def takes_calibration(model: FileModel, plan: Plan) -> bool:
-    own = (d for d in plan.work if d.layer.name in model.own_names and not d.layer.is_table)
-    return any(isinstance(d.backend, PackedBackend) and d.backend.config.takes_calibration for d in own)
+def is_calibrated(model: FileModel, plan: Plan, inputs_of: InputsOf | None) -> bool:
+    """Whether a calibration chooses any of the output's codes, now or when its source was made."""
+    for decision in plan.decisions:
+        layer, backend = decision.layer, decision.backend
+        if backend is None and is_packed(model.stored(layer)) and model.opened.origin.get("calibrated") is True:
+            return True
+        takes_one = isinstance(backend, PackedBackend) and backend.config.takes_calibration
+        if takes_one and inputs_of and layer.name in model.own_names and not layer.is_table and inputs_of(layer):
+            return True
+    return False
 
 
 def write(
@@ -133,22 +138,3 @@ def report_on(model: FileModel, plan: Plan, output: Output, outcomes: Mapping[st
             f"{left_as_is} layers are already quantized, and are copied. --requantize would take them."
         )
     return report
-
-
-def quantize_file(
-    opened: Opened,
-    path: Path,
-    recipe: Recipe,
-    device: torch.device = CPU,
-    overwrite: bool = False,
-    advance: Callable[[float], object] = lambda share: None,
-    calibration: Calibration | None = None,
-) -> Report:
-    """All the steps for a checkpoint that is open. `advance` is told what share of the work is done."""
-    model = FileModel(opened)
-    plan = model.plan(model.typed(recipe), device)
-    require_work(model, plan)
-    inputs_of = calibrated_inputs(model, plan, calibration)
-    facts: dict[str, Any] = {"calibrated": inputs_of is not None and takes_calibration(model, plan)}
-    output = model.output(plan, facts)
-    return report_on(model, plan, output, write(model, plan, output, path, inputs_of, device, overwrite, advance))

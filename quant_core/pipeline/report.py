@@ -1,20 +1,20 @@
-"""What was done to each layer, as text."""
+"""What was done to a model and to each of its layers, as data. `wording.py` turns it into sentences."""
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 
-from ..errors import format_size as format_size
 from ..layouts import label
 from ..planning import Plan
-from ..solvers.error_feedback import Rounding
 from ..tensor import is_packed, true_bytes, unwrap
+from . import wording
 from .floats import Amount, Cause, account, beyond_linears, cause_of
+from .history import Automatic, Storage
 from .loop import Outcome
 
 
@@ -43,12 +43,6 @@ def method_of(weight: Any) -> str:
     return weight._layout_cls if isinstance(weight, QuantizedTensor) else ""
 
 
-def summarize(notes: Iterable[str]) -> str:
-    """One line for a report, from the notes of `Method.pack_calibrated`."""
-    counts = Counter(sorted(Rounding(note).heading for note in notes))
-    return "Calibration: " + ", ".join(f"{count} {heading}" for heading, count in counts.items())
-
-
 @dataclass
 class Report:
     rows: list[Row]
@@ -65,6 +59,8 @@ class Report:
     in_float: Amount = field(default_factory=Amount)
     surprises: list[str] = field(default_factory=list)
     """Where the result is not what the settings suggest."""
+    storage: Storage = field(default_factory=Storage)
+    auto: Automatic | None = None
 
     @classmethod
     def of(cls, weights: Mapping[str, Tensor | None], tensors: Collection[Tensor]) -> "Report":
@@ -89,10 +85,10 @@ class Report:
         self.amend({decision.layer.name: {"method": decision.method} for decision in plan.work})
         self.amend({name: {"error": outcome.error, "note": outcome.note} for name, outcome in outcomes.items()})
         roundings = [outcome.rounding for outcome in outcomes.values() if outcome.rounding]
-        self.facts[:0] = [plan.preset_line, *([summarize(roundings)] if roundings else [])]
-        self.warnings += plan.warnings
+        self.facts[:0] = [wording.preset_line(plan), *([wording.summarize(roundings)] if roundings else [])]
+        self.warnings += plan.all_warnings
         self.size_before = size_before
-        self.surprises += filter(None, [plan.headline])
+        self.surprises += wording.little_done(plan)
         left = {row.name: row for row in self.rows if not row.method}
         self.causes = {cause: amount for cause, amount in self.causes.items() if not cause.is_linear}
         for decision in plan.decisions:
@@ -103,19 +99,24 @@ class Report:
         return account(self.causes, Amount(len(self.rows), self.parameters), self.in_float) if self.packed else ([], [])
 
     def headlines(self) -> list[str]:
-        """The surprises; and if much of the model is in float, how much, why, and what would help."""
-        return [*self.surprises, *self._floats()[0]]
+        """What to read first; and if much of the model is in float, how much, why, and what would help."""
+        return [*(wording.auto_headlines(self, self.auto) if self.auto else self.surprises), *self._floats()[0]]
 
     def notes(self) -> list[str]:
         """The facts, and what is in float because it is experts or convolutions, unless the headlines say that."""
-        return [*self.facts, *self._floats()[1]]
+        auto = wording.auto_facts(self.auto) if self.auto else []
+        return [*auto, *self.facts, *wording.storage_facts(self.storage), *self._floats()[1]]
+
+    def all_warnings(self) -> list[str]:
+        auto = wording.auto_warnings(self.auto) if self.auto else []
+        return [*auto, *self.warnings, *wording.storage_warnings(self.storage)]
 
     def data(self) -> dict[str, Any]:
         """The report for `json.dumps`. Sizes are in bytes, and errors are shares of a weight's norm."""
         totals = {name: getattr(self, name) for name in ("size", "size_before", "parameters", "stock")}
         totals |= {"bits": self.bits(), "packed_bits": self.packed_bits()}
         totals |= zip(("mean_error", "worst_error"), self.errors() or (None, None), strict=False)
-        texts = {"headlines": self.headlines(), "facts": self.notes(), "warnings": self.warnings}
+        texts = {"headlines": self.headlines(), "facts": self.notes(), "warnings": self.all_warnings()}
         methods = Counter(row.method or "float" for row in self.rows)
         return {**totals, "methods": dict(methods), **texts, "layers": [asdict(row) for row in self.rows]}
 
@@ -138,23 +139,4 @@ class Report:
         return (sum(error for error, _ in errors) / len(errors), *max(errors)) if errors else None
 
     def __str__(self) -> str:
-        packed = self.packed
-        size = format_size(self.size)
-        if self.size_before:
-            size = f"{format_size(self.size_before)} before, {size} after ({self.size / self.size_before:.0%})"
-        bits = f"{self.bits():.2f} in the whole model"
-        if packed_bits := self.packed_bits():
-            bits = f"{packed_bits:.2f} in the quantized layers, {bits}"
-        counts = [f"{count} {method}" for method, count in Counter(row.method for row in packed).items()]
-        lines = [
-            *self.headlines(),
-            f"Size: {size}",
-            f"Bits per weight: {bits}",
-            f"Layers: {', '.join([*counts, f'{len(self.rows) - len(packed)} in float'])}",
-        ]
-        if errors := self.errors():
-            mean, worst, name = errors
-            lines.append(f"Weight error: {mean:.2%} on average, {worst:.2%} at worst ({name})")
-        lines += [*self.notes(), *(f"Warning: {warning}" for warning in self.warnings), ""]
-        width = max((len(row.name) for row in self.rows), default=0)
-        return "\n".join(lines + [f"{row.name:<{width}}  {row.outcome()}" for row in self.rows])
+        return wording.report_text(self)

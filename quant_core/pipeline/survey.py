@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..backends.packed import COMPUTE_DTYPES
 from ..comfy_format.components import TOKEN_TABLES
-from ..comfy_format.families import Identity
+from ..comfy_format.identity import Identity
 from ..comfy_format.modules import has_stock_forward
 from ..errors import QuantError
 from ..layouts.float8 import FP8, is_plain_fp8

@@ -8,11 +8,11 @@ import torch
 
 from ..backends import Method, PackedBackend, QuantBackend
 from ..errors import QuantError, Wording, cut, some
+from ..families import Family
 from ..layouts import LAYOUTS
 from ..registry import DEFAULT_METHOD as DEFAULT_METHOD
 from ..registry import build_backend, full_name
 from .names import Names
-from .presets import GENERIC, TEXT_ENCODER, Preset
 from .remedies import remedy_for_shape
 
 KEEP = "keep"
@@ -58,6 +58,10 @@ class Layer:
         """Quantized in a way that no method starts from, so that a plan for it is meant for its float source."""
         return self.is_quantized and not self.is_fp8
 
+    def as_source(self) -> "Layer":
+        """The layer, if it is to be decoded and rounded again."""
+        return replace(self, is_quantized=False)
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -65,14 +69,12 @@ class Rule:
     options: Mapping[str, Any] = field(default_factory=dict)
     targets: Names = field(default_factory=Names)
     excludes: Names = field(default_factory=Names)
-    fitted: bool = False
-    """Made by Fit to Memory. Such rules may keep every layer, since a model may fit as it is."""
     budget: int = 0
-    """The bytes that Fit to Memory promised not to exceed."""
+    """If Fit to Memory made the rule, the bytes that it promised not to exceed."""
     origin: str = field(default="", compare=False)
     """Its place in a rules file, for messages."""
     built: QuantBackend | None = field(default=None, compare=False, repr=False)
-    """The backend, where a `QuantizeConfig` holds one already."""
+    """The backend, if it has been built already."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "method", full_name(self.method))
@@ -117,28 +119,24 @@ class Decision:
 class Plan:
     decisions: list[Decision]
     warnings: list[str]
-    preset_line: str
+    family: Family | None
+    protect: bool
     may_be_empty: bool
-    is_encoder: bool = False
+    """Whether it was made for a size, which the model may fit as it is."""
 
     @property
     def work(self) -> list[Decision]:
         return [decision for decision in self.decisions if decision.backend]
 
     @property
-    def headline(self) -> str:
-        """What to say first if it does much less than was asked."""
-        left = sum(d.reason in (Reason.STAND_IN, Reason.SCALED_FP8) for d in self.decisions)
-        way = "Auto Quantize and --requantize take a model of 8 bits; for others, put Dequantize Once first."
-        if self.is_encoder:
-            way = "Auto Quantize Text Encoder takes one of 8 bits, and `quant-core quantize --requantize` takes any."
-        if self.work:
-            return f"{left} layers were left alone, as they are quantized already. {way}" * (left > len(self.work))
-        if left:
-            return f"Nothing was changed, as the model is quantized already. Start from the float model. {way}"
-        if any(d.reason is Reason.EXCLUDED for d in self.decisions):
-            return "Nothing was changed, as exclude_modules and the plan keep every layer. Give a smaller size."
-        return "Nothing was changed, as the model fits its size as it is. Give a smaller size."
+    def all_warnings(self) -> list[str]:
+        """The warnings about the rules, and those about what was decided."""
+        warnings, harmed_by = [*self.warnings], self.family.harmed_by if self.family else ()
+        if count := sum(decision.layer.is_fp8 for decision in self.work):
+            warnings.append(f"{count} layers start from fp8, and their error is measured against that.")
+        for method in sorted({decision.method for decision in self.work}.intersection(harmed_by)):
+            warnings.append(f"{method} is reported to ruin models of this family. Try comfy_kitchen_int4_w4a8.")
+        return warnings + drawbacks(self.work)
 
     def require_work(self) -> None:
         """Refuse a selection that leaves nothing, unless that is because the model is quantized or fits already."""
@@ -189,10 +187,10 @@ def _claims(layers: Sequence[Layer], rules: Sequence[Rule], protected: Mapping[s
     return claims
 
 
-def _decide(layer: Layer, rule: Rule, backend: QuantBackend, named: bool) -> Decision:
-    if layer.is_table:  # A look-up needs a layout that is stored by row.
-        rule = Rule(DEFAULT_METHOD)
-        backend = build_backend(DEFAULT_METHOD, {})
+def decide(layer: Layer, rule: Rule, named: bool = False) -> Decision:
+    """What becomes of a layer that the rule takes. `named` says that the user named the layer."""
+    backend = rule.backend()
+    assert backend is not None
     config = backend.config if isinstance(backend, PackedBackend) else Method
     if fault := backend.unfit(layer.shape):
         remedy = remedy_for_shape(backend, layer.shape)
@@ -208,7 +206,7 @@ def make_plan(
     layers: Sequence[Layer],
     main: Rule,
     rules: Sequence[Rule],
-    preset: Preset | None,
+    family: Family | None,
     device: torch.device | None,
     protect: bool = True,
 ) -> Plan:
@@ -233,7 +231,7 @@ def make_plan(
         place = _place("exclude_modules", rule, position, rules)
         warnings += [f"In {place}, {text}" for text in rule.excludes.unmatched(names)]
 
-    reasons = {x.name: preset.protects(x.name, x.shape) for x in layers if preset and protect and not x.is_table}
+    reasons = {x.name: family.protects(x.name, x.shape) for x in layers if family and protect and not x.is_table}
     protected = {name: reason for name, reason in reasons.items() if reason}
     claims = _claims(layers, rules, protected)
     decisions = []
@@ -251,35 +249,18 @@ def make_plan(
         elif index is None and layer.name in protected:
             decision = Decision(layer, reason=Reason.PROTECTED, detail=protected[layer.name])
         else:
-            decision = _decide(layer, rule, backend, named=index is not None and bool(rule.targets))
+            # A look-up needs a layout that is stored by row.
+            method = Rule(DEFAULT_METHOD) if layer.is_table else replace(rule, built=backend)
+            decision = decide(layer, method, named=index is not None and bool(rule.targets))
         decisions.append(replace(decision, claimed=index is not None))
-    warnings += _warnings([decision for decision in decisions if decision.backend], preset)
-    is_fitted = any(rule.fitted for rule in (*rules, main))
-    return Plan(decisions, warnings, _preset_line(preset, protect), is_fitted, preset is TEXT_ENCODER)
+    return Plan(decisions, warnings, family, protect, any(rule.budget for rule in rules))
 
 
-def _preset_line(preset: Preset | None, protect: bool) -> str:
-    if preset is None or not protect:
-        return "Preset: none" + ", as protect_sensitive is off" * (not protect)
-    if preset.name == GENERIC.name:
-        return "Preset: the generic rule, as this architecture has no preset of its own"
-    return f"Preset: {preset.name}"
-
-
-def _warnings(work: Sequence[Decision], preset: Preset | None) -> list[str]:
-    count = sum(decision.layer.is_fp8 for decision in work)
-    harmful = sorted({decision.method for decision in work} & set(preset.harmed_by if preset else ()))
-    return [
-        *[f"{count} layers start from fp8, and their error is measured against that."] * bool(count),
-        *drawbacks((decision.layer.name, decision.layer.shape[1], decision.backend) for decision in work),
-        *(f"{method} is reported to ruin models of this family. Try comfy_kitchen_int4_w4a8." for method in harmful),
-    ]
-
-
-def drawbacks(layers: Iterable[tuple[str, int, QuantBackend | None]]) -> list[str]:
-    """Warnings, from each layer's name, number of inputs and backend."""
+def drawbacks(work: Iterable[Decision]) -> list[str]:
+    """Warnings about layers whose width makes their method slower or worse."""
     found: dict[str, list[str]] = {}
-    for name, columns, backend in layers:
-        if isinstance(backend, PackedBackend) and (drawback := backend.config.drawback(columns)):
-            found.setdefault(drawback, []).append(name)
+    for decision in work:
+        backend, layer = decision.backend, decision.layer
+        if isinstance(backend, PackedBackend) and (drawback := backend.config.drawback(layer.shape[1])):
+            found.setdefault(drawback, []).append(layer.name)
     return [f"in {some(names, 2)}, {drawback}." for drawback, names in found.items()]

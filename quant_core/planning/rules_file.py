@@ -1,10 +1,12 @@
 """Rules as text, one to a line: `METHOD [OPTION=VALUE ...]: TARGETS [except NAMES]`."""
 
-import json
+import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+
+import charset_normalizer
 
 from ..errors import QuantError
 from ..registry import method_options
@@ -13,10 +15,9 @@ from .plan import KEEP, Rule
 from .typed import QUOTES
 
 _LARGEST, _MOST_RULES = 1 << 20, 2000
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _TYPED = str.maketrans({"\ufeff": None, "\u200b": None, "\x1a": None, "\0": None, "\uff1a": ":"})
-"""Windows PowerShell's `>>` appends UTF-16 to a file of any encoding, which leaves a zero byte after each letter."""
-_TYPED |= {0xDC00 + byte: bytes([byte]).decode("cp1252", "replace") for byte in range(128, 256)}
-"""A byte that is not UTF-8 arrives as a surrogate, and is a letter or a quote of Windows' own code page."""
+"""Invisible characters are dropped, and a full-width colon is a colon."""
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
@@ -74,8 +75,10 @@ def read_rules(path: Path) -> list[Rule]:
             data = file.read(_LARGEST + 1)
         if len(data) > _LARGEST:
             raise QuantError(f"it is too large: a file of rules has at most {_LARGEST >> 20} MiB. Choose another.")
-        encoding = json.detect_encoding(data)
-        return parse_rules(data.decode(encoding, "surrogateescape" if encoding == "utf-8" else "replace"))
+        text = charset_normalizer.from_bytes(data, threshold=math.inf, cp_isolation=_ENCODINGS).best()
+        if text is None:
+            raise QuantError("it is not text. Save it as UTF-8.")
+        return parse_rules(str(text))
     except OSError as error:
         raise QuantError(f"The rules file {path} cannot be read: {error.strerror}. Check its name.") from error
     except QuantError as error:

@@ -45,9 +45,6 @@ class Hessian:
         return self.covariance.to(device, torch.float32, copy=True)
 
 
-Inputs = Hessian  # Pickles of release 0.1 name it so.
-
-
 class Rounding(Wording):
     """What a method made of a layer's calibration."""
 

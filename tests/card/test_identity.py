@@ -1,4 +1,6 @@
-"""DynamicVRAM maps every file. Only the model's own weights may then be told by samples."""
+"""DynamicVRAM maps every file. A mapped tensor is read for its digest only once."""
+
+from unittest import mock
 
 import host
 import pytest
@@ -35,12 +37,8 @@ def test_a_file_that_was_replaced_after_loading(flux, folder):
 
 
 def test_the_models_own_mapped_weights_are_not_read_for_a_repeat(flux, monkeypatch):
-    def digest(tensor, whole=True):
-        read.append(whole)
-        return real(tensor, whole)
-
-    identity, read = host.pack_module("host.jobs.identity"), []
-    real = identity.tensor_digest
-    monkeypatch.setattr(identity, "tensor_digest", digest)
+    keys = host.pack_module("host.jobs.keys")
     mean_of_the_rows(flux)
-    assert read == [not flux.is_dynamic()]
+    monkeypatch.setattr(keys, "tensor_digest", mock.Mock(wraps=keys.tensor_digest))
+    mean_of_the_rows(flux)
+    assert keys.tensor_digest.called != flux.is_dynamic()

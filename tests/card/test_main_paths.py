@@ -20,8 +20,8 @@ from toy import DATA, ONE_OF_EACH, RUNGS, bits_of, error
 
 from quant_core import QUANT_METHODS, machine
 from quant_core.checkpoints.opening import open_checkpoint
-from quant_core.fitting.formats import LADDER, offer
 from quant_core.kernels import choice, describe_kernel, measurements, multiply
+from quant_core.planning.formats import LADDER, offer
 from quant_core.planning.guidance import guidance
 from quant_core.registry import build_backend
 from quant_core.tensor import is_packed, unwrap
@@ -200,30 +200,30 @@ def test_a_timing_that_finds_no_memory_is_not_tried_at_every_step(folder, monkey
 
 @pytest.mark.parametrize("loader", ["stock", "ours"])
 def test_auto_quantize_fits_the_card_or_says_what_will_stream(loader, folder, with_weights, monkeypatch):
-    monkeypatch.setitem(host.folder_paths.folder_names_and_paths, "quant_core_cache", ([str(folder / "kept")], set()))
     with with_weights:
         name = families.write(auto.family(), folder / "diffusion_models" / "small.safetensors")
         encoder = auto.write_clip(folder)
     source, clip = (host.load_stock if loader == "stock" else host.load_prequantized)(name), auto.load_clip(encoder)
-    report = auto.quantize(source)[1]
-    first = report.splitlines()[0]
-    assert 8 <= auto.bits(report) < 8.3 and "left on the card" in first and ("no fast" not in first) == IS_COMPILED
+    result = auto.run(source)
+    assert 8 <= result.bits < 8.3 and result.on_card and result.spare > 0 and (result.fast_share > 0) == IS_COMPILED
 
     def with_room(size):
         kept_free = host.management.minimum_inference_memory() + host.pack_module("host.jobs.auto.estimate")._DRIVER
         return mock.patch.object(host.pack_module("host.jobs.auto.estimate"), "_total", lambda _: kept_free + size)
 
     with with_room(1 << 20):
-        assert re.search(r"at 4.\d bits; [\d.]+ \w+ will stream from RAM", auto.quantize(source)[1].splitlines()[0])
+        result = auto.run(source)
+        assert 4.5 <= result.bits < 4.7 and result.spare < 0
     if loader == "ours":
         return
     rules, positive = host.rules(("txt_attn, *_mlp, *_mod, single_blocks", "keep")), auto.encoded(clip)
-    size = auto.quantize(source, rules=rules)[0].model_size() - 90_000
+    size = auto.run(source, rules=rules).size - 90_000
     with with_room(size):
-        model, report = auto.quantize(source, clip=clip, rules=rules, steps=1)
+        result = auto.run(source, clip=clip, rules=rules, steps=1)
+    model, report = result.model, result.text
     assert size - 30_000 < model.model_size() <= size and "Warning" not in report and "on the CPU" not in report
     assert error(host.sample(model, positive=positive), host.sample(source, positive=positive)) < 0.1
-    assert 0 < auto.stated_error(report) < 0.1
+    assert 0 < result.error < 0.1
     rules = host.rules(("token_embedding, layers.1, mlp, q_proj, k_proj", "keep"))
-    small, report = host.run("AutoQuantizeTextEncoder", clip=clip, prompts="a boat\na fox", rules=rules).result
+    small, report = host.run("AutoQuantizeTextEncoder", clip=clip, prompts="a boat\na fox", rules=rules).result[:2]
     assert "left on the card" in report and 0 < error(auto.encoded(small)[0][0], positive[0][0]) < 0.05

@@ -208,7 +208,7 @@ def test_a_packed_backend_from_outside_keeps_its_hooks(registry):
             return layer
 
     class Picky(type(QuantizeConfig(INT8).backend.config)):
-        def lacks(self, device):
+        def missing_support(self, device):
             return "another card"
 
     quant_core.register_quant_method("marked", "marked", quant_core.QUANT_METHODS[INT8].config_factory)

@@ -11,8 +11,10 @@ from torch import nn
 from toy import error
 
 from quant_core import QuantError, calibrate, fit_to_memory
-from quant_core.fitting.fit import ALL_FORMATS, Choice, allocate, exact_patterns
+from quant_core.fit import exact_patterns
 from quant_core.planning import Names, Rule
+from quant_core.planning.allocation import Choice, allocate
+from quant_core.planning.formats import NF4, STOCK_FORMATS
 from quant_core.planning.rules_file import parse_rules
 from quant_core.tensor import true_bytes
 
@@ -67,7 +69,7 @@ def test_too_small_a_budget_gets_the_smallest_size(case):
 def test_given_rules_stand_and_the_report_is_a_rules_file(case):
     model, calibration = case
     given = (Rule("compressed_tensors_int4", targets=Names.parse("blocks.1")), Rule("keep", targets=Names.parse("4")))
-    fit = fit_to_memory(calibration, 115_000, given, ALL_FORMATS)
+    fit = fit_to_memory(calibration, 115_000, given, (NF4, *STOCK_FORMATS))
     assert fit.rules[:2] == given and list(fit.choices) == ["blocks.0", "blocks.2", "blocks.3"]
     assert size_of(packed(model, fit, calibration)) == fit.size <= 115_000
     read = parse_rules(fit.report.partition("\n\n")[2])

@@ -10,7 +10,8 @@ from toy import RUNGS, error
 
 import quant_core
 from quant_core import LADDER, QuantError, QuantizeConfig, calibrate, fit_to_memory, load_calibration, save_calibration
-from quant_core.calibration.effect import estimated_noise, rounding_noise
+from quant_core.calibration.effect import rounding_noise
+from quant_core.layouts import decode
 from quant_core.layouts.rotation import rotate
 from quant_core.planning import Rule
 from quant_core.support.devices import CPU
@@ -129,9 +130,11 @@ def test_a_saved_calibration_gives_the_same_plan(tmp_path):
 
 
 @pytest.mark.parametrize("rule", quant_core.LADDER, ids=lambda rule: f"{rule.method} {rule.options}")
-def test_the_estimate_of_a_format_is_close_to_its_trial(rule):
+def test_the_estimate_of_a_format_is_close_to_what_gptq_leaves_on_new_inputs(rule):
     mixing = torch.randn(512, 512) / torch.arange(1, 513)[:, None] ** 0.7
     model, method = nn.Sequential(nn.Linear(512, 64)), rule.backend().config
     calibration = quant_core.calibrate(model, [torch.randn(8192, 512) @ mixing], probes=0)
-    estimate, trial = (noise(calibration, "0", method, CPU, True) for noise in (estimated_noise, rounding_noise))
-    assert estimate == pytest.approx(trial, rel=0.3)
+    weight, x = model[0].weight.detach(), torch.randn(2048, 512) @ mixing
+    change = decode(method.pack_calibrated(weight, torch.float32, calibration.layers["0"].inputs)[0]) - weight
+    measured = (x @ change.t()).square().sum() / x.square().mean(1).sum() / weight.square().sum()
+    assert 0.5 < rounding_noise(calibration, "0", method, CPU, True) / measured < 2

@@ -10,8 +10,8 @@ from toy import error, quantized_layer
 
 from quant_core import QuantError, machine
 from quant_core.cli import main
-from quant_core.fitting.formats import offer
 from quant_core.kernels import choice, describe_kernel, measurements
+from quant_core.planning.formats import offer
 from quant_core.planning.guidance import guidance, remember_speed
 from quant_core.tensor import unwrap
 

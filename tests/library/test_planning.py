@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from quant_core import QuantError
-from quant_core.planning import GENERIC, Layer, Names, Rule, make_plan
+from quant_core.families import GENERIC
+from quant_core.planning import Layer, Names, Rule, make_plan
 
 NAMES = ["img_in", "blocks.1.img_mod.1", "blocks.1.attn.qkv", "blocks.11.attn.qkv", "final_layer.linear"]
 INT8, NF4 = "comfy_kitchen_int8_w8a8", "bitsandbytes_nf4"

@@ -110,7 +110,8 @@ def test_feedback_lowers_the_output_error_on_new_inputs(method, options, device)
 def test_a_calibrated_weight_runs_and_is_saved_like_any_other(method, caplog):
     layer, (seen, new) = nn.Linear(512, 64), activations()
     settings = QuantizeConfig(method)
-    packed, note = settings.backend.create_calibrated_linear(layer, inputs_of(seen))
+    weight, note = settings.backend.config.pack_calibrated(layer.weight.detach(), torch.float32, inputs_of(seen))
+    packed = settings.backend.around(wrap(weight), layer, layer.weight.device)
     assert note == "calibrated"
     assert error(packed(new), layer(new)) < error(quantized_layer(method, layer)(new), layer(new))
     assert "failed" not in caplog.text

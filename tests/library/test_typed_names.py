@@ -12,7 +12,6 @@ from quant_core.dialects.compressed_config import Schemes
 from quant_core.errors import LONGEST_MESSAGE
 from quant_core.planning import Layer, Names, Rule, make_plan
 from quant_core.planning.rules_file import read_rules
-from quant_core.support import patterns
 
 KINDS = ("img_attn.qkv", "img_mlp.0", "img_mlp.2", "txt_mlp.0")
 LAYERS = [f"double_blocks.{block}.{kind}" for block in range(19) for kind in KINDS] + ["img_in", "txt_in"]
@@ -76,8 +75,7 @@ def test_a_mistyped_name_gives_its_rule_and_the_block():
 
 
 @pytest.mark.parametrize("typed", [r"re:(\w+\.?)+attn", r"re:(.|.|\w)*x", "*_*" * 30 + "x", r"re:(\w*)*\1\1x"])
-def test_no_pattern_hangs(typed, monkeypatch):
-    monkeypatch.setattr(patterns, "SECONDS", 0.2)
+def test_no_pattern_hangs(typed):
     names = [f"{'a_' * 40}.{name}" for name in LAYERS]
     config = {"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": {"a": 1}, "targets": [typed]}}}
     for search in (Names.parse(typed).matches, Schemes(config).of):

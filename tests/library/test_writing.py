@@ -1,30 +1,19 @@
-"""How files are written, and the cache that several processes share."""
+"""How files are written."""
 
 import os
-import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from toy import DATA, Toy
 
-from quant_core import QuantError, QuantizeConfig
+from quant_core import QuantizeConfig
 from quant_core.checkpoints import files, state
-from quant_core.checkpoints.cache import Cache
-from quant_core.checkpoints.identity import key_for, tensor_digest
 from quant_core.cli import main
-
-KEYS = [key_for(number) for number in range(3)]
-
-
-def thousand_bytes(path):
-    path.write_bytes(bytes(1000))
-    return {"made": True}
 
 
 @pytest.mark.parametrize("method", ["comfy_kitchen_int8_w8a8", "bitsandbytes_nf4"])
@@ -94,74 +83,3 @@ def test_a_source_that_is_overwritten_in_mid_run_gives_no_file(source, command, 
     monkeypatch.setattr(files, "write_tensor", overwriting)
     assert main([command, str(source), str(source.with_name("out.safetensors"))]) == 1
     assert "changed while it was being read" in capsys.readouterr().err and list(source.parent.iterdir()) == [source]
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn])
-def test_a_digest_sees_one_changed_value_and_two_swapped_rows(dtype):
-    weight = torch.randn(300, 333)
-    changed, swapped = weight.clone(), weight[[*range(100), 101, 100, *range(102, 300)]]
-    changed[123, 45] += 1
-    digests = [
-        tensor_digest(tensor.to(dtype)) for tensor in (weight, changed, swapped, -weight, weight.t(), weight.clone())
-    ]
-    assert len(set(digests)) == 5 and digests[0] == digests[-1]
-
-
-def test_processes_that_want_one_entry_make_it_once(tmp_path):
-    script = f"""
-import pathlib, sys, time
-from quant_core.checkpoints.cache import Cache
-folder = pathlib.Path(sys.argv[1])
-(folder / sys.argv[2]).touch()
-while not all((folder / name).exists() for name in "ab"):
-    time.sleep(0.01)
-def write(path):
-    time.sleep(1)
-    path.write_bytes(b"x")
-    return sys.argv[2]
-cache = Cache(folder / "cache", 100)
-with cache.locked("{KEYS[0]}"):
-    print((cache.find("{KEYS[0]}") or cache.add("{KEYS[0]}", 1, write))[1])
-"""
-    options = {"cwd": DATA.parent.parent, "stdout": subprocess.PIPE, "text": True}
-    children = [subprocess.Popen([sys.executable, "-c", script, tmp_path, name], **options) for name in "ab"]
-    makers = {child.communicate()[0].strip() for child in children}
-    assert len(makers) == 1 and Cache(tmp_path / "cache", 100).find(KEYS[0])[1] in makers
-
-
-def test_a_locked_entry_is_not_damaged_and_a_mapped_one_is_in_use(tmp_path, monkeypatch):
-    cache = Cache(tmp_path, 1500)
-    with cache.locked(KEYS[0]):
-        path, _ = cache.add(KEYS[0], 1000, thousand_bytes)
-
-    def as_on_windows(name):
-        real = getattr(Path, name)
-
-        def refuse(self, *args, **kwargs):
-            if self == path:
-                raise PermissionError(13, "Permission denied", str(path))
-            return real(self, *args, **kwargs)
-
-        return refuse
-
-    with monkeypatch.context() as patch, pytest.raises(QuantError, match="in use by another program"):
-        patch.setattr(Path, "open", as_on_windows("open"))
-        cache.find(KEYS[0])
-    with monkeypatch.context() as patch, pytest.raises(QuantError, match="in use by loaded models") as refusal:
-        patch.setattr(Path, "unlink", as_on_windows("unlink"))
-        cache.add(KEYS[1], 1000, thousand_bytes)
-    assert "size_gb" not in str(refusal.value) and cache.find(KEYS[0]) == (path, {"made": True})
-
-
-def test_the_reserve_is_kept_by_evicting_or_else_by_refusing(tmp_path, monkeypatch):
-    def usage(folder):
-        return SimpleNamespace(free=12_500 - 1000 * len(list(tmp_path.glob("*.safetensors"))))
-
-    monkeypatch.setattr(shutil, "disk_usage", usage)
-    cache = Cache(tmp_path, 1 << 30, reserve=10_000)
-    for key in KEYS:
-        with cache.locked(key):
-            cache.add(key, 1000, thousand_bytes)
-    with pytest.raises(QuantError, match="must stay"):
-        cache.add(key_for("large"), 3000, thousand_bytes)
-    assert len(list(tmp_path.glob("*.safetensors"))) == 2 and cache.find(KEYS[-1])

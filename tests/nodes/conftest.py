@@ -20,3 +20,9 @@ def folder(tmp_path):
 def flux(folder):
     """A tiny Flux from the stock loader."""
     return host.load_stock(families.write(families.flux(), folder / "diffusion_models" / "flux.safetensors", by="me"))
+
+
+@pytest.fixture
+def kept(folder):
+    """The cache's folder."""
+    return folder / "kept"

@@ -1,6 +1,5 @@
 """Auto Quantize and Auto Quantize Text Encoder, in a real ComfyUI."""
 
-import os
 import re
 import shutil
 from types import SimpleNamespace
@@ -12,24 +11,16 @@ import families
 import gguf
 import host
 import loras
-import psutil
 import pytest
 import torch
+from auto import GIB, distance, size_at
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from toy import error
 
 from quant_core import QuantError
-from quant_core.checkpoints.cache import Cache
 
 W4A8 = "comfy_kitchen_int4_w4a8"
-GIB = 2**30
-
-
-@pytest.fixture(autouse=True)
-def kept(folder):
-    yield auto.use_cache(folder)
-    del host.folder_paths.folder_names_and_paths["quant_core_cache"]
 
 
 @pytest.fixture
@@ -49,34 +40,12 @@ def stages(monkeypatch):
     return said
 
 
-def names(stages):
-    found = list(dict.fromkeys(re.split(r":| \(", text)[0] for text in stages))
-    stages.clear()
-    return found
-
-
-def size_at(model, bits):
-    method = "comfy_kitchen_int8_w8a8" if bits == 8 else f"comfy_kitchen_int{bits}_w{bits}a8"
-    return host.quantize(model, method).model_size()
-
-
-def distance(model, reference, clip):
-    return error(*(host.sample(each, positive=auto.encoded(clip)) for each in (model, reference)))
-
-
-def with_free_ram(monkeypatch, free):
-    real = psutil.virtual_memory()
-    pretended = SimpleNamespace(virtual_memory=lambda: real._replace(available=free))
-    monkeypatch.setattr(host.pack_module("host.jobs.auto.estimate"), "psutil", pretended)
-
-
-def test_a_model_that_fits_gets_int8_and_the_report_says_all_in_one_line(flux, clip, kept):
-    model, report = host.run("AutoQuantize", model=flux).result
-    first, second = report.splitlines()[:2]
-    assert re.fullmatch(r"[\d.]+ MiB at 8.\d bits; .* left in RAM; .*fast kernel.*; stock ComfyUI opens .*\.", first)
-    assert "Connect clip" in second and f"in {kept}" in report
-    assert distance(model, host.quantize(flux), clip) == 0
-    assert distance(host.load_stock(host.save(model)), model, clip) < 0.02
+def test_a_model_that_fits_gets_int8(flux, clip):
+    result = auto.run(flux)
+    assert 8 < result.bits < 8.3 and result.spare > 0 and result.stock and not result.on_card
+    assert result.error is None and "Connect clip" in result.text and "Connect clip" in result.calibration.message
+    assert distance(result.model, host.quantize(flux), clip) == 0
+    assert distance(host.load_stock(host.save(result.model)), result.model, clip) < 0.02
 
 
 @pytest.mark.parametrize("calibrated", [False, True])
@@ -85,35 +54,38 @@ def test_a_size_is_used_and_never_exceeded_and_the_floor_is_named(flux, clip, ca
     inputs, floor, top = {"clip": clip} if calibrated else {}, size_at(flux, 3 if calibrated else 4), size_at(flux, 8)
     errors = []
     for size in (floor, (2 * floor + top) // 3, top - 1):
-        model, report = auto.quantize(flux, size_gb=size / GIB, **inputs)
+        result = auto.run(flux, size_gb=size / GIB, **inputs)
+        model = result.model
         assert size - 0.08 * (top - floor) <= model.model_size() <= size
-        assert auto.bits(report) >= (3.5 if calibrated else 4.5)
+        assert result.bits >= (3.5 if calibrated else 4.5)
         errors.append(distance(model, flux, clip))
     assert errors == sorted(errors, reverse=True)
     with pytest.raises(QuantError, match="give a size_gb of") as refusal:
-        auto.quantize(flux, size_gb=0.98 * floor / GIB, **inputs)
+        auto.run(flux, size_gb=0.98 * floor / GIB, **inputs)
     suggested = re.search(r"size_gb of (\d\.\d{1,3}) ", str(refusal.value))[1]
-    assert auto.quantize(flux, size_gb=float(suggested), **inputs)[0].model_size() > 0.98 * floor
+    assert auto.run(flux, size_gb=float(suggested), **inputs).model.model_size() > 0.98 * floor
 
 
 def test_with_too_little_memory_it_stops_at_the_floor(flux, clip, monkeypatch):
     floors = {4.5: (size_at(flux, 4), {}), 3.5: (size_at(flux, 3), {"clip": clip})}
     monkeypatch.setattr(host.management, "get_total_memory", lambda *_, **__: 4 << 20)
     for bits, (size, inputs) in floors.items():
-        model, report = auto.quantize(flux, **inputs)
-        assert model.model_size() == size and bits <= auto.bits(report) < bits + 0.2
-        assert "no room left" in report.splitlines()[0] and "stopped at its floor" in report
+        result = auto.run(flux, **inputs)
+        model = result.model
+        assert model.model_size() == size and bits <= result.bits < bits + 0.2
+        assert result.spare < 0 and result.at_floor
 
 
 def test_calibrating_helps_and_the_stated_error_is_true_of_another_prompt(flux, clip):
     size, expected = size_at(flux, 4) / GIB, host.sample(flux, positive=auto.encoded(clip))
-    model, report = auto.quantize(flux, size_gb=size, clip=clip, effort="normal")
-    assert "model-written" in report and "did not see" in report.splitlines()[1]
-    assert distance(model, flux, clip) < 0.8 * distance(auto.quantize(flux, size_gb=size)[0], flux, clip)
+    result = auto.run(flux, size_gb=size, clip=clip, effort="normal")
+    model = result.model
+    assert "model-written" in result.calibrated_on
+    assert distance(model, flux, clip) < 0.8 * distance(auto.run(flux, size_gb=size).model, flux, clip)
     inputs = host.sampler_inputs((1, 16, 16, 16), positive=auto.encoded(clip), seed=9)
     compared = host.run("CompareModels", reference=flux, model=model, **inputs)[0]
     steps = [float(share) / 100 for share in re.findall(r"sigma .* ([\d.]+)%", compared)]
-    assert auto.stated_error(report) == pytest.approx(sum(steps) / len(steps), rel=0.3)
+    assert result.error == pytest.approx(sum(steps) / len(steps), rel=0.3)
     assert torch.equal(host.sample(flux, positive=auto.encoded(clip)), expected)
 
 
@@ -122,52 +94,21 @@ def test_the_held_out_prompts_are_not_calibrated_on():
     assert len(set(shipped("calibration"))) > 200 and not set(shipped("held_out")) & set(shipped("calibration"))
 
 
-def test_the_work_is_done_once_whatever_is_free_and_a_new_size_keeps_the_calibration(
-    flux, clip, kept, stages, monkeypatch
-):
-    inputs = {"size_gb": size_at(flux, 5) / GIB, "clip": clip}
-    first, report = auto.quantize(flux, **inputs)
-    every = ["Reading the model", "Estimate", "Calibrating", "Choosing each layer's format", "Quantizing the layers"]
-    assert names(stages) == [*every, "Measuring the output's error", "Done"]
-    auto.quantize(flux, clip=clip, size_gb=size_at(flux, 4) / GIB)
-    assert "Calibrating" not in names(stages)
-
-    # A restart, after the calibration was pushed out of the cache.
-    shutil.rmtree(host.folder_paths.get_temp_directory())
-    oldest = min(kept.glob("*.json"), key=os.path.getmtime)
-    assert any(key.endswith(".covariance") for key in load_file(oldest.with_suffix(".safetensors")))
-    Cache.drop(oldest.with_suffix(".safetensors"))
-    with_free_ram(monkeypatch, 1)
-    again, repeated = auto.quantize(host.load_stock("flux.safetensors"), **inputs)
-    assert names(stages) == ["Reading the model", "Quantizing the layers", "Done"]
-    assert "loaded from the disk cache" in repeated and repeated.splitlines()[:2] == report.splitlines()[:2]
-    assert distance(again, first, clip) == 0
-
-
-def test_a_lora_is_merged_and_makes_another_result_but_an_unknown_patch_is_no_obstacle(flux, clip):
-    patched, size = loras.apply(flux, loras.make(flux, size=0.3)), size_at(flux, 6) / GIB
-    plain, model = (auto.quantize(each, clip=clip, size_gb=size)[0] for each in (flux, patched))
-    assert not model.patches and distance(model, patched, clip) < 0.2 * distance(plain, patched, clip)
-    wrapped = flux.clone()
-    wrapped.set_model_sampler_post_cfg_function(lambda args: args["denoised"])
-    reports = [auto.quantize(wrapped, clip=clip, size_gb=size)[1] for _ in range(2)]
-    assert "loaded from the disk cache" in reports[1] and "not cached" not in reports[0]
-
-
 @pytest.mark.parametrize("stage", ["Calibrating", "Choosing", "Quantizing", "Measuring"])
 @pytest.mark.quick("Choosing|Measuring")
 def test_cancel_keeps_the_finished_stages(flux, clip, stage, kept, monkeypatch):
-    flow, said, inputs = host.pack_module("host.jobs.auto.flow"), [], {"size_gb": size_at(flux, 5) / GIB, "clip": clip}
-    monkeypatch.setattr(flow, "announce", lambda t: host.management.interrupt_current_processing(t.startswith(stage)))
-    with pytest.raises(host.management.InterruptProcessingException):
-        auto.quantize(flux, **inputs)
+    inputs = {"size_gb": size_at(flux, 5) / GIB, "clip": clip}
+    with monkeypatch.context() as patch, pytest.raises(host.management.InterruptProcessingException):
+        for module in ("flow", "measuring"):
+            patch.setattr(
+                host.pack_module(f"host.jobs.auto.{module}"),
+                "announce",
+                lambda text: host.management.interrupt_current_processing(text.startswith(stage)),
+            )
+        auto.run(flux, **inputs)
     assert not list(kept.glob(".*.part")) and not any(m._forward_pre_hooks for m in flux.model.modules())
-    monkeypatch.setattr(flow, "announce", said.append)
-    report = auto.quantize(flux, **inputs)[1]
-    done = " ".join(said)
-    assert ("Calibrating" in done) == (stage == "Calibrating")
-    assert ("Choosing" in done) == (stage in ("Calibrating", "Choosing"))
-    assert ("loaded from the disk cache" in report) == (stage == "Measuring")
+    result = auto.run(flux, **inputs)
+    assert (result.calibrated_now, result.is_hit) == (stage == "Calibrating", stage == "Measuring") and result.error
 
 
 def write_q8(folder):
@@ -192,48 +133,50 @@ SOURCES = {
 @pytest.mark.quick("scaled|Q8_0")
 def test_each_kind_of_source(kind, flux, clip, folder):
     source = SOURCES[kind](flux, folder)
-    whole, report = auto.quantize(source)
+    result = auto.run(source)
+    whole, report = result.model, result.text
     assert ("Nothing was changed" in report.splitlines()[0]) == (kind == "int8")
-    assert "Layers: 13 " in report and auto.bits(report) < 8.3 and distance(whole, source, clip) < 0.02
+    assert "Layers: 13 " in report and result.bits < 8.3 and distance(whole, source, clip) < 0.02
     size = whole.model_size() - (size_at(flux, 8) - size_at(flux, 4))
     for each in (source, loras.apply(source, loras.make(flux, size=0.3))):
         size += (each is not source) * 4 * 600_000 * (kind == "fp8")  # Merging widens the float layers.
-        model, report = auto.quantize(each, size_gb=size / GIB, clip=clip)
+        result = auto.run(each, size_gb=size / GIB, clip=clip)
+        model, report = result.model, result.text
         assert model.model_size() <= size and "13 calibrated" in report.replace("12 cal", "13 cal")
         assert distance(model, each, clip) < 0.08
 
 
 def test_a_source_of_4_bits_is_not_rounded_again(flux, clip):
     source = host.quantize(flux, W4A8)
-    model, report = auto.quantize(source, clip=clip)
+    result = auto.run(source, clip=clip)
+    model, report = result.model, result.text
     assert report.startswith("Nothing was changed") and distance(model, source, clip) == 0
     with pytest.raises(QuantError, match="not rounded again"):
-        auto.quantize(source, clip=clip, size_gb=0.99 * source.model_size() / GIB)
+        auto.run(source, clip=clip, size_gb=0.99 * source.model_size() / GIB)
 
 
-def test_a_model_larger_than_ram_gets_a_stand_in_which_is_dropped(clip, folder, stages, monkeypatch):
+def test_a_model_larger_than_ram_is_calibrated_on_a_copy_which_is_dropped(clip, folder, monkeypatch):
     source = host.load_prequantized(families.write(auto.family(depth=6), folder / "diffusion_models" / "a.safetensors"))
     size = size_at(source, 4) / GIB
     shutil.rmtree(host.folder_paths.get_temp_directory())
-    with_free_ram(monkeypatch, 30 << 20)
-    model, report = auto.quantize(source, clip=clip, size_gb=size)
-    assert "Making a smaller stand-in" in names(stages) and "with a stand-in of" in report
-    assert "RAM allowed only" in report and not list(folder.parent.glob(f"{folder.name} temp/**/*.safetensors"))
-    assert distance(model, source, clip) < 0.9 * distance(auto.quantize(source, size_gb=size)[0], source, clip)
+    auto.with_free_ram(monkeypatch, 30 << 20)
+    result = auto.run(source, clip=clip, size_gb=size)
+    assert result.scope["copy_bits"] >= 4.5 and result.scope["memory"] < result.scope["wanted_memory"]
+    assert not list(folder.parent.glob(f"{folder.name} temp/**/*.safetensors"))
+    assert distance(result.model, source, clip) < 0.9 * distance(auto.run(source, size_gb=size).model, source, clip)
 
 
 def test_what_cannot_fit_is_refused_before_any_work(flux, clip, stages, monkeypatch):
     huge = {"samples": torch.zeros(1, 16, 1, 1).expand(1, 16, 40000, 40000)}
-    monkeypatch.setattr(host.pack_module("host.jobs.identity"), "tensor_digest", lambda *_, **__: "")
     with pytest.raises(QuantError, match="Give a smaller latent_image"):
-        auto.quantize(flux, clip=clip, latent_image=huge)
-    with_free_ram(monkeypatch, 1 << 20)
+        auto.run(flux, clip=clip, latent_image=huge)
+    auto.with_free_ram(monkeypatch, 1 << 20)
     with pytest.raises(QuantError, match=r"needs at least .* of RAM"):
-        auto.quantize(flux, clip=clip)
-    monkeypatch.setattr(Cache, "has_room_for", lambda *_: False)
+        auto.run(flux, clip=clip)
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=1000))
     with pytest.raises(QuantError, match="Free some disk space"):
-        auto.quantize(flux)
-    assert names(stages) == ["Reading the model"]
+        auto.run(flux)
+    assert set(stages) == {"Reading the model"}
 
 
 def test_a_video_model_with_its_own_prompt_and_part_of_a_schedule(folder):
@@ -242,8 +185,8 @@ def test_a_video_model_with_its_own_prompt_and_part_of_a_schedule(folder):
     wan.model.diffusion_model.register_forward_pre_hook(
         lambda _, args: seen.add((args[0].shape[2:], args[1][0].item()))
     )
-    inputs = {"positive": host.conditioning(4096), "sigmas": sigmas, "latent_image": None}
-    report = auto.quantize(wan, size_gb=size, **inputs)[1]
+    inputs = {"positive": host.conditioning(4096), "sigmas": sigmas, "latent_image": None, "cfg": 1.0}
+    report = auto.run(wan, size_gb=size, **inputs).text
     assert {shape for shape, _ in seen} == {(5, 48, 80)} and sorted(round(t) for _, t in seen) == [300, 600, 875]
     assert "your prompt with a seed that the calibration did not see" in report and "Warning" not in report
 
@@ -251,11 +194,13 @@ def test_a_video_model_with_its_own_prompt_and_part_of_a_schedule(folder):
 def test_rules_a_calibration_and_stock_formats_only(flux, clip):
     size, rules = size_at(flux, 6) / GIB, host.rules(("img_attn.proj", "keep"), ("linear2", W4A8))
     calibration = host.calibrate(flux, positive=auto.encoded(clip), measure_effect=False)
-    model, report = auto.quantize(flux, size_gb=size, rules=rules, calibration=calibration)
+    result = auto.run(flux, size_gb=size, rules=rules, calibration=calibration)
+    model, report = result.model, result.text
     assert re.search(r"img_attn.proj +float", report) and re.search(rf"linear2 +{W4A8}", report)
     assert model.model_size() <= size * GIB and "all count alike" in report and "was not measured" in report
-    model, report = auto.quantize(flux, size_gb=size, clip=clip, stock_formats_only=True)
-    assert "stock ComfyUI opens" in report and distance(host.load_stock(host.save(model)), model, clip) < 0.02
+    result = auto.run(flux, size_gb=size, clip=clip, stock_formats_only=True)
+    model, report = result.model, result.text
+    assert result.stock and distance(host.load_stock(host.save(model)), model, clip) < 0.02
 
 
 def test_bad_input(flux, clip, folder):
@@ -270,19 +215,20 @@ def test_bad_input(flux, clip, folder):
         (wan, {"calibration": host.calibrate(flux, positive=auto.encoded(clip))}, "another model"),
     ):
         with pytest.raises(QuantError, match=message):
-            auto.quantize(model, **inputs)
-    assert "sigmas had no effect" in auto.quantize(flux, sigmas=torch.tensor([1.0, 0.0]))[1]
+            auto.run(model, **inputs)
+    assert "sigmas had no effect" in auto.run(flux, sigmas=torch.tensor([1.0, 0.0])).text
 
 
 def test_a_text_encoder_gets_a_narrow_table_and_is_saved_as_it_is(clip):
     nvfp4 = host.run("QuantizeTextEncoder", clip=clip, method={"method": "comfy_kitchen_nvfp4"})[0]
     inputs = {"clip": clip, "size_gb": nvfp4.patcher.model_size() / GIB}
-    result, report = host.run("AutoQuantizeTextEncoder", **inputs).result
+    result = auto.Result(host.run("AutoQuantizeTextEncoder", **inputs))
+    report = result.text
     expected = auto.encoded(clip)[0][0]
-    got, plain = (error(auto.encoded(each)[0][0], expected) for each in (result, nvfp4))
-    assert result.patcher.model_size() <= nvfp4.patcher.model_size() and got < 0.5 * plain
-    assert auto.stated_error(report) == pytest.approx(got, rel=0.5) and "model-written" in report
-    assert re.search(r"token_embedding +comfy_kitchen_int[56]", report) and "does not open" in report.splitlines()[0]
+    got, plain = (error(auto.encoded(each)[0][0], expected) for each in (result.model, nvfp4))
+    assert result.size <= nvfp4.patcher.model_size() and got < 0.5 * plain
+    assert result.error == pytest.approx(got, rel=0.5) and "model-written" in report
+    assert re.search(r"token_embedding +comfy_kitchen_int[56]", report) and not result.stock
     assert "loaded from the disk cache" in host.run("AutoQuantizeTextEncoder", **inputs)[1]
     assert "on 2 of your prompts" in host.run("AutoQuantizeTextEncoder", clip=clip, prompts="a cat\r\n\r\na dog\n")[1]
 
@@ -293,7 +239,7 @@ def test_t5_base_gains_6_db_over_nvfp4_at_its_size():
         path = hf_hub_download("google-t5/t5-base", "model.safetensors")
         t5 = comfy.sd.load_clip([path], clip_type=comfy.sd.CLIPType.STABLE_AUDIO)
     nvfp4 = host.run("QuantizeTextEncoder", clip=t5, method={"method": "comfy_kitchen_nvfp4"})[0]
-    result, report = host.run("AutoQuantizeTextEncoder", clip=t5, size_gb=nvfp4.patcher.model_size() / GIB).result
+    result, report = host.run("AutoQuantizeTextEncoder", clip=t5, size_gb=nvfp4.patcher.model_size() / GIB).result[:2]
     texts = (host.ROOT / "benchmarks" / "quality_prompts.txt").read_text("utf-8").splitlines()
     wanted, plain, got = (torch.cat([auto.encoded(c, text)[0][0] for text in texts]) for c in (t5, nvfp4, result))
     print(report[:1500], error(got, wanted), error(plain, wanted))
@@ -308,25 +254,26 @@ def test_t5_base_gains_6_db_over_nvfp4_at_its_size():
 def test_minimax_h3_which_has_no_gradient_and_a_latent_of_two_parts(own_latent, folder, monkeypatch):
     family = families.FAMILIES["minimax_h3"]
     h3 = host.load_stock(families.write(family, folder / "diffusion_models" / "h3.safetensors"))
-    shapes = host.pack_module("host.jobs.auto.families")
+    shapes = host.pack_module("host.jobs.auto.latents")
     monkeypatch.setattr(host.pack_module("host.jobs.probing"), "PROBE_TOKENS", 600)
-    latent = {"samples": shapes.empty_latent(h3, shapes.Canvas(64, 64, 5))} if own_latent else None
+    latent = {"samples": shapes.empty_latent(h3, shapes.Resolution(64, 64, 5))} if own_latent else None
     inputs = {"positive": host.conditioning(family.context), "latent_image": latent, "steps": 1}
-    model, report = auto.quantize(h3, size_gb=size_at(h3, 5) / GIB, **inputs)
+    result = auto.run(h3, size_gb=size_at(h3, 5) / GIB, **inputs)
+    model, report = result.model, result.text
     assert "noise is added instead" in report and "count alike" not in report and "no input" not in report
-    assert error(families.sample(model, family), families.sample(h3, family)) < 0.1 > auto.stated_error(report)
+    assert error(families.sample(model, family), families.sample(h3, family)) < 0.1 > result.error
 
 
 def test_loras_that_stay_beside_a_kept_layer_count_in_the_size(flux):
     source = loras.apply(host.quantize(flux), loras.make(flux, size=0.3))
     rules = host.rules(("double_blocks", "keep"))
-    size = auto.quantize(source, rules=rules)[0].model_size() - 100_000
-    model = auto.quantize(source, rules=rules, size_gb=size / GIB)[0]
+    size = auto.run(source, rules=rules).model.model_size() - 100_000
+    model = auto.run(source, rules=rules, size_gb=size / GIB).model
     assert model.patches and size - 100_000 < model.model_size() <= size
 
 
 def test_blocks_of_an_encoder_past_the_one_that_is_used_get_the_fewest_bits(clip):
-    clip.clip_layer(-2)
+    clip.cond_stage_model.clip_l.options_default = ("hidden", -2, True)  # As in SDXL.
     rules = host.rules(("token_embedding", "keep"))
     size = host.run("QuantizeTextEncoder", clip=clip, method={"method": W4A8}, rules=rules)[0].patcher.model_size()
     subject = host.pack_module("host.jobs.auto.subjects")

@@ -10,7 +10,6 @@ from huggingface_hub import hf_hub_download
 from toy import error
 
 from quant_core import QuantError
-from quant_core.checkpoints.cache import Cache
 
 FOUR_BITS = "fouroversix_nvfp4"
 
@@ -92,7 +91,7 @@ def test_the_disk_cache_tells_calibrations_apart(flux, folder):
     inputs = {"model_name": "flux.safetensors", "method": {"method": FOUR_BITS}, "target_modules": "linear1"}
     first, second = host.calibrate(flux), host.calibrate(flux, seed=1)
     reports = [
-        host.run("LoadAndQuantize", **inputs, cache=Cache(folder / "cache", 1 << 30), calibration=calibration)[1]
+        host.run("LoadAndQuantize", **inputs, cache=host.run("DiskCache")[0], calibration=calibration)[1]
         for calibration in (None, first, second, host.calibrate(flux))
     ]
     assert ["loaded from the disk cache" in report for report in reports] == [False, False, False, True]

@@ -32,7 +32,7 @@ from quant_core.comfy_format.all_in_one import READ_QUANTIZED
 from quant_core.comfy_format.shapes import true_shapes
 from quant_core.dialects.base import json_tensor
 from quant_core.errors import QuantError
-from quant_core.planning import preset_named
+from quant_core.families import FAMILIES as TABLE
 
 META = {"device": "meta", "dtype": torch.bfloat16, "operations": comfy.ops.manual_cast}
 T5, CLIP = "text_encoders.t5xxl.transformer.", "text_encoders.clip_l.transformer."
@@ -90,7 +90,7 @@ def test_an_all_in_one_checkpoints_encoders_are_quantized_where_load_checkpoint_
 
 @pytest.mark.parametrize("preset", READ_QUANTIZED)
 def test_load_checkpoint_looks_for_markers_in_each_encoder_that_is_quantized(preset, monkeypatch):
-    asked, names = set(), preset_named(preset).configs
+    asked, names = set(), "|".join(row.configs for row in TABLE if row.name == preset and row.mark).split("|")
     monkeypatch.setattr(comfy.utils, "detect_layer_quantization", lambda tensors, prefix: asked.add(prefix))
     for config in comfy.supported_models.models:
         if any(base.__name__ in names for base in config.__mro__):

@@ -1,3 +1,5 @@
+import re
+
 import comfy.model_detection
 import comfy.supported_models
 import families
@@ -7,9 +9,9 @@ import torch
 from safetensors import safe_open
 from toy import error
 
-from quant_core.comfy_format.families import identify
+from quant_core import families as table
+from quant_core.comfy_format.identity import identify
 from quant_core.pipeline.survey import survey_file
-from quant_core.planning import PRESETS, Names, preset_for
 
 SMALL = ["flux", "flux2", "wan", "sd3", "ltx"]
 LTX = families.FAMILIES["ltx"].shapes
@@ -52,15 +54,20 @@ FULL = {family.preset: family for family in families.FAMILIES.values()} | {
 }
 
 
-@pytest.mark.parametrize("preset", PRESETS, ids=lambda preset: preset.name)
+@pytest.mark.parametrize(
+    "preset",
+    {row.name: row for row in table.FAMILIES if row.keep and row.mark}.values(),
+    ids=lambda preset: preset.name,
+)
 def test_a_presets_names_exist_in_comfyuis_model_class(preset):
     if preset.name == "Qwen Image 2.1" and not hasattr(comfy.supported_models, "QwenImage21"):
         pytest.skip("this ComfyUI lacks the model")
-    assert all(hasattr(comfy.supported_models, name) for name in preset.configs)
+    assert all(hasattr(comfy.supported_models, name) for name in preset.configs.split("|"))
     model = families.model_on_meta(FULL[preset.name])
-    assert preset_for([cls.__name__ for cls in type(model.model_config).__mro__]) is preset
+    assert table.family_for([cls.__name__ for cls in type(model.model_config).__mro__]).name == preset.name
     modules = dict(model.diffusion_model.named_modules())
-    assert not Names.parse(preset.keep).unmatched(list(modules))
+    for kept in re.split(r"\|(?![^(]*\))", preset.keep):
+        assert any(re.fullmatch(rf"(.*\.)?{kept}", name) for name in modules), kept
     shapes = {name: m.weight.shape for name, m in modules.items() if isinstance(m, torch.nn.Linear)}
     assert any(preset.protects(name, shape) is None for name, shape in shapes.items())
     # The command line has only the keys to go by.
@@ -68,7 +75,7 @@ def test_a_presets_names_exist_in_comfyuis_model_class(preset):
     found = identify(tensors)
     layers = survey_file(tensors, found)
     taken = {x.name for x in layers if not x.skip_reason and not preset.protects(x.name, x.shape)}
-    assert found.family.preset == preset.name and not found.in_diffusers_names
+    assert found.family.name == preset.name and not found.in_diffusers_names
     assert taken == {name for name, shape in shapes.items() if not preset.protects(name, shape)}
     read = host.pack_module("host.detection").widths_read(tensors, FULL[preset.name].metadata)
     assert {key for key in read if key.endswith(".weight")} == {f"{x.name}.weight" for x in layers if x.width_is_read}
@@ -76,8 +83,8 @@ def test_a_presets_names_exist_in_comfyuis_model_class(preset):
 
 def test_qwen_image_21_is_known_by_its_keys():
     found = identify({key: torch.empty(shape, device="meta") for key, shape in QWEN_IMAGE_21.items()})
-    preset = preset_for(["QwenImage21", "QwenImage"])
-    assert found.family.preset == preset.name == "Qwen Image 2.1" and found.widths_read() == {"img_in"}
+    preset = table.family_for(["QwenImage21", "QwenImage"])
+    assert found.family.name == preset.name == "Qwen Image 2.1" and found.widths_read() == {"img_in"}
     taken = [name for name in found.matrices if not preset.protects(name, QWEN_IMAGE_21[f"{name}.weight"])]
     assert taken == ["transformer_blocks.0.img_mlp.gate_up"]
 

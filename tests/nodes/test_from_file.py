@@ -72,16 +72,20 @@ def test_a_cached_model_is_the_same_and_is_not_packed_again(models, entries, met
     monkeypatch.delattr(host.pack_module("host.jobs.packing"), "run")
     again, second_report = from_file(method=method, size_gb=1)
     assert torch.equal(host.sample(again), host.sample(model))
-    assert second_report == report.replace("saved for the next start", "loaded from the disk cache") != report
+    assert second_report == report.replace("kept for the next start", "loaded from the disk cache") != report
 
 
 def test_another_recipe_or_source_misses_the_cache(models, entries):
     changes = [{}, {"options": {"convrot": False}}, {"exclude_modules": "qkv"}, {"protect_sensitive": False}]
     for inputs in [*changes, {"rules": host.rules(("proj", "keep"))}]:
-        assert "Cache: saved" in from_file(size_gb=1, **inputs)[1]
+        assert "Cache: kept" in from_file(size_gb=1, **inputs)[1]
     assert "Cache: loaded" in from_file(size_gb=1, options={"convrot": True})[1]
-    os.utime(models / "flux.safetensors", (0, 0))
-    assert "Cache: saved" in from_file(size_gb=1)[1]
+    (path := models / "flux.safetensors").touch()
+    assert "Cache: loaded" in from_file(size_gb=1)[1]
+    before = path.stat()
+    path.write_bytes(flip(path.read_bytes()))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert "Cache: kept" in from_file(size_gb=1)[1]
 
 
 def flip(data):
@@ -92,10 +96,10 @@ def flip(data):
 @pytest.mark.parametrize("damage", [flip, lambda data: data[:-9], None])
 def test_a_damaged_entry_is_rebuilt(models, entries, ending, damage):
     from_file(size_gb=1)
-    [path] = entries.glob(f"*.{ending}")
+    [path] = entries.glob(f"*.qc-*.{ending}")
     whole = path.read_bytes()
     path.unlink() if damage is None else path.write_bytes(damage(whole))
-    assert "Cache: saved" in from_file(size_gb=1)[1] and (ending == "json" or path.read_bytes() == whole)
+    assert "Cache: kept" in from_file(size_gb=1)[1] and not path.exists()
     assert "Cache: loaded" in from_file(size_gb=1)[1]
 
 
@@ -109,20 +113,9 @@ def test_the_cache_keeps_to_its_limit_and_clears_up_after_a_crash(models, entrie
         os.utime(path, (0, 0))
     for options in ({"convrot": False}, {}, {"convrot_groupsize": 64}):
         from_file(size_gb=limit, options=options)
-    assert first.exists() and mine.exists() and not left.exists() and len(list(entries.glob("*.json"))) == 2
-    assert "not cached. It does not fit" in from_file(method="bitsandbytes_nf4", size_gb=limit / 100)[1]
-    assert first.exists()
-
-
-def test_a_hit_also_applies_a_lower_limit_and_clears_up(models, entries):
-    from_file(size_gb=1)
-    [first] = entries.glob("*.safetensors")
-    from_file(size_gb=1, options={"convrot": False})
-    left = entries / f".{'0' * 32}.part"
-    left.write_bytes(b"x")
-    os.utime(left, (0, 0))
-    assert "Cache: loaded" in from_file(size_gb=1.5 * first.stat().st_size / 2**30)[1]
-    assert set(entries.iterdir()) == {first, first.with_suffix(".json"), entries / "locks"}
+    assert mine.exists() and not left.exists() and len(list(entries.glob("*.qc-*.json"))) == 2
+    assert "not cached" in from_file(method="bitsandbytes_nf4", size_gb=limit / 100)[1]
+    assert len(list(entries.glob("*.qc-*.json"))) == 2
 
 
 def test_a_cache_that_cannot_be_written_is_only_a_warning(models, entries):

@@ -158,10 +158,9 @@ def test_quantizing_twice_says_so_first(flux):
 
 
 def test_each_node_that_changes_little_gives_a_way_that_is_open_to_it(flux, folder):
-    auto.use_cache(folder)
     most = host.quantize(flux, W4A8, exclude_modules="linear1")
     for model, way in ((host.quantize(flux), "Give a smaller size_gb"), (most, "Load the float model")):
-        assert way in auto.quantize(model)[1].splitlines()[0]
+        assert way in auto.run(model).text.splitlines()[0]
     clip = auto.load_clip(auto.write_clip(folder))
     for _ in range(2):
         clip, report = host.run("QuantizeTextEncoder", clip=clip, method={"method": W4A8}).result

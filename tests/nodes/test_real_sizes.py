@@ -15,6 +15,7 @@ from comfy.model_patcher import ModelPatcher
 
 from quant_core.calibration import Calibration, LayerRecord, Recorder
 from quant_core.pipeline.survey import survey_layer
+from quant_core.planning.model import Model
 
 GIB = 2**30
 BUILD = {"device": "meta", "dtype": torch.bfloat16, "operations": comfy.ops.disable_weight_init}
@@ -97,8 +98,8 @@ def test_auto_quantize_does_not_refuse_a_real_video_on_12_gb(shapes, latent, tok
     patcher = ModelPatcher(model, torch.device("cpu"), torch.device("cpu"))
     estimate, subjects = (host.pack_module(f"host.jobs.auto.{name}") for name in ("estimate", "subjects"))
     layers = {n: layer for n, layer in model.diffusion_model.named_modules() if isinstance(layer, torch.nn.Linear)}
-    records = {name: LayerRecord(survey_layer(name, None, layer), 0, empty(1)) for name, layer in layers.items()}
-    source = SimpleNamespace(patcher=patcher, model=Calibration(records, 0))
+    described = Model([survey_layer(name, None, layer) for name, layer in layers.items()], {}, 0, None)
+    source = SimpleNamespace(patcher=patcher, model=described)
     subject = subjects.DiffusionSubject(patcher, clip=object(), latent_image={"samples": empty(*latent)})
     assert subject.workload().tokens == tokens and bool(subject.warnings()) == takes_picture
-    assert estimate._fitting(source, subject, estimate.Room(True, 12 * GIB, 0)) is subject
+    assert estimate._step_fits(source, subject, estimate.Room(True, 12 * GIB, 0))

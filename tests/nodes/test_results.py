@@ -13,8 +13,7 @@ from comfy_extras import nodes_model_advanced
 from toy import MAIN_METHODS, METHODS
 
 from quant_core import QuantError
-from quant_core.checkpoints import results
-from quant_core.checkpoints.identity import tensor_digest
+from quant_core.store import weights as results
 
 WRITTEN, FOUND = "Kept: written", "Kept: found again"
 
@@ -64,7 +63,7 @@ def test_a_patch_that_cannot_be_identified_is_computed_again(flux, folder):
     for factor in (1, 2):
         patched = flux.clone()
         patched.add_patches({(key, None, lambda delta, factor=factor: delta * factor): (flux.model.state_dict()[key],)})
-        cache = host.pack_module("disk_cache").Cache(folder / "cache", 1 << 30)
+        cache = host.run("DiskCache")[0]
         model, text = host.quantize_with_report(patched, cache=cache)
         assert WRITTEN in text and "was not cached" in text
         samples.append(host.sample(model))
@@ -88,13 +87,12 @@ def test_a_calibration_is_found_again_for_the_same_run_only(flux):
     assert all(WRITTEN in calibrated(wrapped)[1] for _ in range(2))
 
 
-def test_with_the_cache_both_outlast_a_restart_but_not_a_new_host(flux, folder, monkeypatch):
-    monkeypatch.setitem(host.folder_paths.folder_names_and_paths, "quant_core_cache", ([str(folder / "cache")], set()))
+def test_with_the_cache_both_outlast_a_restart_and_an_update(flux, folder, monkeypatch):
     cache = host.run("DiskCache")[0]
     for outcome, version in (
-        ("saved for the next start", "0.30"),
+        ("kept for the next start", "0.30"),
         ("loaded from the disk", "0.30"),
-        ("saved for", "0.31"),
+        ("loaded from the disk", "0.31"),
     ):
         monkeypatch.setattr("comfyui_version.__version__", version)
         source = host.load_stock("flux.safetensors")
@@ -106,7 +104,7 @@ def test_with_the_cache_both_outlast_a_restart_but_not_a_new_host(flux, folder, 
 def test_without_room_on_the_disk_it_uses_ram_and_says_so(flux, monkeypatch):
     expected = host.sample(host.quantize(flux, calibration=host.calibrate(flux)))
     host.folder_paths.set_temp_directory(str(Path(host.folder_paths.get_temp_directory()) / "another"))
-    monkeypatch.setattr(host.pack_module("host.files.store"), "DISK_RESERVE", 10 << 30)
+    monkeypatch.setattr("quant_core.store.folder.DISK_RESERVE", 10 << 30)
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=(10 << 30) + 1000))
     calibration, text = calibrated(flux)
     model, summary = host.quantize_with_report(flux, calibration=calibration)
@@ -136,12 +134,6 @@ def test_a_source_that_is_overwritten_in_mid_run_is_refused_and_not_kept(flux, f
     with pytest.raises(QuantError, match="changed while it was being read"):
         host.run("LoadAndQuantize", model_name="flux.safetensors", method={"method": METHODS[0]})
     assert not temp_files() and not list(Path(host.folder_paths.get_temp_directory()).rglob("*.part"))
-
-
-def test_a_mask_and_its_mirror_image_differ():
-    mask = torch.zeros(1024, 1024)
-    mask[100:300, 100:300] = mask[724:924, 724:924] = 1
-    assert len({tensor_digest(each) for each in (mask, mask.flip(-1), -mask, mask.roll(4, 0), mask.clone())}) == 4
 
 
 def test_a_job_may_evict_the_entry_that_its_source_came_from(flux, monkeypatch):

@@ -32,7 +32,7 @@ HOSTS_OWN = re.compile(
     r"|^ComfyApp graph accessed before initialization .*/assets/"  # At every start, also without this pack.
 )
 USUAL = {"Save and reload, step 1", "Wan 2.2 video", "Compare with the original"}
-SILENT = {"QuantCoreMixedQuantRules", "QuantCoreDequantizeOnce", "QuantCoreDiskCache"}
+SILENT = {"QuantCoreMixedQuantRules", "QuantCoreDequantizeOnce"}
 
 if not find_chromium() and not os.environ.get("QUANT_CORE_REQUIRE_BROWSER"):
     pytest.skip(NO_BROWSER, allow_module_level=True)

@@ -2,8 +2,8 @@
 
 import functools
 import json
-import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import families
 import host
@@ -13,9 +13,12 @@ import comfy.clip_model
 import comfy.ops
 import comfy.sd
 import comfy.sd1_clip
+import psutil
 import torch
 from safetensors.torch import save_file
+from toy import error
 
+GIB = 2**30
 SMALL = json.loads((Path(comfy.sd.__file__).parent / "sd1_clip_config.json").read_text()) | {"projection_dim": 256}
 SMALL |= {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4}
 
@@ -38,14 +41,32 @@ def load_clip(path):
         return comfy.sd.load_clip([str(path)], model_options={"clip_l_class": small})
 
 
-def use_cache(folder):
-    host.folder_paths.folder_names_and_paths["quant_core_cache"] = ([str(folder / "kept")], set())
-    return folder / "kept"
+class Result:
+    """An Auto node's outputs, with the data of its report as attributes."""
+
+    def __init__(self, output):
+        self.model, self.text, self.calibration = output.result
+        drawn = json.loads(output.ui["quant_core_report"][0])
+        vars(self).update(drawn["auto"] | drawn["figures"], storage=drawn["storage"], warnings=drawn["warnings"])
+        self.methods = {layer["name"]: layer["method"] for layer in drawn["layers"]}
+        self.error = self.error and self.error["value"]
+        self.is_hit = self.storage["found"] and not self.calibrated_now
 
 
-def quantize(model, **inputs):
+def run(model, **inputs):
     quick = {"effort": "quick", "steps": 2, "latent_image": {"samples": torch.zeros(1, 16, 16, 16)}}
-    return host.run("AutoQuantize", model=model, **(quick | inputs)).result
+    return Result(host.run("AutoQuantize", model=model, **(quick | inputs)))
+
+
+def size_at(model, bits):
+    method = "comfy_kitchen_int8_w8a8" if bits == 8 else f"comfy_kitchen_int{bits}_w{bits}a8"
+    return host.quantize(model, method).model_size()
+
+
+def with_free_ram(monkeypatch, free):
+    real = psutil.virtual_memory()
+    pretended = SimpleNamespace(virtual_memory=lambda: real._replace(available=free))
+    monkeypatch.setattr(host.pack_module("host.jobs.auto.estimate"), "psutil", pretended)
 
 
 def encoded(clip, text="a lantern on a wet doorstep"):
@@ -53,9 +74,5 @@ def encoded(clip, text="a lantern on a wet doorstep"):
         return host.stock.CLIPTextEncode().encode(clip, text)[0]
 
 
-def bits(report):
-    return float(re.search(r" at ([\d.]+) bits", report.splitlines()[0])[1])
-
-
-def stated_error(report):
-    return float(re.match(r"Output error: ([\d.]+)%", report.splitlines()[1])[1]) / 100
+def distance(model, reference, clip):
+    return error(*(host.sample(each, positive=encoded(clip)) for each in (model, reference)))

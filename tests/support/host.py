@@ -35,7 +35,8 @@ def use_folder(folder):
     folder_paths.set_output_directory(str(folder))
     folder_paths.set_temp_directory(str(folder.with_name(f"{folder.name} temp")))
     if "QuantCoreQuantizeModel" in stock.NODE_CLASS_MAPPINGS:
-        pack_module("host.files.store").DISK_RESERVE = 0  # The tests must not depend on how full the disk is.
+        sys.modules["quant_core.store.folder"].DISK_RESERVE = 0  # The tests must not depend on how full the disk is.
+    folder_paths.folder_names_and_paths["quant_core_cache"] = ([str(folder / "kept")], set())
     if measurements := sys.modules.get("quant_core.kernels.measurements"):
         measurements.keep_in(None)  # Not in the host's own user folder.
     for kind, name in (("diffusion_models",) * 2, ("text_encoders", "clip"), ("loras",) * 2, ("checkpoints",) * 2):

@@ -13,11 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from quant_core.checkpoints.foreign import mistaken_kind
-from quant_core.checkpoints.identity import SourceFiles
 from quant_core.checkpoints.opening import Opened, naming
 from quant_core.errors import QuantError, some
 from quant_core.pipeline.report import Report
-from quant_core.sources.folders import files_of
 from quant_core.sources.llama_cpp import ARCHITECTURE
 from quant_core.sources.mmproj import is_mmproj
 from quant_core.tensor import is_packed
@@ -147,8 +145,7 @@ def load_text_encoders(names: Sequence[str], kind: str) -> tuple[Any, Report]:
         metadata.pop(ARCHITECTURE, None)
     if empty := _zero_the_rest(model):
         warnings.append(f"the files lack {some(empty)}, which are left at zero.")
-    model.quant_core_source = encoders[0].path.name
-    patcher = finish(clip.patcher, metadata, SourceFiles(file for path in paths for file in files_of(path)))
+    patcher = finish(clip.patcher, [encoder.path for encoder in encoders], metadata)
     stand_ins = {key for encoder in encoders for key, value in encoder.for_comfyui().items() if is_stand_in(value)}
     if unused := [key for key in log.unexpected() if key not in (*_TOKENIZERS, *stand_ins)]:
         facts.append(f"Not used by the type {kind}: {some(unused)}.")

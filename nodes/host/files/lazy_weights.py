@@ -43,9 +43,7 @@ def fill(layer: Any, weight: Tensor) -> None:
 
 
 def copy_out_of_file(model: nn.Module, replaced: Collection[nn.Module]) -> None:
-    """If the model was loaded lazily, copy into memory all but the weights of the layers that are `replaced`."""
-    if not vars(model).pop("quant_core_lazy", False):
-        return
+    """Copy a lazily loaded model into memory, except for the weights of the layers that are `replaced`."""
     skipped = set(map(id, replaced))
     copies: dict[int, tuple[Tensor, Tensor]] = {}  # Tied tensors stay tied.
     for module in model.modules():

@@ -1,7 +1,7 @@
 """Build a diffusion model around packed weights. No float weight is made for a quantized layer."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,15 +12,16 @@ import comfy.sd
 import comfy.utils
 
 from quant_core.checkpoints.foreign import mistaken_kind
-from quant_core.checkpoints.identity import SourceFiles
 from quant_core.checkpoints.opening import Opened, naming, open_checkpoint
 from quant_core.comfy_format.prefixes import protective_prefix
 from quant_core.errors import QuantError, some
 from quant_core.pipeline.report import Report
 from quant_core.sources.folders import files_of
 from quant_core.sources.safetensors import read_only
+from quant_core.store.digests import SourceFiles
 
 from ..describe import describe
+from ..runtime.origin import origin_in
 from ..runtime.patcher import derive
 from ..runtime.tree import Original, Tree
 from ..text_encoders import kind_of
@@ -37,14 +38,14 @@ _OTHER_PARTS = re.compile(
 )
 
 
-def finish(patcher: Any, metadata: dict[str, str], files: SourceFiles) -> Any:
+def finish(patcher: Any, paths: Sequence[Path], metadata: dict[str, str]) -> Any:
     tree = Tree(Original.of(patcher))
     tree.require_separate()
-    tree.model.quant_core_metadata, tree.model.quant_core_files = metadata, files
+    origin = origin_in(paths, tree.model, metadata=metadata, is_mapped=True)
     # Hook LoRAs write into float weights. With DynamicVRAM on, files are mapped read-only, and only a dynamic
     # patcher takes a copy first.
     is_safe = patcher.is_dynamic() or not comfy.memory_management.aimdo_enabled
-    return derive(patcher, tree, {}, in_place=is_safe and is_too_large_to_copy(tree.model.parameters()))
+    return derive(patcher, tree, {}, origin, in_place=is_safe and is_too_large_to_copy(tree.model.parameters()))
 
 
 def _parts(keys: Iterable[str]) -> str:
@@ -86,11 +87,10 @@ def _build(opened: Opened, lazy: bool) -> tuple[Any, list[str]]:
 
 def load_model(name: str) -> tuple[Any, Report]:
     path = model_path("diffusion_models", name)
-    files, opened = SourceFiles(files_of(path)), open_model(path)
+    opened = open_model(path)
     with naming(opened.name):
         patcher, facts = _build_model(opened)
-    patcher.model.quant_core_source = path.name
-    patcher = finish(patcher, opened.metadata, files)
+    patcher = finish(patcher, [path], opened.metadata)
     report = describe(patcher)
     report.facts += facts
     return patcher, report
@@ -103,6 +103,5 @@ def load_lazily(path: Path) -> tuple[Any, list[str]]:
     opened.tensors.update({key: value.clone() for key, value in opened.tensors.items() if value.ndim < 2})
     with naming(opened.name):
         patcher, facts = _build_model(opened, lazy=True)
-    patcher.model.quant_core_metadata, patcher.model.quant_core_lazy = opened.metadata, True
-    patcher.model.quant_core_files, patcher.model.quant_core_source = files, path.name
+    patcher.model.quant_core = origin_in([path], patcher.model, metadata=opened.metadata, lazy_files=files)
     return patcher, facts

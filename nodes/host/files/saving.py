@@ -22,7 +22,8 @@ from quant_core.layouts.integer import GROUPED_INT4
 from ..detection import EncoderLoader, ModelLoader, builds
 from ..progress import announce, progress
 from ..runtime.contents import Contents
-from ..runtime.model import component_of, root_of, source_metadata
+from ..runtime.model import component_of, root_of
+from ..runtime.origin import Origin, origin_of
 from ..runtime.tree import Original, Tree
 from ..text_encoders import encoders_of, file_keys, tokenizer_state
 from .model_files import new_names, whereabouts
@@ -69,15 +70,16 @@ def _write(
     return files.write_file(targets, tensors, {**carried_over(metadata), **entries}, final)
 
 
-def _origin(model: nn.Module) -> dict[str, Any]:
-    name = getattr(model, "quant_core_source", None)
-    calibrated = getattr(model, "quant_core_calibrated", None)
-    return ({"source": {"name": name}} if name else {}) | ({} if calibrated is None else {"calibrated": calibrated})
+def _header(origin: Origin, contents: Contents, names_source: bool = True) -> dict[str, Any]:
+    source = {"source": {"name": origin.paths[0].name}} if names_source and len(origin.paths) == 1 else {}
+    return source | {"calibrated": contents.is_calibrated}
 
 
 def _lines(path: Path, contents: Contents, loader: StockLoader) -> list[str]:
     name = path.relative_to(folder_paths.get_output_directory()).as_posix()
     lines = [f"Saved {name} ({format_size(path.stat().st_size)})."]
+    if contents.from_source:
+        lines.append(f"The LoRAs were merged into the source of {len(contents.from_source)} layers, and rounded once.")
     if contents.repacked:
         lines.append(
             f"LoRAs or other patches were merged into {len(contents.repacked)} quantized layers, which were rounded "
@@ -144,8 +146,9 @@ class Written:
 def write_model(patcher: Any, model: nn.Module, targets: Iterable[Path]) -> Written:
     """Write a copy of the patcher's tree under the first of the targets that is free."""
     root, prefix = root_of(model)
-    contents, metadata = Contents(patcher, root, prefix), source_metadata(patcher)
-    contents.narrow(source_dtype(patcher))
+    contents, origin = Contents(patcher, root, prefix), origin_of(patcher)
+    metadata = origin.metadata
+    contents.narrow(source_dtype(origin))
     config, markers = getattr(model, "model_config", None), _markers(model)
     # ComfyUI knows PixelDiT by a prefix that it strips while loading.
     inner = next((p for p in ("", "core.") if builds(_prefixed(p, contents.forms) | markers, metadata, config)), None)
@@ -154,7 +157,7 @@ def write_model(patcher: Any, model: nn.Module, targets: Iterable[Path]) -> Writ
     loader = ModelLoader(forms, metadata, outer)
     names = {key: outer + (inner or "") + key for key in contents.forms}
     with progress(len(names)) as advance:
-        path = _write(targets, contents, names, markers, metadata, loader, advance, _origin(model))
+        path = _write(targets, contents, names, markers, metadata, loader, advance, _header(origin, contents))
     return Written(path, contents, loader, inner is not None)
 
 
@@ -179,18 +182,19 @@ def save_text_encoders(clip: Any, filename_prefix: str) -> Saved:
     model = _quantized_tree(patcher, "CLIPSave")
     encoders = encoders_of(model)
     prefixes = {name: f"{name}.transformer.".lstrip(".") for name in encoders}
-    written, lines, metadata = [], [], source_metadata(patcher)
+    origin = origin_of(patcher)
+    written, lines, metadata = [], [], origin.metadata
     try:
         with progress(len(model.state_dict())) as advance:
             for name, encoder in encoders.items():
                 contents = Contents(patcher, encoder.transformer, prefixes[name])
-                contents.narrow(source_dtype(patcher))
+                contents.narrow(source_dtype(origin))
                 names = file_keys(contents.forms)
                 loader = EncoderLoader({names[key]: value for key, value in contents.forms.items()}, metadata)
                 targets = new_names(Kind.ENCODER, filename_prefix, f"_{name}" * (len(encoders) > 1))
                 extra = tokenizer_state(clip, name)
-                origin = _origin(model) if len(encoders) == 1 else {}
-                written.append(_write(targets, contents, names, extra, metadata, loader, advance, origin))
+                header = _header(origin, contents, len(encoders) == 1)
+                written.append(_write(targets, contents, names, extra, metadata, loader, advance, header))
                 lines += [*_lines(written[-1], contents, loader), loader.sentence()]
                 stock = loader.component.stock_loader if loader.opens else ""
                 lines += whereabouts(Kind.ENCODER, written[-1], filename_prefix, stock)

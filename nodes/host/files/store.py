@@ -1,119 +1,117 @@
-"""Where the results of the long jobs live: in files, so that they cost no private RAM and outlive the node cache."""
+"""Where the nodes keep the results of long jobs: in files, which cost no private RAM and outlive the node cache."""
 
 import contextlib
-import functools
+import shutil
+import time
 import uuid
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
-import comfyui_version
 import folder_paths
 
-from quant_core.checkpoints.cache import Cache
-from quant_core.checkpoints.files import write_file
-from quant_core.checkpoints.identity import key_for
 from quant_core.checkpoints.parts import NotWritten
+from quant_core.pipeline.history import Place, Storage
+from quant_core.store.digests import key_for
+from quant_core.store.entry import Entry
+from quant_core.store.folder import Store, refusing
 from quant_core.support.heap import trim_heap
-from quant_core.support.libraries import versions
 
-T = TypeVar("T")
-FORMAT = 2
-"""Raise it with any change to what a job computes, or to how an entry stores that."""
-TEMP_LIMIT, DISK_RESERVE = 64 << 30, 10 << 30
-CACHE_LIMIT = 40 << 30
+from ..workflow import running_nodes
+
+FORMAT = 3
+"""Part of every key. Raise it when an entry's contents change their form or their meaning."""
+TEMP_LIMIT = 64 << 30
 _FOLDER = "quant_core_cache"
 
 
-def cache_folder() -> Path:
-    """extra_model_paths.yaml may name another."""
+def cache_store() -> Store:
+    """extra_model_paths.yaml may name another folder."""
     if _FOLDER in folder_paths.folder_names_and_paths:
-        return Path(folder_paths.get_folder_paths(_FOLDER)[0])
-    return Path(folder_paths.models_dir) / _FOLDER
+        return Store(Path(folder_paths.get_folder_paths(_FOLDER)[0]))
+    return Store(Path(folder_paths.models_dir) / _FOLDER)
 
 
-def default_cache() -> Cache:
-    """Its limit is no less than the folder holds, since a cache node elsewhere may allow more."""
-    held = sum(path.stat().st_size for path in cache_folder().glob("*.safetensors"))
-    return Cache(cache_folder(), max(CACHE_LIMIT, held), DISK_RESERVE)
+def temp_store() -> Store:
+    return Store(Path(folder_paths.get_temp_directory()) / "quant_core", TEMP_LIMIT)
 
 
-def temp_store() -> Cache:
-    return Cache(Path(folder_paths.get_temp_directory()) / "quant_core", TEMP_LIMIT, DISK_RESERVE)
+class Results:
+    """The stores as one run of a node uses them: the cache if it is given one, and otherwise ComfyUI's temp folder.
 
+    A key of None stands for inputs that cannot be told from others. Such a result is never found again.
+    """
 
-@dataclass(frozen=True)
-class Kept(Generic[T]):
-    value: T
-    path: Path | None
-    facts: list[str]
-    warnings: list[str]
+    def __init__(self, cache: Store | None) -> None:
+        self._stores = ({Place.CACHE: cache} if cache else {}) | {Place.TEMP: temp_store()}
+        self._node, self._other_nodes = running_nodes()
+        self.storage = Storage()
+        """What became of the result that was last found or kept, and all that was evicted or refused."""
 
+    @contextlib.contextmanager
+    def locked(self, key: str | None) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(NotWritten):  # `put` will report it.
+                stack.enter_context(next(iter(self._stores.values())).locked(key_for([FORMAT, key])))
+            yield
 
-@dataclass(frozen=True)
-class Job(Generic[T]):
-    subject: str
-    identity: object
-    """All that the result depends on. None if that cannot be told, so that it is never found again."""
-    size: Callable[[], int]
-    write: Callable[[Path], Any]
-    """Computes the result into a file, and returns notes."""
-    read: Callable[[Path, Any], T]
-    in_ram: Callable[[], T]
+    def entries(self) -> list[Entry]:
+        """The entries that can serve, the most recently used first. Their files are not checked."""
+        return [entry for store in self._stores.values() for entry in store.entries() if entry.key]
 
-    def _key(self) -> str:
-        return key_for([FORMAT, comfyui_version.__version__, versions(), self.identity or uuid.uuid4()])
+    def has_room_for(self, size: int) -> bool:
+        for store in self._stores.values():
+            with contextlib.suppress(NotWritten):
+                store.require_room(size, self._other_nodes)
+                return True
+        return False
 
-    def _in(self, store: Cache, key: str) -> tuple[T, Path, bool]:
-        with store.locked(key):
-            found = store.find(key)
-            path, notes = found or store.add(key, self.size(), self.write)
-            if not found:
-                trim_heap()
-            return self.read(path, notes), path, found is not None
+    def _use(self, entry: Entry, place: Place, found: bool) -> Entry:
+        self.storage.place, self.storage.name, self.storage.found, entry.node = place, entry.name, found, self._node
+        with contextlib.suppress(OSError):
+            entry.save()
+        return entry
 
-    def find(self, *stores: Cache) -> Kept[T] | None:
-        """The result, if one of the stores has it already."""
-        key = self._key()
-        for store in stores:
-            with contextlib.suppress(NotWritten), store.locked(key):
-                if found := store.find(key):
-                    return Kept(self.read(*found), found[0], [], [])
+    def _put_in(
+        self, place: Place, subject: str, key: str, label: str, size: int, write: Any, started: float
+    ) -> Entry | None:
+        try:
+            return self._stores[place].put(key, label, size, write, started, self._other_nodes, self.storage.evicted)
+        except NotWritten as refusal:
+            self.storage.refusals.append((subject, place, str(refusal)))
+            return None
+
+    def _copied_to_cache(self, subject: str, entry: Entry) -> Entry | None:
+        def copy(path: Path) -> dict[str, Any]:
+            with refusing():
+                shutil.copyfile(entry.path, path)
+            return entry.notes
+
+        label, started = entry.name.rpartition(".")[0], time.time() - entry.seconds
+        return self._put_in(Place.CACHE, subject, entry.key, label, entry.size, copy, started)
+
+    def find(self, subject: str, key: str | None, serves: Callable[[Any], bool] = lambda notes: True) -> Entry | None:
+        """`subject` says what is looked for, in a word. A result in the temp folder goes to the cache if it can."""
+        for place, store in self._stores.items():
+            with contextlib.suppress(NotWritten):
+                if key and (entry := store.find(key_for([FORMAT, key]), serves)):
+                    is_misplaced = place is Place.TEMP and Place.CACHE in self._stores
+                    if is_misplaced and (cached := self._copied_to_cache(subject, entry)):
+                        return self._use(cached, Place.CACHE, False)
+                    return self._use(entry, place, True)
         return None
 
-    def run(self, cache: Cache | None) -> Kept[T]:
-        """In the cache, or else in ComfyUI's temp folder, or else in RAM."""
-        key, warnings = self._key(), []
-        if cache and self.identity is None:
-            warnings.append(
-                f"the {self.subject} was not cached. It depends on a patch that cannot be told from others."
-            )
-        elif cache:
-            try:
-                value, path, found = self._in(cache, key)
-            except NotWritten as refusal:
-                warnings.append(f"the {self.subject} was not cached. {refusal}")
-            else:
-                state = "loaded from the disk cache" if found else "saved for the next start"
-                return Kept(value, path, [f"Cache: {state}."], [])
-        try:
-            value, path, found = self._in(temp_store(), key)
-        except NotWritten as refusal:
-            warnings.append(f"the {self.subject} is held in RAM, as ComfyUI's temp folder cannot take it. {refusal}")
-        else:
-            state = "found again" if found else "written"
-            return Kept(value, path, [f"Kept: {state} in ComfyUI's temp folder."], warnings)
-        return Kept(self.in_ram(), None, [], warnings)
-
-
-def note_job(identity: object, work: Callable[[], Any]) -> Job[Any]:
-    """For a result that is small, and plain data. `work` must run no other job, which might wait for the same lock."""
-    result = functools.cache(work)
-
-    def write(path: Path) -> Any:
-        notes = result()
-        write_file(path, {}, {})
-        return notes
-
-    return Job("plan", identity, lambda: 0, write, lambda _, notes: notes, result)
+    def put(
+        self, subject: str, key: str | None, label: str, size: int, write: Callable[[Path], Any], started: float
+    ) -> Entry | None:
+        """None if no store can take the result, so that it has to stay in RAM."""
+        for place in self._stores:
+            if place is Place.CACHE and key is None:
+                self.storage.refusals.append((subject, place, "It depends on a patch that cannot be told from others."))
+            elif entry := self._put_in(
+                place, subject, key_for([FORMAT, key or uuid.uuid4()]), label, size, write, started
+            ):
+                trim_heap()
+                return self._use(entry, place, False)
+        self.storage.place, self.storage.name, self.storage.found = Place.RAM, "", False
+        return None

@@ -2,26 +2,24 @@
 
 import contextlib
 from collections import Counter
-from typing import Any
 
 import torch
 
 from quant_core.errors import QuantError
 from quant_core.sources import open_source
 
-from ..runtime.model import source_paths
+from ..runtime.origin import Origin
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _FP8 = torch.float8_e4m3fn
 
 
-def source_dtype(patcher: Any) -> torch.dtype | None:
+def source_dtype(origin: Origin) -> torch.dtype | None:
     """bfloat16 or float16, if most of the float values in its files are. Both hold fp8, so that counts for them."""
-    if hasattr(patcher.model, "quant_core_dtype"):
-        return patcher.model.quant_core_dtype
+    if origin.dtype:
+        return origin.dtype
     counts: Counter[torch.dtype] = Counter()
-    loaded = getattr(patcher.model, "quant_core_files", None)
-    for path in loaded.paths[:1] if loaded else source_paths(patcher):
+    for path in origin.paths:
         with contextlib.suppress(QuantError):  # It may have been deleted since.
             for key, tensor in open_source(path, headers_only=True).tensors.items():
                 is_fp8 = tensor.dtype.is_floating_point and tensor.dtype.itemsize == 1

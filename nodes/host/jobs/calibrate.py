@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,37 +14,39 @@ import comfy.model_management
 from torch import Tensor
 
 from quant_core.calibration import Calibration, Recorder, load_calibration, save_calibration
-from quant_core.calibration.record import blank_record, spread
+from quant_core.calibration.record import spread
 from quant_core.calibration.recorder import PROBES
-from quant_core.checkpoints.cache import Cache
 from quant_core.errors import QuantError
+from quant_core.pipeline.history import Storage
+from quant_core.store.entry import Entry
+from quant_core.store.folder import Store
 from quant_core.support.cancel import cancellable
 
 from ..describe import listed_layers
-from ..files.store import Job, Kept
+from ..files.store import Results
 from ..progress import announce, progress
 from ..runtime.fusion import every_layer_called
-from ..runtime.model import component_of, root_of
+from ..runtime.model import component_of, compute_dtype, family_of, root_of
+from ..runtime.patcher import CALLBACK_KEY
 from ..text_encoders import encoders_of
-from .budget import tensor_sizes
-from .identity import Sources, running_state
+from .keys import joined, key_of
 from .probing import Prober, probe
 from .sampling import Sampling, step_of
-from .survey import Survey, survey
+from .survey import Survey, require_unchanged, survey
 
+RUN_TIME_PATCHES = (
+    "object_patches",
+    "model_options",
+    "weight_wrapper_patches",
+    "wrappers",
+    "injections",
+    "hook_patches",
+    "forced_hooks",
+    "additional_models",
+)
+"""The attributes in which a patcher holds the patches that act while the model runs."""
 _PROMPTS_PROBED = 16
 """More than for pictures, as a prompt has few tokens."""
-
-
-def blank_calibration(patcher: Any, found: Survey) -> Calibration:
-    """The model as Quantize Model would see it."""
-    sizes = tensor_sizes(patcher, found.tree)
-    records, size = {}, sum(sizes.values())
-    for layer in found.layers:
-        own, weight = sizes.get(found.keys[layer.name], 0), found.modules[layer.name].weight
-        records[layer.name] = blank_record(layer, weight, own)
-        size += records[layer.name].size - own
-    return Calibration(records, size, found.preset.name)
 
 
 @contextmanager
@@ -60,7 +64,7 @@ def record_sampling(
 ) -> Calibration:
     """`starting` is told the index of each run. With `measure`, each later probe is at a later step."""
     root, count = root_of(model.model)[0], max(PROBES, min(len(runs), 2 * PROBES))
-    prober = Prober(recorder, root, measure)
+    prober = Prober(recorder, root, measure, family_of(model).without_caches)
     probed: set[tuple[int, int]] = set()
 
     def before_call(index: int, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -119,54 +123,75 @@ def record_encoding(clip: Any, prompts: Sequence[str], recorder: Recorder, measu
         return recorder.result(len(prompts))
 
 
-def calibration_job(identity: object, size: Callable[[], int], record: Callable[[], Calibration]) -> Job[Calibration]:
-    result = functools.cache(record)  # If the file cannot be written after all, the result is there already.
+def mapped_calibration(entry: Entry) -> Calibration:
+    calibration = load_calibration(entry.path)
+    weakref.finalize(calibration, id, entry)  # The entry is in use for as long as the calibration lives.
+    return calibration
 
-    def write(path: Path) -> None:
-        save_calibration(result(), path)
-        result.cache_clear()
 
-    return Job("calibration", identity, size, write, lambda path, _: load_calibration(path), result)
+def keep_calibration(
+    calibration: Calibration, results: Results, key: str | None, name: str, started: float, notes: dict[str, Any]
+) -> Calibration:
+    """The calibration, mapped from the store if that can take it."""
+
+    def write(path: Path) -> dict[str, Any]:
+        save_calibration(calibration, path)
+        return notes
+
+    entry = results.put("calibration", key, f"{name} calibration", calibration.nbytes, write, started)
+    return mapped_calibration(entry) if entry else calibration
+
+
+def calibration_key(calibration: Calibration | None) -> Any:
+    """All of a calibration that a result can depend on."""
+    return calibration and [calibration.digest(), [(r.sensitivity, r.probes) for r in calibration.layers.values()]]
+
+
+def _running_state(found: Survey) -> list[Any]:
+    """All but the weights that decides what a patcher computes."""
+    patcher, modules = found.patcher, list(found.tree.model.modules())
+    return [
+        [patcher.patches, getattr(found.tree.model, "model_sampling", None), compute_dtype(patcher)],
+        [getattr(patcher, name) for name in RUN_TIME_PATCHES],
+        [f for by_key in patcher.callbacks.values() for key, fs in by_key.items() if key != CALLBACK_KEY for f in fs],
+        [hook for m in modules for hook in (*m._forward_hooks.values(), *m._forward_pre_hooks.values())],
+        [module.forward for module in modules if "forward" in vars(module)],
+    ]
 
 
 @dataclass(frozen=True)
 class Request:
+    """What the Calibrate nodes are given. They find a result again only for exactly the same inputs."""
+
     earlier: Calibration | None
     memory: int
-    cache: Cache | None
+    cache: Store | None
     measure: bool = True
     """Whether to measure each layer's effect, which only a plan needs."""
 
     def _run(
         self, patcher: Any, settings: Any, steps: int, record: Callable[[Recorder], Calibration]
-    ) -> Kept[Calibration]:
-        sources, found = Sources(patcher), survey(patcher)
-        blank = functools.cache(lambda: blank_calibration(patcher, found))
-
-        def recorder() -> Recorder:
-            return Recorder(blank(), self.earlier, self.memory, steps)
-
-        def result() -> Calibration:
-            announce("Calibrating")
-            calibration = record(recorder())
-            sources.check()
-            return calibration
-
-        earlier = self.earlier and [
-            self.earlier.digest(),
-            [(r.sensitivity, r.probes) for r in self.earlier.layers.values()],
-        ]
+    ) -> tuple[Calibration, Storage]:
+        found, results = survey(patcher), Results(self.cache)
         with progress(0):
-            state = running_state(patcher, found.tree.model)
-            identity = sources.identify(state, settings, earlier, self.memory, self.measure)
-        with cancellable(comfy.model_management.throw_exception_if_processing_interrupted):
-            return calibration_job(identity, lambda: recorder().nbytes, result).run(self.cache)
+            weights, name, blank = found.weights_key(), found.name, found.blank_calibration()
+            own = [calibration_key(self.earlier), self.memory, self.measure]
+            key = joined(weights, key_of(_running_state(found), settings, own))
+        del found  # Its tree would hold on to whatever ComfyUI moves while the model runs.
+        with cancellable(comfy.model_management.throw_exception_if_processing_interrupted), results.locked(key):
+            if entry := results.find("calibration", key):
+                return mapped_calibration(entry), results.storage
+            announce("Calibrating")
+            started = time.time()
+            calibration = record(Recorder(blank, self.earlier, self.memory, steps))
+            require_unchanged(patcher, weights)
+            return keep_calibration(calibration, results, key, name, started, {}), results.storage
 
-    def for_model(self, model: Any, sampling: Sampling) -> Kept[Calibration]:
+    def for_model(self, model: Any, sampling: Sampling) -> tuple[Calibration, Storage]:
         record = functools.partial(record_sampling, model, [sampling], measure=self.measure)
         return self._run(model, vars(sampling), sampling.step_count, record)
 
-    def for_text_encoder(self, clip: Any, prompts: Sequence[str]) -> Kept[Calibration]:
+    def for_text_encoder(self, clip: Any, prompts: Sequence[str]) -> tuple[Calibration, Storage]:
         if not prompts:
             raise QuantError("There are no prompts to calibrate with. Type some of your own, one a line.")
         settings = [list(map(clip.tokenize, prompts)), clip.layer_idx, clip.use_clip_schedule]

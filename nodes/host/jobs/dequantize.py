@@ -15,9 +15,10 @@ from quant_core.tensor import is_packed, to_float
 
 from ..progress import progress
 from ..runtime.layers import float_layer, is_bank, is_linear
-from ..runtime.model import compute_dtype, source_metadata
+from ..runtime.model import compute_dtype
+from ..runtime.origin import Origin, origin_of
 from ..runtime.patcher import derive, open_tree
-from .quantize import _make_room
+from .quantize import make_room
 
 
 def _refusal(name: str, weight: Any, cause: str) -> QuantError:
@@ -58,9 +59,8 @@ def dequantize(patcher: Any, dtype: torch.dtype | None) -> Any:
     """Patches pass on unchanged. A dtype of None means the one that the model computes in."""
     if not any(isinstance(weight, QuantizedTensor) for weight in patcher.model.parameters()):
         return patcher.clone()
-    _make_room(patcher, patcher.load_device)
+    make_room(patcher, patcher.load_device)
     tree = open_tree(patcher)
-    tree.model.quant_core_metadata = source_metadata(patcher)
     layers = _quantized_layers(tree.model)
     with progress(len(layers)) as advance:
         for name, layer in layers.items():
@@ -70,4 +70,7 @@ def dequantize(patcher: Any, dtype: torch.dtype | None) -> Any:
                 logging.warning("Quant Core: a layer was %s.", note)
             tree.replace(layer, float_layer(layer, weight))
             advance()
-    return derive(patcher, tree, patcher.patches)
+    source = origin_of(patcher)
+    return derive(
+        patcher, tree, patcher.patches, Origin(source.paths, source.metadata, source.dtype, merged=source.merged)
+    )

@@ -1,116 +1,103 @@
-"""The new weights of a patcher's layers, computed once and then mapped from a file."""
+"""Quantize a plan's layers into an entry of the store, and map them from there."""
 
 import contextlib
-import functools
-from collections.abc import Generator
-from dataclasses import astuple, dataclass
+from collections.abc import Generator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import comfy.utils
 import torch
 from torch import Tensor
 
 from quant_core.backends import PackedBackend
-from quant_core.checkpoints.cache import Cache
-from quant_core.checkpoints.results import read_weights, write_weights
-from quant_core.kernels.measurements import device_name
-from quant_core.pipeline.loop import InputsOf, Outcome, WeightOf, run
-from quant_core.planning import Layer, Plan
+from quant_core.calibration import Calibration
+from quant_core.pipeline.loop import Outcome, run
+from quant_core.planning import Plan
 from quant_core.solvers.error_feedback import Rounding
+from quant_core.store.digests import changed_while_read
+from quant_core.store.entry import Entry
+from quant_core.store.weights import read_weights, write_weights
+from quant_core.support.devices import advising_on_memory
 from quant_core.tensor import as_parameter
 
 from ..files.lazy_weights import is_lazy, weight_of
-from ..files.store import Job, Kept
+from ..files.store import Results
 from ..progress import progress
-from ..runtime.adapters import merged
-from .identity import Sources
+from .keys import release_pages
 from .survey import Survey
-
-Weights = tuple[dict[str, Tensor], dict[str, Outcome]]
-
-
-class Statistics(Protocol):
-    """What packing needs of a calibration."""
-
-    def digest(self) -> str: ...
-
-    def inputs_for(self, plan: Plan, weight_of: WeightOf) -> InputsOf: ...
 
 
 @dataclass(frozen=True)
-class Packing:
-    """The new weights of a survey's layers: those that the plan packs, and those that a lazy model keeps in float."""
+class Weights:
+    """The new weights of a model's layers, with what rounding cost each."""
 
-    patcher: Any
-    found: Survey
-    plan: Plan
-    calibration: Statistics | None
-    sources: Sources
-    device: torch.device
+    tensors: Mapping[str, Tensor]
+    outcomes: Mapping[str, Outcome]
+    notes: dict[str, Any]
+    entry: Entry | None = None
+    """None if they are in RAM."""
 
-    @functools.cached_property
-    def kept(self) -> list[str]:
-        return [
-            d.layer.name for d in self.plan.decisions if not d.backend and is_lazy(self.found.modules[d.layer.name])
-        ]
-
-    def _unpatched(self, layer: Layer, device: torch.device | None) -> Tensor:
-        return weight_of(self.found.modules[layer.name])
-
-    def _patched(self, layer: Layer, device: torch.device | None) -> Tensor:
-        key, weight = self.found.keys[layer.name], self._unpatched(layer, device)
-        return merged(key, weight, self.patcher.patches[key], device) if key in self.patcher.patches else weight
-
-    def _weights(self, outcomes: dict[str, Outcome]) -> Generator[tuple[str, Tensor], None, None]:
-        inputs_of = self.calibration.inputs_for(self.plan, self._unpatched) if self.calibration else None
-        with progress(len(self.plan.work)) as advance:
-            for done in run(self.plan, self._patched, inputs_of, self.device):
-                name = done.decision.layer.name
-                outcomes[name] = done.outcome
-                yield name, done.weight
-                self.sources.release(self.found.modules[name].weight)
-                advance()
-            for name in self.kept:
-                yield name, weight_of(self.found.modules[name]).clone()
-                self.sources.release(self.found.modules[name].weight)
-        self.sources.check()
-
-    def in_ram(self) -> Weights:
-        outcomes: dict[str, Outcome] = {}
-        return {
-            name: as_parameter(weight, self.patcher.offload_device) for name, weight in self._weights(outcomes)
-        }, outcomes
-
-    def _size(self) -> int:
-        packed = sum(d.backend.weight_bytes(d.layer.shape, d.layer.dtype) for d in self.plan.work if d.backend)
-        return packed + sum(self.found.modules[name].weight.nbytes for name in self.kept)
-
-    def _write(self, path: Path) -> dict[str, Any]:
-        outcomes: dict[str, Outcome] = {}
-        with contextlib.closing(self._weights(outcomes)) as weights:
-            described = write_weights(path, len(self.plan.work) + len(self.kept), self._size(), weights)
-        return {"weights": described, "outcomes": {name: astuple(outcome) for name, outcome in outcomes.items()}}
-
-    @staticmethod
-    def _read(path: Path, notes: dict[str, Any]) -> Weights:
+    @classmethod
+    @advising_on_memory()
+    def mapped_from(cls, entry: Entry) -> "Weights":
         outcomes = {
-            name: Outcome(error, used and Rounding(used), note)
-            for name, (error, used, note) in notes["outcomes"].items()
+            name: Outcome(error, Rounding[rounding] if rounding else None, fallback)
+            for name, (error, rounding, fallback) in entry.notes["outcomes"].items()
         }
-        return read_weights(comfy.utils.load_torch_file(str(path)), notes["weights"]), outcomes
+        tensors = read_weights(comfy.utils.load_torch_file(str(entry.path)), entry.notes["weights"])
+        return cls(tensors, outcomes, entry.notes, entry)
 
-    def run(self, cache: Cache | None) -> Kept[Weights]:
-        if not self.plan.work:
-            return Kept(self.in_ram(), None, [], [])
-        if not all(isinstance(decision.backend, PackedBackend) for decision in self.plan.work):
-            return Kept(self.in_ram(), None, ["Kept: in RAM, as another pack's backend makes these layers."], [])
-        modules, keys = self.found.modules, self.found.keys
-        with progress(0):
-            identity = self.sources.identify(
-                [[d.method, repr(d.backend and d.backend.config), d.layer.name, d.layer.dtype] for d in self.plan.work],
-                [[modules[d.layer.name].weight, self.patcher.patches.get(keys[d.layer.name])] for d in self.plan.work],
-                {name: modules[name].weight for name in self.kept},
-                [device_name(self.device), self.calibration and self.calibration.digest()],
-            )
-            return Job("model", identity, self._size, self._write, self._read, self.in_ram).run(cache)
+
+def lazy_float_layers(found: Survey, plan: Plan) -> list[str]:
+    """The layers that stay in float and are still in their file. They are stored beside the quantized ones."""
+    return [d.layer.name for d in plan.decisions if not d.backend and is_lazy(found.modules[d.layer.name])]
+
+
+def pack(
+    found: Survey,
+    plan: Plan,
+    calibration: Calibration | None,
+    device: torch.device,
+    results: Results,
+    key: str | None,
+    started: float,
+    notes: Mapping[str, Any] | None = None,
+) -> Weights:
+    """Do the plan's work, and keep it under the key with these notes. The work for it began at the time `started`."""
+    inputs_of = calibration.inputs_for(plan, found.unpatched) if calibration else None
+    in_float, outcomes, before = lazy_float_layers(found, plan), dict[str, Outcome](), found.key_for(plan)
+
+    def weights() -> Generator[tuple[str, Tensor], None, None]:
+        with progress(len(plan.work)) as advance:
+            for done in run(plan, found.patched, inputs_of, device):
+                outcomes[done.decision.layer.name] = done.outcome
+                yield done.decision.layer.name, done.weight
+                release(done.decision.layer.name)
+                advance()
+            for name in in_float:
+                yield name, weight_of(found.modules[name]).clone()
+                release(name)
+            if found.key_for(plan) != before:
+                raise changed_while_read("The model's or a LoRA's file")
+
+    def release(name: str) -> None:
+        release_pages(found.modules[name].weight)
+        if found.origin.lazy_files:
+            found.origin.lazy_files.release_pages()
+
+    def write(path: Path) -> dict[str, Any]:
+        with contextlib.closing(weights()) as each:
+            described = write_weights(path, len(plan.work) + len(in_float), size, each)
+        listed = {name: [o.error, o.rounding and o.rounding.name, o.fallback] for name, o in outcomes.items()}
+        return {**(notes or {}), "weights": described, "outcomes": listed}
+
+    # Only the pack's own layouts can be rebuilt from a file.
+    if plan.work and all(isinstance(decision.backend, PackedBackend) for decision in plan.work):
+        packed = sum(map(found.model.weight_bytes, plan.work))
+        size = packed + sum(found.modules[name].weight.nbytes for name in in_float)
+        bits = 8 * packed / sum(decision.layer.shape[0] * decision.layer.shape[1] for decision in plan.work)
+        if entry := results.put("model", key, f"{found.name} {bits:.1f} bits", size, write, started):
+            return Weights.mapped_from(entry)
+    in_ram = {name: as_parameter(weight, found.patcher.offload_device) for name, weight in weights()}
+    return Weights(in_ram, outcomes, dict(notes or {}))

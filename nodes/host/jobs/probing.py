@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,10 +49,10 @@ def _torch_attention(chosen: Any, *args: Any, **kwargs: Any) -> Tensor:
     return comfy.ldm.modules.attention.attention_pytorch(*args, **kwargs)
 
 
-def _for_side_call(args: Any, kwargs: dict[str, Any]) -> Arguments:
+def _for_side_call(args: Any, kwargs: dict[str, Any], without_caches: Mapping[str, Any]) -> Arguments:
     """Copies, and without the caches that would carry a call's results into the sampler's next one."""
     options = {**kwargs.get("transformer_options", {}), "wrappers": {}, "prefetch_dynamic_vbars": False}
-    options["qwen_image21_cache"] = {"device": "off"}
+    options |= without_caches
     args, kwargs = tree_map_only(Tensor, torch.clone, (args, {**kwargs, "transformer_options": None}))
     return args, {**kwargs, "transformer_options": options}
 
@@ -109,13 +109,13 @@ def crops(latent: Tensor, tokens: int) -> list[Crop]:
 class Prober:
     """The further calls of a diffusion model that a calibration takes. Each is given the sampler's own arguments."""
 
-    def __init__(self, recorder: Recorder, model: Any, wanted: bool) -> None:
-        self._recorder, self._model, self._wanted = recorder, model, wanted
+    def __init__(self, recorder: Recorder, model: Any, wanted: bool, without_caches: Mapping[str, Any]) -> None:
+        self._recorder, self._model, self._wanted, self._without_caches = recorder, model, wanted, without_caches
         self._crop: Crop | None = None
         self._is_prepared = False
 
     def _run(self, crop: Crop, args: Any, kwargs: dict[str, Any]) -> None:
-        args, kwargs = crop.of(*_for_side_call(args, kwargs))
+        args, kwargs = crop.of(*_for_side_call(args, kwargs, self._without_caches))
         self._model.forward(*args, **kwargs)
 
     def _runs(self, crop: Crop, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -142,7 +142,7 @@ class Prober:
 
     def probe(self, args: Any, kwargs: dict[str, Any], seed: int) -> None:
         if self._crop is not None:
-            args, kwargs = self._crop.of(*_for_side_call(args, kwargs))
+            args, kwargs = self._crop.of(*_for_side_call(args, kwargs, self._without_caches))
             kwargs["transformer_options"]["optimized_attention_override"] = _torch_attention
             probe(self._recorder, self._model, args, kwargs, seed)
             if self._crop != Crop():  # Its copies may lie in cycles, which Python would collect only much later.

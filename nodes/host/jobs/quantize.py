@@ -1,8 +1,8 @@
-"""Quantize and dequantize a patcher, one layer at a time, into a new one."""
+"""Quantize a patcher, one layer at a time, into a new one."""
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import comfy.model_management
@@ -10,10 +10,12 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
 from quant_core.calibration import Calibration
-from quant_core.checkpoints.cache import Cache
-from quant_core.checkpoints.identity import SourceFiles
+from quant_core.errors import QuantError, format_size
 from quant_core.pipeline.report import Report
-from quant_core.planning import Plan, Recipe, Rule, make_plan
+from quant_core.planning import Names, Plan, Recipe
+from quant_core.planning.model import Model
+from quant_core.solvers.error_feedback import Rounding
+from quant_core.store.folder import Store
 from quant_core.support.devices import CPU, on_device_or_cpu
 from quant_core.tensor import as_parameter
 
@@ -21,6 +23,7 @@ from ..describe import describe
 from ..files.lazy_weights import copy_out_of_file, fill
 from ..files.loading import load_lazily
 from ..files.model_files import model_path
+from ..files.store import Results
 from ..files.stored_dtype import source_dtype
 from ..progress import announce, progress
 from ..runtime.adapters import Patch, merged, merged_dtype
@@ -28,16 +31,15 @@ from ..runtime.layers import packed_layer
 from ..runtime.model import compute_dtype
 from ..runtime.patcher import derive
 from ..runtime.tree import Tree
-from .budget import check_budget
-from .identity import Sources
-from .packing import Packing, Statistics
+from .keys import joined, key_of
+from .packing import Weights, lazy_float_layers, pack
 from .survey import Survey, survey
 
 WORKING_BYTES_PER_WEIGHT = 24
 """The float32 weight, its decoded twin, and the solvers' temporaries."""
 
 
-def _make_room(patcher: Any, device: torch.device) -> None:
+def make_room(patcher: Any, device: torch.device) -> None:
     """Call this before the tree is copied: the copy would hold on to whatever ComfyUI then moves off the device."""
     if device.type != "cpu":
         largest = max((weight.numel() for weight in patcher.model.parameters()), default=0)
@@ -61,69 +63,91 @@ def _merge_into_float(tree: Tree, key: str, patches: Sequence[Patch], dtype: tor
     return True
 
 
-def quantize(
-    patcher: Any, recipe: Recipe, on_cpu: bool, calibration: Calibration | None = None, cache: Cache | None = None
-) -> tuple[Any, Report]:
-    def plan_of(found: Survey) -> Plan:
-        def plan_for(main: Rule) -> Plan:
-            return make_plan(found.layers, main, recipe.rules, found.preset, patcher.load_device, recipe.protect)
-
-        plan = plan_for(recipe.main)
-        plan.require_work()
-        announce(f"Quantizing {len(plan.work)} layers")
-        return replace(plan, warnings=[*check_budget(patcher, found, plan_for, recipe), *plan.warnings])
-
-    return quantize_by(patcher, plan_of, on_cpu, calibration, cache)[:2]
-
-
-def quantize_by(
-    patcher: Any, plan_of: Callable[[Survey], Plan], on_cpu: bool, calibration: Statistics | None, cache: Cache | None
-) -> tuple[Any, Report, Path | None]:
-    """The new patcher, its report, and the file that its new weights are mapped from."""
-    device, dtype = CPU if on_cpu else patcher.load_device, compute_dtype(patcher)
-    _make_room(patcher, device)
-    sources, found, patches = Sources(patcher), survey(patcher), dict(patcher.patches)
-    tree, modules, keys, plan = found.tree, found.modules, found.keys, plan_of(found)
-    stored = source_dtype(patcher)
-    packing = Packing(patcher, found, plan, calibration, sources, device)
-    copy_out_of_file(tree.model, [modules[name] for name in (*packing.kept, *(d.layer.name for d in plan.work))])
-    kept = packing.run(cache)
-    weights, outcomes = kept.value
-    for name, weight in weights.items():
-        if name in outcomes:
-            tree.replace(modules[name], packed_layer(modules[name], weight))
-            patches.pop(keys[name], None)
+def attach(found: Survey, plan: Plan, weights: Weights, device: torch.device) -> tuple[Any, Report]:
+    """A new patcher with these weights, and the report on it. It takes over the survey's tree."""
+    source, tree, origin, dtype = found.patcher, found.tree, found.origin, compute_dtype(found.patcher)
+    if origin.lazy_files:
+        copy_out_of_file(tree.model, [found.modules[name] for name in weights.tensors])
+    patches, rounded = dict(source.patches), {found.keys[name]: outcome for name, outcome in weights.outcomes.items()}
+    for name, weight in weights.tensors.items():
+        if found.keys[name] in rounded:
+            tree.replace(found.modules[name], packed_layer(found.modules[name], weight))
+            patches[found.keys[name]] = found.adapters.get(found.keys[name], [])
         else:
-            fill(modules[name], weight)
+            fill(found.modules[name], weight)
     with progress(len(patches)) as advance:
         for key in sorted(patches):
-            if _merge_into_float(tree, key, patches[key], dtype, device):
+            if not patches[key] or _merge_into_float(tree, key, patches[key], dtype, device):
                 del patches[key]
             advance()
-    tree.model.quant_core_files = SourceFiles(
-        [*sources.files.paths * (not sources.is_lazy), *filter(None, [kept.path])]
+    merged_keys = {key for key, own in source.patches.items() if len(patches.get(key, ())) < len(own)}
+    calibrated = {key for key, outcome in rounded.items() if outcome.rounding is Rounding.CALIBRATED}
+    origin = replace(
+        origin,
+        dtype=source_dtype(origin),
+        is_mapped=origin.is_mapped or weights.entry is not None,
+        lazy_files=None,
+        merged=origin.merged | merged_keys,
+        calibrated=origin.calibrated.difference(rounded) | calibrated,
+        entries=(*origin.entries, weights.entry) if weights.entry else origin.entries,
+        from_source=origin.from_source.difference(rounded),
     )
-
-    tree.model.quant_core_merged = {*getattr(patcher.model, "quant_core_merged", ()), *patcher.patches} - set(patches)
-    tree.model.quant_core_calibrated, tree.model.quant_core_dtype = calibration is not None, stored
-
-    result = derive(patcher, tree, patches)
+    result = derive(source, tree, patches, origin)
     report = describe(result)
-    report.add_work(plan, outcomes, patcher.size or comfy.model_management.module_size(patcher.model))
-    if merged_count := len(patcher.patches) - len(patches):
-        report.facts.append(f"Patches on {merged_count} tensors were merged in float before rounding.")
-    if stored and dtype == torch.float32 and any(weight.dtype == dtype for weight in patcher.model.parameters()):
+    report.add_work(plan, weights.outcomes, source.size or comfy.model_management.module_size(source.model))
+    if merged_keys:
+        report.facts.append(f"Patches on {len(merged_keys)} tensors were merged in float before rounding.")
+    if origin.dtype and dtype == torch.float32 and any(weight.dtype == dtype for weight in source.model.parameters()):
         report.facts.append(
             "The sizes are those in memory, where ComfyUI has widened this file's weights to float32. "
             "Against the file, the share is larger."
         )
-    report.facts += kept.facts
-    report.warnings += kept.warnings
-    return result, report, kept.path
+    return result, report
+
+
+def _check_budget(model: Model, recipe: Recipe, plan: Plan) -> list[str]:
+    """Rules that Fit to Memory made for one model can be connected to another. Returns warnings."""
+    size, budget = model.size_under(plan), min((rule.budget for rule in recipe.rules if rule.budget), default=0)
+    if not budget or size <= budget:
+        return []
+    if model.size_under(model.plan(replace(recipe, main=replace(recipe.main, excludes=Names())))) <= budget:
+        return [
+            f"exclude_modules takes the model to {format_size(size)}, past the {format_size(budget)} that Fit to "
+            "Memory planned for. To keep the size, give Fit to Memory a rule that keeps those layers."
+        ]
+    raise QuantError(
+        f"Fit to Memory made these rules for {format_size(budget)}, but this model would take "
+        f"{format_size(size)}. It differs from the calibrated one in its weight_dtype, its LoRAs, or in being "
+        "quantized already. Calibrate it as it is loaded here, or an int8 copy of it, and fit again."
+    )
+
+
+def quantize(
+    patcher: Any, recipe: Recipe, on_cpu: bool, calibration: Calibration | None = None, cache: Store | None = None
+) -> tuple[Any, Report]:
+    device, results = CPU if on_cpu else patcher.load_device, Results(cache)
+    make_room(patcher, device)
+    found = survey(patcher)
+    plan = found.model.plan(recipe, patcher.load_device)
+    plan.require_work()
+    warnings = _check_budget(found.model, recipe, plan)
+    announce(f"Quantizing {len(plan.work)} layers")
+    with progress(0):
+        methods = [[d.layer.name, d.method, repr(d.backend and d.backend.config), d.layer.dtype] for d in plan.work]
+        settings = key_of(methods, lazy_float_layers(found, plan), calibration and calibration.digest())
+        key = joined(found.key_for(plan), settings)
+        with results.locked(key):
+            if entry := results.find("model", key):
+                weights = Weights.mapped_from(entry)
+            else:
+                weights = pack(found, plan, calibration, device, results, key, time.time())
+    result, report = attach(found, plan, weights, device)
+    report.storage, report.warnings[:0] = results.storage, warnings
+    return result, report
 
 
 def load_and_quantize(
-    name: str, recipe: Recipe, on_cpu: bool, calibration: Calibration | None, cache: Cache | None
+    name: str, recipe: Recipe, on_cpu: bool, calibration: Calibration | None, cache: Store | None
 ) -> tuple[Any, Report]:
     source, facts = load_lazily(model_path("diffusion_models", name))
     patcher, report = quantize(source, recipe, on_cpu, calibration, cache)

@@ -170,6 +170,18 @@ def _kronecker(patch: Patch, shape: tuple[int, ...]) -> Kronecker | None:
     return outer.float() * (scale * size), inner.float() / size
 
 
+def trailing_adapters(weight: Tensor, patches: Sequence[Patch], is_table: bool) -> list[Patch]:
+    """The patches at the end of the list that can run beside the quantized product."""
+    shape, count = tuple(weight.shape), 0
+    for patch in reversed(patches):
+        pair = _plain_lora(patch)
+        is_pair = pair is not None and (len(pair[0]), pair[1].shape[1]) == _patched_shape(patch, shape)
+        if not is_pair and not (_BYPASSES and not is_table and _kronecker(patch, shape)):
+            break
+        count += 1
+    return list(patches[len(patches) - count :])
+
+
 def build_adapter(
     key: str, weight: Tensor, patches: Sequence[Patch], dtype: torch.dtype, is_table: bool = False
 ) -> Adapter | None:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
 from quant_core.checkpoints import state
@@ -16,7 +17,8 @@ from quant_core.tensor import as_parameter, is_packed, is_plain, unwrap
 from ..detection import ModelLoader
 from .adapters import merged, merged_dtype, merged_shape
 from .layers import is_linear
-from .model import compute_dtype, source_metadata
+from .model import compute_dtype
+from .origin import RoundWith, origin_of
 from .tree import Original, Tree
 
 
@@ -34,15 +36,18 @@ class Contents:
     """A module's tensors as they will be saved. A patched one is only computed when its turn comes."""
 
     def __init__(self, patcher: Any, module: nn.Module, prefix: str) -> None:
-        self._patcher, self._prefix = patcher, prefix
+        self._patcher, self._prefix, self._origin = patcher, prefix, origin_of(patcher)
         self._originals = _with_settings(module.state_dict(), patcher.object_patches, prefix)
         self.linears = [name for name, layer in module.named_modules() if is_linear(layer)]
         self.forms = dict(self._originals)
         self._pending = {key for key in self.forms if prefix + key in patcher.patches}
         self.repacked = [key for key in self._pending if is_packed(self.forms[key])]
+        """Packed weights that are rounded a second time, with their patches."""
         self._narrowed: set[str] = set()
         self.in_float: list[str] = []
         """Packed weights that cannot be packed again with their patches: widened ones, and banks of experts."""
+        self.from_source: list[str] = []
+        """Packed weights that are rounded anew from their source, with their patches."""
         for key in list(self._pending):
             tensor = self.forms[key]
             shape = merged_shape(prefix + key, tensor, patcher.patches[prefix + key])
@@ -54,18 +59,30 @@ class Contents:
             elif own_backend(unwrap(tensor)) is None:  # Another method takes over, so its form may change.
                 self.forms[key] = self.final(key)
                 self._pending.remove(key)
+        self.from_source = [key for key in self.repacked if prefix + key in self._origin.from_source]
+        self.repacked = [key for key in self.repacked if key not in self.from_source]
+
+    @functools.cached_property
+    def _round_with(self) -> RoundWith:
+        assert self._origin.open_source is not None
+        return self._origin.open_source()
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether a calibration chose any of the codes that are saved."""
+        packed = {key for key, form in self.forms.items() if isinstance(form, QuantizedTensor)}
+        return any(self._prefix + key in self._origin.calibrated for key in packed.difference(self.repacked))
 
     def narrow(self, dtype: torch.dtype | None) -> None:
         """Give float32 tensors this type again, where that loses nothing. ComfyUI widens a file on a CPU.
 
         A matrix with a LoRA in it is rounded to that type, as it is on a card.
         """
-        earlier = getattr(self._patcher.model, "quant_core_merged", ())
         for key, tensor in self.forms.items():
             if not dtype or not is_plain(tensor) or tensor.dtype != torch.float32:
                 continue
             is_pending = key in self._pending
-            if tensor.ndim > 1 and (is_pending or self._prefix + key in earlier):
+            if tensor.ndim > 1 and (is_pending or self._prefix + key in self._origin.merged):
                 fitting: torch.dtype | None = dtype
             else:  # Two encoders, or two parts of a file, may differ in type.
                 kinds = () if is_pending else (dtype, torch.bfloat16, torch.float16)
@@ -82,8 +99,10 @@ class Contents:
         return on_device_or_cpu(functools.partial(self._merge, key), self._patcher.load_device)[0]
 
     def _merge(self, key: str, device: torch.device) -> Tensor:
-        tensor = self._originals[key]
-        values = merged(self._prefix + key, tensor, self._patcher.patches[self._prefix + key], device)
+        tensor, patches = self._originals[key], self._patcher.patches[self._prefix + key]
+        if key in self.from_source:
+            return as_parameter(self._round_with(self._prefix + key, patches, device), CPU)
+        values = merged(self._prefix + key, tensor, patches, device)
         if key in self.repacked:
             return as_parameter(repack(unwrap(tensor), values), CPU)
         return values.to(CPU, self.forms[key].dtype)
@@ -95,7 +114,7 @@ def state_for_stock_save(patcher: Any, prefix: str) -> dict[str, Tensor]:
         raise QuantError("This node cannot save a quantized text encoder. Use Save Quantized Text Encoder.")
     model = Tree(Original.of(patcher)).model
     contents = Contents(patcher, model.get_submodule(prefix.rstrip(".")), prefix)
-    if not ModelLoader(contents.forms, source_metadata(patcher)).opens:
+    if not ModelLoader(contents.forms, origin_of(patcher).metadata).opens:
         raise QuantError(
             "ComfyUI could not read this model back from a file of its own. Use Save Quantized Model, "
             "or put Dequantize Once before this node."

@@ -3,8 +3,10 @@
 import functools
 import types
 import uuid
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import comfy.model_management
@@ -20,7 +22,8 @@ from .adapters import Merger, Patch, build_adapter, merged, merged_shape, pair_v
 from .contents import state_for_stock_save
 from .generating import prepare_to_generate
 from .layers import HostLayer, PackedBank, PackedLinear, Widened, is_linear
-from .model import component_of, compute_dtype, source_paths
+from .model import component_of, compute_dtype
+from .origin import Origin
 from .tree import Original, Tree
 from .watch import watch_adapters
 
@@ -28,6 +31,19 @@ _DENSE_BYTES_PER_WEIGHT = 12
 """A decoded float32 weight, a patch of that size, and their sum."""
 _CACHED_HOOK_SETS = 4
 CALLBACK_KEY = "quant_core"
+
+
+@dataclass
+class _Binding:
+    """The adapters that a loaded model's layers hold. All clones of a patcher share the model, and so this."""
+
+    patches: object = None
+    """Tells which clone's patches they are."""
+    placed: int = 0
+    """Their bytes on the device."""
+
+
+_bindings: weakref.WeakKeyDictionary[nn.Module, _Binding] = weakref.WeakKeyDictionary()
 
 
 def packed_layers(model: nn.Module) -> dict[str, HostLayer]:
@@ -44,6 +60,10 @@ class PackedPatcher(ModelPatcher):
 
     _all_patches: dict[str, list[Patch]] | None = None
     patches: dict[str, list[Patch]]
+
+    @property
+    def _binding(self) -> _Binding:
+        return _bindings.setdefault(self.model, _Binding())
 
     @contextmanager
     def _packed_keys_hidden(self) -> Iterator[None]:
@@ -83,12 +103,12 @@ class PackedPatcher(ModelPatcher):
         return size + self._pairs[1] * compute_dtype(self).itemsize
 
     def loaded_size(self) -> int:
-        return super().loaded_size() + getattr(self.model, "quant_core_placed", 0)
+        return super().loaded_size() + self._binding.placed
 
     def _bind(self) -> int:
         """Give each packed layer its adapter. Returns the memory that they need while the model runs."""
         dtype = compute_dtype(self)
-        if getattr(self.model, "quant_core_bound", None) != (self.patches_uuid, dtype):
+        if self._binding.patches != (self.patches_uuid, dtype):
             self._unbind()
             for key, layer in packed_layers(self.model).items():
                 patches = self._patches_of(key)
@@ -97,7 +117,7 @@ class PackedPatcher(ModelPatcher):
                     self._put(key, Widened(layer, merged(key, layer.weight, patches).to(dtype)))
                 elif not key.endswith("lm_head.weight"):
                     layer.adapter = build_adapter(key, layer.weight, patches, dtype, isinstance(layer, nn.Embedding))
-            self.model.quant_core_bound = (self.patches_uuid, dtype)
+            self._binding.patches = (self.patches_uuid, dtype)
         layers = packed_layers(self.model)
         adapted = [(layer.adapter, layer.weight.numel()) for layer in layers.values() if layer.adapter is not None]
         if adapted:
@@ -118,7 +138,7 @@ class PackedPatcher(ModelPatcher):
         if needed and device != self.offload_device and self.get_free_memory(device) < needed + spare:
             warn_once(f"there is no room on {device} for the LoRAs, so they are copied to it at every step.")
             device = self.offload_device
-        self.model.quant_core_placed = sum(adapter.nbytes for adapter in adapters) * (device == self.load_device)
+        self._binding.placed = sum(adapter.nbytes for adapter in adapters) * (device == self.load_device)
         for key, layer in layers.items():
             layer.adapter = None if layer.adapter is None else layer.adapter.to(device)
             if (isinstance(layer, nn.Embedding) or key.endswith("lm_head.weight")) and self._unmerged(key, layer):
@@ -132,7 +152,7 @@ class PackedPatcher(ModelPatcher):
                 self._put(key, vars(layer)["original"])
             layer.adapter = None
             layer.weight_function = [function for function in layer.weight_function if not isinstance(function, Merger)]
-        self.model.quant_core_bound, self.model.quant_core_placed = None, 0
+        self._binding.patches, self._binding.placed = None, 0
 
     def load(
         self, device_to: torch.device | None = None, lowvram_model_memory: float = 0, *args: Any, **kwargs: Any
@@ -148,9 +168,9 @@ class PackedPatcher(ModelPatcher):
         """The adapters go last: they are small, and each step would have to copy them back."""
         with self._packed_keys_hidden():
             freed = super().partially_unload(device_to, memory_to_free, *args, **kwargs)
-        placed = getattr(self.model, "quant_core_placed", 0)
+        placed = self._binding.placed
         self._place(self.load_device if placed and freed >= memory_to_free else self.offload_device)
-        return freed + placed - self.model.quant_core_placed
+        return freed + placed - self._binding.placed
 
     def unpatch_model(self, device_to: torch.device | None = None, unpatch_weights: bool = True) -> Any:
         if unpatch_weights:
@@ -292,7 +312,7 @@ def open_tree(patcher: Any) -> Tree:
     return tree
 
 
-def derive(patcher: Any, tree: Tree, patches: dict[str, list[Patch]], in_place: bool = False) -> Any:
+def derive(patcher: Any, tree: Tree, patches: dict[str, list[Patch]], origin: Origin, in_place: bool = False) -> Any:
     """A patcher like the given one over the tree. It keeps nothing of the old tree alive.
 
     With `in_place` no tensor is copied, which is safe only if the given patcher is never used again.
@@ -301,8 +321,7 @@ def derive(patcher: Any, tree: Tree, patches: dict[str, list[Patch]], in_place: 
     tree.settle(
         patcher.offload_device, in_place or not patcher.is_clip, not in_place and patcher.load_device.type == "cpu"
     )
-    if len(paths := source_paths(patcher)) == 1:  # The new patcher is made from no file.
-        tree.model.quant_core_source = paths[0].name
+    tree.model.quant_core = origin
     new = patcher.clone(model_override=(tree.model, ({}, {}, {}, set())))
     new.size, new.parent = 0, None
     new.hook_backup, new.cached_hook_patches, new.current_hooks = {}, {}, None

@@ -29,7 +29,7 @@ _LOAD_STATE = re.compile(
     r"_pins?|_pin_\w+|_prefetch|seed_key|(weight|bias)_lowvram_function|"
     r"comfy_patched_weights|comfy_force_cast_weights|prev_comfy_cast_weights|dynamic_(vbars|pins|patchers)|"
     r"model_loaded_weight_memory|model_offload_buffer_memory|model_lowvram|lowvram_patch_counter|"
-    r"current_weight_patches_uuid|quant_core_(bound|placed)|adapter_ran|_compiled_call_impl"
+    r"current_weight_patches_uuid|adapter_ran|_compiled_call_impl"
 )
 """Attributes that ComfyUI puts on a module while it loads it."""
 _NO_GROUPS = (type, types.ModuleType, types.FunctionType, Tensor, ModelPatcher)

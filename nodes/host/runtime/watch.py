@@ -38,7 +38,7 @@ def _after(root: nn.Module, inputs: Any, output: Any) -> None:
     if passed_by:
         raise QuantError(
             f"ComfyUI or a patch used the weight of {some(passed_by)} without calling its layer, so the LoRA on it "
-            "would have no effect. Add the LoRA before quantizing, exclude that layer, or update Quant Core."
+            "would have no effect. Exclude that layer, add the LoRA before Quantize Model, or update Quant Core."
         )
 
 

@@ -3,49 +3,48 @@
 import functools
 import math
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import comfy.model_management
 import psutil
 import torch
 
 from quant_core.backends.ladder import W4a8
-from quant_core.calibration import Calibration
 from quant_core.calibration.recorder import MEMORY, WAITING_SHARE
 from quant_core.calibration.widths import block_widths, least_bytes, most_bytes
-from quant_core.checkpoints.cache import Cache
 from quant_core.errors import QuantError, format_size
+from quant_core.families import GENERIC
 from quant_core.kernels import measurements
+from quant_core.pipeline.history import Estimate, Scope
+from quant_core.planning import Layer
+from quant_core.planning.model import Model
 from quant_core.solvers.error_feedback import Hessian
 
-from ...files.store import temp_store
 from ...runtime.model import compute_dtype
+from ...runtime.origin import origin_of
 from ..probing import PROBE_TOKENS
 from ..quantize import WORKING_BYTES_PER_WEIGHT
 from .source import Source
-from .subjects import Subject
+from .subjects import Subject, Workload
 
 _DRIVER = 512 << 20
 """What a card's driver and its libraries take, which ComfyUI sees only as less free memory."""
 _RAM_SHARE = 0.75
 """Of all RAM, for a model that runs there. The rest is for the system and the workflow's other models."""
-_ONE_TOKEN = re.compile(r"mod|adaln|time|emb|norm|guidance|lm_head", re.IGNORECASE)
-"""Layers that do not see a picture's tokens. They are often the widest."""
 _STREAMED_BYTES_A_SECOND = 6e9
 _PROBE_CALLS = 32
 """All probes together, in calls of the model."""
 
 
-def _shapes(model: Calibration) -> list[tuple[int, int]]:
-    return [record.layer.shape for record in model.layers.values() if record.rows is not None]
+def _token_layers(model: Model) -> list[Layer]:
+    """The Linear layers that see every token. The others are often the widest, but cost next to nothing to run."""
+    pattern = (model.family or GENERIC).one_token_layers
+    return [layer for layer in model.layers if not layer.is_table and not re.search(pattern, layer.name)]
 
 
 def _activation_bytes(source: Source, tokens: int) -> int:
     """The least that a call needs: three copies of its widest activation."""
-    records = (record for name, record in source.model.layers.items() if not _ONE_TOKEN.search(name))
-    widest = max((max(record.layer.shape) for record in records if record.rows is not None), default=0)
+    widest = max((max(layer.shape) for layer in _token_layers(source.model)), default=0)
     return 3 * tokens * widest * compute_dtype(source.patcher).itemsize
 
 
@@ -86,89 +85,88 @@ def _speeds(device: torch.device, dtype: torch.dtype) -> tuple[float, float, flo
     return product / side**3, few / 256, max(0.0, many - few) / weight[32:].numel()
 
 
-def _duration(seconds: float) -> str:
-    if seconds < 90:
-        return "a minute or less"
-    return f"roughly {seconds / 60:.0f} minutes" if seconds < 5400 else f"roughly {seconds / 3600:.1f} hours"
-
-
 @dataclass(frozen=True)
-class Estimate:
-    subject: Any
-    """The given one, or a smaller."""
-    runs: int
-    statistics: int
-    """The bytes allowed for them."""
-    stand_in: int
-    """The most bytes for a smaller copy to calibrate on, or 0 if none is needed."""
-    text: str
-    warnings: Sequence[str]
+class Work:
+    """The work for a result of some size, scaled down to what the machine has now."""
 
+    source: Source
+    subject: Subject
+    """The one that was given, or the same with a smaller latent."""
+    room: Room
+    scope: Scope
+    copy_size: int
+    """If the source is too large to run, the most bytes for a quantized copy that runs in its place. Otherwise 0."""
+    free_ram: int
+    calibrating: Estimate
+    quantizing: Estimate
 
-def _fitting(source: Source, subject: Subject, room: Room) -> Subject:
-    while (needed := _activation_bytes(source, subject.workload().tokens)) > room.total * (1 - 0.2 * room.is_card):
-        if (smaller := subject.smaller()) is None:
+    def checked(self, calibrates: bool, disk_has_room: bool) -> Estimate:
+        """The estimate for all of it. Raises if it cannot be done."""
+        parts = [self.quantizing, self.calibrating] if calibrates else [self.quantizing]
+        if calibrates and not _step_fits(self.source, self.subject, self.room):
             raise QuantError(
-                f"One step of the calibration needs at least {format_size(needed)}, and there are "
-                f"{format_size(room.total)} {'on the card' if room.is_card else 'of RAM'}. Give a smaller latent_image."
+                f"One step of the calibration needs at least {format_size(self.calibrating.card)}, and there are "
+                f"{format_size(self.room.total)} {'on the card' if self.room.is_card else 'of RAM'}. "
+                "Give a smaller latent_image."
             )
-        subject = smaller
-    return subject
-
-
-def estimate(
-    source: Source, subject: Subject, room: Room, size: int, cache: Cache, calibrates: bool, measures: bool
-) -> Estimate:
-    """`size` is the result's. It `measures` the layers' effects if they are to be planned from."""
-    device, free = source.patcher.load_device, psutil.virtual_memory().available
-    shapes, warnings, asked = _shapes(source.model), [], subject
-    widths, counts = [width for _, width in shapes], [rows * width for rows, width in shapes]
-    packing = max(counts, default=0) * WORKING_BYTES_PER_WEIGHT
-    ram = packing // (WORKING_BYTES_PER_WEIGHT // 4 if room.is_card else 1)
-    if not (cache.has_room_for(size) or temp_store().has_room_for(size)):
-        ram += size
-        if ram > free:
+        if not disk_has_room and self.quantizing.ram + self.quantizing.disk > self.free_ram:
             raise QuantError(
-                f"The result takes {format_size(size)}. Neither the disk of {cache.folder} nor RAM has room for it. "
+                f"The result takes {format_size(self.quantizing.disk)}. Neither the disk nor RAM has room for it. "
                 "Free some disk space, or name another folder as quant_core_cache in extra_model_paths.yaml."
             )
-    statistics = stand_in = runs = 0
-    card, seconds, sides = packing, 0.0, dict.fromkeys(widths, 0)
-    per_product, per_column, per_weight = _speeds(device, compute_dtype(source.patcher))
-    if calibrates:
-        subject = _fitting(source, subject, room)
-        work = subject.workload()
-        activations = _activation_bytes(source, work.tokens)
-        beside = min(work.tokens, PROBE_TOKENS) * sum(map(min, shapes)) // 2 * measures
-        beside += activations * (not room.is_card)
-        wanted, least = min(MEMORY, most_bytes(widths)), least_bytes(widths)
-        statistics = max(least, min(wanted, int((free - beside) * 0.8 / (1 + WAITING_SHARE))))
-        calibrating = int(statistics * (1 + WAITING_SHARE)) + beside
-        ram, card, sides = max(ram, calibrating), max(card, activations), block_widths(widths, statistics)
-        if statistics < wanted:
-            warnings.append(f"RAM allowed only {format_size(statistics)} of statistics, which gain a little less.")
-        by_token = sum(math.prod(r.layer.shape) for n, r in source.model.layers.items() if not _ONE_TOKEN.search(n))
-        streamed = max(0, source.model.size - room.weights) * room.is_card / _STREAMED_BYTES_A_SECOND
-        call = max(streamed, by_token * work.tokens * per_product) * 1.3
-        runs = work.runs
-        while runs > 1 and runs * work.calls * call > work.seconds:
-            runs = -(-runs // 2)
-        if runs < work.runs:
-            warnings.append(f"to save time, the calibration had {runs} of its {work.runs} runs.")
-        if subject is not asked:
-            warnings.append("for lack of memory, the calibration had a smaller latent than usual.")
-        seconds = call * (work.calls * (runs + 2) + _PROBE_CALLS * measures)
-    resident = free - ram + room.weights * room.is_card
-    if subject.can_run and source.is_mapped and source.model.size > resident:
-        stand_in = max(1, resident)
-    if ram > free:
-        raise QuantError(
-            f"The work needs at least {format_size(ram)} of RAM, and {format_size(free)} are free. Close other "
-            "programs, or load the model with Load Prequantized, which leaves it in its file."
-        )
-    seconds += sum(sides[width] * per_column for width in widths) + sum(counts) * per_weight
-    seconds += sum(width * sides[width] ** 2 for width in widths) * per_product * (1 + 2 * measures)
-    on_card = f", {format_size(min(card, room.total))} of the card" * room.is_card
-    disk = size + statistics + min(stand_in, math.ceil(source.model.size / 2))
-    text = f"{format_size(ram)} of RAM{on_card}, {format_size(disk)} of disk, and {_duration(seconds)}"
-    return Estimate(subject, runs, statistics, stand_in, text, warnings)
+        if (ram := max(part.ram for part in parts)) > self.free_ram:
+            raise QuantError(
+                f"The work needs at least {format_size(ram)} of RAM, and {format_size(self.free_ram)} are free. Close "
+                "other programs, or load the model with Load Prequantized, which leaves it in its file."
+            )
+        card = min(self.room.total, max(part.card for part in parts)) if self.room.is_card else 0
+        return Estimate(ram, card, sum(part.disk for part in parts), sum(part.seconds for part in parts))
+
+
+def _step_fits(source: Source, subject: Subject, room: Room) -> bool:
+    return _activation_bytes(source, subject.workload().tokens) <= room.total * (0.8 if room.is_card else 1)
+
+
+def work_for(source: Source, asked: Subject, room: Room, size: int) -> Work:
+    """`size` is the result's."""
+    model, free, subject = source.model, psutil.virtual_memory().available, asked
+    shapes = [layer.shape for layer in model.layers if not layer.is_table and all(layer.shape)]
+    widths, counts = [width for _, width in shapes], [math.prod(shape) for shape in shapes]
+    per_product, per_column, per_weight = _speeds(source.patcher.load_device, compute_dtype(source.patcher))
+    packing = max(counts, default=0) * WORKING_BYTES_PER_WEIGHT
+    packing_ram = 4 * max(counts, default=0) if room.is_card else packing
+
+    # A step that does not fit gets a smaller latent.
+    while asked.can_run and not _step_fits(source, subject, room) and (smaller := subject.smaller()):
+        subject = smaller
+    load = subject.workload() if asked.can_run else Workload(1, 0, 0)
+    activations = _activation_bytes(source, load.tokens)
+
+    # The statistics get the RAM that the backward passes leave.
+    beside = min(load.tokens, PROBE_TOKENS) * sum(map(min, shapes)) // 2 + (0 if room.is_card else activations)
+    wanted = min(MEMORY, most_bytes(widths))
+    memory = max(least_bytes(widths), min(wanted, int((free - beside) * 0.8 / (1 + WAITING_SHARE))))
+    ram, wanted_ram = int(memory * (1 + WAITING_SHARE)) + beside, int(wanted * (1 + WAITING_SHARE) / 0.8) + beside + 1
+
+    # Runs that would pass the effort's time are left out.
+    streaming = max(0, model.size - room.weights) / _STREAMED_BYTES_A_SECOND if room.is_card else 0
+    call = 1.3 * max(streaming, sum(math.prod(x.shape) for x in _token_layers(model)) * load.tokens * per_product)
+    runs = load.runs
+    while runs > 1 and runs * load.calls * call > load.seconds:
+        runs = -(-runs // 2)
+
+    # A source that would be read from the disk at every step is replaced by a smaller copy.
+    resident = max(1, free - max(ram, packing_ram) + (room.weights if room.is_card else 0))
+    bits_per_byte = 8 / max(1, sum(counts))
+    copy_bits = min(8.0, max(4.5, resident * bits_per_byte))
+    is_worth_a_copy = model.size > resident and copy_bits < 0.8 * model.size * bits_per_byte
+    if not (is_worth_a_copy and origin_of(source.patcher).is_mapped):
+        resident, copy_bits = 0, 0.0
+
+    sides = block_widths(widths, memory)
+    solving = sum(sides[width] * (per_column + 3 * width * sides[width] * per_product) for width in widths)
+    sampling = call * (load.calls * (runs + 2) + _PROBE_CALLS)
+    scope = Scope(load.effort, runs, load.runs, memory, wanted, wanted_ram, subject is not asked, copy_bits)
+    calibrating = Estimate(ram, activations, memory + int(copy_bits / bits_per_byte), sampling)
+    quantizing = Estimate(packing_ram, packing, size, sum(counts) * per_weight + (solving if asked.can_run else 0))
+    return Work(source, subject, room, scope, resident, free, calibrating, quantizing)

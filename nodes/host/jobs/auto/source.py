@@ -1,82 +1,91 @@
 """The input of Auto Quantize, described once. It holds no module, so ComfyUI stays free to move the weights."""
 
 import math
-from collections.abc import Mapping, Sequence
+import statistics
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from quant_core.calibration import Calibration
-from quant_core.calibration.record import blank_record
-from quant_core.fitting.fit import rules_for
+from quant_core.calibration.record import spread
 from quant_core.layouts.integer import INT8
-from quant_core.planning import Layer, Plan, Reason, Rule, make_plan
-from quant_core.planning.plan import DEFAULT_METHOD, KEEP
-from quant_core.tensor import is_packed, true_bytes, unwrap
+from quant_core.pipeline.measure import relative_error
+from quant_core.planning import Reason
+from quant_core.planning.model import Model
+from quant_core.tensor import is_packed, to_float, true_bytes, unwrap
 
-from ...runtime.adapters import pair_values
+from ...runtime.adapters import Patch, merged, pair_values
 from ...runtime.model import compute_dtype
-from ..budget import tensor_sizes
-from ..identity import Outline, Sources, running_settings
+from ..keys import is_merge, joined, key_of
 from ..survey import Survey, survey
 
 _FINE_BITS = 7.9
 """A layer with fewer is left as it is: rounding it again would add to its error."""
+_LAYERS_SAMPLED = 8
 
 
 @dataclass(frozen=True)
 class Source:
     patcher: Any
-    model: Calibration
-    """Its layers and their true sizes, without statistics. Those of 8 bits count as not quantized."""
-    settled: frozenset[str]
-    """The layers that are int8 already, and have no patch to merge."""
+    name: str
+    model: Model
+    """In it, the layers of 8 bits may be rounded again."""
+    blank: Calibration
+    in_int8: frozenset[str]
+    """The layers that are int8 already, and have no patch to round in."""
     coarse: tuple[str, ...]
-    """Those of fewer than 8 bits."""
-    files: Sources
-    identity: str | None
+    """The layers of fewer than 8 bits."""
+    rounded_in: Mapping[str, list[Patch]]
+    """By layer, the patches that cannot run beside the quantized product."""
+    keeps_adapters: bool
+    adapter_bytes: int
+    """Of the LoRAs that stay beside the quantized weights. They count in the result's size."""
+    lora_strength: float
+    """How far all patches move a typical weight, as a share of its norm."""
+    weights_key: str | None
+    key: str | None
+    """Tells its weights, and any merge with another model. A LoRA leaves it the same."""
 
     @classmethod
-    def of(cls, patcher: Any) -> "Source":
-        found, files = survey(patcher), Sources(patcher)
-        sizes, records, settled, coarse = tensor_sizes(patcher, found.tree), {}, set(), []
-        for layer in found.layers:
-            key, weight = found.keys[layer.name], found.modules[layer.name].weight
-            if is_packed(weight) and key in sizes:  # If it is left as it is, its LoRAs stay beside it.
-                sizes[key] += pair_values(patcher.patches.get(key, ()), layer.shape) * compute_dtype(patcher).itemsize
+    def of(cls, patcher: Any, keep_adapters: bool = True) -> "Source":
+        found = survey(patcher, keep_adapters)
+        layers, in_int8, coarse, adapter_values = [], set(), [], 0
+        for layer in found.model.layers:
+            weight, patches = found.modules[layer.name].weight, patcher.patches.get(found.keys[layer.name], ())
+            adapter_values += pair_values(patches, layer.shape) if keep_adapters else 0
             if layer.is_quantized and not layer.skip_reason:
                 if not is_packed(weight) or 8 * true_bytes(weight) < _FINE_BITS * math.prod(layer.shape):
                     layer = replace(layer, skip_reason=Reason.QUANTIZED)
                     coarse.append(layer.name)
                 else:
-                    layer = replace(layer, is_quantized=False)
-                    if unwrap(weight).layout == INT8 and key not in patcher.patches:
-                        settled.add(layer.name)
-            records[layer.name] = replace(blank_record(layer, weight, sizes.get(key, 0)), size=sizes.get(key, 0))
-        tree = found.tree.model
-        identity = files.identify(tree.state_dict(), patcher.patches, Outline(running_settings(patcher, tree)))
-        model = Calibration(records, sum(sizes.values()), found.preset.name)
-        return cls(patcher, model, frozenset(settled), tuple(coarse), files, identity)
-
-    @property
-    def is_mapped(self) -> bool:
-        """Whether its weights are read from a file as they are needed, and so may exceed RAM."""
-        return self.patcher.is_dynamic() or hasattr(self.patcher.model, "quant_core_files")
-
-    def plan(self, chosen: Mapping[str, Rule], rules: Sequence[Rule], found: Survey) -> Plan:
-        """The plan that the user's rules and the choices make."""
-
-        def opened(layer: Layer) -> Layer:
-            stays = layer.name in self.settled and chosen.get(layer.name, Rule("")).method == KEEP
-            return layer if stays else self.model.layers[layer.name].layer
-
-        every = [*rules, *rules_for(chosen, 0)]
-        plan = make_plan(
-            list(map(opened, found.layers)), Rule(DEFAULT_METHOD), every, found.preset, self.patcher.load_device
+                    layer = layer.as_source()
+                    if unwrap(weight).layout == INT8 and not found.rounded_in(layer.name):
+                        in_int8.add(layer.name)
+            layers.append(layer)
+        merges = {key: [p for p in own if is_merge(p[1]) or p[2] != 1] for key, own in patcher.patches.items()}
+        merges_key = key_of({key: merges[key] for key in sorted(merges) if merges[key]}, [x.shape for x in layers])
+        return cls(
+            patcher=patcher,
+            name=found.name,
+            model=replace(found.model, layers=layers),
+            blank=found.blank_calibration(),
+            in_int8=frozenset(in_int8),
+            coarse=tuple(coarse),
+            rounded_in={layer.name: patches for layer in layers if (patches := found.rounded_in(layer.name))},
+            keeps_adapters=keep_adapters,
+            adapter_bytes=adapter_values * compute_dtype(patcher).itemsize,
+            lora_strength=_lora_strength(found),
+            weights_key=(weights_key := found.weights_key()),
+            key=joined(weights_key, merges_key),
         )
-        # The planner gives every token table int8.
-        tables = {d.layer.name: chosen[d.layer.name] for d in plan.work if d.layer.is_table and d.layer.name in chosen}
-        decisions = [
-            replace(d, method=rule.method, backend=rule.backend()) if (rule := tables.get(d.layer.name)) else d
-            for d in plan.decisions
-        ]
-        return replace(plan, decisions=decisions)
+
+
+def _lora_strength(found: Survey) -> float:
+    patches, device = found.patcher.patches, found.patcher.load_device
+    names = [x.name for x in found.model.layers if found.keys[x.name] in patches and not x.is_table and all(x.shape)]
+    changes = []
+    for name in (names[index] for index in spread(len(names), _LAYERS_SAMPLED) if names):
+        key, weight = found.keys[name], found.modules[name].weight
+        patched = merged(key, weight, patches[key], device)[: weight.shape[0], : weight.shape[1]]
+        changes.append(relative_error(to_float(weight, patched.dtype, device), patched))
+    return statistics.fmean(changes) if changes else 0.0

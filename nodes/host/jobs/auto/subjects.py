@@ -16,15 +16,19 @@ import nodes
 from quant_core.calibration import Calibration, Recorder
 from quant_core.calibration.record import spread
 from quant_core.errors import QuantError, first_line
+from quant_core.families import PICTURES, Resolution, Usage
+from quant_core.pipeline.history import Redo
 from quant_core.pipeline.measure import relative_error
 from quant_core.support.devices import is_out_of_memory
 
+from ...runtime.model import family_of
 from ...text_encoders import with_patcher
 from ..calibrate import record_encoding, record_sampling
 from ..compare import Trace
-from ..identity import Outline
+from ..keys import key_of
 from ..sampling import Sampling
-from . import families
+from . import latents, signature
+from .signature import Signature
 
 EFFORTS = {"quick": (3, 600), "normal": (12, 2400), "thorough": (32, 4 * 3600)}
 """The prompts to sample, and the seconds past which there are fewer."""
@@ -33,6 +37,11 @@ _PICTURE_TOKENS = 4800
 _JOINED = (1, 3, 5)
 """Prompts are joined, so that the text layers see long ones too, and more words for the same time."""
 _ENCODER_TOKENS = 256
+_FIXED_PROMPT = (
+    "A woman in a red coat holds a small brown dog beside a green door, on a wet street, late in the evening"
+)
+_SMALL = Resolution(256, 256, 5)
+_BEYOND_TEXT = {"concat_latent_image", "reference_latents", "vace_frames", "clip_vision_output", "control"}
 
 
 @functools.cache
@@ -49,6 +58,8 @@ class Workload:
     """In each call."""
     seconds: float = math.inf
     """If the runs would take longer, there are fewer."""
+    effort: int = 0
+    """The most runs that the chosen effort allows."""
 
 
 class Subject(Protocol):
@@ -59,8 +70,14 @@ class Subject(Protocol):
     def can_run(self) -> bool:
         """Whether there is something to run it on."""
 
-    def identity(self) -> Any:
-        """Of what it is run on."""
+    def key(self) -> str | None:
+        """Tells the data that a calibration has to be made on."""
+
+    def signature(self) -> Signature:
+        """Reveals a change, in the rest of the inputs, that is large enough to call for a new calibration."""
+
+    def conditions(self) -> Any:
+        """All inputs that `error` depends on, besides the patches and the signature."""
 
     def warnings(self) -> list[str]: ...
 
@@ -73,7 +90,7 @@ class Subject(Protocol):
         """The same with less work in each call, if the user has not set that."""
 
     def record(
-        self, patcher: Any, recorder: Recorder, measure: bool, runs: int, say: Callable[[str], None]
+        self, patcher: Any, recorder: Recorder, runs: int, say: Callable[[str], None]
     ) -> tuple[Calibration, str]:
         """The calibration, and what it was made on."""
 
@@ -81,10 +98,14 @@ class Subject(Protocol):
         """The relative error of the result's output, and what it was measured on."""
 
 
-def _encoder_outline(clip: Any) -> Any:
-    """An encoder only shades the calibration of a model, so another rounding of it is no reason to repeat that."""
-    largest = max((weight.numel() for weight in clip.patcher.model.parameters()), default=0)
-    return [type(clip.patcher.model).__name__, largest, clip.layer_idx, clip.patcher.patches]
+def _without_clip_skip(clip: Any) -> Any:
+    clip = clip.clone()
+    clip.clip_layer(None)
+    return clip
+
+
+def _encoded(clip: Any, text: str) -> Any:
+    return nodes.CLIPTextEncode().encode(clip, text)[0]
 
 
 @dataclass(frozen=True)
@@ -98,7 +119,7 @@ class DiffusionSubject:
     effort: str = "normal"
     steps: int = 0
     cfg: float = 0.0
-    canvas: families.Canvas | None = None
+    resolution: Resolution | None = None
     """In place of the family's."""
 
     def __post_init__(self) -> None:
@@ -114,15 +135,15 @@ class DiffusionSubject:
         return self.clip is not None or self.positive is not None
 
     @property
-    def _habit(self) -> families.Habit:
-        return families.habit_of(self.patcher)
+    def _usage(self) -> Usage:
+        return family_of(self.patcher).usage or PICTURES
 
     def _given_latent(self) -> Mapping[str, Any] | None:
         """The picture of an image-to-video model has the shape that its latent must have."""
         picture, mask = (self._extras.get(name) for name in ("concat_latent_image", "concat_mask"))
         if self.latent_image is not None:
             rest = {key: value for key, value in self.latent_image.items() if not key.startswith("downscale_ratio")}
-            return rest | {"samples": families.as_sampled(self.patcher, self.latent_image)}
+            return rest | {"samples": latents.as_sampled(self.patcher, self.latent_image)}
         if not isinstance(picture, Tensor):
             return None
         shape = list(picture.shape)
@@ -135,36 +156,54 @@ class DiffusionSubject:
         return self.positive[0][1] if self.positive else {}
 
     def _latent(self) -> Mapping[str, Any]:
-        canvas = self.canvas or self._habit.calibrating
-        return self._given_latent() or {"samples": families.empty_latent(self.patcher, canvas)}
+        resolution = self.resolution or self._usage.calibrating
+        return self._given_latent() or {"samples": latents.empty_latent(self.patcher, resolution)}
 
     def _sampling(self, positive: Any, negative: Any, seed: int) -> Sampling:
-        steps, cfg = self.steps or self._habit.steps, self.cfg or self._habit.cfg
+        steps, cfg = self.steps or self._usage.steps, self.cfg or family_of(self.patcher).cfg
         return Sampling(positive, negative, self._latent(), seed, steps, cfg, sigmas=self.sigmas)
 
-    def _encoded(self, text: str) -> Any:
-        return nodes.CLIPTextEncode().encode(self.clip, text)[0]
+    def _with_users_pictures(self, encoded: Any) -> Any:
+        return [[text, {**self._extras, **own}] for text, own in encoded]
 
     def _runs(self, positives: Sequence[Any], first_seed: int) -> list[Sampling]:
         negative = self.negative
         if negative is None and self.positive is None:
-            negative = self._encoded("")
+            negative = _encoded(self.clip, "")
         negative = negative or nodes.ConditioningZeroOut().zero_out(positives[0])[0]
         return [self._sampling(positive, negative, first_seed + index) for index, positive in enumerate(positives)]
 
-    def identity(self) -> Any:
-        prompts = None if self.clip is None else Outline([_encoder_outline(self.clip), shipped("calibration")])
-        given = Outline([self.positive, self.negative, self.latent_image])
-        return [prompts, given, self.sigmas, self.effort, self.steps, self.cfg]
+    def key(self) -> str | None:
+        """Pictures and ControlNets in `positive` reach layers that a text alone does not."""
+        return key_of(sorted(self._extras.keys() & _BEYOND_TEXT))
+
+    def signature(self) -> Signature:
+        with self._advising():
+            fixed = self.positive if self.clip is None else _encoded(_without_clip_skip(self.clip), _FIXED_PROMPT)
+            top = float(self.patcher.get_model_object("model_sampling").sigma_max)
+            short = replace(self, cfg=0.0, sigmas=torch.tensor([top, 0.6, 0.3, 0.0]), resolution=_SMALL)
+            if latents.makes_pictures(self.patcher) and not self._extras.keys() & _BEYOND_TEXT:
+                short = replace(short, latent_image=None)
+            positive = self._with_users_pictures(fixed)
+            short_run = short._sampling(positive, nodes.ConditioningZeroOut().zero_out(positive)[0], 0)
+            return {
+                Redo.ENCODER.name: signature.of_conditioning(fixed),
+                Redo.SIGMAS.name: signature.of_sigmas(self.patcher, self.sigmas),
+                Redo.PATCHES.name: signature.of_patches(self.patcher, short_run),
+            }
+
+    def conditions(self) -> Any:
+        sampling = [self.patcher.get_model_object("model_sampling"), self.sigmas, self.steps, self.cfg]
+        return [sampling, self.clip and self.clip.layer_idx, self.positive, self.negative, self.latent_image]
 
     def warnings(self) -> list[str]:
         found = []
         if not self.can_run:
             unused = [name for name in ("negative", "sigmas") if getattr(self, name) is not None]
-            return [f"{' and '.join(unused)} had no effect without clip or positive."] * bool(unused)
-        if self.positive is None and families.takes_a_picture(self.patcher):
+            return [f"{' and '.join(unused)} had no effect without clip or positive."] if unused else []
+        if self.positive is None and latents.takes_a_picture(self.patcher):
             found.append("this model takes a picture, and was calibrated without one. Connect positive with one.")
-        if self.sigmas is not None and not any(part.any() for part in families.parts_of(self._latent()["samples"])):
+        if self.sigmas is not None and not any(part.any() for part in latents.parts_of(self._latent()["samples"])):
             start, top = self.sigmas[0].item(), float(self.patcher.get_model_object("model_sampling").sigma_max)
             if start < 0.6 * min(top, 3.0):
                 found.append(
@@ -176,23 +215,23 @@ class DiffusionSubject:
     def working(self) -> tuple[int, int]:
         if given := self._given_latent():
             samples = given["samples"]
-        elif families.makes_pictures(self.patcher):
-            samples = families.empty_latent(self.patcher, self._habit.working, "meta")
+        elif latents.makes_pictures(self.patcher):
+            samples = latents.empty_latent(self.patcher, self._usage.sampling, "meta")
         else:
             return 0, 1
-        return families.sampling_bytes(self.patcher, samples, self._extras), families.tokens_of(self.patcher, samples)
+        return latents.sampling_bytes(self.patcher, samples, self._extras), latents.tokens_of(self.patcher, samples)
 
     def workload(self) -> Workload:
         (runs, seconds), sampling = EFFORTS[self.effort], self._sampling([None], None, 0)
-        tokens = families.tokens_of(self.patcher, sampling.latent_image["samples"])
-        runs = min(runs, runs * self._habit.steps * _PICTURE_TOKENS // (sampling.step_count * tokens))
+        tokens = latents.tokens_of(self.patcher, sampling.latent_image["samples"])
+        runs = min(runs, runs * self._usage.steps * _PICTURE_TOKENS // (sampling.step_count * tokens))
         runs = runs if self.positive is None else runs // 3  # They differ only in their seed.
         calls = sampling.step_count * (1 if sampling.cfg == 1 else 2)
-        return Workload(max(1, runs), calls, tokens, seconds)
+        return Workload(max(1, runs), calls, tokens, seconds, EFFORTS[self.effort][0])
 
     def smaller(self) -> "DiffusionSubject | None":
-        canvas = (self.canvas or self._habit.calibrating).halved()
-        return None if self._given_latent() or canvas.height < 128 else replace(self, canvas=canvas)
+        resolution = (self.resolution or self._usage.calibrating).at_half_the_area()
+        return None if self._given_latent() or resolution.height < 128 else replace(self, resolution=resolution)
 
     @contextlib.contextmanager
     def _advising(self) -> Iterator[None]:
@@ -208,7 +247,7 @@ class DiffusionSubject:
             ) from error
 
     def record(
-        self, patcher: Any, recorder: Recorder, measure: bool, runs: int, say: Callable[[str], None]
+        self, patcher: Any, recorder: Recorder, runs: int, say: Callable[[str], None]
     ) -> tuple[Calibration, str]:
         with self._advising():
             if self.positive is None:
@@ -216,12 +255,12 @@ class DiffusionSubject:
                 counts, every = [_JOINED[index % len(_JOINED)] for index in range(runs)], shipped("calibration")
                 picked = [every[index] for index in sorted(spread(len(every), sum(counts)))]
                 texts = [". ".join(picked[index::runs][:count]) for index, count in enumerate(counts)]
-                positives, source = list(map(self._encoded, texts)), "the pack's model-written prompts"
+                positives, source = [_encoded(self.clip, text) for text in texts], "the pack's model-written prompts"
             else:
                 positives, source = [self.positive] * runs, "your prompt"
             samplings = self._runs(positives, 1)
-            made = record_sampling(patcher, samplings, recorder, measure, lambda i: say(f"run {i + 1} of {runs}"))
-        shape = " x ".join(map(str, families.parts_of(samplings[0].latent_image["samples"])[0].shape[2:]))
+            made = record_sampling(patcher, samplings, recorder, True, lambda i: say(f"run {i + 1} of {runs}"))
+        shape = " x ".join(map(str, latents.parts_of(samplings[0].latent_image["samples"])[0].shape[2:]))
         steps = samplings[0].step_count
         return made, f"{source}, in {runs} run{'s' * (runs > 1)} of {steps} steps on a latent of {shape}"
 
@@ -230,8 +269,7 @@ class DiffusionSubject:
             if self.clip is None:
                 positive, source = self.positive, "your prompt with a seed"
             else:  # The pictures that came with the user's prompt go with the new words.
-                encoded, source = self._encoded(shipped("held_out")[0]), "a prompt"
-                positive = [[text, {**self._extras, **own}] for text, own in encoded]
+                positive, source = self._with_users_pictures(_encoded(self.clip, shipped("held_out")[0])), "a prompt"
             sampling, first = self._runs([positive], 0)[0], Trace()
             first.run(reference, sampling)
             led = Trace(first.predictions)
@@ -254,12 +292,18 @@ class EncoderSubject:
     def _texts(self) -> Sequence[str]:
         return self.prompts or shipped("calibration")
 
-    def identity(self) -> Any:
-        return Outline([self._texts, self.clip.tokenize("a"), self.clip.layer_idx, self.clip.use_clip_schedule])
+    def key(self) -> str | None:
+        return key_of(self.prompts, self.clip.tokenize("a"))
+
+    def signature(self) -> Signature:
+        return {}
+
+    def conditions(self) -> Any:
+        return [self.clip.layer_idx, self.clip.use_clip_schedule, self.patcher.forced_hooks]
 
     def warnings(self) -> list[str]:
         few = f"only {len(self.prompts)} prompts were given. Leave prompts empty to use the pack's, which gain more."
-        return [few] * (0 < len(self.prompts) < 16)
+        return [few] if 0 < len(self.prompts) < 16 else []
 
     def working(self) -> tuple[int, int]:
         return 0, _ENCODER_TOKENS
@@ -273,11 +317,11 @@ class EncoderSubject:
         return None
 
     def record(
-        self, patcher: Any, recorder: Recorder, measure: bool, runs: int, say: Callable[[str], None]
+        self, patcher: Any, recorder: Recorder, runs: int, say: Callable[[str], None]
     ) -> tuple[Calibration, str]:
         say(f"encoding {runs} prompts")
         texts = [self._texts[index] for index in sorted(spread(len(self._texts), runs))]
-        made = record_encoding(with_patcher(self.clip, patcher), texts, recorder, measure)
+        made = record_encoding(_without_clip_skip(with_patcher(self.clip, patcher)), texts, recorder, True)
         return made, f"{len(texts)} of " + ("your prompts" if self.prompts else "the pack's model-written prompts")
 
     def error(self, reference: Any, result: Any) -> tuple[float, str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from .. import families
 from ..layouts import LAYOUTS, ComfyFormat, comfy_format_of
 from ..tensor import is_packed, unwrap
 from .components import DIFFUSION_MODEL, TEXT_ENCODER, Component
@@ -13,45 +14,6 @@ from .other_models import other_kind
 from .prefixes import CHECKPOINT, KEY_PREFIXES, PATCHER, stock_prefix
 from .stock_loader import StockLoader
 
-
-@dataclass(frozen=True)
-class Family:
-    preset: str
-    mark: str
-    """The beginning of a key that this family has, and none of those after it."""
-    widths_read: tuple[str, ...] = ()
-    """The layers from whose stored width ComfyUI configures the model. Of several that match one, it is the first."""
-    component: Component = DIFFUSION_MODEL
-
-
-_FLUX = ("img_in", "txt_in", r"vector_in\.in_layer")
-_UNET = (r"label_emb\.0\.0", r".*\.transformer_blocks\.0\.attn2\.to_k")
-_LUMINA = (r"cap_embedder\.1",)
-FAMILIES = (
-    Family("Flux.2", r"double_stream_modulation_img\.lin\.", _FLUX),
-    Family("Chroma", r"distilled_guidance_layer\.", ("txt_in",)),
-    Family("HunyuanVideo", r"txt_in\.individual_token_refiner\.", (r"txt_in\.input_embedder",)),
-    Family("Flux.1", r"double_blocks\.0\.img_attn\.", (*_FLUX, "latent_in", "cond_in")),  # Hunyuan3D has its blocks.
-    Family("Qwen Image 2.1", r"txt_in\.text_norm\.", ("img_in",)),
-    Family("Qwen-Image", r"transformer_blocks\.0\.img_mod\.", ("img_in",)),
-    Family("Wan 2.x", r"head\.modulation"),
-    Family("Z-Image and Lumina 2", r"dec_net\.", (*_LUMINA, "x_embedder", r"dec_net\.input_embedder\.embedder\.0")),
-    Family("Z-Image and Lumina 2", r"cap_embedder\.1\.", _LUMINA),
-    Family("SD3.5", r"joint_blocks\.0\.", (r"y_embedder\.mlp\.0", "context_embedder")),
-    Family("LTX", r"patchify_proj\.", (r"transformer_blocks\.0\.attn2\.to_k",)),
-    Family("SDXL", r"label_emb\.0\.0\.", _UNET),
-    Family("generic", r"output_blocks\.0\.0\.", _UNET),
-    Family("HiDream", r"caption_projection\.0\.linear\."),
-    Family("Krea 2", r"txtfusion\.projector\.", ("first", r"txtfusion\.projector")),
-    Family("MiniMax H3", r"video_patch_proj\.", ("condition_proj", r"time_embedder\.proj_in")),
-    Family("Anima", r"llm_adapter\.blocks\.", (r"x_embedder\.proj\.1",)),
-)
-_ENCODER = Family(
-    "text encoder",
-    r"encoder\.block\.0\.layer\.|text_model\.encoder\.|(model\.)?(language_model\.|encoder\.)?embed_tokens\."
-    r"|model\.encoder\.layers\.0\.mixer\.",
-    component=TEXT_ENCODER,
-)
 _READ_WITH_MARKERS = (
     "model.layers.0.post_attention_layernorm.weight",
     "model.language_model.layers.0.linear_attn.A_log",
@@ -71,14 +33,14 @@ _DIFFUSERS = r"(single|joint)_transformer_blocks\.|noise_refiner\.0\.attention\.
 class Identity:
     prefix: str
     """In front of the model's keys. Other keys, such as an all-in-one checkpoint's VAE, are not the model's."""
-    family: Family | None
+    family: families.Family | None
     in_diffusers_names: bool
     matrices: list[str]
     """The layers with a 2-D weight, without the prefix, in the order of their numbers."""
 
     @property
     def component(self) -> Component:
-        return self.family.component if self.family else DIFFUSION_MODEL
+        return TEXT_ENCODER if self.family is families.TEXT_ENCODER else DIFFUSION_MODEL
 
     def key_of(self, layer: str) -> str:
         return f"{self.prefix}{layer}.weight"
@@ -102,13 +64,15 @@ def identify(tensors: Mapping[str, Tensor]) -> Identity:
     # Where no family confirms it, any other beginning may be part of the model's own names.
     sure = next((prefix for prefix in present if prefix in (CHECKPOINT, PATCHER)), "")
     sure = sure or "net." * all(key.startswith("net.") for key in tensors)
-    tried = [(prefix, family) for prefix in ([sure] if sure else present) for family in FAMILIES] + [(sure, _ENCODER)]
+    marked = [family for family in families.FAMILIES if family.mark]
+    tried = [(prefix, family) for prefix in ([sure] if sure else present) for family in marked]
+    tried.append((sure, families.TEXT_ENCODER))
     prefix, family = next(((p, family) for p, family in tried if _has(tensors, p, family.mark)), (sure, None))
     keys = [
         key for key, value in tensors.items() if key.startswith(prefix) and key.endswith(".weight") and value.ndim == 2
     ]
     names = [key.removeprefix(prefix).removesuffix(".weight") for key in keys]
-    if family is _ENCODER:  # gpt-oss's router is no Linear.
+    if family is families.TEXT_ENCODER:  # gpt-oss's router is no Linear.
         names = [name for name in names if not name.endswith(".mlp.router")]
     names.sort(key=lambda name: [part.zfill(12) if part.isdigit() else part for part in name.split(".")])
     return Identity(prefix, family, any(_has(tensors, p, _DIFFUSERS) for p in present), names)

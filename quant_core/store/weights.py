@@ -1,7 +1,7 @@
-"""Weights in a file, written as they come and read back mapped. Only the cache holds such files.
+"""Weights in a file, written as they come and read back mapped. Only the store holds such files.
 
 They are safetensors, so that ComfyUI streams from them as from any model. Each weight's tensors are stored as they are
-in memory, and its description goes into the cache's record.
+in memory, and its description goes into the entry's record.
 """
 
 import json
@@ -11,13 +11,13 @@ from typing import Any
 
 from torch import Tensor
 
+from ..checkpoints.files import ALIGNMENT, table_entry, write_tensor
+from ..checkpoints.parts import part_file
 from ..dialects.base import dtype_name, float_dtype
 from ..tensor import assemble, is_packed, wrap
-from .files import ALIGNMENT, table_entry, write_tensor
-from .parts import part_file
 
 _MOST_TENSORS, _ENTRY_BYTES = 2 * 7, 160
-"""For a weight: its codes and six parts, each with padding after it. And what the header spends on one."""
+"""A packed weight has its codes and at most six parts, each with padding after it. The header lists them all."""
 
 
 def write_weights(path: Path, count: int, size: int, weights: Iterable[tuple[str, Any]]) -> dict[str, Any]:

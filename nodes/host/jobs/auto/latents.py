@@ -1,0 +1,80 @@
+"""The latents that Auto Quantize samples, and what sampling one takes."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import comfy.sample
+import torch
+from comfy.nested_tensor import NestedTensor
+from torch import Tensor
+
+from quant_core.errors import QuantError
+from quant_core.families import Resolution
+
+from ...runtime.model import config_classes, family_of, root_of
+
+_WITH_PICTURE = re.compile(r"I2V|Inpaint|img2vid")
+_TOKEN_SIDE = 16
+"""In pixels, for most models."""
+
+
+def makes_pictures(model: Any) -> bool:
+    return hasattr(model.model, "latent_format") and family_of(model).usage is not None
+
+
+def empty_latent(model: Any, size: Resolution, device: str = "cpu") -> Any:
+    if not makes_pictures(model):
+        raise QuantError(
+            "This model makes no pictures, so the shipped prompts and sizes do not suit it. Connect positive and "
+            "latent_image, as for its sampler, or leave clip out."
+        )
+    form = model.get_model_object("latent_format")
+    height, width = (max(2, side // form.spacial_downscale_ratio) for side in (size.height, size.width))
+    if with_sound := family_of(model).latents:
+        return NestedTensor([torch.zeros(shape, device=device) for shape in with_sound(size.frames, height, width)])
+    frames = [(size.frames - 1) // form.temporal_downscale_ratio + 1] if form.latent_dimensions == 3 else []
+    return torch.zeros(1, form.latent_channels, *frames, height, width, device=device)
+
+
+def parts_of(samples: Any) -> list[Tensor]:
+    return list(samples.unbind()) if getattr(samples, "is_nested", False) else [samples]
+
+
+def tokens_of(model: Any, samples: Any) -> int:
+    """About how many tokens the model makes of this latent."""
+    shape = parts_of(samples)[0].shape
+    patch = getattr(root_of(model.model)[0], "patch_size", None)
+    if not isinstance(patch, int | tuple | list):
+        scale = getattr(getattr(model.model, "latent_format", None), "spacial_downscale_ratio", _TOKEN_SIDE)
+        patch = max(1, _TOKEN_SIDE // scale)
+    patch = 1 if len(shape) < 4 else patch**2 if isinstance(patch, int) else math.prod(patch)
+    return max(1, shape[0] * math.prod(shape[2:]) // patch)
+
+
+def as_sampled(model: Any, latent: Mapping[str, Any]) -> Any:
+    """ComfyUI resizes an empty latent that was made for another family."""
+    ratios = [latent.get(f"downscale_ratio_{kind}") for kind in ("spacial", "temporal")]
+    return (
+        comfy.sample.fix_empty_latent_channels(model, latent["samples"], *ratios) if any(ratios) else latent["samples"]
+    )
+
+
+def takes_a_picture(model: Any) -> bool:
+    """Beside its latent, as image-to-video and inpainting models do."""
+    config = getattr(getattr(model.model, "model_config", None), "unet_config", {})
+    is_wider = "in_dim" in config and config["in_dim"] > model.model.latent_format.latent_channels
+    return (
+        is_wider
+        or any(map(_WITH_PICTURE.search, config_classes(model)))
+        or bool(getattr(model.model, "concat_keys", ()))
+    )
+
+
+def sampling_bytes(model: Any, samples: Any, extras: Mapping[str, Any]) -> int:
+    """What ComfyUI keeps free for sampling this latent. `extras` are a prompt's, such as reference pictures."""
+    parts = parts_of(samples)  # It joins those of a nested latent into a single row.
+    shape = parts[0].shape if len(parts) == 1 else (len(parts[0]), 1, sum(part[0].numel() for part in parts))
+    beside = {name: [size] for name, size in model.model.extra_conds_shapes(**extras).items()}
+    return int(model.model.memory_required(list(shape), cond_shapes=beside))

@@ -1,0 +1,128 @@
+"""What Auto Quantize reports about its result: the output's error, the room that is left, and the kernels."""
+
+import contextlib
+import gc
+import logging
+import math
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any, TypeVar
+
+import comfy.model_management
+
+from quant_core.backends import PackedBackend
+from quant_core.errors import first_line
+from quant_core.kernels.measurements import device_name
+from quant_core.pipeline.history import Automatic, OutputError, Scope
+from quant_core.pipeline.report import Report
+from quant_core.planning.allocation import by_size_alone
+from quant_core.planning.automatic import auto_menu, lowest_rung_size
+from quant_core.planning.guidance import Speed, guidance
+from quant_core.planning.plan import DEFAULT_METHOD
+from quant_core.registry import QUANT_METHODS, build_backend
+
+from ...files.store import Results
+from ...progress import announce
+from ...runtime.model import component_of, compute_dtype
+from ..keys import key_of
+from ..packing import Weights, pack
+from ..quantize import attach
+from ..survey import survey
+from .job import Job
+
+T = TypeVar("T")
+_ERRORS_KEPT = 32
+
+
+def with_runnable(job: Job, work: Callable[[Any], T]) -> T:
+    """Do the work on the source or, if that is too large to run, on a temporary quantized copy of it."""
+    source, results = job.source, Results(None)
+    if not job.work.copy_size:
+        return work(source.patcher)
+    announce("Making a smaller copy to run")
+    menu = auto_menu(source.model, (), job.offer, source.in_int8, False, False)
+    chosen = menu.weighed(by_size_alone).allocate(job.work.copy_size)
+    plan, device = menu.plan({name: choice.rule for name, choice in chosen.items()}), source.patcher.load_device
+    found = survey(source.patcher, source.keeps_adapters)
+    weights = pack(found, plan, None, device, results, None, time.time())
+    copy, entry = attach(found, plan, weights, device)[0], weights.entry
+    del found, weights
+    try:
+        return work(copy)
+    finally:
+        comfy.model_management.unload_model_and_clones(copy, all_devices=True)
+        del copy
+        gc.collect()  # Windows deletes no file that is still mapped.
+        with contextlib.suppress(OSError):
+            if entry:
+                entry.retire()
+                entry.delete()
+
+
+def _measure(job: Job, result: Any) -> OutputError:
+    announce("Measuring the output's error")
+    source, subject = job.source.patcher, job.work.subject
+    # A card streams the source from its file. Apple's GPU needs all of it in memory, and so does a CPU for a LoRA.
+    needs_memory = not job.work.room.is_card and (bool(source.patches) or source.load_device.type != "cpu")
+    on_copy = needs_memory and job.work.copy_size > 0
+    value, data = (
+        with_runnable(job, lambda copy: subject.error(copy, result)) if on_copy else subject.error(source, result)
+    )
+    if not math.isfinite(value):
+        raise FloatingPointError("the output holds NaN. Check that the model works in a sampler before this node")
+    return OutputError(value, data, on_copy)
+
+
+def _output_error(job: Job, result: Any, weights: Weights) -> OutputError:
+    """The entry keeps each measurement under the exact conditions that it was made in."""
+    patcher, errors = job.source.patcher, weights.notes["errors"]
+    machine = [device_name(patcher.load_device), compute_dtype(patcher)]
+    key = key_of(sorted(patcher.patches.items()), job.request.subject.conditions(), job.signature, machine)
+    if key in errors:
+        return OutputError(**errors[key])
+    error = _measure(job, result)
+    if key and weights.entry:
+        weights.entry.notes["errors"] = dict([*errors.items(), (key, asdict(error))][-_ERRORS_KEPT:])
+        with contextlib.suppress(OSError):
+            weights.entry.save()
+    return error
+
+
+def _fast_share(job: Job, result: Any, report: Report) -> float:
+    if component_of(result).float_activations:
+        return 0.0
+    device, fast = result.load_device, 0
+    methods = {row.name: row.method for row in report.packed}
+    methods |= {
+        row.name: DEFAULT_METHOD for row in report.packed if row.name in job.source.in_int8 and row.error is None
+    }
+    known = {method for method in methods.values() if method in QUANT_METHODS}
+    backends = {name: build_backend(name, {}) for name in known if guidance(name, device).state is Speed.FAST}
+    for row in report.packed:
+        backend = backends.get(methods[row.name])
+        if isinstance(backend, PackedBackend) and (device.type == "cpu" or not backend.config.drawback(row.shape[1])):
+            fast += math.prod(row.shape)
+    return fast / max(1, sum(math.prod(row.shape) for row in report.packed))
+
+
+def summary(job: Job, result: Any, report: Report, weights: Weights) -> Automatic:
+    request, room, made = job.request, job.work.room, weights.notes["calibration"]
+    auto = Automatic(
+        on_card=room.is_card,
+        spare=room.weights - report.size,
+        at_floor=not request.size and lowest_rung_size(job.menu) > room.weights,
+        stock_formats_only=request.stock_formats_only,
+        fast_share=_fast_share(job, result, report),
+        coarse=job.source.coarse,
+        adapters=len(result.patches),
+        calibrated_on=made["data"] if made else "the calibration that is connected" if request.calibration else "",
+        scope=Scope(**made["scope"]) if made else None,
+    )
+    if job.signature and weights.outcomes:
+        try:
+            auto.error = _output_error(job, result, weights)
+        except Exception as failure:  # The model is finished, and is worth having without this figure.
+            logging.exception("Quant Core: the output's error could not be measured.")
+            auto.error_failure = first_line(failure)
+    return auto

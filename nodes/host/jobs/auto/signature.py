@@ -1,0 +1,84 @@
+"""A signature: a few measured numbers that tell whether a stored calibration still suits a run.
+
+A calibration serves the same weights under other LoRAs, prompts, sizes and schedules, so those are in no key. Only a
+large change in what the layers see calls for a new one, and that is found by comparing signatures.
+"""
+
+import math
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quant_core.calibration.record import spread
+from quant_core.pipeline.history import Redo
+
+from ..calibrate import RUN_TIME_PATCHES
+from ..sampling import Sampling
+from .latents import parts_of
+
+Signature = dict[str, list[list[float]]]
+"""For each name of a `Redo`, the vectors that reveal that cause."""
+_TOLERANCES = {Redo.ENCODER: 0.4, Redo.SIGMAS: 0.4, Redo.LORAS: 0.35, Redo.PATCHES: 0.2}
+"""The distance up to which two vectors count as alike. Rounding an encoder to 4 bits moves its vector by about 0.2."""
+_TOKENS, _CHANNELS, _LATENT_VALUES = 16, 64, 256
+_SETTINGS = {"model_sampling", "manual_cast_dtype"}
+"""Object patches that add no code to the model."""
+_NO_OPTIONS: dict[str, Any] = {"transformer_options": {}}
+
+
+def difference(stored: Mapping[str, Any], now: Signature) -> Redo | None:
+    for cause, tolerance in _TOLERANCES.items():
+        old, new = stored.get(cause.name, []), now.get(cause.name, [])
+        if list(map(len, old)) != list(map(len, new)) or not all(d <= tolerance for d in map(math.dist, old, new)):
+            return cause
+    return None
+
+
+def _sampled(values: Tensor, count: int) -> Tensor:
+    return values[..., sorted(spread(values.shape[-1], count))].float().cpu().nan_to_num(0, 0, 0)
+
+
+def of_conditioning(conditioning: Sequence[Any]) -> list[list[float]]:
+    """The direction of its first tokens and of its pooled output, each with the logarithm of its size."""
+    tokens, extras = conditioning[0]
+    vectors = []
+    for output in (part for part in (tokens, extras.get("pooled_output")) if isinstance(part, Tensor)):
+        rows = _sampled(output.reshape(-1, output.shape[-1])[:_TOKENS], _CHANNELS)
+        # Each token counts alike, since a few tokens of a language model are far larger than the rest.
+        directions = torch.nn.functional.normalize(rows, dim=1) / math.sqrt(len(rows))
+        vectors.append([*directions.flatten().tolist(), math.log(rows.norm(dim=1).median() + 1e-6) / 2])
+    return vectors
+
+
+def of_sigmas(model: Any, sigmas: Tensor | None) -> list[list[float]]:
+    """The share of noise at the first step and after the last. A shift or a step more hardly moves either."""
+    if sigmas is None:
+        return [[1.0], [0.0]]
+    is_flow = model.get_model_object("model_sampling").sigma_max < 1.01
+    return [[sigma if is_flow else sigma / (1 + sigma)] for sigma in (sigmas.max().item(), sigmas.min().item())]
+
+
+def _has_code_patches(model: Any) -> bool:
+    others = [getattr(model, name) for name in RUN_TIME_PATCHES if name not in ("object_patches", "model_options")]
+    return bool(any(others) or model.object_patches.keys() - _SETTINGS or model.model_options != _NO_OPTIONS)
+
+
+def of_patches(model: Any, short_run: Sampling) -> list[list[float]]:
+    """What the model is taken to predict, and what other nodes' code changes in the result of a short run."""
+    schedule, sigma, one = model.get_model_object("model_sampling"), torch.full((1,), 0.5), torch.ones(1, 1)
+    prediction = [schedule.calculate_input(sigma, one).item(), schedule.calculate_denoised(sigma, one, one).item()]
+    if not _has_code_patches(model):
+        return [prediction, [0.0] * _LATENT_VALUES]
+    patched = model.clone()
+    patched.patches, patched.patches_uuid = {}, uuid.uuid4()  # LoRAs are measured on the weights instead.
+    plain = patched.clone()
+    for name in RUN_TIME_PATCHES:
+        setattr(plain, name, None if name == "forced_hooks" else {})
+    plain.model_options = {"transformer_options": {}}
+    plain.object_patches = {name: value for name, value in model.object_patches.items() if name in _SETTINGS}
+    before, after = (parts_of(short_run.run(each)["samples"])[0].flatten() for each in (plain, patched))
+    before, after = _sampled(before, _LATENT_VALUES), _sampled(after, _LATENT_VALUES)
+    return [prediction, ((after - before) / before.norm().clamp(min=1e-9)).tolist()]

@@ -1,1 +1,0 @@
-"""Fit to Memory: from a calibration and a size to rules."""

@@ -1,0 +1,185 @@
+"""The sentences of a report."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from ..errors import format_size, some
+from ..families import TEXT_ENCODER
+from ..planning import Plan, Reason
+from ..solvers.error_feedback import Rounding
+from .history import Automatic, Estimate, Place, Scope, Storage
+
+if TYPE_CHECKING:
+    from .report import Report
+
+
+def summarize(notes: Iterable[str]) -> str:
+    """One line for a report, from the notes of `Method.pack_calibrated`."""
+    counts = Counter(sorted(Rounding(note).heading for note in notes))
+    return "Calibration: " + ", ".join(f"{count} {heading}" for heading, count in counts.items())
+
+
+def preset_line(plan: Plan) -> str:
+    if not plan.protect:
+        return "Preset: none, as protect_sensitive is off"
+    if plan.family is None:
+        return "Preset: none"
+    if not plan.family.keep:
+        return "Preset: the generic rule, as this architecture has no preset of its own"
+    return f"Preset: {plan.family.name}"
+
+
+def little_done(plan: Plan) -> list[str]:
+    """What to say first about a plan that does much less than was asked."""
+    left = sum(decision.reason in (Reason.STAND_IN, Reason.SCALED_FP8) for decision in plan.decisions)
+    way = "Auto Quantize and --requantize take a model of 8 bits; for others, put Dequantize Once first."
+    if plan.family is TEXT_ENCODER:
+        way = "Auto Quantize Text Encoder takes one of 8 bits, and `quant-core quantize --requantize` takes any."
+    if plan.work:
+        return [f"{left} layers were left alone, as they are quantized already. {way}"] if left > len(plan.work) else []
+    if left:
+        return [f"Nothing was changed, as the model is quantized already. Start from the float model. {way}"]
+    if any(decision.reason is Reason.EXCLUDED for decision in plan.decisions):
+        return ["Nothing was changed, as exclude_modules and the plan keep every layer. Give a smaller size."]
+    return ["Nothing was changed, as the model fits its size as it is. Give a smaller size."]
+
+
+def storage_facts(storage: Storage) -> list[str]:
+    lines = [f"Removed the stored result {name} ({format_size(size)})." for name, size in storage.evicted]
+    if storage.place is Place.CACHE:
+        state = "loaded from the disk cache" if storage.found else "kept for the next start"
+        return [f"Cache: {state}, as {storage.name}.", *lines]
+    if storage.place is Place.TEMP:
+        return [f"Kept: {'found again' if storage.found else 'written'} in {storage.place}.", *lines]
+    return lines
+
+
+def storage_warnings(storage: Storage) -> list[str]:
+    costs = {Place.CACHE: "was not cached, and will be made again after a restart", Place.TEMP: "is held in RAM"}
+    return [f"the {subject} {costs[place]}. {cause}" for subject, place, cause in storage.refusals]
+
+
+def estimate_text(estimate: Estimate) -> str:
+    minutes = estimate.seconds / 60
+    duration = f"roughly {minutes:.0f} minutes" if minutes < 90 else f"roughly {minutes / 60:.1f} hours"
+    card = f", {format_size(estimate.card)} of the card" if estimate.card else ""
+    wait = duration if minutes >= 1.5 else "a minute or less"
+    return f"{format_size(estimate.ram)} of RAM{card}, {format_size(estimate.disk)} of disk, and {wait}"
+
+
+def way_to_go_lower(has_coarse_layers: bool, stock_formats_only: bool, is_calibrated: bool) -> str:
+    if has_coarse_layers:
+        return "Layers of fewer than 8 bits are not rounded again, so load the float model or one of 8 bits."
+    if stock_formats_only:
+        return "With stock_formats_only off it may go lower."
+    return "" if is_calibrated else "With clip connected it calibrates, and goes down to 3.5 bits."
+
+
+def _why_unchanged(report: "Report", auto: Automatic) -> str:
+    done = sum(row.error is not None for row in report.rows)
+    if len(auto.coarse) > done:
+        what = f"{len(auto.coarse)} layers were left alone" if done else "Nothing was changed"
+        return f"{what}, as the model has fewer than 8 bits already. Load the float model or one of 8 bits. "
+    if done:
+        return ""
+    if report.packed:
+        return "Nothing was changed, as the model is int8 already and fits. Give a smaller size_gb. "
+    return "Nothing was changed, as the rules or the preset keep every layer. Give rules that keep fewer. "
+
+
+def _outcome(report: "Report", auto: Automatic) -> str:
+    if auto.on_card:
+        place = "left on the card" if auto.spare >= 0 else "will stream from RAM, with no room left on the card"
+    else:
+        place = "left in RAM" if auto.spare >= 0 else "will be read from the disk, with no room left in RAM"
+    percent = math.floor(100 * auto.fast_share)
+    kernel = {0: "no fast kernel here", 100: "fast kernel"}.get(percent, f"fast kernel for {percent}% of it")
+    return (
+        f"{format_size(report.size)} at {report.packed_bits() or report.bits():.1f} bits; "
+        f"{format_size(abs(auto.spare))} {place}; {kernel}; "
+        f"stock ComfyUI {'opens' if report.stock else 'does not open'} it once you save it."
+    )
+
+
+def _error_line(auto: Automatic) -> str:
+    if error := auto.error:
+        reference = "a temporary, smaller copy of the input" if error.against_copy else "the input"
+        unseen = "that the calibration did not see" if auto.scope else "of the pack's choice"
+        return f"Output error: {error.value:.1%} against {reference}, measured on {error.data} {unseen}."
+    if auto.error_failure:
+        return f"The model is finished, but its output error could not be measured: {auto.error_failure}"
+    if auto.calibrated_on:
+        return "The output's error was not measured. Connect clip for that."
+    return (
+        "Rounded without data. Connect clip, and it calibrates: on small trained models that took a third to two "
+        "thirds off the output's error at the same size. It also measures that error, and allows 3.5 bits."
+    )
+
+
+def auto_headlines(report: "Report", auto: Automatic) -> list[str]:
+    lines = [_why_unchanged(report, auto) + _outcome(report, auto)]
+    if report.errors():
+        lines.append(_error_line(auto))
+    if auto.at_floor:
+        way = way_to_go_lower(bool(auto.coarse), auto.stock_formats_only, bool(auto.calibrated_on))
+        lines.append(f"It stopped at its floor, as a smaller model would lose too much. {way}".strip())
+    return lines
+
+
+def auto_facts(auto: Automatic) -> list[str]:
+    lines = [f"Calibrated on {auto.calibrated_on}."] if auto.calibrated_on else []
+    if auto.redone:
+        lines.append(f"It calibrated again, because {auto.redone}.")
+    if auto.adapters:
+        lines.append(f"The LoRAs on {auto.adapters} layers are not rounded in, so their strength can change freely.")
+    if auto.estimate:
+        lines.append(f"Estimate before the work: {estimate_text(auto.estimate)}.")
+    return lines
+
+
+def _scope_warnings(scope: Scope) -> list[str]:
+    lines = []
+    if scope.is_narrowed:
+        lines.append(
+            f"there was free RAM for only {format_size(scope.memory)} of statistics, so the calibration is coarser "
+            f"than usual. It will be redone when clearly more is free; {format_size(scope.wanted_ram)} is enough."
+        )
+    if scope.runs < scope.wanted_runs:
+        lines.append(
+            f"to save time, the calibration had {scope.runs} of its {scope.wanted_runs} runs. It will be redone "
+            "with a higher effort, or when the device is clearly faster."
+        )
+    if scope.small_latent:
+        lines.append("for lack of memory, the calibration had a smaller latent than usual.")
+    if scope.copy_bits:
+        lines.append(f"the model was too large to run, so a copy of {scope.copy_bits:.1f} bits was calibrated.")
+    return lines
+
+
+def auto_warnings(auto: Automatic) -> list[str]:
+    coarse = [f"{some(auto.coarse, 2)} have fewer than 8 bits already, and were not rounded again."]
+    return [*(_scope_warnings(auto.scope) if auto.scope else ()), *(coarse if auto.coarse else ())]
+
+
+def report_text(report: "Report") -> str:
+    size = format_size(report.size)
+    if report.size_before:
+        size = f"{format_size(report.size_before)} before, {size} after ({report.size / report.size_before:.0%})"
+    bits = f"{report.bits():.2f} in the whole model"
+    if packed_bits := report.packed_bits():
+        bits = f"{packed_bits:.2f} in the quantized layers, {bits}"
+    counts = [f"{count} {method}" for method, count in Counter(row.method for row in report.packed).items()]
+    lines = [
+        *report.headlines(),
+        f"Size: {size}",
+        f"Bits per weight: {bits}",
+        f"Layers: {', '.join([*counts, f'{len(report.rows) - len(report.packed)} in float'])}",
+    ]
+    if errors := report.errors():
+        mean, worst, name = errors
+        lines.append(f"Weight error: {mean:.2%} on average, {worst:.2%} at worst ({name})")
+    lines += [*report.notes(), *(f"Warning: {warning}" for warning in report.all_warnings()), ""]
+    width = max((len(row.name) for row in report.rows), default=0)
+    return "\n".join(lines + [f"{row.name:<{width}}  {row.outcome()}" for row in report.rows])

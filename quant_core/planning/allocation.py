@@ -1,0 +1,136 @@
+"""The allocator: which format each layer gets, so that a model fits a size with the least noise in its output.
+
+Auto Quantize, Fit to Memory and `--size-gb` all use it. The problem is a multiple-choice knapsack, and the solution is
+the greedy one by marginal gain (Fox, 1966, "Discrete optimization via marginal analysis").
+"""
+
+import heapq
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from ..errors import QuantError, format_size, typable_gib
+from .formats import INT8, typical_noise
+from .model import Model
+from .plan import KEEP, Decision, Layer, Plan, Reason, Recipe, Rule, decide
+
+_DEPENDS_ON_METHOD = (None, Reason.UNFIT, Reason.WIDTH_IS_READ, Reason.SCALED_FP8)
+
+
+@dataclass(frozen=True)
+class Choice:
+    rule: Rule
+    size: int
+    effect: float = 0.0
+    """The noise that it adds to the model's output, as a share of the output's power."""
+
+
+Weigh = Callable[[Layer, Sequence[Choice]], list[Choice]]
+"""Gives a layer's choices with their effects."""
+
+
+@dataclass(frozen=True)
+class Menu:
+    """The choices for each layer that neither a rule nor the preset decides."""
+
+    base: Plan
+    """It holds the decisions for all other layers."""
+    choices: Mapping[str, Sequence[Choice]]
+    fixed: int
+    """The bytes of everything else in the model."""
+
+    @classmethod
+    def of(cls, model: Model, recipe: Recipe, formats: Sequence[Rule], for_tables: Sequence[Rule] = (INT8,)) -> "Menu":
+        """The main rule of the recipe only says which layers are free. Each of them may also stay as it is."""
+        base = model.plan(replace(recipe, main=replace(recipe.main, method=INT8.method, options={})))
+        built = [replace(rule, built=rule.backend()) for rule in formats]
+        for backend in filter(None, (rule.built for rule in built)):
+            backend.validate_environment()
+        decisions, choices = [], {}
+        for decision in base.decisions:
+            if not decision.claimed and decision.reason in _DEPENDS_ON_METHOD:
+                layer = decision.layer
+                tried = [(rule, decide(layer, rule)) for rule in (for_tables if layer.is_table else built)]
+                if fitting := [Choice(rule, model.weight_bytes(made)) for rule, made in tried if made.backend]:
+                    choices[layer.name] = [Choice(Rule(KEEP), model.sizes[layer.name]), *fitting]
+                decision = Decision(layer, reason=Reason.FITS) if fitting else tried[0][1]
+            decisions.append(decision)
+        base = replace(base, decisions=decisions, may_be_empty=True)
+        return cls(base, choices, model.size_under(base) - sum(model.sizes[name] for name in choices))
+
+    def size_of(self, chosen: Mapping[str, Choice]) -> int:
+        return self.fixed + sum(choice.size for choice in chosen.values())
+
+    @property
+    def smallest(self) -> int:
+        return self.fixed + sum(min(choice.size for choice in choices) for choices in self.choices.values())
+
+    def only(self, wanted: Callable[[str, Choice], bool]) -> "Menu":
+        """The menu with these choices alone. A layer that would be left with none keeps all that it has."""
+        kept = {name: [c for c in choices if wanted(name, c)] or choices for name, choices in self.choices.items()}
+        return replace(self, choices=kept)
+
+    def avoiding(self, slow: Collection[Rule], budget: int) -> "Menu":
+        """The menu without the slow formats, if the model can fit without them."""
+        fast = self.only(lambda name, choice: choice.rule not in slow)
+        return fast if fast.smallest <= budget else self
+
+    def require_fit(self, budget: int, advice: str = "") -> None:
+        if self.smallest > budget:
+            raise too_small(budget, self.smallest, advice)
+
+    def weighed(self, weigh: Weigh, advance: Callable[[float], object] = lambda share: None) -> "Menu":
+        """The menu with the effect of each choice. `advance` is told what share of the work is done."""
+        choices = {}
+        for layer in (decision.layer for decision in self.base.decisions if decision.layer.name in self.choices):
+            choices[layer.name] = weigh(layer, self.choices[layer.name])
+            advance(len(choices) / len(self.choices))
+        return replace(self, choices=choices)
+
+    def allocate(self, budget: int) -> dict[str, Choice]:
+        return allocate(self.choices, budget - self.fixed)
+
+    def plan(self, chosen: Mapping[str, Rule]) -> Plan:
+        rules = {name: rule for name, rule in chosen.items() if rule.method != KEEP}
+        decisions = [decide(d.layer, rules[d.layer.name]) if d.layer.name in rules else d for d in self.base.decisions]
+        return replace(self.base, decisions=decisions)
+
+
+def too_small(budget: int, smallest: int, advice: str = "") -> QuantError:
+    return QuantError(
+        f"The model does not fit in {format_size(budget)}. The smallest possible size is {format_size(smallest)}: "
+        f"give a size_gb of {typable_gib(smallest)} or more. {advice}".strip()
+    )
+
+
+def by_size_alone(layer: Layer, choices: Sequence[Choice]) -> list[Choice]:
+    """Effects where none was measured. The layers end on two neighbouring rungs, with the small ones on the higher."""
+    return [replace(c, effect=math.prod(layer.shape) ** 0.9 * typical_noise(c.rule)) for c in choices]
+
+
+def _best_upgrade(choices: Sequence[Choice], now: Choice, room: int) -> tuple[float, Choice] | None:
+    """The larger choice that fits and removes most noise for each added byte, with that gain."""
+    larger = [choice for choice in choices if 0 < choice.size - now.size <= room and choice.effect <= now.effect]
+    gains = [((now.effect - choice.effect) / (choice.size - now.size), choice) for choice in larger]
+    return max(gains, key=lambda gain: gain[0], default=None)
+
+
+def allocate(menu: Mapping[str, Sequence[Choice]], budget: int) -> dict[str, Choice]:
+    # Every layer starts with its smallest choice.
+    chosen = {name: min(choices, key=lambda choice: (choice.size, choice.effect)) for name, choices in menu.items()}
+    room = budget - sum(choice.size for choice in chosen.values())
+    upgrades: list[tuple[float, str, Choice]] = []
+
+    def offer(name: str) -> None:
+        if found := _best_upgrade(menu[name], chosen[name], room):
+            heapq.heappush(upgrades, (-found[0], name, found[1]))
+
+    # Each layer offers its best upgrade. The best of all is taken if it still fits, and its layer offers the next.
+    for name in menu:
+        offer(name)
+    while upgrades:
+        _, name, choice = heapq.heappop(upgrades)
+        if choice.size - chosen[name].size <= room:
+            room, chosen[name] = room - (choice.size - chosen[name].size), choice
+        offer(name)
+    return chosen

@@ -1,0 +1,44 @@
+"""The formats that the allocator chooses among."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from .guidance import Speed, guidance
+from .plan import DEFAULT_METHOD, KEEP, Rule
+
+W3A8, W4A8, W5A8, W6A8 = RUNGS = tuple(Rule(f"comfy_kitchen_int{bits}_w{bits}a8") for bits in (3, 4, 5, 6))
+INT8 = Rule(DEFAULT_METHOD)
+UNROTATED_INT8 = Rule(DEFAULT_METHOD, {"convrot": False})
+"""For layers that rotation harms."""
+NVFP4, NF4 = (Rule(method, {"scale_search": True}) for method in ("fouroversix_nvfp4", "bitsandbytes_nf4"))
+
+LADDER = (*RUNGS, INT8, UNROTATED_INT8)
+"""All of these run on the int8 product."""
+STOCK_FORMATS = (NVFP4, INT8)
+"""Every ComfyUI that the pack runs on opens these."""
+_TYPICAL_ERRORS = {W3A8.method: 0.145, W4A8.method: 0.071, W5A8.method: 0.039, W6A8.method: 0.02, INT8.method: 0.0085}
+
+
+def typical_noise(rule: Rule) -> float:
+    """The power of the error that a format leaves in a typical weight without a calibration, as a share."""
+    return 0.0 if rule.method == KEEP else _TYPICAL_ERRORS.get(rule.method, 0.085) ** 2
+
+
+@dataclass(frozen=True)
+class Offer:
+    formats: tuple[Rule, ...]
+    reserve: tuple[Rule, ...]
+    """Formats that save no time on the device."""
+    withheld: tuple[Rule, ...]
+    """Rungs of the ladder that the host would not open."""
+
+
+def offer(device: torch.device, host_opens: Callable[[Rule], bool] | None = None) -> Offer:
+    """What is fast on the device or, where nothing is, everything. With `host_opens`, only what passes it."""
+    allowed = (*LADDER, NVFP4, NF4) if host_opens is None else tuple(filter(host_opens, (*LADDER, NVFP4)))
+    fast = tuple(rule for rule in allowed if guidance(rule.method, device).state is Speed.FAST)
+    formats = fast or tuple(rule for rule in allowed if rule is not NF4)
+    reserve = tuple(rule for rule in allowed if rule not in formats)
+    return Offer(formats, reserve, tuple(rule for rule in RUNGS if rule not in allowed))
