@@ -5,6 +5,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from quant_core.checkpoints.parts import NotWritten
 from quant_core.errors import format_size
 from quant_core.store.folder import Store
 
@@ -68,10 +69,13 @@ class DiskCache(io.ComfyNode):
     @classmethod
     def execute(cls, size_gb: float = UNSET_GB, remove: str = "") -> io.NodeOutput:
         store, limit = cache_store(), inputs.size_or_zero(size_gb)
+        done = [_remove(store, remove)] if remove.strip() else []
         if size_gb != UNSET_GB:
-            store.set_limit(limit)
-        removal = [_remove(store, remove)] if remove.strip() else []
-        return io.NodeOutput(store, ui={"text": ["\n".join([*removal, *_listing(store)])]})
+            try:
+                store.set_limit(limit)
+            except NotWritten as refusal:  # The nodes after this one work without a cache too.
+                done.append(f"Warning: the cache's limit was not set. {refusal}")
+        return io.NodeOutput(store, ui={"text": ["\n".join([*done, *_listing(store)])]})
 
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> list[str]:

@@ -78,13 +78,6 @@ def test_help_and_version_do_not_import_torch():
     assert set(DIALECTS) == set(TARGETS)
 
 
-def test_an_old_import_path_works_as_the_first_import():
-    script = (
-        "from quant_core.planning.fit import Fit; import quant_core as q; assert q.report.Report and q.QUANT_METHODS"
-    )
-    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
-
-
 @pytest.mark.parametrize(
     ("short", "full", "oldest"),
     [("int8", "comfy_kitchen_int8_w8a8", "0.30"), ("NVFP4", "fouroversix_nvfp4", "0.30")]

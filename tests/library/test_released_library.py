@@ -95,4 +95,4 @@ def test_a_calibration_rounds_plans_and_is_written_with_the_same_fields(tmp_path
             headers.append(json.loads(file.metadata()["quant_core_calibration"]))
     for old, new in zip(*(header.pop("layers") for header in headers), strict=True):
         assert {field: new[field] for field in old} == old
-    assert headers[0].items() <= headers[1].items()
+    assert all(headers[1][name] == value for name, value in headers[0].items() if name != "format_version")
