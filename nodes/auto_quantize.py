@@ -44,7 +44,8 @@ class AutoQuantize(io.ComfyNode):
                 io.Sigmas.Input(
                     "sigmas",
                     optional=True,
-                    tooltip="The schedule to calibrate on. Give each of Wan 2.2's two models its part.",
+                    tooltip="The schedule to calibrate on. "
+                    "Without it, each of Wan 2.2's two models gets its part, if its file's name says high or low.",
                 ),
                 inputs.rules_input("Rules to keep. Only the layers that they leave free are planned."),
                 inputs.Calibration.Input("calibration", optional=True, tooltip="One to use in place of its own."),
@@ -76,7 +77,7 @@ class AutoQuantize(io.ComfyNode):
                     round=0.01,
                     optional=True,
                     advanced=True,
-                    tooltip="For calibrating. 0 is what suits the model's family. Give 1 with a LoRA for few steps.",
+                    tooltip="For calibrating. 0 is what suits the model's family, or 1 if it has a LoRA.",
                 ),
                 inputs.recalibrate_input(),
             ],

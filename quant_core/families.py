@@ -58,8 +58,10 @@ class Family:
     usage: Usage | None = PICTURES
     """None if it makes neither pictures nor video."""
     cfg: float = 1.0
-    one_token_layers: str = r"(?i)mod|adaln|time|emb|norm|guidance|lm_head"
-    """Part of the name of each layer that sees the timestep or a pooled vector, and not the picture's tokens."""
+    expert_boundary: float = 0.0
+    """If it also comes as two models for high and low noise, the sigma at which the second takes over."""
+    layers_without_picture: str = r"(?i)mod|adaln|time|emb|norm|guidance|lm_head|txt_|add_[qkv]_proj|to_add_out"
+    """Part of the name of each layer that sees only the timestep, a pooled vector or the prompt's few tokens."""
     latents: Callable[[int, int, int], Sequence[tuple[int, ...]]] | None = None
     """For video with sound: the shapes of both latents, from the frames and the latent's height and width."""
     without_caches: Mapping[str, Any] = field(default_factory=dict, hash=False)
@@ -184,6 +186,7 @@ FAMILIES = (
         harmed_by=_W4A4,
         encoders=("text_encoders.umt5xxl",),
         gguf_trimmed={2: r"(.*\.)?modulation|img_emb\.emb_pos"},
+        expert_boundary=0.875,
         usage=VIDEO,
         cfg=3.0,
     ),

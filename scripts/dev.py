@@ -18,6 +18,7 @@ FORWARDED = {
     "test": ("-m", "pytest"),
     "bench": (str(REPOSITORY / "benchmarks" / "run.py"),),
     "quality": (str(REPOSITORY / "benchmarks" / "quality.py"),),
+    "plans": (str(REPOSITORY / "scripts" / "plans.py"),),
     "templates": (str(REPOSITORY / "scripts" / "make_templates.py"),),
     "screenshots": (str(REPOSITORY / "scripts" / "make_screenshots.py"),),
 }
@@ -41,6 +42,7 @@ def build_parser() -> argparse.ArgumentParser:
     commands.add_parser("screenshots", help="take the manual's pictures of the interface")
     commands.add_parser("bench", help="run the benchmarks; further arguments go to benchmarks/run.py")
     commands.add_parser("quality", help="measure quality against size; further arguments go to benchmarks/quality.py")
+    commands.add_parser("plans", help="print Auto Quantize's default plan for real models and cards; takes --json")
     commands.add_parser("setup", help="only install, and print where everything is")
     return parser
 

@@ -187,7 +187,7 @@ def size_input(default: float, tooltip: str) -> Any:
 
 
 def auto_size_input() -> Any:
-    return size_input(0.0, "The most that the weights may take, in GiB. 0 fits this card, with room left to run.")
+    return size_input(0.0, "The most that the weights may take, in GiB. 0 takes the best quality that is fast here.")
 
 
 def auto_cache_input() -> Any:

@@ -147,7 +147,7 @@ class Effects:
         if layer.name in self._one_token:
             # One token takes the time of reading the weight, so rounding it would only add error. A stock loader
             # rounds it all the same, and would lose far more without the rotation.
-            rotated = [choice for choice in choices if choice.rule.options.get("convrot", True)]
+            rotated = [choice for choice in choices if choice.rule.is_rotated]
             choices = list(map(_with_float_activations, rotated if len(rotated) > 1 else choices))
         return [replace(choice, effect=self._effect(layer, choice.rule)) for choice in choices]
 

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import json
 import math
 import os
@@ -17,6 +18,7 @@ from typing import Any
 import torch
 
 from ..calibration import Calibration, load_calibration
+from ..calibration.record import sample_rows
 from ..checkpoints import convert
 from ..checkpoints.opening import Opened, open_checkpoint
 from ..checkpoints.origin import source_of
@@ -26,8 +28,9 @@ from ..comfy_format.shapes import true_shapes
 from ..errors import QuantError, format_size
 from ..kernels import measurements
 from ..machine import check_machine
+from ..pipeline.imbalance import protect_unbalanced
 from ..pipeline.report import Report
-from ..planning import Names, Plan, Recipe, Rule
+from ..planning import Layer, Names, Plan, Recipe, Rule
 from ..planning.formats import LADDER
 from ..planning.rules_file import method_name, parse_options, read_rules
 from ..registry import QUANT_METHODS, describe_quant_method, find_method
@@ -137,6 +140,11 @@ def _formats(text: str | None) -> Sequence[Rule]:
     return [Rule(name) for name in names] or LADDER
 
 
+def _rows_of(model: FileModel, advance: Callable[[float], None], layer: Layer) -> torch.Tensor:
+    advance(model.layers.index(layer) / len(model.layers))
+    return sample_rows(model.weight_of(layer))
+
+
 def _plan(
     options: argparse.Namespace,
     model: FileModel,
@@ -148,7 +156,8 @@ def _plan(
     """Also gives what the report should say of it."""
     device = _device(options.device)
     if options.size_gb is None or calibration is None:
-        return model.plan(recipe, device), []
+        with reading.step("Checking the layers") as advance:
+            return protect_unbalanced(model.plan(recipe, device), functools.partial(_rows_of, model, advance)), []
     quantize_file.require_work(model, model.plan(recipe, None))
     budget, formats = int(options.size_gb * 2**30), _formats(options.formats)
     with reading.step("Planning") as advance:

@@ -40,6 +40,8 @@ def cause_of(decision: Decision) -> Cause:
         return Cause(decision.note, decision.remedy)
     if decision.reason is Reason.PROTECTED:
         return Cause("the preset protects them", "Turning protect_sensitive off would take them, at a cost in quality.")
+    if decision.reason is Reason.UNBALANCED:
+        return Cause("their columns differ so much in size that rounding would harm the output")
     if decision.reason in _AS_ASKED:
         return Cause("the rules or the selection leave them out")
     return Cause(decision.note)

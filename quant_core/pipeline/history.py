@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from ..errors import Wording
+from ..planning.automatic import DefaultSize
 
 CLEARLY_MORE = 1.5
 
@@ -100,9 +101,10 @@ class Automatic:
     on_card: bool
     spare: int
     """The bytes that are left beside the model. Below 0, that many do not fit."""
-    at_floor: bool
-    """Whether the model would have had to be smaller than the lowest rung allows."""
-    stock_formats_only: bool
+    default: DefaultSize | None
+    """How the size was chosen, unless the user gave it."""
+    stayed_fp8: bool = False
+    """Whether there are fp8 layers that int8 would make neither smaller nor faster."""
     fast_share: float = 0.0
     """The share of the quantized weights that run on a fast kernel."""
     coarse: tuple[str, ...] = ()

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from ..errors import format_size, some
 from ..families import TEXT_ENCODER
 from ..planning import Plan, Reason
+from ..planning.automatic import DefaultSize, Limit
 from ..solvers.error_feedback import Rounding
 from .history import Automatic, Estimate, Place, Scope, Storage
 
@@ -84,6 +85,8 @@ def _why_unchanged(report: "Report", auto: Automatic) -> str:
         return f"{what}, as the model has fewer than 8 bits already. Load the float model or one of 8 bits. "
     if done:
         return ""
+    if auto.stayed_fp8:
+        return "Nothing was changed, as the model is fp8, and int8 would be neither smaller nor faster here. "
     if report.packed:
         return "Nothing was changed, as the model is int8 already and fits. Give a smaller size_gb. "
     return "Nothing was changed, as the rules or the preset keep every layer. Give rules that keep fewer. "
@@ -118,13 +121,29 @@ def _error_line(auto: Automatic) -> str:
     )
 
 
+def _trade(auto: Automatic, default: DefaultSize) -> str:
+    """Why the default has its size. The times are counted from the model's shapes."""
+    if default.limit is Limit.RAM:
+        return "A larger model would be closer to the original, but would not fit in RAM beside the text encoder."
+    if default.limit is Limit.SPEED:
+        return (
+            f"int8 would be closer to the original, but streaming it would make a step about "
+            f"{default.int8_step / default.step - 1:.0%} slower. Give a larger size_gb to take that trade."
+        )
+    if auto.on_card and auto.spare < 0:
+        return (
+            f"Streaming hides behind the computing, so a smaller model would save about {1 - 1 / default.step:.0%} "
+            "of a step and lose quality."
+        )
+    return ""
+
+
 def auto_headlines(report: "Report", auto: Automatic) -> list[str]:
     lines = [_why_unchanged(report, auto) + _outcome(report, auto)]
     if report.errors():
         lines.append(_error_line(auto))
-    if auto.at_floor:
-        way = way_to_go_lower(bool(auto.coarse), auto.stock_formats_only, bool(auto.calibrated_on))
-        lines.append(f"It stopped at its floor, as a smaller model would lose too much. {way}".strip())
+    if auto.default and report.errors() and (trade := _trade(auto, auto.default)):
+        lines.append(trade)
     return lines
 
 

@@ -70,6 +70,11 @@ class Menu:
         kept = {name: [c for c in choices if wanted(name, c)] or choices for name, choices in self.choices.items()}
         return replace(self, choices=kept)
 
+    def with_methods(self, methods: Collection[str]) -> "Menu":
+        """A token table is only looked up, so it keeps all its choices."""
+        tables = {decision.layer.name for decision in self.base.decisions if decision.layer.is_table}
+        return self.only(lambda name, choice: choice.rule.method in methods or name in tables)
+
     def avoiding(self, slow: Collection[Rule], budget: int) -> "Menu":
         """The menu without the slow formats, if the model can fit without them."""
         fast = self.only(lambda name, choice: choice.rule not in slow)

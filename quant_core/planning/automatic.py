@@ -1,18 +1,30 @@
-"""What Auto Quantize asks of the allocator: int8 where that fits, and otherwise the best mix of the ladder."""
+"""What Auto Quantize asks of the allocator: the best quality that is about as fast as any plan, and that fits."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 
-from .allocation import Choice, Menu
+from ..errors import Wording
+from .allocation import Choice, Menu, by_size_alone
 from .formats import INT8, NF4, RUNGS, UNROTATED_INT8, W3A8, W5A8, W6A8, Offer
 from .model import Model
 from .plan import KEEP, Recipe, Rule
+from .speed import Timing
+
+Chosen = Mapping[str, Choice]
+_SLOWER = 1.1
+"""A plan counts as fast if its step takes no longer than this, as a multiple of the fastest plan's."""
+_UNFELT_SECONDS = 1.0
+"""A text encoder runs once for each prompt, so it may take this much longer."""
+ABOVE_INT8 = 1.05
+"""How much larger than int8 a plan may be, to leave in float the few layers that int8 harms."""
+_SIZES_TRIED = 8
 
 
 def auto_menu(
-    model: Model, rules: Sequence[Rule], offer: Offer, in_int8: Collection[str], calibrated: bool, stock_only: bool
+    model: Model, rules: Sequence[Rule], offer: Offer, may_stay: Collection[str], calibrated: bool, stock_only: bool
 ) -> Menu:
-    """`in_int8` names the layers that are int8 already. 3 bits and unrotated int8 are safe only with a calibration."""
+    """`may_stay` names the layers of 8 bits that int8 would not improve. Some formats need a calibration to be safe."""
     left_out = [INT8, NF4] if calibrated else [INT8, NF4, W3A8, UNROTATED_INT8]
     formats = [INT8, *(rule for rule in (*offer.formats, *offer.reserve) if rule not in left_out)]
     # No stock loader reads a token table of fewer than 8 bits.
@@ -20,7 +32,7 @@ def auto_menu(
     weights = {layer.name: math.prod(layer.shape) for layer in model.layers}
 
     def is_sensible(name: str, choice: Choice) -> bool:
-        if name in in_int8:
+        if name in may_stay:
             return choice.rule.method != INT8.method
         # Only a measured effect can justify float. Another format of 8 bits is as large as int8, and slower.
         return choice.rule.method != KEEP or (calibrated and choice.size >= 2 * weights[name])
@@ -28,19 +40,89 @@ def auto_menu(
     return menu.only(is_sensible)
 
 
-def all_int8(menu: Menu) -> Mapping[str, Choice]:
-    """Rotated int8 for each layer that can take it and does not have it already."""
+def all_int8(menu: Menu) -> Chosen:
+    """Rotated int8 for each layer that it improves."""
     return {
-        name: next((c for c in choices if c.rule.method == INT8.method and c.rule != UNROTATED_INT8), choices[0])
+        name: next((c for c in choices if c.rule.method == INT8.method and c.rule.is_rotated), choices[0])
         for name, choices in menu.choices.items()
     }
 
 
-def lowest_rung_size(menu: Menu) -> int:
-    """NVFP4 is slightly smaller than W4A8, but loses much more, so a default never goes down to its size."""
-    return menu.only(lambda name, choice: choice.rule in RUNGS).smallest
+def without_data(menu: Menu) -> Menu:
+    """The menu weighed by the layers' sizes, without float and unrotated int8, which only a measurement can justify."""
+    int8 = all_int8(menu)
+    return menu.only(lambda name, c: c == int8[name] or (c.rule.method != KEEP and c.rule.is_rotated)).weighed(
+        by_size_alone
+    )
 
 
-def without_guesses(menu: Menu, in_int8: Collection[str]) -> Menu:
-    """The menu without float and unrotated int8, which only a measured effect can justify."""
-    return menu.only(lambda name, c: name in in_int8 or (c.rule.method != KEEP and c.rule != UNROTATED_INT8))
+def _noise(chosen: Chosen) -> float:
+    return sum(choice.effect for choice in chosen.values())
+
+
+def _candidates(menu: Menu, budget: int, timing: Timing) -> list[Chosen]:
+    """The best plan of the formats that have a kernel; the same with each rung that has none; and with all rungs."""
+    fast = {KEEP, INT8.method, *timing.fast_methods}
+    slow = [rule.method for rule in RUNGS if rule.method not in fast]
+    allowed = [fast, *({*fast, method} for method in slow), *([{*fast, *slow}] if len(slow) > 1 else [])]
+    menus = [menu.with_methods(methods) for methods in allowed]
+    return [each.allocate(budget) for each in menus if each.smallest <= budget] or [menu.allocate(budget)]
+
+
+def _best_of_the_fast(menu: Menu, plans: Sequence[Chosen], timing: Timing) -> Chosen:
+    seconds = [timing.seconds(plan, menu.size_of(plan)) for plan in plans]
+    limit = _SLOWER * min(seconds) + (_UNFELT_SECONDS if timing.model.is_encoder else 0)
+    return min((plan for plan, own in zip(plans, seconds, strict=True) if own <= limit), key=_noise)
+
+
+def choose(menu: Menu, budget: int, timing: Timing) -> Chosen:
+    """The plan for a size, from a weighed menu."""
+    int8 = all_int8(menu)
+    mixed = _best_of_the_fast(menu, _candidates(menu, budget, timing), timing)
+    if budget < menu.size_of(int8):
+        return mixed
+    # Where int8 fits it is preferred, as every loader opens it. A layer gets float only if it stands out by its noise.
+    noise, size = _noise(int8), menu.size_of(int8)
+    harmed = {name for name, c in int8.items() if c.effect > noise * max(0.02, 4 * c.size / size)}
+    plain = menu.only(
+        lambda name, c: c == int8[name] or (name in harmed and c.rule.method in (KEEP, INT8.method))
+    ).allocate(budget)
+    return mixed if 2 * _noise(mixed) < _noise(plain) else plain
+
+
+class Limit(Wording):
+    """What keeps the default from being larger, and so better."""
+
+    NOTHING = "nothing"
+    SPEED = "speed"
+    RAM = "RAM"
+
+
+@dataclass(frozen=True)
+class DefaultSize:
+    size: int
+    limit: Limit
+    step: float
+    """The time of its step, as a multiple of the fastest plan's."""
+    int8_step: float
+
+
+def default_size(menu: Menu, timing: Timing) -> DefaultSize:
+    """The size of the best plan that fits in memory, and whose step takes about as long as the fastest plan's."""
+    menu, room = without_data(menu), timing.room
+    int8, top = all_int8(menu), menu.size_of(all_int8(menu))
+    # NVFP4 is slightly smaller than W4A8 but loses much more, so the default never goes down to its size.
+    lowest = menu.only(lambda name, choice: choice.rule in RUNGS).smallest
+    usual_floor = menu.only(lambda name, choice: choice.rule in RUNGS and choice.rule != W3A8).smallest
+    largest = max(lowest, min(top, room.weights + room.ram))
+    smallest = min(usual_floor, largest)
+    sizes = {smallest + (largest - smallest) * step // _SIZES_TRIED for step in range(_SIZES_TRIED + 1)}
+    sizes.add(min(largest, max(smallest, room.weights)))
+    plans = [(size, plan) for size in sorted(sizes) for plan in _candidates(menu, size, timing)]
+    best = _best_of_the_fast(menu, [plan for _, plan in plans], timing)
+    size = next(size for size, plan in plans if plan is best)
+    fastest = min(timing.seconds(plan, menu.size_of(plan)) for _, plan in plans) or 1.0
+    limit = Limit.NOTHING if size == top else Limit.RAM if size == largest else Limit.SPEED
+    return DefaultSize(
+        size, limit, timing.seconds(best, menu.size_of(best)) / fastest, timing.seconds(int8, top) / fastest
+    )

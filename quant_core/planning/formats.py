@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from .guidance import Speed, guidance
+from ..backends import PackedBackend
+from ..kernels.choice import is_plain_forced
 from .plan import DEFAULT_METHOD, KEEP, Rule
 
 W3A8, W4A8, W5A8, W6A8 = RUNGS = tuple(Rule(f"comfy_kitchen_int{bits}_w{bits}a8") for bits in (3, 4, 5, 6))
@@ -35,10 +36,17 @@ class Offer:
     """Rungs of the ladder that the host would not open."""
 
 
+def has_kernel(rule: Rule, device: torch.device) -> bool:
+    """Whether the device multiplies the format natively. No timing has a say, so that noise cannot change a plan."""
+    backend = rule.backend()
+    fast_on = type(backend.config).fast_on if isinstance(backend, PackedBackend) else None
+    return fast_on is not None and fast_on(device) is None and not is_plain_forced()
+
+
 def offer(device: torch.device, host_opens: Callable[[Rule], bool] | None = None) -> Offer:
-    """What is fast on the device or, where nothing is, everything. With `host_opens`, only what passes it."""
+    """What has a kernel on the device or, where nothing has, everything. With `host_opens`, only what passes it."""
     allowed = (*LADDER, NVFP4, NF4) if host_opens is None else tuple(filter(host_opens, (*LADDER, NVFP4)))
-    fast = tuple(rule for rule in allowed if guidance(rule.method, device).state is Speed.FAST)
+    fast = tuple(rule for rule in allowed if has_kernel(rule, device))
     formats = fast or tuple(rule for rule in allowed if rule is not NF4)
     reserve = tuple(rule for rule in allowed if rule not in formats)
     return Offer(formats, reserve, tuple(rule for rule in RUNGS if rule not in allowed))

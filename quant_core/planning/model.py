@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ..families import Family
+from ..families import TEXT_ENCODER, Family
 from .plan import Decision, Layer, Plan, Recipe, make_plan
 
 
@@ -18,6 +18,10 @@ class Model:
     size: int
     """The bytes of the whole model."""
     family: Family | None
+
+    @property
+    def is_encoder(self) -> bool:
+        return self.family is TEXT_ENCODER
 
     def plan(self, recipe: Recipe, device: torch.device | None = None) -> Plan:
         return make_plan(self.layers, recipe.main, recipe.rules, self.family, device, recipe.protect)

@@ -35,6 +35,7 @@ class Reason(Wording):
     EXCLUDED = "excluded by exclude_modules"
     NOT_TARGETED = "not in target_modules"
     PROTECTED = "sensitive"
+    UNBALANCED = "sensitive (its columns differ more than fivefold in size)"
     UNFIT = "shape does not fit"
     WIDTH_IS_READ = "ComfyUI recognises the model by this layer's width, which quantizing would change"
 
@@ -83,6 +84,11 @@ class Rule:
         """None for `keep`. Raises for an unknown method or option."""
         return self.built or (None if self.method == KEEP else build_backend(self.method, self.options))
 
+    @property
+    def is_rotated(self) -> bool:
+        """False only where the rule turns int8's rotation off."""
+        return bool(self.options.get("convrot", True))
+
     def selects(self, name: str) -> bool:
         return (not self.targets or self.targets.matches(name)) and not self.excludes.matches(name)
 
@@ -107,6 +113,8 @@ class Decision:
     """A fuller wording of the reason."""
     claimed: bool = False
     """One of the rules selects the layer, so the main method has no say."""
+    named: bool = False
+    """The user's rule or selection names the layer."""
     remedy: str = ""
     """A sentence on what would take a layer that does not fit."""
 
@@ -252,7 +260,7 @@ def make_plan(
             # A look-up needs a layout that is stored by row.
             method = Rule(DEFAULT_METHOD) if layer.is_table else replace(rule, built=backend)
             decision = decide(layer, method, named=index is not None and bool(rule.targets))
-        decisions.append(replace(decision, claimed=index is not None))
+        decisions.append(replace(decision, claimed=index is not None, named=bool(rule.targets)))
     return Plan(decisions, warnings, family, protect, any(rule.budget for rule in rules))
 
 

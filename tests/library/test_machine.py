@@ -57,12 +57,13 @@ def test_the_advice_follows_the_speeds():
     assert f"use {machine.NVFP4}" in advice(**{machine.W4A8: 0.9}) and f"here: {W6A8}." in advice(**{W6A8: 0.66})
 
 
-def test_guidance_and_fit_go_by_what_was_measured_also_after_a_restart(small, tmp_path):
+def test_guidance_goes_by_what_was_measured_also_after_a_restart_and_plans_do_not(small, tmp_path):
+    before = offer(CPU)
     for method, speed in ((INT8, 2.4), (W6A8, 0.8)):
         remember_speed(method, CPU, speed)
     measurements.keep_in(tmp_path / "kept" / "measurements.json")
     assert [guidance(method, CPU).state for method in (INT8, W6A8)] == ["fast", "emulated"]
-    assert "0.8 times" in guidance(W6A8, CPU).advice and W6A8 in [rule.method for rule in offer(CPU).reserve]
+    assert "0.8 times" in guidance(W6A8, CPU).advice and offer(CPU) == before
 
 
 @pytest.mark.parametrize("tokens", [1, 700])

@@ -73,7 +73,7 @@ def test_with_too_little_memory_it_stops_at_the_floor(flux, clip, monkeypatch):
         result = auto.run(flux, **inputs)
         model = result.model
         assert model.model_size() == size and bits <= result.bits < bits + 0.2
-        assert result.spare < 0 and result.at_floor
+        assert result.spare < 0 and result.default["limit"] == "RAM"
 
 
 def test_calibrating_helps_and_the_stated_error_is_true_of_another_prompt(flux, clip):

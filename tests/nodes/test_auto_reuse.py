@@ -207,7 +207,7 @@ def test_a_narrowed_calibration_is_redone_when_there_is_clearly_more_ram(run, ke
 
 def test_a_calibration_that_was_cut_short_is_redone_and_so_is_one_that_is_asked_for(run, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(host.pack_module("host.jobs.auto.estimate"), "_speeds", lambda *_: (1.0, 0.0, 0.0))
+        patch.setattr(host.pack_module("host.jobs.auto.job"), "measured_speeds", lambda *_: (1.0, 0.0, 0.0))
         assert run().scope["runs"] == 1 and run().is_hit
     assert run().redone == Redo.TIME and run().is_hit
     assert run(recalibrate=True).redone == Redo.ASKED and run().is_hit
@@ -216,7 +216,7 @@ def test_a_calibration_that_was_cut_short_is_redone_and_so_is_one_that_is_asked_
 
 def test_deleted_files_leave_no_figure_behind_and_a_result_outlasts_its_calibration(run, kept, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(host.pack_module("host.jobs.auto.estimate"), "_speeds", lambda *_: (1.0, 0.0, 0.0))
+        patch.setattr(host.pack_module("host.jobs.auto.job"), "measured_speeds", lambda *_: (1.0, 0.0, 0.0))
         short = run().error
     for path in kept.glob("*.safetensors"):
         path.unlink()

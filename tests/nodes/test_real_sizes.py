@@ -1,7 +1,5 @@
 """What calibrating takes at real shapes, counted without the memory. The weights are mapped and streamed."""
 
-from types import SimpleNamespace
-
 import comfy.ops
 import counting
 import families
@@ -99,7 +97,6 @@ def test_auto_quantize_does_not_refuse_a_real_video_on_12_gb(shapes, latent, tok
     estimate, subjects = (host.pack_module(f"host.jobs.auto.{name}") for name in ("estimate", "subjects"))
     layers = {n: layer for n, layer in model.diffusion_model.named_modules() if isinstance(layer, torch.nn.Linear)}
     described = Model([survey_layer(name, None, layer) for name, layer in layers.items()], {}, 0, None)
-    source = SimpleNamespace(patcher=patcher, model=described)
     subject = subjects.DiffusionSubject(patcher, clip=object(), latent_image={"samples": empty(*latent)})
     assert subject.workload().tokens == tokens and bool(subject.warnings()) == takes_picture
-    assert estimate._step_fits(source, subject, estimate.Room(True, 12 * GIB, 0))
+    assert estimate._step_fits(described, subject, estimate.Room(True, 12 * GIB, 0))

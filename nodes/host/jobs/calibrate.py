@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import comfy.cli_args
 import comfy.model_management
 from torch import Tensor
 
@@ -50,8 +51,23 @@ _PROMPTS_PROBED = 16
 
 
 @contextmanager
+def _without_allocation_compiler() -> Iterator[None]:
+    """Newer ComfyUIs record each block's allocations, and fail if a tensor outlives its block, as a recorder's do."""
+    options = comfy.cli_args.args
+    before, options.disable_comfy_compiler = getattr(options, "disable_comfy_compiler", False), True
+    try:
+        yield
+    finally:
+        options.disable_comfy_compiler = before
+
+
+@contextmanager
 def _with_layers(recorder: Recorder, patcher: Any) -> Iterator[None]:
-    with every_layer_called(), recorder.recording(listed_layers(root_of(patcher.model)[0], component_of(patcher))):
+    with (
+        _without_allocation_compiler(),
+        every_layer_called(),
+        recorder.recording(listed_layers(root_of(patcher.model)[0], component_of(patcher))),
+    ):
         yield
 
 

@@ -10,7 +10,9 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
 from quant_core.calibration import Calibration
+from quant_core.calibration.record import sample_rows
 from quant_core.errors import QuantError, format_size
+from quant_core.pipeline.imbalance import protect_unbalanced
 from quant_core.pipeline.report import Report
 from quant_core.planning import Names, Plan, Recipe
 from quant_core.planning.model import Model
@@ -130,6 +132,7 @@ def quantize(
     found = survey(patcher)
     plan = found.model.plan(recipe, patcher.load_device)
     plan.require_work()
+    plan = protect_unbalanced(plan, lambda layer: sample_rows(found.unpatched(layer)))
     warnings = _check_budget(found.model, recipe, plan)
     announce(f"Quantizing {len(plan.work)} layers")
     with progress(0):

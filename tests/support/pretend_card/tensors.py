@@ -34,6 +34,8 @@ class Ledger:
     used: int = 0
     """Bytes of ordinary allocations on the card."""
     uploads: int = 0
+    on_allocation: object = id
+    """Is called with the storage of each of those."""
 
     def free(self, size):
         self.used -= size
@@ -48,6 +50,7 @@ def card_storage(storage, counted=True):
     if counted:
         LEDGER.used += storage.nbytes()
         weakref.finalize(storage, LEDGER.free, storage.nbytes())
+        LEDGER.on_allocation(storage)
     return on_card
 
 

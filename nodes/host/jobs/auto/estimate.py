@@ -2,8 +2,8 @@
 
 import functools
 import math
-import re
 from dataclasses import dataclass
+from typing import Any
 
 import comfy.model_management
 import psutil
@@ -13,66 +13,67 @@ from quant_core.backends.ladder import W4a8
 from quant_core.calibration.recorder import MEMORY, WAITING_SHARE
 from quant_core.calibration.widths import block_widths, least_bytes, most_bytes
 from quant_core.errors import QuantError, format_size
-from quant_core.families import GENERIC
 from quant_core.kernels import measurements
 from quant_core.pipeline.history import Estimate, Scope
-from quant_core.planning import Layer
 from quant_core.planning.model import Model
+from quant_core.planning.speed import STREAMED_BYTES_A_SECOND, Room, token_layers
 from quant_core.solvers.error_feedback import Hessian
+from quant_core.support.devices import CPU
 
 from ...runtime.model import compute_dtype
 from ...runtime.origin import origin_of
 from ..probing import PROBE_TOKENS
 from ..quantize import WORKING_BYTES_PER_WEIGHT
-from .source import Source
 from .subjects import Subject, Workload
 
 _DRIVER = 512 << 20
 """What a card's driver and its libraries take, which ComfyUI sees only as less free memory."""
 _RAM_SHARE = 0.75
 """Of all RAM, for a model that runs there. The rest is for the system and the workflow's other models."""
-_STREAMED_BYTES_A_SECOND = 6e9
+SYSTEM_RAM = 4 << 30
+"""What the system, a browser and ComfyUI itself take."""
 _PROBE_CALLS = 32
 """All probes together, in calls of the model."""
 
 
-def _token_layers(model: Model) -> list[Layer]:
-    """The Linear layers that see every token. The others are often the widest, but cost next to nothing to run."""
-    pattern = (model.family or GENERIC).one_token_layers
-    return [layer for layer in model.layers if not layer.is_table and not re.search(pattern, layer.name)]
-
-
-def _activation_bytes(source: Source, tokens: int) -> int:
+def _activation_bytes(model: Model, patcher: Any, tokens: int) -> int:
     """The least that a call needs: three copies of its widest activation."""
-    widest = max((max(layer.shape) for layer in _token_layers(source.model)), default=0)
-    return 3 * tokens * widest * compute_dtype(source.patcher).itemsize
+    widest = max((max(layer.shape) for layer in token_layers(model)), default=0)
+    return 3 * tokens * widest * compute_dtype(patcher).itemsize
 
 
 def _total(device: torch.device) -> int:
     return int(comfy.model_management.get_total_memory(device))
 
 
-@dataclass(frozen=True)
-class Room:
-    """It goes by the whole memory and not by what is free, so that the plan is the same at every run."""
+def room_on_card(card: int, ram: int, sampling_bytes: int, encoder_bytes: int) -> Room:
+    host, usable_ram = comfy.model_management, max(0, ram - SYSTEM_RAM)
+    kept_free = max(host.minimum_inference_memory(), sampling_bytes + host.extra_reserved_memory())
+    # An encoder that would take over half of the RAM is better read from the disk, once for each prompt.
+    return Room(True, card, max(0, int(card - kept_free - _DRIVER)), usable_ram - min(encoder_bytes, usable_ram // 2))
 
-    is_card: bool
-    total: int
-    weights: int
-    """What is left for them while the model runs."""
 
-    @classmethod
-    def of(cls, source: Source, subject: Subject) -> "Room":
-        host, device = comfy.model_management, source.patcher.load_device
-        total, (expected, tokens) = _total(device), subject.working()
-        if device.type in ("cpu", "mps"):
-            return cls(False, total, max(0, int(total * _RAM_SHARE) - _activation_bytes(source, tokens)))
-        kept_free = max(host.minimum_inference_memory(), expected + host.extra_reserved_memory())
-        return cls(True, total, max(0, int(total - kept_free - _DRIVER)))
+def room_for(model: Model, subject: Subject) -> Room:
+    device, (sampling_bytes, tokens) = subject.patcher.load_device, subject.working()
+    if device.type not in ("cpu", "mps"):
+        return room_on_card(_total(device), _total(CPU), sampling_bytes, subject.encoder_bytes())
+    weights = int(_total(device) * _RAM_SHARE) - _activation_bytes(model, subject.patcher, tokens)
+    return Room(False, _total(device), max(0, weights))
+
+
+def free_ram() -> int:
+    """ComfyUI fills RAM with pinned copies of weights, and gives them up on request. So those count as free."""
+    loaded = {id(each.model.model): each.model for each in comfy.model_management.current_loaded_models if each.model}
+    return psutil.virtual_memory().available + sum(patcher.loaded_ram_size() for patcher in loaded.values())
+
+
+def claim_ram(size: int) -> None:
+    if (lacking := size - psutil.virtual_memory().available) > 0:
+        comfy.model_management.free_pins(lacking, evict_active=True)
 
 
 @functools.cache
-def _speeds(device: torch.device, dtype: torch.dtype) -> tuple[float, float, float]:
+def measured_speeds(device: torch.device, dtype: torch.dtype) -> tuple[float, float, float]:
     """The seconds of one multiplication in a product; and the solver's for each column and for each weight."""
     for side in (128, 256, 512, 1024, 2048, 4096):  # Until it is long enough to time.
         square = torch.ones(side, side, dtype=dtype, device=device)
@@ -89,7 +90,7 @@ def _speeds(device: torch.device, dtype: torch.dtype) -> tuple[float, float, flo
 class Work:
     """The work for a result of some size, scaled down to what the machine has now."""
 
-    source: Source
+    model: Model
     subject: Subject
     """The one that was given, or the same with a smaller latent."""
     room: Room
@@ -103,7 +104,7 @@ class Work:
     def checked(self, calibrates: bool, disk_has_room: bool) -> Estimate:
         """The estimate for all of it. Raises if it cannot be done."""
         parts = [self.quantizing, self.calibrating] if calibrates else [self.quantizing]
-        if calibrates and not _step_fits(self.source, self.subject, self.room):
+        if calibrates and not _step_fits(self.model, self.subject, self.room):
             raise QuantError(
                 f"One step of the calibration needs at least {format_size(self.calibrating.card)}, and there are "
                 f"{format_size(self.room.total)} {'on the card' if self.room.is_card else 'of RAM'}. "
@@ -123,24 +124,28 @@ class Work:
         return Estimate(ram, card, sum(part.disk for part in parts), sum(part.seconds for part in parts))
 
 
-def _step_fits(source: Source, subject: Subject, room: Room) -> bool:
-    return _activation_bytes(source, subject.workload().tokens) <= room.total * (0.8 if room.is_card else 1)
+def _step_fits(model: Model, subject: Subject, room: Room) -> bool:
+    return _activation_bytes(model, subject.patcher, subject.workload().tokens) <= room.total * (
+        0.8 if room.is_card else 1
+    )
 
 
-def work_for(source: Source, asked: Subject, room: Room, size: int) -> Work:
-    """`size` is the result's."""
-    model, free, subject = source.model, psutil.virtual_memory().available, asked
+def work_for(
+    model: Model, asked: Subject, room: Room, size: int, free: int, speeds: tuple[float, float, float]
+) -> Work:
+    """`size` is the result's, `free` is the free RAM, and `speeds` are as `measured_speeds` gives them."""
+    subject = asked
     shapes = [layer.shape for layer in model.layers if not layer.is_table and all(layer.shape)]
     widths, counts = [width for _, width in shapes], [math.prod(shape) for shape in shapes]
-    per_product, per_column, per_weight = _speeds(source.patcher.load_device, compute_dtype(source.patcher))
+    per_product, per_column, per_weight = speeds
     packing = max(counts, default=0) * WORKING_BYTES_PER_WEIGHT
     packing_ram = 4 * max(counts, default=0) if room.is_card else packing
 
     # A step that does not fit gets a smaller latent.
-    while asked.can_run and not _step_fits(source, subject, room) and (smaller := subject.smaller()):
+    while asked.can_run and not _step_fits(model, subject, room) and (smaller := subject.smaller()):
         subject = smaller
     load = subject.workload() if asked.can_run else Workload(1, 0, 0)
-    activations = _activation_bytes(source, load.tokens)
+    activations = _activation_bytes(model, subject.patcher, load.tokens)
 
     # The statistics get the RAM that the backward passes leave.
     beside = min(load.tokens, PROBE_TOKENS) * sum(map(min, shapes)) // 2 + (0 if room.is_card else activations)
@@ -149,8 +154,8 @@ def work_for(source: Source, asked: Subject, room: Room, size: int) -> Work:
     ram, wanted_ram = int(memory * (1 + WAITING_SHARE)) + beside, int(wanted * (1 + WAITING_SHARE) / 0.8) + beside + 1
 
     # Runs that would pass the effort's time are left out.
-    streaming = max(0, model.size - room.weights) / _STREAMED_BYTES_A_SECOND if room.is_card else 0
-    call = 1.3 * max(streaming, sum(math.prod(x.shape) for x in _token_layers(model)) * load.tokens * per_product)
+    streaming = max(0, model.size - room.weights) / STREAMED_BYTES_A_SECOND if room.is_card else 0
+    call = 1.3 * max(streaming, sum(math.prod(x.shape) for x in token_layers(model)) * load.tokens * per_product)
     runs = load.runs
     while runs > 1 and runs * load.calls * call > load.seconds:
         runs = -(-runs // 2)
@@ -160,7 +165,7 @@ def work_for(source: Source, asked: Subject, room: Room, size: int) -> Work:
     bits_per_byte = 8 / max(1, sum(counts))
     copy_bits = min(8.0, max(4.5, resident * bits_per_byte))
     is_worth_a_copy = model.size > resident and copy_bits < 0.8 * model.size * bits_per_byte
-    if not (is_worth_a_copy and origin_of(source.patcher).is_mapped):
+    if not (is_worth_a_copy and origin_of(subject.patcher).is_mapped):
         resident, copy_bits = 0, 0.0
 
     sides = block_widths(widths, memory)
@@ -169,4 +174,4 @@ def work_for(source: Source, asked: Subject, room: Room, size: int) -> Work:
     scope = Scope(load.effort, runs, load.runs, memory, wanted, wanted_ram, subject is not asked, copy_bits)
     calibrating = Estimate(ram, activations, memory + int(copy_bits / bits_per_byte), sampling)
     quantizing = Estimate(packing_ram, packing, size, sum(counts) * per_weight + (solving if asked.can_run else 0))
-    return Work(source, subject, room, scope, resident, free, calibrating, quantizing)
+    return Work(model, subject, room, scope, resident, free, calibrating, quantizing)

@@ -14,8 +14,8 @@ from quant_core.pipeline.history import Estimate, Redo
 from quant_core.pipeline.report import Report
 from quant_core.pipeline.wording import estimate_text
 from quant_core.planning import Rule
-from quant_core.planning.allocation import by_size_alone, too_small
-from quant_core.planning.automatic import all_int8, without_guesses
+from quant_core.planning.allocation import too_small
+from quant_core.planning.automatic import choose, without_data
 
 from ...progress import announce, progress
 from ..calibrate import keep_calibration, mapped_calibration
@@ -23,6 +23,7 @@ from ..packing import Weights, pack
 from ..quantize import attach, make_room
 from ..source_rounding import round_from_source_when_saved
 from ..survey import require_unchanged, survey
+from .estimate import claim_ram
 from .job import Job, Request, describe_job, rules_in
 from .measuring import summary, with_runnable
 
@@ -43,6 +44,7 @@ def auto_quantize(request: Request) -> tuple[Any, Report, Any]:
             else:
                 calibrated_now = job.calibrates and calibration is None
                 estimate = job.work.checked(calibrated_now, job.results.has_room_for(job.budget))
+                claim_ram(estimate.ram)
                 if calibrated_now:
                     calibration, made, redone = _calibrate(job, estimate)
                 started = time.time()
@@ -107,19 +109,18 @@ def _calibrate(job: Job, estimate: Estimate) -> tuple[Calibration, dict[str, Any
 def _plan(job: Job, calibration: Calibration | None, estimate: Estimate) -> tuple[dict[str, Rule], list[str]]:
     """The rule for each free layer, and warnings."""
     _say(estimate, "Choosing each layer's format")
-    menu, warnings = job.menu.avoiding(job.offer.reserve, job.budget), list(calibration.warnings if calibration else ())
+    warnings = list(calibration.warnings if calibration else ())
     applied = calibration and calibration.applied_to(job.source.blank)
-    if job.budget >= job.menu.size_of(all_int8(job.menu)):
-        chosen = all_int8(job.menu)
-    elif applied and any(record.probes for record in applied.layers.values()):
-        effects = Effects(applied, menu.choices, job.source.patcher.load_device)
-        with progress(len(menu.choices)) as advance:
-            chosen = menu.weighed(effects, lambda share: advance()).allocate(job.budget)
+    if applied and any(record.probes for record in applied.layers.values()):
+        effects = Effects(applied, job.menu.choices, job.source.patcher.load_device)
+        with progress(len(job.menu.choices)) as advance:
+            menu = job.menu.weighed(effects, lambda share: advance())
         warnings += effects.warnings
     else:
-        chosen = without_guesses(menu, job.source.in_int8).weighed(by_size_alone).allocate(job.budget)
+        menu = without_data(job.menu)
         if calibration:
             warnings.append("the calibration holds no measure of the layers' effect, so they all count alike.")
+    chosen = choose(menu, job.budget, job.timing)
     return {name: choice.rule for name, choice in chosen.items()}, warnings
 
 

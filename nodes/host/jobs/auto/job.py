@@ -1,24 +1,28 @@
 """One run of Auto Quantize, described before any work: its choices, its size, and which stored results can serve it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from quant_core.calibration import Calibration
 from quant_core.pipeline.history import Redo, Scope
+from quant_core.pipeline.imbalance import protect_unbalanced
 from quant_core.pipeline.wording import way_to_go_lower
-from quant_core.planning import Rule
+from quant_core.planning import Reason, Recipe, Rule
 from quant_core.planning.allocation import Menu
-from quant_core.planning.automatic import all_int8, auto_menu, lowest_rung_size
-from quant_core.planning.formats import Offer, offer
+from quant_core.planning.automatic import ABOVE_INT8, DefaultSize, Limit, all_int8, auto_menu, default_size
+from quant_core.planning.formats import INT8, Offer, has_kernel, offer
+from quant_core.planning.model import Model
 from quant_core.planning.plan import KEEP
+from quant_core.planning.speed import Timing
 from quant_core.store.folder import Store
 
 from ...detection import has_format_of
 from ...files.store import Results, cache_store
+from ...runtime.model import compute_dtype
 from ..calibrate import calibration_key
 from ..keys import joined, key_of
-from .estimate import Room, Work, work_for
+from .estimate import Work, free_ram, measured_speeds, room_for, work_for
 from .signature import Signature, difference
 from .source import Source
 from .subjects import Subject
@@ -45,6 +49,9 @@ class Job:
     source: Source
     offer: Offer
     menu: Menu
+    timing: Timing
+    default: DefaultSize | None
+    """None if the user gave a size."""
     budget: int
     """The bytes for the weights, without the LoRAs beside them."""
     work: Work
@@ -93,23 +100,43 @@ def rules_in(notes: Mapping[str, Any]) -> dict[str, Rule]:
     return {name: Rule(*rule) for name, rule in notes["plan"].items()}
 
 
+def _with_unbalanced_in_float(source: Source, rules: Sequence[Rule]) -> tuple[Model, list[str]]:
+    """The model to plan for where no effects are measured, and warnings."""
+    plan = source.model.plan(Recipe(INT8, rules))
+    protected = protect_unbalanced(plan, lambda layer: source.blank.layers[layer.name].rows)
+    layers = [
+        replace(d.layer, skip_reason=d.reason) if d.reason is Reason.UNBALANCED else d.layer
+        for d in protected.decisions
+    ]
+    return replace(source.model, layers=layers), protected.warnings[len(plan.warnings) :]
+
+
 def describe_job(request: Request, keep_adapters: bool = True) -> Job:
-    subject, stock_only = request.subject, request.stock_formats_only
-    source = Source.of(subject.patcher, keep_adapters)
-    room, offered = Room.of(source, subject), offer(subject.patcher.load_device, has_format_of if stock_only else None)
-    has_data = subject.can_run or request.calibration is not None
-    menu = auto_menu(source.model, request.rules, offered, source.in_int8, has_data, stock_only)
+    subject, stock_only, given = request.subject, request.stock_formats_only, request.calibration
+    source, device = Source.of(subject.patcher, keep_adapters), subject.patcher.load_device
+    has_data = subject.can_run or given is not None
+    has_effects = any(record.probes for record in given.layers.values()) if given else subject.can_run
+    model, warnings = (source.model, []) if has_effects else _with_unbalanced_in_float(source, request.rules)
+    offered = offer(device, has_format_of if stock_only else None)
+    menu = auto_menu(model, request.rules, offered, source.may_stay, has_data, stock_only)
+    menu = replace(menu, base=replace(menu.base, warnings=[*menu.base.warnings, *warnings]))
+
+    room = room_for(model, subject)
+    fast = [rule.method for rule in offered.formats if has_kernel(rule, device) and not subject.patcher.is_clip]
+    timing, int8 = Timing(model, room, subject.working()[1], fast), all_int8(menu)
+    changes_layers = menu.base.work or any(choice.rule.method != KEEP for choice in int8.values())
+    largest = int(menu.size_of(int8) * (ABOVE_INT8 if has_effects and changes_layers else 1))
     if request.size:
-        advice = way_to_go_lower(bool(source.coarse), stock_only, has_data)
-        menu.require_fit(request.size, advice)
+        menu.require_fit(request.size, way_to_go_lower(bool(source.coarse), stock_only, has_data))
         if menu.smallest + source.adapter_bytes > request.size:  # The LoRAs fit only if they are rounded in.
             return describe_job(request, keep_adapters=False)
-    int8 = all_int8(menu)
-    budget = (request.size or room.weights) - source.adapter_bytes
-    budget = min(menu.size_of(int8), budget if request.size else max(budget, lowest_rung_size(menu)))
-    has_work = budget < menu.size_of(int8) or menu.base.work or any(c.rule.method != KEEP for c in int8.values())
-    signature = (
-        subject.signature() | {Redo.LORAS.name: [[source.lora_strength]]} if subject.can_run and has_work else {}
-    )
-    work = work_for(source, subject, room, budget)
-    return Job(request, source, offered, menu, budget, work, signature, Results(request.cache or cache_store()))
+        default, budget = None, min(largest, request.size - source.adapter_bytes)
+    else:
+        default = default_size(menu, timing)
+        budget = largest if default.limit is Limit.NOTHING else default.size
+
+    runs = subject.can_run and (changes_layers or budget < menu.size_of(int8))
+    signature = subject.signature() | {Redo.LORAS.name: [[source.lora_strength]]} if runs else {}
+    speeds = measured_speeds(device, compute_dtype(subject.patcher))
+    work, results = work_for(model, subject, room, budget, free_ram(), speeds), Results(request.cache or cache_store())
+    return Job(request, source, offered, menu, timing, default, budget, work, signature, results)

@@ -42,8 +42,12 @@ def parts_of(samples: Any) -> list[Tensor]:
     return list(samples.unbind()) if getattr(samples, "is_nested", False) else [samples]
 
 
-def tokens_of(model: Any, samples: Any) -> int:
-    """About how many tokens the model makes of this latent."""
+def tokens_of(model: Any, samples: Any, extras: Mapping[str, Any]) -> int:
+    """About how many tokens the model makes of this latent and of the reference pictures in a prompt's `extras`."""
+    return sum(_tokens_in(model, latent) for latent in (samples, *extras.get("reference_latents", ())))
+
+
+def _tokens_in(model: Any, samples: Any) -> int:
     shape = parts_of(samples)[0].shape
     patch = getattr(root_of(model.model)[0], "patch_size", None)
     if not isinstance(patch, int | tuple | list):
@@ -64,7 +68,9 @@ def as_sampled(model: Any, latent: Mapping[str, Any]) -> Any:
 def takes_a_picture(model: Any) -> bool:
     """Beside its latent, as image-to-video and inpainting models do."""
     config = getattr(getattr(model.model, "model_config", None), "unet_config", {})
-    is_wider = "in_dim" in config and config["in_dim"] > model.model.latent_format.latent_channels
+    form = getattr(model.model, "latent_format", None)
+    # Chroma has an `in_dim` too, but it is the size of a patch.
+    is_wider = form is not None and form.latent_dimensions == 3 and config.get("in_dim", 0) > form.latent_channels
     return (
         is_wider
         or any(map(_WITH_PICTURE.search, config_classes(model)))

@@ -16,11 +16,9 @@ from quant_core.errors import first_line
 from quant_core.kernels.measurements import device_name
 from quant_core.pipeline.history import Automatic, OutputError, Scope
 from quant_core.pipeline.report import Report
-from quant_core.planning.allocation import by_size_alone
-from quant_core.planning.automatic import auto_menu, lowest_rung_size
+from quant_core.planning.automatic import auto_menu, without_data
 from quant_core.planning.guidance import Speed, guidance
-from quant_core.planning.plan import DEFAULT_METHOD
-from quant_core.registry import QUANT_METHODS, build_backend
+from quant_core.registry import QUANT_METHODS, build_backend, full_name
 
 from ...files.store import Results
 from ...progress import announce
@@ -41,8 +39,8 @@ def with_runnable(job: Job, work: Callable[[Any], T]) -> T:
     if not job.work.copy_size:
         return work(source.patcher)
     announce("Making a smaller copy to run")
-    menu = auto_menu(source.model, (), job.offer, source.in_int8, False, False)
-    chosen = menu.weighed(by_size_alone).allocate(job.work.copy_size)
+    menu = auto_menu(source.model, (), job.offer, source.may_stay, False, False)
+    chosen = without_data(menu).allocate(job.work.copy_size)
     plan, device = menu.plan({name: choice.rule for name, choice in chosen.items()}), source.patcher.load_device
     found = survey(source.patcher, source.keeps_adapters)
     weights = pack(found, plan, None, device, results, None, time.time())
@@ -93,10 +91,12 @@ def _fast_share(job: Job, result: Any, report: Report) -> float:
     if component_of(result).float_activations:
         return 0.0
     device, fast = result.load_device, 0
-    methods = {row.name: row.method for row in report.packed}
-    methods |= {
-        row.name: DEFAULT_METHOD for row in report.packed if row.name in job.source.in_int8 and row.error is None
+    as_they_came = {
+        x.name: "fp8" if x.is_fp8 else "int8" for x in job.source.model.layers if x.name in job.source.may_stay
     }
+    methods = {row.name: row.method for row in report.packed}
+    for row in (row for row in report.packed if row.error is None and row.name in as_they_came):
+        methods[row.name] = full_name(as_they_came[row.name])
     known = {method for method in methods.values() if method in QUANT_METHODS}
     backends = {name: build_backend(name, {}) for name in known if guidance(name, device).state is Speed.FAST}
     for row in report.packed:
@@ -111,8 +111,8 @@ def summary(job: Job, result: Any, report: Report, weights: Weights) -> Automati
     auto = Automatic(
         on_card=room.is_card,
         spare=room.weights - report.size,
-        at_floor=not request.size and lowest_rung_size(job.menu) > room.weights,
-        stock_formats_only=request.stock_formats_only,
+        default=job.default,
+        stayed_fp8=any(layer.is_fp8 for layer in job.source.model.layers if layer.name in job.source.may_stay),
         fast_share=_fast_share(job, result, report),
         coarse=job.source.coarse,
         adapters=len(result.patches),

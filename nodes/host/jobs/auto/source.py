@@ -10,7 +10,8 @@ from quant_core.calibration import Calibration
 from quant_core.calibration.record import spread
 from quant_core.layouts.integer import INT8
 from quant_core.pipeline.measure import relative_error
-from quant_core.planning import Reason
+from quant_core.planning import Layer, Reason, Rule, formats
+from quant_core.planning.formats import has_kernel
 from quant_core.planning.model import Model
 from quant_core.tensor import is_packed, to_float, true_bytes, unwrap
 
@@ -31,8 +32,8 @@ class Source:
     model: Model
     """In it, the layers of 8 bits may be rounded again."""
     blank: Calibration
-    in_int8: frozenset[str]
-    """The layers that are int8 already, and have no patch to round in."""
+    may_stay: frozenset[str]
+    """The layers of 8 bits that int8 would make neither smaller nor faster."""
     coarse: tuple[str, ...]
     """The layers of fewer than 8 bits."""
     rounded_in: Mapping[str, list[Patch]]
@@ -49,7 +50,7 @@ class Source:
     @classmethod
     def of(cls, patcher: Any, keep_adapters: bool = True) -> "Source":
         found = survey(patcher, keep_adapters)
-        layers, in_int8, coarse, adapter_values = [], set(), [], 0
+        layers, may_stay, coarse, adapter_values = [], set(), [], 0
         for layer in found.model.layers:
             weight, patches = found.modules[layer.name].weight, patcher.patches.get(found.keys[layer.name], ())
             adapter_values += pair_values(patches, layer.shape) if keep_adapters else 0
@@ -59,8 +60,8 @@ class Source:
                     coarse.append(layer.name)
                 else:
                     layer = layer.as_source()
-                    if unwrap(weight).layout == INT8 and not found.rounded_in(layer.name):
-                        in_int8.add(layer.name)
+            if not layer.skip_reason and _gains_nothing_from_int8(found, layer):
+                may_stay.add(layer.name)
             layers.append(layer)
         merges = {key: [p for p in own if is_merge(p[1]) or p[2] != 1] for key, own in patcher.patches.items()}
         merges_key = key_of({key: merges[key] for key in sorted(merges) if merges[key]}, [x.shape for x in layers])
@@ -69,7 +70,7 @@ class Source:
             name=found.name,
             model=replace(found.model, layers=layers),
             blank=found.blank_calibration(),
-            in_int8=frozenset(in_int8),
+            may_stay=frozenset(may_stay),
             coarse=tuple(coarse),
             rounded_in={layer.name: patches for layer in layers if (patches := found.rounded_in(layer.name))},
             keeps_adapters=keep_adapters,
@@ -78,6 +79,17 @@ class Source:
             weights_key=(weights_key := found.weights_key()),
             key=joined(weights_key, merges_key),
         )
+
+
+def _gains_nothing_from_int8(found: Survey, layer: Layer) -> bool:
+    patcher, weight = found.patcher, found.modules[layer.name].weight
+    if not is_packed(weight):  # A LoRA on plain fp8 would be rounded away by ComfyUI, or widen the layer.
+        is_fp8_alone = layer.is_fp8 and found.keys[layer.name] not in patcher.patches
+        return is_fp8_alone and (patcher.is_clip or not has_kernel(formats.INT8, patcher.load_device))
+    if found.rounded_in(layer.name) or not layer.is_fp8:
+        return unwrap(weight).layout == INT8 and not found.rounded_in(layer.name)
+    runs_in_fp8 = not unwrap(weight).settings.get("full_precision") and has_kernel(Rule("fp8"), patcher.load_device)
+    return patcher.is_clip or runs_in_fp8 or not has_kernel(formats.INT8, patcher.load_device)
 
 
 def _lora_strength(found: Survey) -> float:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import re
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -22,10 +23,11 @@ from quant_core.pipeline.measure import relative_error
 from quant_core.support.devices import is_out_of_memory
 
 from ...runtime.model import family_of
+from ...runtime.origin import origin_of
 from ...text_encoders import with_patcher
 from ..calibrate import record_encoding, record_sampling
 from ..compare import Trace
-from ..keys import key_of
+from ..keys import is_merge, key_of
 from ..sampling import Sampling
 from . import latents, signature
 from .signature import Signature
@@ -37,9 +39,11 @@ _PICTURE_TOKENS = 4800
 _JOINED = (1, 3, 5)
 """Prompts are joined, so that the text layers see long ones too, and more words for the same time."""
 _ENCODER_TOKENS = 256
+_TYPICAL_ENCODER = 6 << 30
 _FIXED_PROMPT = (
     "A woman in a red coat holds a small brown dog beside a green door, on a wet street, late in the evening"
 )
+_EXPERT = re.compile(r"(?i)(?<![a-z])(?:high|low)(?![a-z]|[ _-]?(?:v?ram|res|quality))|(?:high|low)(?=[ _-]?noise)")
 _SMALL = Resolution(256, 256, 5)
 _BEYOND_TEXT = {"concat_latent_image", "reference_latents", "vace_frames", "clip_vision_output", "control"}
 
@@ -83,6 +87,9 @@ class Subject(Protocol):
 
     def working(self) -> tuple[int, int]:
         """In use afterwards: the bytes that ComfyUI keeps free for it, and the tokens of a call."""
+
+    def encoder_bytes(self) -> int:
+        """The size of the text encoder that shares RAM with it."""
 
     def workload(self) -> Workload: ...
 
@@ -160,16 +167,32 @@ class DiffusionSubject:
         return self._given_latent() or {"samples": latents.empty_latent(self.patcher, resolution)}
 
     def _sampling(self, positive: Any, negative: Any, seed: int) -> Sampling:
-        steps, cfg = self.steps or self._usage.steps, self.cfg or family_of(self.patcher).cfg
-        return Sampling(positive, negative, self._latent(), seed, steps, cfg, sigmas=self.sigmas)
+        # A LoRA for few steps cannot be told from others. It needs a cfg of 1, and the others lose nothing by that.
+        has_lora = any(not is_merge(patch[1]) for patches in self.patcher.patches.values() for patch in patches)
+        cfg = self.cfg or (1.0 if has_lora else family_of(self.patcher).cfg)
+        return Sampling(
+            positive, negative, self._latent(), seed, self.steps or self._usage.steps, cfg, sigmas=self._sigmas
+        )
+
+    @functools.cached_property
+    def _sigmas(self) -> Tensor | None:
+        """Wan 2.2's two models are alike in their shapes, so only a file's name tells which noise it is for."""
+        boundary = family_of(self.patcher).expert_boundary
+        if self.sigmas is not None or not boundary:
+            return self.sigmas
+        names = " ".join(path.name for path in origin_of(self.patcher).paths)
+        experts, steps = {word.lower() for word in _EXPERT.findall(names)}, self.steps or self._usage.steps
+        if experts == {"high"}:
+            return torch.linspace(1, boundary, steps + 1)
+        return boundary * torch.linspace(1, 0, steps + 1).sqrt() if experts == {"low"} else None
 
     def _with_users_pictures(self, encoded: Any) -> Any:
         return [[text, {**self._extras, **own}] for text, own in encoded]
 
     def _runs(self, positives: Sequence[Any], first_seed: int) -> list[Sampling]:
         negative = self.negative
-        if negative is None and self.positive is None:
-            negative = _encoded(self.clip, "")
+        if negative is None and self.clip is not None:
+            negative = self._with_users_pictures(_encoded(self.clip, ""))
         negative = negative or nodes.ConditioningZeroOut().zero_out(positives[0])[0]
         return [self._sampling(positive, negative, first_seed + index) for index, positive in enumerate(positives)]
 
@@ -188,12 +211,12 @@ class DiffusionSubject:
             short_run = short._sampling(positive, nodes.ConditioningZeroOut().zero_out(positive)[0], 0)
             return {
                 Redo.ENCODER.name: signature.of_conditioning(fixed),
-                Redo.SIGMAS.name: signature.of_sigmas(self.patcher, self.sigmas),
+                Redo.SIGMAS.name: signature.of_sigmas(self.patcher, self._sigmas),
                 Redo.PATCHES.name: signature.of_patches(self.patcher, short_run),
             }
 
     def conditions(self) -> Any:
-        sampling = [self.patcher.get_model_object("model_sampling"), self.sigmas, self.steps, self.cfg]
+        sampling = [self.patcher.get_model_object("model_sampling"), self._sigmas, self.steps, self.cfg]
         return [sampling, self.clip and self.clip.layer_idx, self.positive, self.negative, self.latent_image]
 
     def warnings(self) -> list[str]:
@@ -219,11 +242,16 @@ class DiffusionSubject:
             samples = latents.empty_latent(self.patcher, self._usage.sampling, "meta")
         else:
             return 0, 1
-        return latents.sampling_bytes(self.patcher, samples, self._extras), latents.tokens_of(self.patcher, samples)
+        return latents.sampling_bytes(self.patcher, samples, self._extras), latents.tokens_of(
+            self.patcher, samples, self._extras
+        )
+
+    def encoder_bytes(self) -> int:
+        return _TYPICAL_ENCODER if self.clip is None else self.clip.patcher.model_size()
 
     def workload(self) -> Workload:
         (runs, seconds), sampling = EFFORTS[self.effort], self._sampling([None], None, 0)
-        tokens = latents.tokens_of(self.patcher, sampling.latent_image["samples"])
+        tokens = latents.tokens_of(self.patcher, sampling.latent_image["samples"], self._extras)
         runs = min(runs, runs * self._usage.steps * _PICTURE_TOKENS // (sampling.step_count * tokens))
         runs = runs if self.positive is None else runs // 3  # They differ only in their seed.
         calls = sampling.step_count * (1 if sampling.cfg == 1 else 2)
@@ -255,6 +283,8 @@ class DiffusionSubject:
                 counts, every = [_JOINED[index % len(_JOINED)] for index in range(runs)], shipped("calibration")
                 picked = [every[index] for index in sorted(spread(len(every), sum(counts)))]
                 texts = [". ".join(picked[index::runs][:count]) for index, count in enumerate(counts)]
+                details = shipped("details")
+                texts[::3] = [f"{details[index % len(details)]}. {text}" for index, text in enumerate(texts[::3])]
                 positives, source = [_encoded(self.clip, text) for text in texts], "the pack's model-written prompts"
             else:
                 positives, source = [self.positive] * runs, "your prompt"
@@ -307,6 +337,9 @@ class EncoderSubject:
 
     def working(self) -> tuple[int, int]:
         return 0, _ENCODER_TOKENS
+
+    def encoder_bytes(self) -> int:
+        return 0
 
     def workload(self) -> Workload:
         rows = self.clip.tokenize(self._texts[0]).values()

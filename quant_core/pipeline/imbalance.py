@@ -1,0 +1,75 @@
+"""Keep in float the layers whose input columns differ so much in size that no rounding suits them all.
+
+A layer that takes two joined inputs of very different size learns small weights for the large input. One scale for the
+whole row then rounds those weights coarsely, and the large input multiplies their error. The weight alone shows this.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..errors import some
+from ..planning import Decision, Layer, Plan, Reason
+
+UNBALANCED = 5.0
+_SHARE_OF_SIZE = 0.05
+"""The most that protecting more than one layer may add to the size of the quantized layers."""
+
+
+def imbalance(rows: Tensor) -> float:
+    """The norm of a weight's large columns over that of its small ones, from a sample of its rows.
+
+    The sixths at both ends are compared, so that a few outliers or dead columns do not count.
+    """
+    norms = rows.float().norm(dim=0).cpu()
+    norms = norms[norms.isfinite() & (norms > 0)]
+    small, large = norms.quantile(torch.tensor([1 / 6, 5 / 6], device=norms.device)) if len(norms) else (1, 1)
+    return float(large / small)
+
+
+def _quantized_bytes(decision: Decision) -> int:
+    assert decision.backend is not None
+    return decision.backend.weight_bytes(decision.layer.shape, torch.bfloat16)
+
+
+class Allowance:
+    """The bytes that may be spent on leaving layers of this work in float, which is counted as 16 bits."""
+
+    def __init__(self, work: Sequence[Decision]) -> None:
+        self._left, self._is_first = _SHARE_OF_SIZE * sum(map(_quantized_bytes, work)), len(work) > 1
+
+    def spend_on(self, decision: Decision) -> bool:
+        cost = 2 * math.prod(decision.layer.shape) - _quantized_bytes(decision)
+        if cost > self._left and not self._is_first:
+            return False
+        self._left, self._is_first = self._left - cost, False
+        return True
+
+
+def unprotected_warning(names: Sequence[str]) -> str:
+    return (
+        f"{some(names)} have columns of very different size, so quantizing them may harm the output. They were "
+        "quantized to keep the model small. If the result is poor, exclude them, or use Auto Quantize with clip."
+    )
+
+
+def protect_unbalanced(plan: Plan, rows_of: Callable[[Layer], Tensor | None]) -> Plan:
+    """The plan with its unbalanced layers in float, the worst first. One that the user named follows its rule."""
+    free = [d for d in plan.work if plan.protect and not d.named and not d.layer.is_table]
+    ratios = {d.layer.name: imbalance(rows) for d in free if (rows := rows_of(d.layer)) is not None}
+    unbalanced = sorted(
+        (d for d in free if ratios.get(d.layer.name, 0) > UNBALANCED), key=lambda d: -ratios[d.layer.name]
+    )
+    if not unbalanced:
+        return plan
+    allowance = Allowance(plan.work)
+    protected = {decision.layer.name for decision in unbalanced if allowance.spend_on(decision)}
+    decisions = [
+        replace(d, method="", backend=None, reason=Reason.UNBALANCED) if d.layer.name in protected else d
+        for d in plan.decisions
+    ]
+    rest = [decision.layer.name for decision in unbalanced if decision.layer.name not in protected]
+    return replace(plan, decisions=decisions, warnings=[*plan.warnings, *([unprotected_warning(rest)] if rest else [])])
