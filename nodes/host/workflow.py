@@ -1,6 +1,5 @@
 """The workflow that ComfyUI is running."""
 
-import functools
 from typing import Any
 
 from comfy_execution.graph_utils import is_link
@@ -17,18 +16,24 @@ def running_prompt() -> dict[str, Any]:
     return running[0][2] if running else {}
 
 
+def _node_key(prompt: dict[str, Any], node_id: str) -> str:
+    """Tells a node by its id and by the files of its loader, so that no setting on the way changes it."""
+    inputs = prompt[node_id]["inputs"]
+    for _ in prompt:  # Nodes that lead to no output are not validated, and may have loose links or a cycle.
+        link = next((inputs[name] for name in ("model", "model1", "clip") if is_link(inputs.get(name))), None)
+        if link is None or link[0] not in prompt:
+            break
+        inputs = prompt[link[0]]["inputs"]
+    return key_for([node_id, {name: value for name, value in inputs.items() if "name" in name}])
+
+
 def running_nodes() -> tuple[str, set[str]]:
-    """A digest of the running node with all that leads to it, and the same for each of the pack's other nodes.
+    """A key for the running node, and one for each of the pack's other nodes in the workflow.
 
     An entry of the store notes the node that used it, so that it is not evicted just before that node needs it again.
     """
     prompt, context = running_prompt(), get_executing_context()
-
-    @functools.cache
-    def digest(node_id: str) -> str:
-        node = prompt.get(node_id, {})
-        inputs = {name: [digest(v[0]), v[1]] if is_link(v) else v for name, v in node.get("inputs", {}).items()}
-        return key_for([node.get("class_type"), inputs])
-
-    own = digest(context.node_id) if context and context.node_id in prompt else ""
-    return own, {digest(name) for name, node in prompt.items() if node["class_type"].startswith("QuantCore")} - {own}
+    keys = {
+        name: _node_key(prompt, name) for name, node in prompt.items() if node["class_type"].startswith("QuantCore")
+    }
+    return keys.pop(context.node_id, "") if context else "", set(keys.values())

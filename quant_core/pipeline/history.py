@@ -38,6 +38,7 @@ class Redo(Wording):
     TIME = "there is time for more runs"
     ENCODER = "the text encoder, or the prompt in positive, gives a very different output"
     SIGMAS = "the sigmas cover another range"
+    LATENT = "these sigmas need a finished latent, and only one of the two runs had one"
     LORAS = "the LoRAs change the weights much more or much less"
     PATCHES = "a patch changes the model's output a lot"
 
@@ -72,7 +73,9 @@ class Scope:
         is_wider = self.is_narrowed and now.memory >= min(CLEARLY_MORE * self.memory, now.wanted_memory)
         if is_wider or (self.small_latent and not now.small_latent) or (0 < self.copy_bits < 7 and not now.copy_bits):
             return Redo.RAM
-        return Redo.TIME if now.runs / now.wanted_runs >= CLEARLY_MORE * self.runs / self.wanted_runs else None
+        # Another number of steps changes how many runs are wanted, so both the count and the share have to rise.
+        gain = min(now.runs / self.runs, (now.runs / now.wanted_runs) / (self.runs / self.wanted_runs))
+        return Redo.TIME if gain >= CLEARLY_MORE else None
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,15 @@ class Estimate:
     card: int
     disk: int
     seconds: float
+
+
+@dataclass(frozen=True)
+class Run:
+    """What this run of the node did. One that found its result in the store has no estimate."""
+
+    calibrated: bool = False
+    redone: Redo | None = None
+    estimate: Estimate | None = None
 
 
 @dataclass(frozen=True)
@@ -115,9 +127,7 @@ class Automatic:
     """Empty without a calibration."""
     scope: Scope | None = None
     """None unless Auto Quantize made the calibration."""
-    calibrated_now: bool = False
-    redone: Redo | None = None
-    estimate: Estimate | None = None
+    run: Run = field(default_factory=Run)
     error: OutputError | None = None
     error_failure: str = ""
     """Why the output's error could not be measured, if that was tried."""

@@ -149,12 +149,12 @@ def auto_headlines(report: "Report", auto: Automatic) -> list[str]:
 
 def auto_facts(auto: Automatic) -> list[str]:
     lines = [f"Calibrated on {auto.calibrated_on}."] if auto.calibrated_on else []
-    if auto.redone:
-        lines.append(f"It calibrated again, because {auto.redone}.")
+    if auto.run.redone:
+        lines.append(f"It calibrated again, because {auto.run.redone}.")
     if auto.adapters:
         lines.append(f"The LoRAs on {auto.adapters} layers are not rounded in, so their strength can change freely.")
-    if auto.estimate:
-        lines.append(f"Estimate before the work: {estimate_text(auto.estimate)}.")
+    if auto.run.estimate:
+        lines.append(f"Estimate before the work: {estimate_text(auto.run.estimate)}.")
     return lines
 
 

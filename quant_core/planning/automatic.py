@@ -78,11 +78,11 @@ def _best_of_the_fast(menu: Menu, plans: Sequence[Chosen], timing: Timing) -> Ch
 def choose(menu: Menu, budget: int, timing: Timing) -> Chosen:
     """The plan for a size, from a weighed menu."""
     int8 = all_int8(menu)
-    mixed = _best_of_the_fast(menu, _candidates(menu, budget, timing), timing)
+    mixed = _best_of_the_fast(menu, _candidates(menu, min(budget, menu.size_of(int8)), timing), timing)
     if budget < menu.size_of(int8):
         return mixed
     # Where int8 fits it is preferred, as every loader opens it. A layer gets float only if it stands out by its noise.
-    noise, size = _noise(int8), menu.size_of(int8)
+    noise, size = _noise(int8), menu.size_of(int8) - menu.fixed
     harmed = {name for name, c in int8.items() if c.effect > noise * max(0.02, 4 * c.size / size)}
     plain = menu.only(
         lambda name, c: c == int8[name] or (name in harmed and c.rule.method in (KEEP, INT8.method))

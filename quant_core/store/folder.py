@@ -51,7 +51,8 @@ class Store:
         return sorted(filter(None, map(Entry.read, files)), key=lambda entry: -entry.last_use)
 
     def _free(self) -> int:
-        return shutil.disk_usage(next(f for f in (self.folder, *self.folder.parents) if f.exists())).free
+        existing = next((folder for folder in (self.folder, *self.folder.parents) if folder.exists()), None)
+        return shutil.disk_usage(existing).free if existing else 0  # On Windows, a whole drive may be missing.
 
     def _used(self) -> int:
         return sum(entry.size for entry in self.entries())
@@ -86,7 +87,9 @@ class Store:
         """The entries that can serve nothing, and then the cheapest to make again, until `excess` bytes are freed."""
         if excess > 0:
             gc.collect()  # A model that ComfyUI has dropped may lie in a reference cycle.
-        unused = [e for e in self.entries() if not (e.key and e.node in workflow) and not e.is_held()]
+        entries = self.entries()
+        awaited = {entry.node: entry for entry in reversed(entries) if entry.key and entry.node in workflow}.values()
+        unused = [entry for entry in entries if entry not in awaited and not entry.is_held()]
         evicted = sorted(unused, key=lambda entry: (entry.seconds, entry.last_use))
         spare = sum(entry.size for entry in evicted) - excess
         for entry in reversed(evicted.copy()):
@@ -116,7 +119,7 @@ class Store:
                 f"and this workflow use {format_size(self._used() - freed)} of that."
             )
 
-    def _evict(self, excess: int, workflow: Collection[str], evicted: list[tuple[str, int]]) -> None:
+    def evict(self, excess: int, workflow: Collection[str], evicted: list[tuple[str, int]]) -> None:
         with self.locked():
             for entry in self._to_evict(excess, workflow):
                 with contextlib.suppress(OSError):  # Windows deletes no file that another program has open.
@@ -144,12 +147,12 @@ class Store:
         with self.locked(), refusing():
             entry = Entry.named(self.folder, label).hold()
         if (lacking := size + DISK_RESERVE // 5 - self._free()) > 0:
-            self._evict(lacking, workflow, evicted)
+            self.evict(lacking, workflow, evicted)
         entry.notes = json.loads(json.dumps(write(entry.path)))
         with refusing():
             entry.key, entry.seconds, entry.digest = key, time.time() - started, file_digest(entry.path)
             entry.save()
-            self._evict(self._excess(0), workflow, evicted)
+            self.evict(self._excess(0), workflow, evicted)
         return entry
 
     def remove(self, entry: Entry) -> None:

@@ -108,6 +108,7 @@ def test_the_limit_lives_with_the_folder_and_a_look_up_evicts_nothing(store):
 
 @pytest.mark.parametrize(("free", "limit"), [(1000, 500), (100, 64), (30, 20)])
 def test_the_default_limit_suits_the_disk(tmp_path, monkeypatch, free, limit):
+    monkeypatch.setattr(folder, "DISK_RESERVE", 10 * GIB)
     with_disk(monkeypatch, Store(tmp_path), free * GIB)
     assert Store(tmp_path / "not made yet").limit() == limit * GIB
 

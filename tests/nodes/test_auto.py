@@ -188,7 +188,7 @@ def test_a_video_model_with_its_own_prompt_and_part_of_a_schedule(folder):
     inputs = {"positive": host.conditioning(4096), "sigmas": sigmas, "latent_image": None, "cfg": 1.0}
     report = auto.run(wan, size_gb=size, **inputs).text
     assert {shape for shape, _ in seen} == {(5, 48, 80)} and sorted(round(t) for _, t in seen) == [300, 600, 875]
-    assert "your prompt with a seed that the calibration did not see" in report and "Warning" not in report
+    assert "with a seed that the calibration did not see" in report and "Warning" not in report
 
 
 def test_rules_a_calibration_and_stock_formats_only(flux, clip):

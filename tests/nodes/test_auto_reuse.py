@@ -19,6 +19,7 @@ from safetensors.torch import load_file, save_file
 
 from quant_core import QuantError
 from quant_core.pipeline.history import Redo
+from quant_core.planning.speed import Room
 from quant_core.store import digests
 
 
@@ -74,7 +75,61 @@ def test_small_changes_neither_calibrate_nor_round_again_and_each_gets_its_own_e
     ]
     results = [run(**change) for change in changes]
     assert first.calibrated_now and [result.is_hit for result in results] == [True] * len(changes)
-    assert len({result.error for result in (first, *results)}) == 1 + len(changes)
+    # Shifts and patches make another model. The other inputs only say what to calibrate on.
+    assert [result.error == first.error for result in results] == ["model" not in change for change in changes]
+    assert len({result.error for result in results}) == 5
+
+
+def test_a_patch_on_a_part_of_the_schedule_gets_no_other_models_error(flux, run):
+    patched = flux.clone()
+    patched.set_model_sampler_post_cfg_function(lambda a: a["denoised"] * (1.3 if 0.72 < a["sigma"][0] < 0.89 else 1))
+    plain, result = run(), run(patched)
+    assert result.is_hit and result.error != plain.error
+
+
+def test_an_edit_model_with_a_patch_is_found_again_for_another_picture(flux, clip, run):
+    def edit(*sides):
+        positive = [
+            [text, {**own, "reference_latents": [torch.randn(1, 16, *sides)]}] for text, own in auto.encoded(clip)
+        ]
+        return run(with_post_cfg(flux, 1.25), positive=positive, latent_image={"samples": torch.zeros(1, 16, *sides)})
+
+    assert edit(8, 12).calibrated_now and edit(12, 8).is_hit
+
+
+def test_a_size_that_allows_int8_does_not_get_a_slightly_smaller_default(flux, monkeypatch):
+    room = int(0.93 * size_at(flux, 8))
+    monkeypatch.setattr(host.pack_module("host.jobs.auto.job"), "room_for", lambda *_: Room(False, GIB, room))
+    assert auto.run(flux).bits < 8 < auto.run(flux, size_gb=100.0).bits
+
+
+def test_another_kind_of_prediction_or_a_finished_latent_is_noticed(flux, clip):
+    module, subjects = (host.pack_module(f"host.jobs.auto.{name}") for name in ("signature", "subjects"))
+
+    def signature(model=flux, **inputs):
+        return subjects.DiffusionSubject(model, clip, **inputs).signature()
+
+    eps, v = (
+        nodes_model_advanced.ModelSamplingDiscrete().patch(flux, kind, False)[0] for kind in ("eps", "v_prediction")
+    )
+    assert module.difference(signature(eps), signature(v)) is Redo.PATCHES
+    late = {"sigmas": torch.tensor([0.3, 0.0])}
+    finished = signature(**late, latent_image={"samples": torch.randn(1, 16, 8, 8)})
+    assert module.difference(signature(**late), finished) is Redo.LATENT
+
+
+def test_the_workflows_nodes_are_known_again_after_a_tweak(monkeypatch):
+    def others(shift, file):
+        prompt = {
+            "1": {"class_type": "UNETLoader", "inputs": {"unet_name": file}},
+            "2": {"class_type": "ModelSamplingSD3", "inputs": {"model": ["1", 0], "shift": shift}},
+            "3": {"class_type": "QuantCoreAutoQuantize", "inputs": {"model": ["2", 0], "size_gb": 0}},
+        }
+        monkeypatch.setattr(workflow, "running_prompt", lambda: prompt)
+        return workflow.running_nodes()[1]
+
+    workflow = host.pack_module("host.workflow")
+    assert others(5, "a") == others(8, "a") != others(5, "b")
 
 
 def test_a_second_start_runs_no_model_and_needs_no_free_ram(clip, run, monkeypatch):
@@ -211,6 +266,10 @@ def test_a_calibration_that_was_cut_short_is_redone_and_so_is_one_that_is_asked_
         assert run().scope["runs"] == 1 and run().is_hit
     assert run().redone == Redo.TIME and run().is_hit
     assert run(recalibrate=True).redone == Redo.ASKED and run().is_hit
+    with monkeypatch.context() as patch, pytest.raises(NameError):
+        patch.delattr(host.pack_module("host.jobs.auto.flow"), "pack")
+        run(recalibrate=True)
+    assert run().is_hit  # The old result stays until its replacement exists.
     assert run(effort="normal", steps=1).redone == Redo.EFFORT and run().is_hit
 
 

@@ -28,7 +28,6 @@ from quant_core import save_calibration
 from quant_core.checkpoints.opening import Opened
 from quant_core.cli import main
 from quant_core.cli.file_plan import FileModel
-from quant_core.comfy_format.all_in_one import READ_QUANTIZED
 from quant_core.comfy_format.shapes import true_shapes
 from quant_core.dialects.base import json_tensor
 from quant_core.errors import QuantError
@@ -36,6 +35,8 @@ from quant_core.families import FAMILIES as TABLE
 
 META = {"device": "meta", "dtype": torch.bfloat16, "operations": comfy.ops.manual_cast}
 T5, CLIP = "text_encoders.t5xxl.transformer.", "text_encoders.clip_l.transformer."
+
+READ_QUANTIZED = {row.name: row.encoders for row in TABLE if row.encoders}
 
 
 @pytest.fixture

@@ -50,6 +50,7 @@ class Result:
         vars(self).update(drawn["auto"] | drawn["figures"], storage=drawn["storage"], warnings=drawn["warnings"])
         self.methods = {layer["name"]: layer["method"] for layer in drawn["layers"]}
         self.error = self.error and self.error["value"]
+        self.calibrated_now, self.redone = self.run["calibrated"], self.run["redone"]
         self.is_hit = self.storage["found"] and not self.calibrated_now
 
 

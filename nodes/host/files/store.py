@@ -4,7 +4,7 @@ import contextlib
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,15 +44,28 @@ class Results:
 
     def __init__(self, cache: Store | None) -> None:
         self._stores = ({Place.CACHE: cache} if cache else {}) | {Place.TEMP: temp_store()}
-        self._node, self._other_nodes = running_nodes()
+        self._node, others = running_nodes()
+        self._other_nodes = {f"{node} {subject}" for node in others for subject in ("model", "calibration")}
         self.storage = Storage()
         """What became of the result that was last found or kept, and all that was evicted or refused."""
+
+    @staticmethod
+    def full_key(key: str | None) -> str:
+        return key_for([FORMAT, key])
+
+    def discard(self, entries: Sequence[Entry]) -> None:
+        """These are never served again. Any that is still in use is deleted later."""
+        with contextlib.suppress(OSError, NotWritten):
+            for entry in entries:
+                entry.retire()
+            for store in self._stores.values() if entries else ():
+                store.evict(0, self._other_nodes, self.storage.evicted)
 
     @contextlib.contextmanager
     def locked(self, key: str | None) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(NotWritten):  # `put` will report it.
-                stack.enter_context(next(iter(self._stores.values())).locked(key_for([FORMAT, key])))
+                stack.enter_context(next(iter(self._stores.values())).locked(self.full_key(key)))
             yield
 
     def entries(self) -> list[Entry]:
@@ -66,8 +79,9 @@ class Results:
                 return True
         return False
 
-    def _use(self, entry: Entry, place: Place, found: bool) -> Entry:
-        self.storage.place, self.storage.name, self.storage.found, entry.node = place, entry.name, found, self._node
+    def _use(self, subject: str, entry: Entry, place: Place, found: bool) -> Entry:
+        self.storage.place, self.storage.name, self.storage.found = place, entry.name, found
+        entry.node = f"{self._node} {subject}"
         with contextlib.suppress(OSError):
             entry.save()
         return entry
@@ -94,11 +108,11 @@ class Results:
         """`subject` says what is looked for, in a word. A result in the temp folder goes to the cache if it can."""
         for place, store in self._stores.items():
             with contextlib.suppress(NotWritten):
-                if key and (entry := store.find(key_for([FORMAT, key]), serves)):
+                if key and (entry := store.find(self.full_key(key), serves)):
                     is_misplaced = place is Place.TEMP and Place.CACHE in self._stores
                     if is_misplaced and (cached := self._copied_to_cache(subject, entry)):
-                        return self._use(cached, Place.CACHE, False)
-                    return self._use(entry, place, True)
+                        return self._use(subject, cached, Place.CACHE, False)
+                    return self._use(subject, entry, place, True)
         return None
 
     def put(
@@ -109,9 +123,9 @@ class Results:
             if place is Place.CACHE and key is None:
                 self.storage.refusals.append((subject, place, "It depends on a patch that cannot be told from others."))
             elif entry := self._put_in(
-                place, subject, key_for([FORMAT, key or uuid.uuid4()]), label, size, write, started
+                place, subject, self.full_key(key or uuid.uuid4().hex), label, size, write, started
             ):
                 trim_heap()
-                return self._use(entry, place, False)
+                return self._use(subject, entry, place, False)
         self.storage.place, self.storage.name, self.storage.found = Place.RAM, "", False
         return None

@@ -16,6 +16,7 @@ from quant_core.planning import Layer, Plan
 
 from ..runtime.adapters import Patch, merged
 from ..runtime.origin import RoundWith, origin_of
+from .keys import is_merge
 from .survey import Survey, survey
 
 _REMEDY = "Run the workflow again from its loader, and then save."
@@ -45,6 +46,9 @@ def round_from_source_when_saved(
     decisions = {found.keys[decision.layer.name]: decision for decision in plan.work}
     rounded_in = {key: found.rounded_in(decision.layer.name) for key, decision in decisions.items()}
     source, origin = _reloading(found.patcher), origin_of(result)
+    if any(is_merge(patch[1]) for patches in rounded_in.values() for patch in patches):
+        # To hold a merge's patches would keep the other model in memory, so they are taken from the input if it lives.
+        source, rounded_in = weakref.ref(found.patcher), {}
     lacks_calibration = calibration is None and bool(origin.calibrated.intersection(decisions))
 
     def open_source() -> RoundWith:
@@ -53,13 +57,17 @@ def round_from_source_when_saved(
                 "To save the LoRAs, the layers have to be rounded again, and their calibration is no longer in the "
                 "cache. Turn recalibrate on in Auto Quantize for one run."
             )
-        again = survey(source())
+        if (patcher := source()) is None:
+            raise QuantError(f"The merged source is needed to save the LoRAs, and has left memory. {_REMEDY}")
+        again = survey(patcher, keep_adapters=True)
         if again.weights_key() != weights_key:
             raise QuantError(f"The source is needed to save the LoRAs, and its file has changed. {_REMEDY}")
         inputs_of = calibration.inputs_for(plan, again.unpatched) if calibration else None
 
         def weight_with(patches: Sequence[Patch], key: str, layer: Layer, device: torch.device | None) -> Tensor:
-            return merged(key, again.unpatched(layer), [*rounded_in[key], *patches], device)
+            return merged(
+                key, again.unpatched(layer), [*rounded_in.get(key, again.rounded_in(layer.name)), *patches], device
+            )
 
         def round_with(key: str, patches: Sequence[Patch], device: torch.device) -> Tensor:
             one_layer = replace(plan, decisions=[decisions[key]])

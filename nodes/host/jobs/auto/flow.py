@@ -1,6 +1,5 @@
 """Auto Quantize: describe the model, calibrate, plan, quantize, and report."""
 
-import contextlib
 import time
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -10,12 +9,13 @@ from comfy_execution.graph_utils import ExecutionBlocker
 
 from quant_core.calibration import Calibration, Recorder
 from quant_core.calibration.effect import Effects
-from quant_core.pipeline.history import Estimate, Redo
+from quant_core.pipeline.history import Redo, Run
 from quant_core.pipeline.report import Report
 from quant_core.pipeline.wording import estimate_text
 from quant_core.planning import Rule
 from quant_core.planning.allocation import too_small
 from quant_core.planning.automatic import choose, without_data
+from quant_core.store.entry import Entry
 
 from ...progress import announce, progress
 from ..calibrate import keep_calibration, mapped_calibration
@@ -28,6 +28,7 @@ from .job import Job, Request, describe_job, rules_in
 from .measuring import summary, with_runnable
 
 _NOT_CALIBRATED = "Auto Quantize made no calibration. Connect clip to it, and give it a model that it has to change."
+_IMPROVEMENTS = (Redo.EFFORT, Redo.RAM, Redo.TIME)
 _EVICTED = "This result's calibration is no longer in the cache. Turn recalibrate on for one run."
 
 
@@ -35,42 +36,27 @@ def auto_quantize(request: Request) -> tuple[Any, Report, Any]:
     """The quantized patcher, its report, and its calibration."""
     with progress(0):
         announce("Reading the model")
-        job = describe_job(request)
-        estimate, redone, calibrated_now = None, None, False
+        job, run = describe_job(request), Run()
         with job.results.locked(job.source.key):
             calibration, made = _stored_calibration(job)
             if entry := job.results.find("model", job.result_key, job.takes_result):
                 weights = Weights.mapped_from(entry)
             else:
-                calibrated_now = job.calibrates and calibration is None
-                estimate = job.work.checked(calibrated_now, job.results.has_room_for(job.budget))
-                claim_ram(estimate.ram)
-                if calibrated_now:
-                    calibration, made, redone = _calibrate(job, estimate)
+                run, outdated = _prepare(job, calibration)
+                if run.calibrated:
+                    calibration, made = _calibrate(job, run)
                 started = time.time()
-                chosen, warnings = _plan(job, calibration, estimate)
-                notes = {"calibration": made, "warnings": warnings, "budget": job.budget}
-                weights = _quantize(job, chosen, calibration, estimate, started, notes)
-        found, plan = survey(request.subject.patcher, job.source.keeps_adapters), job.menu.plan(rules_in(weights.notes))
-        result, report = attach(found, plan, weights, found.patcher.load_device)
-        if 0 < request.size < report.size:  # LoRAs that lie beside layers which stayed as they were.
-            raise too_small(request.size, report.size)
-        if result.patches:
-            round_from_source_when_saved(result, found, plan, job.source.weights_key, calibration)
-        del found  # Its modules would hold on to whatever ComfyUI moves while the models run.
-        report.storage, report.warnings[:0] = (
-            job.results.storage,
-            [*request.subject.warnings(), *weights.notes["warnings"]],
-        )
-        report.auto = replace(
-            summary(job, result, report, weights), estimate=estimate, redone=redone, calibrated_now=calibrated_now
-        )
+                chosen, warnings = _plan(job, run, calibration)
+                weights = _quantize(job, run, chosen, calibration, started, {"calibration": made, "warnings": warnings})
+                job.results.discard(outdated)
+        result, report = _attach(job, weights, calibration)
+        report.auto = summary(job, run, result, report, weights)
     announce("Done")
     return result, report, calibration or ExecutionBlocker(_EVICTED if job.calibrates else _NOT_CALIBRATED)
 
 
-def _say(estimate: Estimate, stage: str) -> None:
-    announce(f"{stage} (in all: {estimate_text(estimate)})")
+def _say(run: Run, stage: str) -> None:
+    announce(f"{stage} (in all: {estimate_text(run.estimate)})" if run.estimate else stage)
 
 
 def _stored_calibration(job: Job) -> tuple[Calibration | None, dict[str, Any] | None]:
@@ -82,33 +68,42 @@ def _stored_calibration(job: Job) -> tuple[Calibration | None, dict[str, Any] | 
     return job.request.calibration, None
 
 
-def _calibrate(job: Job, estimate: Estimate) -> tuple[Calibration, dict[str, Any], Redo | None]:
-    """A new calibration, the notes on how it was made, and why an earlier one did not serve."""
+def _prepare(job: Job, calibration: Calibration | None) -> tuple[Run, list[Entry]]:
+    """Refuse work that cannot be done. Gives what is to be done and why, and the entries that it will replace."""
+    calibrates, key = job.calibrates and calibration is None, job.calibration_key
+    estimate = job.work.checked(calibrates, job.results.has_room_for(job.budget))
+    claim_ram(estimate.ram)
+    earlier = [
+        entry for entry in job.results.entries() if key and (entry.notes.get("calibration") or {}).get("key") == key
+    ]
+    causes = {entry: cause for entry in earlier if calibrates and (cause := job.objection(entry.notes))}
+    # An entry that was made under other conditions may be needed again. One that is merely worse will not be.
+    replaced = [job.results.full_key(own) for own in (key, job.result_key)]
+    outdated = [
+        e for e, cause in causes.items() if cause is Redo.ASKED or (cause in _IMPROVEMENTS and e.key in replaced)
+    ]
+    return Run(calibrates, next(iter(causes.values()), None), estimate), outdated
+
+
+def _calibrate(job: Job, run: Run) -> tuple[Calibration, dict[str, Any]]:
+    """A new calibration, and the notes on how it was made."""
     source, subject, scope, started = job.source, job.work.subject, job.work.scope, time.time()
 
     def record(model: Any) -> Calibration:
         steps = 0 if model.is_clip else scope.runs * subject.workload().calls
         recorder = Recorder(source.blank, None, scope.memory, steps)
-        made, data = subject.record(model, recorder, scope.runs, lambda text: _say(estimate, f"Calibrating: {text}"))
+        made, data = subject.record(model, recorder, scope.runs, lambda text: _say(run, f"Calibrating: {text}"))
         return replace(made, origin=data)
 
-    calibration = with_runnable(job, record)
+    calibration, key = with_runnable(job, record), job.calibration_key
     require_unchanged(source.patcher, source.weights_key)
-    key, earlier = job.calibration_key, job.results.entries()
-    earlier = [entry for entry in earlier if key and (entry.notes.get("calibration") or {}).get("key") == key]
-    causes = [job.objection(entry.notes) for entry in earlier]
     made = {"key": key, "data": calibration.origin, "scope": asdict(scope), "signature": job.signature}
-    calibration = keep_calibration(calibration, job.results, key, source.name, started, {"calibration": made})
-    for entry, cause in zip(earlier, causes, strict=True):
-        if cause in (Redo.ASKED, Redo.EFFORT, Redo.RAM, Redo.TIME):  # The new one replaces it, and its results.
-            with contextlib.suppress(OSError):
-                entry.retire()
-    return calibration, made, next(filter(None, causes), None)
+    return keep_calibration(calibration, job.results, key, source.name, started, {"calibration": made}), made
 
 
-def _plan(job: Job, calibration: Calibration | None, estimate: Estimate) -> tuple[dict[str, Rule], list[str]]:
+def _plan(job: Job, run: Run, calibration: Calibration | None) -> tuple[dict[str, Rule], list[str]]:
     """The rule for each free layer, and warnings."""
-    _say(estimate, "Choosing each layer's format")
+    _say(run, "Choosing each layer's format")
     warnings = list(calibration.warnings if calibration else ())
     applied = calibration and calibration.applied_to(job.source.blank)
     if applied and any(record.probes for record in applied.layers.values()):
@@ -126,16 +121,32 @@ def _plan(job: Job, calibration: Calibration | None, estimate: Estimate) -> tupl
 
 def _quantize(
     job: Job,
+    run: Run,
     chosen: Mapping[str, Rule],
     calibration: Calibration | None,
-    estimate: Estimate,
     started: float,
     notes: Mapping[str, Any],
 ) -> Weights:
-    _say(estimate, "Quantizing the layers")
+    _say(run, "Quantizing the layers")
     patcher, plan = job.source.patcher, {name: [rule.method, dict(rule.options)] for name, rule in chosen.items()}
     make_room(patcher, patcher.load_device)
-    found, notes = survey(patcher, job.source.keeps_adapters), {**notes, "plan": plan, "errors": {}}
+    found, notes = (
+        survey(patcher, job.source.keeps_adapters),
+        {**notes, "plan": plan, "budget": job.budget, "errors": {}},
+    )
     return pack(
         found, job.menu.plan(chosen), calibration, patcher.load_device, job.results, job.result_key, started, notes
     )
+
+
+def _attach(job: Job, weights: Weights, calibration: Calibration | None) -> tuple[Any, Report]:
+    request, found = job.request, survey(job.source.patcher, job.source.keeps_adapters)
+    plan = job.menu.plan(rules_in(weights.notes))
+    result, report = attach(found, plan, weights, found.patcher.load_device)
+    if 0 < request.size < report.size:  # LoRAs lie beside layers that stayed as they were.
+        raise too_small(request.size, report.size)
+    if result.patches:
+        round_from_source_when_saved(result, found, plan, job.source.weights_key, calibration)
+    report.storage = job.results.storage
+    report.warnings[:0] = [*request.subject.warnings(), *weights.notes["warnings"]]
+    return result, report

@@ -73,7 +73,7 @@ class Job:
         request, taken = self.request, {*self.menu.choices, *(d.layer.name for d in self.menu.base.work)}
         rules = [[rule.method, rule.options, str(rule.targets), str(rule.excludes)] for rule in request.rules]
         rounded_in = {name: patches for name, patches in self.source.rounded_in.items() if name in taken}
-        size = request.size if request.size - self.source.adapter_bytes <= self.budget else 0
+        size = "int8" if self.budget >= self.menu.size_of(all_int8(self.menu)) else request.size
         data = self.calibration_key if self.calibrates else key_of(calibration_key(request.calibration))
         return joined(self.source.key, data, key_of(size, rules, request.stock_formats_only, rounded_in))
 

@@ -5,6 +5,8 @@ import gc
 import logging
 import math
 import time
+import uuid
+import weakref
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any, TypeVar
@@ -14,7 +16,7 @@ import comfy.model_management
 from quant_core.backends import PackedBackend
 from quant_core.errors import first_line
 from quant_core.kernels.measurements import device_name
-from quant_core.pipeline.history import Automatic, OutputError, Scope
+from quant_core.pipeline.history import Automatic, OutputError, Run, Scope
 from quant_core.pipeline.report import Report
 from quant_core.planning.automatic import auto_menu, without_data
 from quant_core.planning.guidance import Speed, guidance
@@ -28,9 +30,11 @@ from ..packing import Weights, pack
 from ..quantize import attach
 from ..survey import survey
 from .job import Job
+from .signature import has_code_patches
 
 T = TypeVar("T")
 _ERRORS_KEPT = 32
+_tokens: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 def with_runnable(job: Job, work: Callable[[Any], T]) -> T:
@@ -73,10 +77,13 @@ def _measure(job: Job, result: Any) -> OutputError:
 
 
 def _output_error(job: Job, result: Any, weights: Weights) -> OutputError:
-    """The entry keeps each measurement under the exact conditions that it was made in."""
+    """The entry keeps a measurement for each set of patches that its weights have been returned with."""
     patcher, errors = job.source.patcher, weights.notes["errors"]
+    # Another node's code cannot be told from similar code, so a figure then holds only for this very patcher.
+    code = _tokens.setdefault(patcher, uuid.uuid4().hex) if has_code_patches(patcher) else None
+    data = None if job.calibrates else job.signature  # With its own calibration, the entry implies the data.
     machine = [device_name(patcher.load_device), compute_dtype(patcher)]
-    key = key_of(sorted(patcher.patches.items()), job.request.subject.conditions(), job.signature, machine)
+    key = key_of(sorted(patcher.patches.items()), code, job.request.subject.conditions(), data, machine)
     if key in errors:
         return OutputError(**errors[key])
     error = _measure(job, result)
@@ -106,9 +113,10 @@ def _fast_share(job: Job, result: Any, report: Report) -> float:
     return fast / max(1, sum(math.prod(row.shape) for row in report.packed))
 
 
-def summary(job: Job, result: Any, report: Report, weights: Weights) -> Automatic:
+def summary(job: Job, run: Run, result: Any, report: Report, weights: Weights) -> Automatic:
     request, room, made = job.request, job.work.room, weights.notes["calibration"]
     auto = Automatic(
+        run=run,
         on_card=room.is_card,
         spare=room.weights - report.size,
         default=job.default,

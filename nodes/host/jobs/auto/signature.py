@@ -4,6 +4,7 @@ A calibration serves the same weights under other LoRAs, prompts, sizes and sche
 large change in what the layers see calls for a new one, and that is found by comparing signatures.
 """
 
+import logging
 import math
 import uuid
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from quant_core.calibration.record import spread
+from quant_core.errors import first_line
 from quant_core.pipeline.history import Redo
 
 from ..calibrate import RUN_TIME_PATCHES
@@ -21,7 +23,7 @@ from .latents import parts_of
 
 Signature = dict[str, list[list[float]]]
 """For each name of a `Redo`, the vectors that reveal that cause."""
-_TOLERANCES = {Redo.ENCODER: 0.4, Redo.SIGMAS: 0.4, Redo.LORAS: 0.35, Redo.PATCHES: 0.2}
+_TOLERANCES = {Redo.ENCODER: 0.4, Redo.SIGMAS: 0.4, Redo.LORAS: 0.35, Redo.PATCHES: 0.2, Redo.LATENT: 0.5}
 """The distance up to which two vectors count as alike. Rounding an encoder to 4 bits moves its vector by about 0.2."""
 _TOKENS, _CHANNELS, _LATENT_VALUES = 16, 64, 256
 _SETTINGS = {"model_sampling", "manual_cast_dtype"}
@@ -61,7 +63,13 @@ def of_sigmas(model: Any, sigmas: Tensor | None) -> list[list[float]]:
     return [[sigma if is_flow else sigma / (1 + sigma)] for sigma in (sigmas.max().item(), sigmas.min().item())]
 
 
-def _has_code_patches(model: Any) -> bool:
+def across_the_schedule(model: Any) -> Tensor:
+    """A few sigmas from pure noise to none, so that a patch which acts on a part of the schedule shows too."""
+    top, shares = float(model.get_model_object("model_sampling").sigma_max), torch.tensor([0.9, 0.7, 0.45, 0.2, 0.0])
+    return torch.cat([torch.tensor([top]), shares if top < 1.01 else shares / (1 - shares)])
+
+
+def has_code_patches(model: Any) -> bool:
     others = [getattr(model, name) for name in RUN_TIME_PATCHES if name not in ("object_patches", "model_options")]
     return bool(any(others) or model.object_patches.keys() - _SETTINGS or model.model_options != _NO_OPTIONS)
 
@@ -69,8 +77,13 @@ def _has_code_patches(model: Any) -> bool:
 def of_patches(model: Any, short_run: Sampling) -> list[list[float]]:
     """What the model is taken to predict, and what other nodes' code changes in the result of a short run."""
     schedule, sigma, one = model.get_model_object("model_sampling"), torch.full((1,), 0.5), torch.ones(1, 1)
-    prediction = [schedule.calculate_input(sigma, one).item(), schedule.calculate_denoised(sigma, one, one).item()]
-    if not _has_code_patches(model):
+    # Ten times, so that any other kind of prediction is past the tolerance.
+    prediction = (
+        (10 * torch.cat([schedule.calculate_input(sigma, one), schedule.calculate_denoised(sigma, one, one)]))
+        .flatten()
+        .tolist()
+    )
+    if not has_code_patches(model):
         return [prediction, [0.0] * _LATENT_VALUES]
     patched = model.clone()
     patched.patches, patched.patches_uuid = {}, uuid.uuid4()  # LoRAs are measured on the weights instead.
@@ -79,6 +92,10 @@ def of_patches(model: Any, short_run: Sampling) -> list[list[float]]:
         setattr(plain, name, None if name == "forced_hooks" else {})
     plain.model_options = {"transformer_options": {}}
     plain.object_patches = {name: value for name, value in model.object_patches.items() if name in _SETTINGS}
-    before, after = (parts_of(short_run.run(each)["samples"])[0].flatten() for each in (plain, patched))
+    try:
+        before, after = (parts_of(short_run.run(each)["samples"])[0].flatten() for each in (plain, patched))
+    except Exception as error:  # A patch may hold a mask of its own size, or the model may need a picture.
+        logging.warning("Quant Core: the effect of the model's patches was not measured (%s).", first_line(error))
+        return [prediction, [0.0] * _LATENT_VALUES]
     before, after = _sampled(before, _LATENT_VALUES), _sampled(after, _LATENT_VALUES)
     return [prediction, ((after - before) / before.norm().clamp(min=1e-9)).tolist()]

@@ -1,10 +1,13 @@
 """The input of Auto Quantize, described once. It holds no module, so ComfyUI stays free to move the weights."""
 
+import functools
 import math
 import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
+
+import torch
 
 from quant_core.calibration import Calibration
 from quant_core.calibration.record import spread
@@ -13,6 +16,7 @@ from quant_core.pipeline.measure import relative_error
 from quant_core.planning import Layer, Reason, Rule, formats
 from quant_core.planning.formats import has_kernel
 from quant_core.planning.model import Model
+from quant_core.support.devices import on_device_or_cpu
 from quant_core.tensor import is_packed, to_float, true_bytes, unwrap
 
 from ...runtime.adapters import Patch, merged, pair_values
@@ -95,9 +99,12 @@ def _gains_nothing_from_int8(found: Survey, layer: Layer) -> bool:
 def _lora_strength(found: Survey) -> float:
     patches, device = found.patcher.patches, found.patcher.load_device
     names = [x.name for x in found.model.layers if found.keys[x.name] in patches and not x.is_table and all(x.shape)]
-    changes = []
-    for name in (names[index] for index in spread(len(names), _LAYERS_SAMPLED) if names):
+
+    def change(name: str, device: torch.device) -> float:
         key, weight = found.keys[name], found.modules[name].weight
         patched = merged(key, weight, patches[key], device)[: weight.shape[0], : weight.shape[1]]
-        changes.append(relative_error(to_float(weight, patched.dtype, device), patched))
+        return relative_error(to_float(weight, patched.dtype, device), patched)
+
+    sampled = [names[index] for index in spread(len(names), _LAYERS_SAMPLED)] if names else []
+    changes = [on_device_or_cpu(functools.partial(change, name), device)[0] for name in sampled]
     return statistics.fmean(changes) if changes else 0.0

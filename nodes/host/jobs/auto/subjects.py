@@ -45,7 +45,7 @@ _FIXED_PROMPT = (
 )
 _EXPERT = re.compile(r"(?i)(?<![a-z])(?:high|low)(?![a-z]|[ _-]?(?:v?ram|res|quality))|(?:high|low)(?=[ _-]?noise)")
 _SMALL = Resolution(256, 256, 5)
-_BEYOND_TEXT = {"concat_latent_image", "reference_latents", "vace_frames", "clip_vision_output", "control"}
+_BEYOND_TEXT = re.compile("concat_|reference_latents$|vace_|clip_vision_output|control$")
 
 
 @functools.cache
@@ -81,7 +81,7 @@ class Subject(Protocol):
         """Reveals a change, in the rest of the inputs, that is large enough to call for a new calibration."""
 
     def conditions(self) -> Any:
-        """All inputs that `error` depends on, besides the patches and the signature."""
+        """The settings that make it another model, besides its patches."""
 
     def warnings(self) -> list[str]: ...
 
@@ -198,26 +198,29 @@ class DiffusionSubject:
 
     def key(self) -> str | None:
         """Pictures and ControlNets in `positive` reach layers that a text alone does not."""
-        return key_of(sorted(self._extras.keys() & _BEYOND_TEXT))
+        return key_of(sorted(filter(_BEYOND_TEXT.match, self._extras)))
 
     def signature(self) -> Signature:
         with self._advising():
             fixed = self.positive if self.clip is None else _encoded(_without_clip_skip(self.clip), _FIXED_PROMPT)
-            top = float(self.patcher.get_model_object("model_sampling").sigma_max)
-            short = replace(self, cfg=0.0, sigmas=torch.tensor([top, 0.6, 0.3, 0.0]), resolution=_SMALL)
-            if latents.makes_pictures(self.patcher) and not self._extras.keys() & _BEYOND_TEXT:
-                short = replace(short, latent_image=None)
-            positive = self._with_users_pictures(fixed)
-            short_run = short._sampling(positive, nodes.ConditioningZeroOut().zero_out(positive)[0], 0)
+            # The short run leaves out the user's pictures, so that their size and shape make no difference.
+            extras = {name: value for name, value in fixed[0][1].items() if not _BEYOND_TEXT.match(name)}
+            latent, positive = (
+                None if latents.makes_pictures(self.patcher) else self.latent_image,
+                [[fixed[0][0], extras]],
+            )
+            sigmas = signature.across_the_schedule(self.patcher)
+            short = DiffusionSubject(self.patcher, None, positive, None, latent, sigmas, resolution=_SMALL)
+            short = replace(short, cfg=family_of(self.patcher).cfg)
             return {
                 Redo.ENCODER.name: signature.of_conditioning(fixed),
                 Redo.SIGMAS.name: signature.of_sigmas(self.patcher, self._sigmas),
-                Redo.PATCHES.name: signature.of_patches(self.patcher, short_run),
+                Redo.PATCHES.name: signature.of_patches(self.patcher, short._runs([positive], 0)[0]),
+                Redo.LATENT.name: [[float(self._stays_blank)]],
             }
 
     def conditions(self) -> Any:
-        sampling = [self.patcher.get_model_object("model_sampling"), self._sigmas, self.steps, self.cfg]
-        return [sampling, self.clip and self.clip.layer_idx, self.positive, self.negative, self.latent_image]
+        return self.patcher.get_model_object("model_sampling")
 
     def warnings(self) -> list[str]:
         found = []
@@ -226,14 +229,19 @@ class DiffusionSubject:
             return [f"{' and '.join(unused)} had no effect without clip or positive."] if unused else []
         if self.positive is None and latents.takes_a_picture(self.patcher):
             found.append("this model takes a picture, and was calibrated without one. Connect positive with one.")
-        if self.sigmas is not None and not any(part.any() for part in latents.parts_of(self._latent()["samples"])):
-            start, top = self.sigmas[0].item(), float(self.patcher.get_model_object("model_sampling").sigma_max)
-            if start < 0.6 * min(top, 3.0):
-                found.append(
-                    "these sigmas start with little noise, so the empty latent stayed nearly blank. "
-                    "Connect a finished latent to latent_image."
-                )
+        if self._stays_blank:
+            found.append(
+                "these sigmas start with little noise, so the empty latent stayed nearly blank. "
+                "Connect a finished latent to latent_image."
+            )
         return found
+
+    @property
+    def _stays_blank(self) -> bool:
+        top = float(self.patcher.get_model_object("model_sampling").sigma_max)
+        if self.sigmas is None or self.sigmas[0] >= 0.6 * min(top, 3.0):
+            return False
+        return not any(part.any() for part in latents.parts_of(self._latent()["samples"]))
 
     def working(self) -> tuple[int, int]:
         if given := self._given_latent():
@@ -297,7 +305,7 @@ class DiffusionSubject:
     def error(self, reference: Any, result: Any) -> tuple[float, str]:
         with self._advising():
             if self.clip is None:
-                positive, source = self.positive, "your prompt with a seed"
+                positive, source = self.positive, "a prompt of yours with a seed"
             else:  # The pictures that came with the user's prompt go with the new words.
                 positive, source = self._with_users_pictures(_encoded(self.clip, shipped("held_out")[0])), "a prompt"
             sampling, first = self._runs([positive], 0)[0], Trace()
