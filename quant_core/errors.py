@@ -31,6 +31,10 @@ class Unreadable(ValueError):
         return f"{cause}. {remedy}."
 
 
+class Damaged(ValueError):
+    """A file is not as it was published, as after a failed download. Only then can fetching it again help."""
+
+
 def some(names: Iterable[str], limit: int = 4) -> str:
     """Join the first few names, and count the others."""
     listed = list(names)

@@ -92,8 +92,9 @@ def _ltx_latents(frames: int, height: int, width: int) -> list[tuple[int, ...]]:
 GENERIC = Family("generic")
 TEXT_ENCODER = Family(
     "text encoder",
-    mark=r"encoder\.block\.0\.layer\.|text_model\.encoder\.|(model\.)?(language_model\.|encoder\.)?embed_tokens\."
-    r"|model\.encoder\.layers\.0\.mixer\.",
+    mark=r"encoder\.block\.0\.layer\.|text_model\.encoder\."
+    r"|(model\.)?(language_model\.(model\.)?|encoder\.)?embed_tokens\."
+    r"|model\.encoder\.layers\.0\.mixer\.|embeddings\.token_embedding\.",
     keep="lm_head|text_projection|router|visual|vision_model|multi_modal_projector",
 )
 _FLUX_KEEP = "img_in|txt_in|time_in|vector_in|guidance_in|final_layer"

@@ -1,7 +1,7 @@
 """Name what a file is when it is not something that can be read, so that no tensor is dropped in silence."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor
@@ -15,16 +15,24 @@ from ..layouts.float8 import DTYPES, FP8
 from ..layouts.microscaled import MXFP8
 from ..tensor import is_packed, unwrap
 
+_SDNQ = ("SDNQ", "the ComfyUI-SDNQ node pack or the sdnq package")
 _FORMATS = (
-    (r"\.(wscales|smooth_factor|proj_down)$", "Nunchaku (SVDQuant)"),
-    (r"\.qweight$", "GPTQ or AWQ"),
-    (r"\.weight\._data", "optimum-quanto"),
-    (r"\.(q|k|v|o|up|down|gate)_proj\.biases$", "MLX"),
-    (r"\.W_q$", "HQQ"),
-    (r"\.(trellis|q_weight)$", "ExLlama"),
-    (r"\.(svd_up|svd_down)$", "SDNQ"),
-    (r"\.int8_weight$", "TurboDiffusion"),
+    (r"\.(wscales|wtscale)$", "Nunchaku (SVDQuant)", "the ComfyUI-nunchaku node pack"),
+    (r"\.(smooth_factor|proj_down)$", "SVDQuant, with a low-rank branch", "the loader that it was made for"),
+    (
+        r"(^|\.)(sign_mantissa|encoded_exponent)$",
+        "DFloat11",
+        "the ComfyUI-DFloat11 node pack or the dfloat11 package",
+    ),
+    (r"\.qweight$", "GPTQ or AWQ", "transformers"),
+    (r"\.weight\._data", "optimum-quanto", "the optimum-quanto package"),
+    (r"\.(q|k|v|o|up|down|gate)_proj\.biases$|\.to_[qkv]\.biases$", "MLX", "Apple's MLX"),
+    (r"\.W_q$", "HQQ", "the hqq package"),
+    (r"\.(trellis|q_weight)$", "ExLlama", "ExLlama"),
+    (r"\.(svd_up|svd_down)$", *_SDNQ),
+    (r"\.int8_weight$", "TurboDiffusion", "TurboDiffusion"),
 )
+"""The formats that are not read: the pattern of a key that each has, its name, and what opens it."""
 _STRAY = re.compile(
     r"(^|\.)(weight_(scal[ea]|packed|zero_point|global_scale|g_idx|shape|s_rel|s_channel|blocks|format|codes|part_)\w*|_weight_\w+|"
     r"scale_(weight|input)|input_(global_)?scale|pre_quant_scale|SCB|"
@@ -38,29 +46,33 @@ _SCALED_TOP = 224
 """A scale takes a layer's largest value to the top of e4m3's range. No unscaled layer comes near it."""
 _SAMPLED_LAYERS = 4
 _SCALE = re.compile(r"scales?|zeros?|zero_points?|a(bs)?max")
+_LOW_RANK = re.compile(r"(^|[._])(lora[._](up|down|[ab])|svd_?(up|down|[uvab])|low_?rank\w*)(\.|$)", re.IGNORECASE)
 _HARMLESS = ("bias", "comfy_attention.config")
 
 
+def _other_format(key: str, name: str, opener: str) -> QuantError:
+    return QuantError(
+        f"The layer {key.rpartition('.')[0]} is in the format of {name}, which Quant Core does not read. "
+        f"Use {opener} to open it, or quantize the float model."
+    )
+
+
 def _refuse_sdnq(tensors: Mapping[str, Tensor]) -> None:
-    """Without its low-rank part, it has only whole numbers beside a `scale`."""
+    """Without its low-rank part, it has only codes of a byte each beside a `scale`."""
     for key in (key for key in tensors if key.endswith(".scale")):
         weight = tensors.get(key.removesuffix("scale") + "weight")
-        if weight is not None and weight.dtype in (torch.int8, torch.uint8) and not is_packed(weight):
-            raise QuantError(
-                f"The layer {key.rpartition('.')[0]} has integers beside a `scale`, as in the format of SDNQ, "
-                "which Quant Core does not read. Use that format's own loader, or quantize the float model."
-            )
+        if weight is None or is_packed(weight) or weight.element_size() > 1:
+            continue
+        if not weight.is_floating_point() or tensors[key].ndim > 1:  # Others too give fp8 one `scale` for the matrix.
+            raise _other_format(key, *_SDNQ)
 
 
 def refuse_other_formats(keys: Collection[str], config: Mapping[str, object]) -> None:
-    for pattern, name in _FORMATS:
+    for pattern, name, opener in _FORMATS:
         if key := next(filter(re.compile(pattern).search, keys), None):
             if name == "GPTQ or AWQ" and config.get("quant_method") in ("gptq", "awq"):
                 name = str(config["quant_method"]).upper()
-            raise QuantError(
-                f"The layer {key.rpartition('.')[0]} is in the format of {name}, which Quant Core does not read. "
-                "Use that format's own loader, or quantize the float model."
-            )
+            raise _other_format(key, name, opener)
 
 
 def _without_their_scales(tensors: Mapping[str, Tensor], flagged: bool) -> list[str]:
@@ -101,7 +113,7 @@ def refuse_strays(tensors: Mapping[str, Tensor], flagged: bool = False) -> None:
     if strays := strays or _without_their_scales(tensors, flagged):
         raise QuantError(
             f"{some(strays)} must be part of a quantized layer, but its scales, codes or marker are missing, or its "
-            "format is one that Quant Core does not read. Fetch the file again, or use the loader it was made for."
+            "format is one that Quant Core does not read. Use the loader that the file was made for."
         )
 
 
@@ -110,18 +122,27 @@ def mistaken_kind(keys: Collection[str]) -> str:
     return f" It looks like {kind}." if (kind := other_kind(keys)) else ""
 
 
-def needed_among(unused: Iterable[str], layers: Mapping[str, bool]) -> list[str]:
-    """Those of a file's unused keys without which a weight would be wrong: scales, and all inside a quantized layer.
+def _is_needed(key: str, layers: Mapping[str, bool]) -> bool:
+    """A scale, or anything inside a quantized layer. Some models call a norm's weight `scale`."""
+    if owner := next((name for name in parents(key) if name in layers), None):
+        part = key.removeprefix(f"{owner}.")
+        return part not in _HARMLESS and bool(layers[owner] or _SCALE.search(part))
+    path, _, last = key.rpartition(".")
+    return bool(_SCALE.fullmatch(last)) and "norm" not in path.rpartition(".")[2]
 
-    `layers` says of each Linear and table whether it is quantized. Some models call a norm's weight `scale`.
+
+def refuse_needed(unused: Collection[str], layers: Mapping[str, bool]) -> None:
+    """Raise if a weight would be wrong without one of a file's unused keys.
+
+    `layers` says of each of the model's Linear layers and tables whether it is quantized.
     """
-    needed = []
-    for key in unused:
-        path, _, last = key.rpartition(".")
-        if owner := next((name for name in parents(key) if name in layers), None):
-            part = key.removeprefix(f"{owner}.")
-            is_needed = part not in _HARMLESS and (layers[owner] or _SCALE.search(part))
-        else:
-            is_needed = _SCALE.fullmatch(last) and "norm" not in path.rpartition(".")[2]
-        needed += [key] if is_needed else []
-    return needed
+    if factors := [key for key in unused if _LOW_RANK.search(key)]:
+        raise QuantError(
+            f"It has a low-rank branch beside its weights, in {some(factors)}. The model has no place for that, and "
+            "would be wrong without it. Use the loader that the file was made for, or a file with the branch merged in."
+        )
+    if needed := [key for key in unused if _is_needed(key, layers)]:
+        raise QuantError(
+            f"It also holds {some(needed)}, for which the model has no place, and without which a weight would be "
+            "wrong. Use the loader that the file was made for."
+        )

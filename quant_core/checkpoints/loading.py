@@ -8,6 +8,7 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
+from ..comfy_format.encoder_names import TOKENIZERS
 from ..comfy_format.modules import has_stock_forward
 from ..comfy_format.prefixes import KEY_PREFIXES
 from ..errors import QuantError, some
@@ -16,13 +17,11 @@ from ..registry import QUANT_METHODS
 from ..support.devices import CPU
 from ..tensor import as_parameter, is_packed, to_float, unwrap
 from .buffers import unsaved_buffers
-from .foreign import mistaken_kind, needed_among
+from .foreign import mistaken_kind, refuse_needed
 from .opening import Location, naming, open_checkpoint, packed_if_fp8
 
 M = TypeVar("M", bound=nn.Module)
 logger = logging.getLogger("quant_core")
-_TOKENIZERS = ("spiece_model", "tekken_model")
-"""Text encoders carry these for ComfyUI. They are no weights."""
 
 
 def _fitting(tensors: dict[str, Tensor], wanted: Collection[str]) -> dict[str, Tensor]:
@@ -62,18 +61,14 @@ def load_prequantized(model: M, path: Location) -> M:
     with naming(opened.name):
         filled = {id(current[key]) for key in tensors if key in current}
         missing = [key for key, value in current.items() if key not in tensors and id(value) not in filled]
-        unused = [key for key in tensors if key not in current and key not in _TOKENIZERS]
+        unused = [key for key in tensors if key not in current and key not in TOKENIZERS]
         if missing:
             others = f" and also holds {some(unused)}" if unused else ""
             raise QuantError(
                 f"It lacks {some(missing)}{others}. Check that it belongs to this model.{mistaken_kind(tensors)}"
             )
         modules = (name for name, module in model.named_modules() if isinstance(module, nn.Linear | nn.Embedding))
-        if needed := needed_among(unused, {name: is_packed(tensors.get(f"{name}.weight")) for name in modules}):
-            raise QuantError(
-                f"It also holds {some(needed)}, for which the model has no place, and without which a weight would be "
-                "wrong. Use the loader that the file was made for."
-            )
+        refuse_needed(unused, {name: is_packed(tensors.get(f"{name}.weight")) for name in modules})
         tensors = {key: _like(current[key], value, key) for key, value in tensors.items() if key in current}
 
     buffers = unsaved_buffers(model)

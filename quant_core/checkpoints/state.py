@@ -18,7 +18,7 @@ from ..comfy_format.guard import HIDDEN
 from ..comfy_format.stock_loader import StockLoader
 from ..dialects import DIALECTS, Checkpoint, Dialect, comfyui, compressed_config, dialect_for, torchao
 from ..dialects.base import dtype_name, float_dtype, parents
-from ..errors import QuantError, UnavailableError, Unreadable, first_line, some
+from ..errors import Damaged, QuantError, UnavailableError, Unreadable, first_line, some
 from ..layers import fitted
 from ..layouts import LAYOUTS, with_checked_scales
 from ..layouts.bitsandbytes import BNB_INT8
@@ -37,10 +37,8 @@ Keep = Callable[[str, Tensor, Again], Tensor]
 """Takes a weight's key and the weight, and gives what to hold in its place."""
 _PIECE = re.compile(r"(^|\.)piece_\d+$")
 _DAMAGE = (ValueError, KeyError, TypeError, AttributeError, IndexError, RuntimeError, ArithmeticError, re.error)
-_REMEDY = (
-    "The file is in a newer or other variant of its format than Quant Core reads, or damaged: use the loader that it "
-    "was made for, or fetch it again."
-)
+_REMEDY = "The file is in a variant of its format that Quant Core does not read. Use the loader that it was made for."
+_REMEDY_FOR_DAMAGE = "The file is damaged. Fetch it again, or quantize the float model."
 
 
 @contextmanager
@@ -53,10 +51,11 @@ def reading(subject: str, kind: str = "") -> Iterator[None]:
     except UnavailableError:
         raise
     except _DAMAGE as error:
-        cause = str(error).rstrip(".") if type(error) in (ValueError, QuantError) else first_line(error)
+        cause = str(error).rstrip(".") if type(error) in (ValueError, QuantError, Damaged) else first_line(error)
         if isinstance(error, KeyError):
             cause = f"its description lacks {error}"
-        raise QuantError(f"The {kind and kind + ' '}{subject} cannot be read: {cause}. {_REMEDY}") from error
+        remedy = _REMEDY_FOR_DAMAGE if isinstance(error, Damaged) else _REMEDY
+        raise QuantError(f"The {kind and kind + ' '}{subject} cannot be read: {cause}. {remedy}") from error
 
 
 def store(key: str, value: Tensor, dialect: Dialect | None = None) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -139,7 +138,9 @@ def read_header(metadata: Mapping[str, str]) -> dict[str, Any]:
         if "guard" in header and not newer:
             header["guard"] = list(map(str, header["guard"]))
     except _DAMAGE as error:
-        raise QuantError(f"The header entry {HEADER} cannot be read ({first_line(error)}). {_REMEDY}") from error
+        raise QuantError(
+            f"The header entry {HEADER} cannot be read ({first_line(error)}). {_REMEDY_FOR_DAMAGE}"
+        ) from error
     if newer:
         raise QuantError(
             f"The file has format version {header['format_version']}, and this release reads up to {FORMAT_VERSION}. "
@@ -157,7 +158,8 @@ def _check(packed: Packed) -> None:
         raise ValueError(f"its tensors decode to {tuple(decoded.shape)}, not {packed.shape}")
     scales = [part for part in (*packed.parts.values(), *layout.byte_scales(packed)) if part.is_floating_point()]
     if not all(scale.is_meta or scale.float().isfinite().all() for scale in scales):
-        raise ValueError("one of its scales is not finite")
+        raise Damaged("one of its scales is not finite")
+    layout.check(packed)
 
 
 def _read_layer(dialect: Dialect, checkpoint: Checkpoint, prefix: str, record: Any) -> QuantizedTensor:
@@ -223,7 +225,9 @@ def read_layers(
     # A part of a state dict may be passed with the whole file's header.
     present = {key.rpartition(".")[0] for key in checkpoint.tensors if not key.endswith(".bias")}
     if lost := [name for name in records if name in present]:
-        raise QuantError(f"The header lists {some(lost)} as quantized, but tensors are missing. {_REMEDY}")
+        raise QuantError(
+            f"The header lists {some(lost)} as quantized, but their scales are gone. Use the file as it was saved."
+        )
     found = {key.removeprefix(HIDDEN): name for key, name in dialects.items() if key in checkpoint.tensors}
     return {key.removeprefix(HIDDEN): value for key, value in checkpoint.tensors.items()}, found
 

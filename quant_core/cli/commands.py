@@ -20,6 +20,7 @@ import torch
 from ..calibration import Calibration, load_calibration
 from ..calibration.record import sample_rows
 from ..checkpoints import convert
+from ..checkpoints.completing import completed
 from ..checkpoints.opening import Opened, open_checkpoint
 from ..checkpoints.origin import source_of
 from ..checkpoints.parts import remove_parts_on_sigterm
@@ -34,7 +35,7 @@ from ..planning import Layer, Names, Plan, Recipe, Rule
 from ..planning.formats import LADDER
 from ..planning.rules_file import method_name, parse_options, read_rules
 from ..registry import QUANT_METHODS, describe_quant_method, find_method
-from ..sources.folders import files_of
+from ..sources.companions import with_companions
 from ..sources.safetensors import read_only
 from ..store.digests import SourceFiles
 from ..support.devices import CPU, nvidia_capability, usable
@@ -71,11 +72,15 @@ class _Reading:
 
     @classmethod
     def of(cls, *paths: Path | None) -> "_Reading":
-        return cls(SourceFiles(file for path in paths if path for file in files_of(path)))
+        return cls(SourceFiles(file for path in paths if path for file in with_companions(path)))
 
     def open(self, source: Path, fast: bool = False) -> Opened:
         opened = open_checkpoint(source, fast, reader=read_only, between=self.files.release_pages)
         return opened.reshaped(true_shapes(opened.tensors))
+
+    def open_for_comfyui(self, source: Path, fast: bool = False) -> tuple[Opened, list[str]]:
+        """With the tokenizer, the config and the other parts that ComfyUI expects inside the file."""
+        return completed(self.open(source, fast), source, lambda part: self.open(part, fast))
 
     @contextmanager
     def step(self, title: str = "") -> Iterator[Callable[[float], None]]:
@@ -93,7 +98,7 @@ class _Reading:
 
 def _check_outputs(options: argparse.Namespace, outputs: Sequence[Path]) -> None:
     source: Path = options.input
-    inputs = [source, *files_of(source), *(source.iterdir() if source.is_dir() else ())]
+    inputs = [source, *with_companions(source), *(source.iterdir() if source.is_dir() else ())]
     for path in outputs:
         if path.is_dir():
             raise QuantError(f"{path} is a folder. Give the name of a file.")
@@ -185,9 +190,10 @@ def _quantize(options: argparse.Namespace) -> None:
             raise QuantError(f"{options.output} is one of the inputs. Choose another name.")
         _check_outputs(options, [options.output])
     calibration = load_calibration(options.calibration) if options.calibration else None
-    model = FileModel(reading.open(options.input, fast=True), options.requantize)  # Fast, as Load and Quantize does.
+    opened, supplied = reading.open_for_comfyui(options.input, fast=True)  # Fast, as Load and Quantize does.
+    model = FileModel(opened, options.requantize)
     if calibration:
-        quantize_file.require_same_names(model, calibration)
+        calibration = quantize_file.calibration_for(model, calibration)
     facts: dict[str, Any] = {"source": source_of(options.input), "calibrated": False}
     plan, notes = _plan(options, model, model.typed(recipe), calibration, facts, reading)
     quantize_file.require_work(model, plan)
@@ -205,7 +211,7 @@ def _quantize(options: argparse.Namespace) -> None:
                 model, plan, output, options.output, inputs_of, device, options.force, advance
             )
     report = quantize_file.report_on(model, plan, output, outcomes)
-    report.facts[:0] = notes
+    report.facts[:0] = notes + supplied
     if options.rules and not recipe.rules:
         report.surprises.insert(0, f"{options.rules.name} holds no rule, so it had no effect. Write one a line.")
     origin = {"version": VERSION, **facts, "oldest_comfyui": output.loader.oldest_host()}
@@ -229,7 +235,8 @@ def _convert(options: argparse.Namespace) -> None:
     reading, is_new = _Reading.of(options.input), not path.exists()
     try:
         with reading.step() as advance:
-            opened = reading.open(options.input)
+            for_comfyui = options.dialect == "comfyui"
+            opened = reading.open_for_comfyui(options.input)[0] if for_comfyui else reading.open(options.input)
             convert.convert(opened, outputs[0], options.dialect, options.force, advance, *outputs[1:])
     except BaseException:
         if as_folder and is_new:

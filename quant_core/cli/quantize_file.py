@@ -10,9 +10,11 @@ from torch import Tensor
 
 from ..backends import PackedBackend
 from ..calibration import Calibration
+from ..calibration.renaming import under_file_names
 from ..checkpoints import files
 from ..checkpoints.origin import PRIVATE
-from ..comfy_format.prefixes import without_wrapper
+from ..comfy_format.diffusers_names import naming_of
+from ..comfy_format.prefixes import KEY_PREFIXES, behind
 from ..errors import QuantError, some
 from ..pipeline.loop import InputsOf, Outcome, run
 from ..pipeline.report import Report, method_of
@@ -34,14 +36,11 @@ def require_work(model: FileModel, plan: Plan) -> None:
     raise QuantError(f"{name} is already quantized in that way. Choose another method.")
 
 
-def require_same_names(model: FileModel, calibration: Calibration) -> None:
-    """ComfyUI renames and joins the layers of a file with diffusers' names, and calibrates them under its own."""
-    telling = {without_wrapper(name) for name in model.own_names if name.endswith(".to_k")}
-    if model.identity.in_diffusers_names and telling and telling.isdisjoint(map(without_wrapper, calibration.layers)):
-        raise QuantError(
-            f"{model.opened.name} has diffusers' names for its layers, and the calibration has others, as one from "
-            "ComfyUI does. Use the model's file with ComfyUI's names, or quantize this one in ComfyUI and save it."
-        )
+def calibration_for(model: FileModel, calibration: Calibration) -> Calibration:
+    """ComfyUI renames and joins the layers of a published folder, and calibrates them under its own names."""
+    tensors = model.opened.tensors
+    prefix = next((prefix for prefix in KEY_PREFIXES if naming_of(behind(prefix, tensors))), model.identity.prefix)
+    return under_file_names(calibration, behind(prefix, tensors), lambda key: model.opened.value(prefix + key))
 
 
 def calibrated_inputs(model: FileModel, plan: Plan, calibration: Calibration | None) -> InputsOf | None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from .identity import Identity, identify
-from .prefixes import CHECKPOINT
+from .prefixes import CHECKPOINT, behind
 
 _ENCODER = re.compile(r"((?:text_encoders|cond_stage_model|conditioner\.embedders)(?:\.\w+)?)\.(?:transformer|model)\.")
 
@@ -18,6 +18,6 @@ def encoders_in(tensors: Mapping[str, Tensor], model: Identity) -> tuple[list[Id
     readable = model.family.encoders if model.family else ()
     found = []
     for prefix in (prefix for prefix, name in names.items() if name in readable):
-        own = identify({key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)})
+        own = identify(behind(prefix, tensors))
         found.append(replace(own, prefix=prefix + own.prefix))
     return found, [prefix for prefix, name in names.items() if name not in readable]

@@ -10,8 +10,9 @@ from .. import families
 from ..layouts import LAYOUTS, ComfyFormat, comfy_format_of
 from ..tensor import is_packed, unwrap
 from .components import DIFFUSION_MODEL, TEXT_ENCODER, Component
+from .diffusers_names import naming_of
 from .other_models import other_kind
-from .prefixes import CHECKPOINT, KEY_PREFIXES, PATCHER, stock_prefix
+from .prefixes import CHECKPOINT, KEY_PREFIXES, PATCHER, behind, stock_prefix
 from .stock_loader import StockLoader
 
 _READ_WITH_MARKERS = (
@@ -25,8 +26,6 @@ _READ_WITH_MARKERS = (
 _QWEN3_8B_WIDTH = 4096
 _QWEN_35_RENAMED = "model.layers.0.linear_attn.A_log"
 """ComfyUI knows Qwen3.5 only under its published names."""
-_DIFFUSERS = r"(single|joint)_transformer_blocks\.|noise_refiner\.0\.attention\.to_k\.|pos_embed\.proj\.|down_blocks\."
-"""ComfyUI renames or joins the layers of these, and leaves their scales behind."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,7 @@ def identify(tensors: Mapping[str, Tensor]) -> Identity:
     if family is families.TEXT_ENCODER:  # gpt-oss's router is no Linear.
         names = [name for name in names if not name.endswith(".mlp.router")]
     names.sort(key=lambda name: [part.zfill(12) if part.isdigit() else part for part in name.split(".")])
-    return Identity(prefix, family, any(_has(tensors, p, _DIFFUSERS) for p in present), names)
+    return Identity(prefix, family, any(naming_of(behind(p, tensors)) for p in present), names)
 
 
 class ReleasedLoader(StockLoader):

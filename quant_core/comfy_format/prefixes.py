@@ -1,8 +1,10 @@
 """What programs put in front of a model's keys."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import TypeVar
 
+T = TypeVar("T")
 CHECKPOINT = "model.diffusion_model."
 """Of the diffusion model in an all-in-one file."""
 PATCHER = "diffusion_model."
@@ -11,6 +13,11 @@ _COUNTED, _FALLBACK = (CHECKPOINT, "model.model.", "net."), "model."
 KEY_PREFIXES = (*_COUNTED, PATCHER, _FALLBACK, "transformer.", "unet.", "")
 """Each stands before any that it begins with."""
 _WRAPPER = re.compile(r"^(.*\.)?(diffusion_model|transformer)\.")
+
+
+def behind(prefix: str, values: Mapping[str, T]) -> dict[str, T]:
+    """The entries whose keys have the prefix, under the rest of each key."""
+    return {key.removeprefix(prefix): value for key, value in values.items() if key.startswith(prefix)}
 
 
 def tails(name: str) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..errors import Damaged
 from ..layouts import Scale
 from ..packed import Packed
 from ..registry import insert_by_priority
@@ -70,7 +71,7 @@ class Checkpoint:
             raise ValueError(f"{key} is past the limit of {MARKER_BYTES} bytes for a marker")
         text = bytes(data.flatten().to(torch.uint8).tolist()).rstrip(b"\0")  # It may have been cast with the model.
         if not text:
-            raise ValueError(f"{key} holds only zeros, as where a download was never completed")
+            raise Damaged(f"{key} holds only zeros, as where a download was never completed")
         try:
             value = json.loads(text)
         except ValueError:

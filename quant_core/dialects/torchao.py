@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..comfy_format.encoder_names import encoder_keys
 from ..errors import Unreadable
 from ..layouts import with_checked_scales
 from ..layouts.moves import to_compressed_tensors
@@ -36,6 +37,15 @@ def _check_blocks(
             raise ValueError(f"its {name} of shape {tuple(sides)} does not fit blocks of {stated}")
 
 
+def _renamed_entries(checkpoint: Checkpoint) -> dict[str, list[str]]:
+    """transformers saves some models' tensors under their older names, and leaves the newer ones in the header."""
+    if "torchao renamed" not in checkpoint.indexes:
+        entries = {own: [name] for name, own in encoder_keys(checkpoint.metadata).items()}
+        keys = encoder_keys([key.replace(_CODES, "weight") for key in checkpoint.tensors])
+        checkpoint.indexes["torchao renamed"] = {key: entries[own] for key, own in keys.items() if own in entries}
+    return checkpoint.indexes["torchao renamed"]
+
+
 def _entries_for(checkpoint: Checkpoint, key: str) -> list[str]:
     """The keys may have gained or lost a prefix since the header was written."""
     if key in checkpoint.metadata:
@@ -44,7 +54,8 @@ def _entries_for(checkpoint: Checkpoint, key: str) -> list[str]:
         for name in checkpoint.metadata:
             for ending in endings(name):
                 by_ending.setdefault(ending, []).append(name)
-    return [*by_ending.get(key, ()), *(name for name in endings(key) if name in checkpoint.metadata)]
+    found = [*by_ending.get(key, ()), *(name for name in endings(key) if name in checkpoint.metadata)]
+    return found or _renamed_entries(checkpoint).get(key, [])
 
 
 def _read(checkpoint: Checkpoint, prefix: str) -> Packed:

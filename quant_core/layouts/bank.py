@@ -59,10 +59,16 @@ def _comfy_format(bank: Packed) -> ComfyFormat | None:
     return replace(form, is_misread=lambda weight: is_misread, always_rounds=False)
 
 
+def _check(bank: Packed) -> None:
+    for matrix in matrices_of(bank):
+        LAYOUTS[matrix.layout].check(matrix)
+
+
 BANK = register_layout(
     Layout(
         "bank",
         _decode,
+        check=_check,
         byte_scales=lambda bank: [s for m in matrices_of(bank) for s in LAYOUTS[m.layout].byte_scales(m)],
         label=lambda bank: f"experts in {label(expert(bank, 0))}",
         comfy_format=_comfy_format,

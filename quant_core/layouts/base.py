@@ -55,6 +55,8 @@ class Layout:
     """Row r depends only on row r of the codes and of each part that has a row for each."""
     byte_scales: Callable[[Packed], list[Tensor]] = lambda weight: []
     """The scales that are held as bytes, decoded, so that a file's can be checked."""
+    check: Callable[[Packed], None] = lambda weight: None
+    """Raises ValueError for stored values that no writer of the format gives."""
     label: str | Callable[[Packed], str] = ""
     """A name for reports, with settings in braces."""
     axis: Callable[[Packed, str], Axis] | None = None

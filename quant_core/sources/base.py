@@ -2,10 +2,12 @@
 
 import json
 import mmap
+import struct
 import unicodedata
 import warnings
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..errors import Damaged, QuantError, Unreadable
 from ..support.limits import HEADER_BYTES
 
 ENDINGS = (".safetensors", ".sft", ".gguf", ".pth")
@@ -73,13 +76,28 @@ def is_mapped(tensor: Tensor) -> bool:
     return not tensor.is_meta and not tensor.untyped_storage().resizable()
 
 
+@contextmanager
+def reading_file(path: Path) -> Iterator[None]:
+    """Turn whatever a file's content raises into an error that names the file, with advice that fits the cause."""
+    try:
+        yield
+    except QuantError:
+        raise
+    except Unreadable as error:
+        raise QuantError(f"{path.name} cannot be read: {error.sentences()}") from error
+    except (ValueError, TypeError, LookupError, RuntimeError, AttributeError, OSError, struct.error) as error:
+        cause = error.strerror if isinstance(error, OSError) and error.strerror else str(error)[:400]
+        remedy = "Fetch it again, or choose another file" if isinstance(error, Damaged) else "Choose another file"
+        raise QuantError(f"{path.name} cannot be read: {cause}. {remedy}.") from error
+
+
 def read_json(path: Path) -> dict[str, Any]:
     if path.stat().st_size > HEADER_BYTES:
         raise ValueError(f"{path.name} is larger than the limit of {HEADER_BYTES} bytes")
     try:
         value = json.loads(path.read_bytes())  # From bytes, json recognises UTF-16 and byte-order marks.
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path.name} is not valid JSON: {error}") from error
+        raise Damaged(f"{path.name} is not valid JSON: {error}") from error
     if not isinstance(value, dict):
         raise ValueError(f"{path.name} is not a JSON object")
     return value
@@ -91,9 +109,9 @@ def refuse_other_content(path: Path) -> bytes:
         start = file.read(512)
     text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not start:
-        raise ValueError("it is empty")
+        raise Damaged("it is empty")
     if text.startswith(b"version https://git-lfs"):
-        raise ValueError("it is a Git LFS pointer, not the model that it points to")
+        raise Damaged("it is a Git LFS pointer, not the model that it points to")
     if text.startswith((b"<!doctype", b"<html", b"<head", b"<?xml", b"<body", b'{"error"')):
-        raise ValueError("it is a web page that was saved in place of the model")
+        raise Damaged("it is a web page that was saved in place of the model")
     return start

@@ -5,7 +5,7 @@ then the second of each.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -38,10 +38,10 @@ def _regroup_output(tensors: dict[str, Tensor], layer: str, key_heads: int, valu
     tensors[key] = _grouped(tensors[key], 1, key_heads, value_heads)
 
 
-def restored(tensors: dict[str, Tensor], fields: Mapping[str, Any]) -> dict[str, Tensor]:
+def restored(tensors: dict[str, Tensor], setting: Callable[[str], Any]) -> dict[str, Tensor]:
     """Takes tensors under ComfyUI's names. A quantized matrix has a row of bytes for each of its rows."""
     key_heads, value_heads, key_width = (
-        fields.get(f"qwen35.ssm.{name}") for name in ("group_count", "time_step_rank", "state_size")
+        setting(f"ssm.{name}") for name in ("group_count", "time_step_rank", "state_size")
     )
     if not (key_heads and value_heads and key_width) or value_heads % key_heads:
         raise ValueError("its metadata lacks the numbers of heads in its linear attention")

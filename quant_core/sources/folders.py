@@ -2,21 +2,24 @@
 
 import os
 import re
-import struct
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..dialects import comfyui
 from ..dialects.compressed_config import HEADER
-from ..errors import QuantError, Unreadable, some
-from .base import ENDINGS, Source, folded, located, read_json, refuse_other_content
+from ..errors import some
+from .base import ENDINGS, Source, folded, located, read_json, reading_file, refuse_other_content
 from .gguf import read_gguf
 from .pickled import read_pickled
 from .safetensors import Reader, read_only, read_safetensors
 from .shards import is_index, one_of_each_model, read_whole, shard_paths, shards_of
 
 _USUAL_NAMES = ("model.safetensors", "diffusion_pytorch_model.safetensors", "model.gguf", "model.pth")
+_PUBLISHED_NAME = re.compile(
+    r"(diffusion_pytorch_|pytorch_)?model([.-](b?fp?16|\d{5}).*)?\.\w+(\.index.*)?", re.IGNORECASE
+)
+"""What transformers and Diffusers call the weights in a model's folder."""
 _CONFIGURED = re.compile(r"(.*\.|)(weight_scale(_inv)?|weight_packed|quantized_weight_values|qweight)")
 """The keys whose meaning a config.json may settle."""
 
@@ -84,8 +87,17 @@ def files_of(path: Path) -> list[Path]:
     return [file for file in dict.fromkeys(files) if file.is_file()]
 
 
+def own_folder(path: Path) -> Path | None:
+    """The model's folder, unless it shares that with other models, to which a config or a tokenizer might belong."""
+    folder = Path(os.path.normpath((path if path.is_dir() else path.parent).absolute()))
+    if path.is_dir() or _PUBLISHED_NAME.fullmatch(path.name):
+        return folder
+    _, files = _indexes_and_models(file.name for file in folder.iterdir())
+    return folder if len(one_of_each_model(files)) == 1 else None
+
+
 def open_source(path: Path, headers_only: bool = False, reader: Reader | None = None, defer: bool = False) -> Source:
-    try:
+    with reading_file(path):
         entry = _entry_point(path)
         if entry.suffix.lower() == ".gguf" and (parts := list(shard_paths(entry).values())):
             source = _read_file(parts[0], headers_only, reader, parts[1:], defer)  # Only the first has the metadata.
@@ -93,13 +105,6 @@ def open_source(path: Path, headers_only: bool = False, reader: Reader | None = 
             source = read_whole(entry, lambda file: _read_file(file, headers_only, reader, (), defer))
         source.config = _config(entry.parent, source)
         return source
-    except QuantError:
-        raise
-    except Unreadable as error:
-        raise QuantError(f"{path.name} cannot be read: {error.sentences()}") from error
-    except (ValueError, TypeError, RuntimeError, AttributeError, OSError, struct.error) as error:
-        cause = error.strerror if isinstance(error, OSError) and error.strerror else str(error)[:400]
-        raise QuantError(f"{path.name} cannot be read: {cause}. Fetch it again, or choose another file.") from error
 
 
 def list_models(root: Path) -> Iterator[Path]:

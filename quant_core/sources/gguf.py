@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..comfy_format.encoder_names import TOKENIZERS
 from ..dialects.base import json_tensor
 from ..dialects.gguf_blocks import block_tensors, from_blocks
-from ..errors import QuantError, Unreadable
+from ..errors import Damaged, QuantError, Unreadable
 from ..layouts import decode
 from ..layouts.gguf import TYPES
 from ..support import limits
@@ -26,8 +27,6 @@ from .safetensors import MARKER
 _PLAIN = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _PLAIN |= {"I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64}
 _SHAPE_PREFIX, _MARKER_PREFIX = "comfy.gguf.orig_shape.", "comfy.gguf.quant."
-_BYTES = ("spiece_model", "tekken_model", "tokenizer_json")
-"""Tokenizers are unsigned bytes, for which GGUF has no type."""
 _Stored = tuple[str, Tensor, tuple[int, ...]]
 """The name of a tensor's type; its values or, with a row for each of its rows, its bytes; and its shape."""
 
@@ -50,14 +49,14 @@ def _stored(file: mmap.mmap, start: int, name: str, entry: Entry, headers_only: 
     if columns % values and math.prod(entry.shape) % values == 0:  # stable-diffusion.cpp lets blocks run across rows.
         rows, columns = [1], math.prod(entry.shape)
     if columns % values:
-        raise ValueError(f"its header is damaged (rows of {columns} values are not whole blocks of {kind})")
+        raise Damaged(f"its header is damaged (rows of {columns} values are not whole blocks of {kind})")
     start, count, dtype = (
         start + entry.offset,
         math.prod(rows) * (columns // values * size),
         _PLAIN.get(kind, torch.uint8),
     )
     if count and start + count > len(file):
-        raise ValueError("it is cut off")
+        raise Damaged("it is cut off")
     if headers_only and not MARKER.search(name):
         flat = torch.empty(count // dtype.itemsize, dtype=dtype, device="meta")
     else:
@@ -80,7 +79,7 @@ def _read_part(path: Path, headers_only: bool, writable: bool) -> tuple[dict[str
 
 
 def _tensors(name: str, kind: str, data: Tensor, shape: tuple[int, ...], fixes: llama_cpp.Fixes) -> dict[str, Tensor]:
-    if kind in _PLAIN and name.endswith(_BYTES):
+    if kind in _PLAIN and name.endswith(TOKENIZERS):  # They are unsigned bytes, for which GGUF has no type.
         return {name: data.to(torch.uint8)}
     if kind in _PLAIN:  # A single value, such as a layer's scale, has no rows to put in order.
         return {name: data.view(shape) if data.numel() == 1 else fixes.values(name, data.view(shape))}
@@ -112,7 +111,8 @@ def _item(make: Callable[[], dict[str, Tensor]], key: str) -> Tensor:
 
 
 def _source(fields: Mapping[str, Any], stored: Mapping[str, _Stored], headers_only: bool, defer: bool) -> Source:
-    fixes, tensors = llama_cpp.Fixes(fields), dict[str, Tensor]()
+    fixes = llama_cpp.Fixes(fields, {key: shape for key, (_, _, shape) in stored.items()})
+    tensors: dict[str, Tensor] = {}
     makers: dict[int, Callable[[], Tensor]] = {}  # By the form that stands for the tensor, since keys may yet change.
     for key, (kind, data, stored_shape) in stored.items():
         if (name := fixes.name(key)) is None:
@@ -131,7 +131,7 @@ def _source(fields: Mapping[str, Any], stored: Mapping[str, _Stored], headers_on
         if marker:
             tensors[name.removesuffix("weight") + "comfy_quant"] = _marker(marker, shape)
     if not headers_only:
-        tensors |= fixes.tokenizer(fields.get)
+        tensors = fixes.tokenizer(fields.get) | tensors
     skipped = (_SHAPE_PREFIX, _MARKER_PREFIX, "general.", "tokenizer.")
     texts = {key: text for key, text in fields.items() if isinstance(text, str) and not key.startswith(skipped)}
     finished = fixes.finish(tensors)

@@ -5,6 +5,7 @@ import struct
 from dataclasses import dataclass
 from typing import Any
 
+from ..errors import Damaged
 from ..support import limits
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -30,17 +31,17 @@ class Header:
         self.fields = {self._text(): self._values(self._number("I"), 1)[0] for _ in range(fields)}
         self.entries = {self._text(): self._entry() for _ in range(tensors)}
         if (len(self.fields), len(self.entries)) != (fields, tensors):
-            raise ValueError("its header is damaged (a name occurs twice)")
+            raise Damaged("its header is damaged (a name occurs twice)")
         alignment = self.fields.get("general.alignment", 32)
         if type(alignment) is not int or alignment < 1 or alignment & alignment - 1:
-            raise ValueError("its header is damaged (the alignment is not a power of two)")
+            raise Damaged("its header is damaged (the alignment is not a power of two)")
         self.start = self.end + -self.end % alignment
         """Of the tensors."""
 
     def _take(self, size: int) -> bytes:
         self.end += size
         if self.end > len(self._data):
-            raise ValueError("it is cut off, or its header is damaged")
+            raise Damaged("it is cut off, or its header is damaged")
         if self.end > limits.HEADER_BYTES:
             raise ValueError(f"its header is past the limit of {limits.HEADER_BYTES} bytes")
         return self._data[self.end - size : self.end]
@@ -62,7 +63,7 @@ class Header:
             return [self._text() for _ in range(count)]
         if kind == _ARRAY and not nested:
             return [self._values(self._number("I"), self._number("Q"), nested=True)]
-        raise ValueError("its header is damaged")
+        raise Damaged("its header is damaged")
 
     def _entry(self) -> Entry:
         sides = [self._number("Q") for _ in range(min(self._number("I"), limits.DIMENSIONS + 1))]

@@ -1,11 +1,13 @@
 """Undo what llama.cpp's converter does to a text encoder: its names, its row order, and its tokenizer's form."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from torch import Tensor
 
+from ..errors import Unreadable
+from ..support.libraries import require
 from . import delta_net, tokenizers
 
 _T5 = {
@@ -77,14 +79,61 @@ _BARE = {
     "layer_output_scale.weight": "layer_scalar",
 }
 """A block's tensors that are no layer's weight or bias."""
+_BY_KEY = (
+    (r"enc\.(blk|output_norm)\.", ("t5encoder", "t5")),
+    (r"blk\.\d+\.ssm_alpha\.", ("qwen35",)),
+    (r"blk\.\d+\.layer_output_scale\.", ("gemma4",)),
+    (r"blk\.\d+\.post_ffw_norm\.", ("gemma3", "gemma2", "gemma4")),
+    (r"blk\.\d+\.attn_q_norm\.", ("qwen3", "qwen3vl", "qwen35")),
+    (r"blk\.\d+\.attn_q\.bias", ("qwen2", "qwen2vl", "llama")),
+    (r"blk\.\d+\.attn_q\.", ("llama", *_NAMES)),
+)
+"""The architectures that have a key, the likeliest first. The first row that a file's keys match decides."""
+_OWN_NAME = re.compile(r"(enc\.)?(blk\.\d|(token_embd|output_norm)\.)")
+_USUAL_HEAD_WIDTH, _USUAL_QUERY_WIDTH = 128, 4096
+"""Of every Llama and Mistral that ComfyUI has."""
+
+
+def has_llama_cpp_names(keys: Collection[str]) -> bool:
+    return any(map(_OWN_NAME.match, keys))
+
+
+def _architecture(fields: Mapping[str, Any], keys: Collection[str]) -> str:
+    """Some converters write a name of their own in the architecture field, a wrong one, or none."""
+    stated = str(fields.get("general.architecture"))
+    if stated not in _NAMES and stated in require("gguf").MODEL_ARCH_NAMES.values():
+        return stated  # Many of llama.cpp's models have Llama's keys, and yet compute differently.
+    fitting = next((names for pattern, names in _BY_KEY if any(map(re.compile(pattern).match, keys))), (stated,))
+    if stated in fitting:
+        return stated
+    if described := [name for name in fitting if f"{name}.block_count" in fields]:
+        return described[0]
+    return "gemma2" if fitting[0] == "gemma3" and "blk.0.attn_q_norm.weight" not in keys else fitting[0]
 
 
 class Fixes:
-    """The corrections for one file's architecture. Image and video models keep their names, and need almost none."""
+    """The corrections for one file. Only a file with llama.cpp's names went through its converter, and needs them.
 
-    def __init__(self, fields: Mapping[str, Any]) -> None:
-        self._fields, self._architecture = fields, str(fields.get("general.architecture"))
-        self._names = _NAMES.get(self._architecture, {})
+    Image and video models keep their names, as do encoders that other tools have written.
+    """
+
+    def __init__(self, fields: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> None:
+        self._fields, self._architecture = fields, _architecture(fields, shapes)
+        self._has_usual_heads = shapes.get("blk.0.attn_q.weight", ())[:1] == (_USUAL_QUERY_WIDTH,)
+        self._names = _NAMES.get(self._architecture, {}) if has_llama_cpp_names(shapes) else {}
+
+    def _setting(self, name: str) -> Any:
+        """Its field begins with the architecture's name, or with whatever the converter called that."""
+        prefixes = (self._architecture, self._fields.get("general.architecture"))
+        return next((self._fields[key] for prefix in prefixes if (key := f"{prefix}.{name}") in self._fields), None)
+
+    def _heads(self, name: str, rows: int) -> Any:
+        heads = self._setting("attention.head_count")
+        if ".k_proj." in name:
+            heads = self._setting("attention.head_count_kv") or heads
+        if heads is None and self._has_usual_heads:
+            return rows // _USUAL_HEAD_WIDTH
+        return heads
 
     def name(self, name: str) -> str | None:
         """ComfyUI's name for a tensor. None for the rotary factors, which ComfyUI computes itself."""
@@ -101,7 +150,7 @@ class Fixes:
 
     def finish(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         if self._names is _QWEN_35:
-            return delta_net.restored(tensors, self._fields)
+            return delta_net.restored(tensors, self._setting)
         # The first T5 has no gate, and calls its one input layer `wi`.
         if self._names is _T5 and not any(".wi_0." in key for key in tensors):
             return {key.replace(".wi_1.", ".wi."): value for key, value in tensors.items()}
@@ -120,10 +169,13 @@ class Fixes:
         is_shifted = self._names is _GEMMA or (self._names is _QWEN_35 and ".linear_attn." not in name)
         if is_shifted and name.endswith("norm.weight") and name.startswith("model."):
             return data.float() - 1
-        if self._architecture in ("llama", "mistral3") and re.search(r"\.[qk]_proj\.", name):
-            heads = self._fields.get(f"{self._architecture}.attention.head_count")
-            if ".k_proj." in name:
-                heads = self._fields.get(f"{self._architecture}.attention.head_count_kv", heads)
+        if self._names and self._architecture in ("llama", "mistral3") and re.search(r"\.[qk]_proj\.", name):
+            heads = self._heads(name, len(data))
+            if heads is None:
+                raise Unreadable(
+                    "its metadata lacks the number of attention heads, on which the order of its rows depends",
+                    "Use a file from llama.cpp's own converter",
+                )
             if not isinstance(heads, int) or heads < 1 or len(data) % (2 * heads):
                 raise ValueError(f"its head count of {heads} does not fit {name}")
             # The converter interleaves the two halves of each head.
@@ -132,8 +184,9 @@ class Fixes:
 
     def tokenizer(self, field: Callable[[str], Any]) -> dict[str, Tensor]:
         """ComfyUI has no files of its own for these."""
-        if self._names is _LLAMA and field("tokenizer.ggml.pre") == "tekken":
+        names = _NAMES.get(self._architecture)
+        if names is _LLAMA and field("tokenizer.ggml.pre") == "tekken":
             return tokenizers.tekken(field)
-        if self._names is _GEMMA_4:
+        if names is _GEMMA_4:
             return tokenizers.byte_pairs(field)
-        return tokenizers.sentencepiece(field, self._names is _T5) if self._names in (_T5, _GEMMA) else {}
+        return tokenizers.sentencepiece(field, names is _T5) if names in (_T5, _GEMMA) else {}

@@ -182,7 +182,7 @@ def _tower(metadata: Mapping[str, str]) -> _Tower:
     if kind not in _TOWERS:
         raise QuantError(
             f"It is an mmproj file of the type {kind}, and Quant Core reads those of Qwen2.5-VL, Qwen3-VL, Qwen3.5, "
-            "Gemma 3 and Gemma 4. Choose the one that was published with the text encoder, or update Quant Core."
+            "Gemma 3 and Gemma 4. Choose the one that was published with the text encoder."
         )
     return _TOWERS[kind]
 
@@ -207,9 +207,11 @@ def vision_tower(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> 
     try:
         tower.restore(restored)
     except KeyError as error:
-        raise QuantError(f"It lacks {error.args[0]}. The file is incomplete: fetch it again.") from error
+        raise QuantError(f"It lacks {error.args[0]}. Choose another mmproj file of this model.") from error
     except (RuntimeError, IndexError, ValueError) as error:
-        raise QuantError(f"Its tensors do not have the shapes of such a tower ({error}). Fetch it again.") from error
+        raise QuantError(
+            f"Its tensors do not have the shapes of such a tower ({error}). Choose another mmproj file."
+        ) from error
     for key, value in restored.items():
         block = _BLOCK.fullmatch(key)
         inside = block and _name(f"{block[2]}.{block[3]}", tower.block_names)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import first_line
+from ..errors import Damaged, first_line
 from ..support import limits
 from ..tensor import is_plain
 from .base import Source
@@ -66,7 +66,7 @@ def read_pickled(path: Path, start: bytes, headers_only: bool) -> Source:
     except pickle.UnpicklingError as error:
         raise ValueError("it holds more than tensors, and reading that could run code from the file") from error
     except Exception as error:  # A damaged pickle raises almost anything.
-        raise ValueError(f"it is cut off or damaged ({first_line(error)})") from error
+        raise Damaged(f"it is cut off or damaged ({first_line(error)})") from error
     for wrapper in ("model", "module", "state_dict"):
         if isinstance(content, dict) and isinstance(content.get(wrapper), dict):
             content = content[wrapper]

@@ -10,6 +10,7 @@ import safetensors
 import torch
 from torch import Tensor
 
+from ..errors import Damaged
 from ..support import limits
 from .base import Source, map_file, mapped
 
@@ -78,7 +79,7 @@ def _checked(path: Path, start: bytes) -> tuple[set[str], dict[str, str]]:
             return dtypes, dict(sorted((file.metadata() or {}).items()))
     except safetensors.SafetensorError as error:
         cut = size < 8 + header or "incomplete" in str(error).lower()
-        raise ValueError("it is cut off, or has bytes added" if cut else f"its header is damaged: {error}") from error
+        raise Damaged("it is cut off, or has bytes added" if cut else f"its header is damaged: {error}") from error
 
 
 def read_safetensors(path: Path, start: bytes, headers_only: bool = False, reader: Reader | None = None) -> Source:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path, PureWindowsPath
 
 from ..dialects import comfyui
-from ..errors import some
+from ..errors import Damaged, some
 from ..support import limits
 from .base import Source, folded, located, read_json
 
@@ -72,7 +72,7 @@ def shard_paths(entry: Path) -> dict[str, Path]:
             raise ValueError(f"{entry.name} names the shard {name!r}, which is outside its folder")
         paths[name] = located(entry.parent, *spelled.parts)
         if not paths[name].is_file():
-            raise ValueError(f"the shard {name} is missing")
+            raise Damaged(f"the shard {name} is missing")
     return paths
 
 
@@ -85,8 +85,8 @@ def read_whole(entry: Path, read: Callable[[Path], Source]) -> Source:
         try:
             _merge(source, read(path))
         except ValueError as error:
-            raise ValueError(f"in the shard {name}, {error}") from error
+            raise (Damaged if isinstance(error, Damaged) else ValueError)(f"in the shard {name}, {error}") from error
     weight_map = _weight_map(entry) if is_index(entry.name) else {}
     if absent := [key for key in weight_map if key not in source.tensors]:
-        raise ValueError(f"the shard {weight_map[absent[0]]} lacks {some(absent)}")
+        raise Damaged(f"the shard {weight_map[absent[0]]} lacks {some(absent)}")
     return source

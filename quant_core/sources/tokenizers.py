@@ -1,20 +1,37 @@
-"""Rebuild a tokenizer's own file from GGUF's metadata, as the tensor in which ComfyUI expects it."""
+"""Rebuild a tokenizer's own file from GGUF's metadata or a tokenizer.json, as the tensor that ComfyUI expects."""
 
 import base64
 import json
+import re
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..comfy_format.encoder_names import SENTENCEPIECE, TEKKEN, TOKENIZER_JSON
+from ..errors import Unreadable
+
 Field = Callable[[str], Any]
-_NORMAL_PIECE, _CONTROL_PIECE, _ADDED_PIECE, _BYTE_PIECE = 1, 3, 4, 6
+_NORMAL_PIECE, _UNKNOWN_PIECE, _CONTROL_PIECE, _ADDED_PIECE, _BYTE_PIECE = 1, 2, 3, 4, 6
+_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
+_CONTROLS = ("<pad>", "<s>", "</s>", "<bos>", "<eos>")
+_PIECE_FIELDS = {46: "<bos>", 47: "<eos>"}
+"""Gemma's first and last token, by the field that names them where they are not `<s>` and `</s>`."""
 
 
 def _tensor(data: bytes) -> Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def _kind(token: str, stated: int) -> int:
+    """Converters call every special token a control piece, but SentencePiece never finds one of those in a text."""
+    if token == "<unk>":
+        return _UNKNOWN_PIECE
+    if token in _CONTROLS and stated != _NORMAL_PIECE:
+        return _CONTROL_PIECE
+    return _ADDED_PIECE if stated == _CONTROL_PIECE else stated
 
 
 def sentencepiece(field: Field, is_t5: bool) -> dict[str, Tensor]:
@@ -23,16 +40,17 @@ def sentencepiece(field: Field, is_t5: bool) -> dict[str, Tensor]:
     if not (tokens and scores and kinds):
         return {}
     pieces = [
-        _message(1, _message(1, token.encode()) + b"\x15" + struct.pack("<f", score) + _number(3, kind))
+        _message(1, _message(1, token.encode()) + b"\x15" + struct.pack("<f", score) + _number(3, _kind(token, kind)))
         for token, score, kind in zip(tokens, scores, kinds, strict=True)
     ]
     trainer = _number(3, 1 if is_t5 else 2) + _number(35, _BYTE_PIECE in kinds)  # Unigram or BPE; byte fallback.
+    trainer += b"".join(_message(number, name.encode()) for number, name in _PIECE_FIELDS.items() if name in tokens)
     normalizer = _message(2, bytes(field("tokenizer.ggml.precompiled_charsmap") or b""))
     for number, name in ((3, "add_space_prefix"), (4, "remove_extra_whitespaces")):
         stated = field(f"tokenizer.ggml.{name}")
         normalizer += _number(number, is_t5 if stated is None else bool(stated))
     model = b"".join(pieces) + _message(2, trainer) + _message(3, normalizer)
-    return {"spiece_model": _tensor(model)}
+    return {SENTENCEPIECE: _tensor(model)}
 
 
 def byte_pairs(field: Field) -> dict[str, Tensor]:
@@ -59,7 +77,7 @@ def byte_pairs(field: Field) -> dict[str, Tensor]:
             "merges": [merge.split(" ") for merge in merges],
         },
     }
-    return {"tokenizer_json": _tensor(json.dumps(model).encode())}
+    return {TOKENIZER_JSON: _tensor(json.dumps(model).encode())}
 
 
 def tekken(field: Field) -> dict[str, Tensor]:
@@ -76,7 +94,49 @@ def tekken(field: Field) -> dict[str, Tensor]:
         "vocab": [{"rank": rank, "token_bytes": text} for rank, text in enumerate(spelled)],
         "special_tokens": [{"rank": rank, "token_str": token} for rank, token in enumerate(tokens[:special])],
     }
-    return {"tekken_model": _tensor(json.dumps(model).encode())}
+    return {TEKKEN: _tensor(json.dumps(model).encode())}
+
+
+def _steps(stage: Mapping[str, Any] | None) -> list[Mapping[str, Any]]:
+    """Of a tokenizer.json's normalizer or pre-tokenizer, which may be a sequence."""
+    inner = (stage or {}).get("normalizers") or (stage or {}).get("pretokenizers")
+    return [step for part in inner for step in _steps(part)] if inner else [stage or {}]
+
+
+def _pieces(content: Mapping[str, Any]) -> list[tuple[str, float, int]]:
+    """Each token's text, score and kind, in the order of their numbers."""
+    model = content["model"]
+    if model["type"] == "Unigram":
+        scored = dict(enumerate(model["vocab"]))
+    else:  # SentencePiece makes the merge whose result has the highest score.
+        merges = ["".join(merge.split(" ") if isinstance(merge, str) else merge) for merge in model["merges"]]
+        ranks = {token: rank for rank, token in reversed(list(enumerate(merges)))}
+        scored = {number: (token, -ranks.get(token, len(merges))) for token, number in model["vocab"].items()}
+    pieces = {
+        number: (token, score, _BYTE_PIECE if model.get("byte_fallback") and _BYTE.fullmatch(token) else _NORMAL_PIECE)
+        for number, (token, score) in scored.items()
+    }
+    for added in content.get("added_tokens") or ():
+        pieces[added["id"]] = (added["content"], 0, _CONTROL_PIECE if added.get("special") else _ADDED_PIECE)
+    return [pieces[number] for number in range(len(pieces))]
+
+
+def from_transformers(content: Mapping[str, Any], key: str) -> Tensor:
+    """A tokenizer.json as SentencePiece's model or as Mistral's tekken.json, whichever `key` stands for."""
+    steps = {step.get("type"): step for name in ("normalizer", "pre_tokenizer") for step in _steps(content.get(name))}
+    if content.get("model", {}).get("type") not in ("Unigram", "BPE") or ("ByteLevel" in steps) != (key == TEKKEN):
+        raise Unreadable("it is not the kind of tokenizer that this encoder has", "Put the encoder's own in its place")
+    tokens, scores, kinds = map(list, zip(*_pieces(content), strict=True))
+    is_t5, spaces = content["model"]["type"] == "Unigram", steps.get("Metaspace")
+    fields = {
+        "tokens": tokens,
+        "scores": scores,
+        "token_type": kinds,
+        "precompiled_charsmap": base64.b64decode(steps.get("Precompiled", {}).get("precompiled_charsmap") or ""),
+        "add_space_prefix": spaces is not None and spaces.get("prepend_scheme") != "never",
+    }
+    field = {f"tokenizer.ggml.{name}": value for name, value in fields.items()}.get
+    return (tekken(field) if key == TEKKEN else sentencepiece(field, is_t5))[key]
 
 
 def _varint(value: int) -> bytes:

@@ -149,7 +149,7 @@ def test_plain_fp8_may_lie_beside_scaled_fp8():
 
 def test_fp8_with_a_scale_under_an_unknown_name():
     with pytest.raises(QuantError, match=r"a\.weight must be part of a quantized layer"):
-        dict(iter_dequantized({"a.weight": torch.ones(2, 2).to(torch.float8_e4m3fn), "a.scale": torch.ones(2, 1)}))
+        dict(iter_dequantized({"a.weight": torch.ones(2, 2).to(torch.float8_e4m3fn), "a.scale": torch.ones(())}))
 
 
 def test_the_older_scales_on_float_layers_and_convolutions():

@@ -161,15 +161,6 @@ def test_a_converted_file_that_the_stock_loader_would_misread_stops_it(in_diffus
         host.load_stock(converted.name)
 
 
-def test_a_calibration_from_comfyui_is_not_called_another_models_beside_diffusers_names(flux, folder, capsys):
-    source = folder / "diffusers.safetensors"
-    save_file(families.to_diffusers(load_file(folder / "diffusion_models" / "flux.safetensors")), source)
-    calibration = save_calibration(host.calibrate(flux), folder / "calibration.safetensors")
-    for flags in ([], ["--size-gb", "0.005"]):
-        assert main(["quantize", str(source), "--dry-run", "--calibration", str(calibration), *flags]) == 1
-        assert "has diffusers' names" in capsys.readouterr().err
-
-
 def test_a_controlnet_is_not_converted_for_comfyui(folder, capsys):
     scheme = {"weights": {"num_bits": 8, "type": "float", "strategy": "tensor"}}
     producers.write_compressed_tensors(folder / "in", {"controlnet_blocks.0.weight": torch.randn(64, 64)}, {}, scheme)

@@ -235,3 +235,18 @@ def test_a_saved_file_names_its_source_and_drops_its_workflow(models):
         metadata = open_source(models / host.save(host.quantize(load(name)))).metadata
         assert json.loads(metadata["quant_core"])["source"] == {"name": name}
         assert metadata["by"] == "me" and "prompt" not in metadata
+
+
+@pytest.mark.parametrize(
+    ("change", "word"),
+    [
+        (lambda key: key.replace("img_mlp.0.", "img_mlp.0.inner."), "instead"),
+        (lambda key: key.replace("img_in.", "other."), "some of its family's layers"),
+        (lambda key: key.replace("_blocks.", "_stages."), "No model that is known here"),
+    ],
+)
+def test_a_whole_file_in_an_unknown_layout_is_not_to_be_fetched_again(models, tensors, change, word):
+    save_file({change(key): value for key, value in tensors.items()}, models / "m.safetensors")
+    with pytest.raises(QuantError, match=word) as caught:
+        host.load_prequantized("m.safetensors")
+    assert not any(useless in str(caught.value).lower() for useless in ("fetch", "update", "incomplete"))

@@ -12,8 +12,9 @@ import folder_paths
 import torch
 from torch import Tensor, nn
 
-from quant_core.checkpoints.foreign import mistaken_kind
-from quant_core.checkpoints.opening import Opened, naming
+from quant_core.checkpoints.completing import completed
+from quant_core.checkpoints.opening import naming
+from quant_core.comfy_format.encoder_names import TOKENIZERS
 from quant_core.errors import QuantError, some
 from quant_core.pipeline.report import Report
 from quant_core.sources.llama_cpp import ARCHITECTURE
@@ -22,7 +23,8 @@ from quant_core.tensor import is_packed
 
 from ..describe import describe
 from ..text_encoders import clip_type, encoders_of, kind_of, with_patcher
-from . import absent
+from . import absent, advice
+from .encoder_files import encoders_in, require_tokenizer
 from .loading import finish
 from .model_files import model_path, open_model
 from .operations import Deferred, LoadLog, operations
@@ -32,23 +34,12 @@ from .vision import Encoder, attach_chosen
 
 _OPTIONAL = re.compile(r"text_projection|lm_head|logit_scale|position_ids|visual|vision|audio|multi_modal|embed_vision")
 """Parts that published text encoders often leave out."""
-_IN_CHECKPOINT = re.compile(r"((?:text_encoders\.\w+|cond_stage_model|conditioner\.embedders\.\d+)\.transformer\.)")
-_TOKENIZERS = ("spiece_model", "tekken_model", "tokenizer_json")
-
-
-def _encoders_in(path: Path, opened: Opened) -> list[Encoder]:
-    """Only an all-in-one checkpoint has several."""
-    found: dict[str, dict[str, Tensor]] = {}
-    for key, value in opened.tensors.items():
-        if match := _IN_CHECKPOINT.match(key):
-            found.setdefault(match[1], {})[key.removeprefix(match[1])] = value
-    shared = {key.removeprefix("text_encoders."): v for key, v in opened.tensors.items() if key.endswith(_TOKENIZERS)}
-    return [Encoder(path, tensors | shared, opened.metadata) for tensors in found.values() or [opened.tensors]]
 
 
 def _open(paths: Sequence[Path]) -> list[Encoder]:
-    files = [(path, open_model(path)) for path in paths]
-    encoders = [e for path, opened in files if not is_mmproj(opened.tensors) for e in _encoders_in(path, opened)]
+    files = [(path, completed(open_model(path), path, open_model)[0]) for path in paths]
+    encoders = [e for path, opened in files if not is_mmproj(opened.tensors) for e in encoders_in(path, opened)]
+    encoders.sort(key=lambda encoder: not kind_of(encoder.for_comfyui()))  # ComfyUI takes the tokenizer from the first.
     for path, opened in files:
         if is_mmproj(opened.tensors):
             attach_chosen(encoders, path, opened)
@@ -69,15 +60,33 @@ def _never_used(model: nn.Module) -> tuple[str, ...]:
     return tuple(f"model.layers.{n}.self_attn.{name}." for n in blocks for name in ("k_proj", "v_proj", "k_norm"))
 
 
+def _empty_layers(model: nn.Module) -> list[str]:
+    """The layers that no file had, and that the model may run."""
+    spare = _never_used(model)
+    empty = (name for name, module in model.named_modules() if isinstance(module, Deferred) and module.is_empty)
+    return [name for name in empty if not f"{name}.".endswith(spare)]
+
+
+def _require_whole(model: nn.Module, contents: list[dict[str, Tensor]], kind: str, log: LoadLog) -> None:
+    """ComfyUI would leave a layer, or one of the type's encoders, with whatever its memory held."""
+    spare = _never_used(model)
+    if missing := [key for key in log.missing() if not _OPTIONAL.search(key) and not key.startswith(spare)]:
+        raise QuantError(f"{advice.for_missing(missing, log.unexpected())} Check also that {kind} is the model's type.")
+    if empty := [name for name in _empty_layers(model) if not _OPTIONAL.search(name)]:
+        parts = dict.fromkeys(name.partition(".")[0] for name in empty)
+        raise QuantError(f"The type {kind} also needs {some(parts)}. Choose the file that has it as another clip_name.")
+    for tensors in contents:
+        if kind_of(tensors) == "CLIP_G" and not {"text_projection", "text_projection.weight"} & tensors.keys():
+            raise QuantError("Its CLIP-G lacks the text_projection that makes the pooled output. Use another file.")
+
+
 def _build(encoders: list[Encoder], kind: str, log: LoadLog) -> Any:
     contents = [for_any_module(encoder.for_comfyui()) for encoder in encoders]
     offered = any(is_packed(value) for tensors in contents for value in tensors.values())
     if not any(map(kind_of, contents)):
-        hint = (
-            mistaken_kind(contents[0])
-            or " For a diffusion model, use Load Prequantized. For a new one, update ComfyUI."
-        )
-        raise QuantError(f"ComfyUI does not recognise it as a text encoder.{hint}")
+        raise QuantError(f"ComfyUI does not recognise it as a text encoder. {advice.for_unknown_encoder(contents[0])}")
+    for encoder in encoders:
+        require_tokenizer(encoder)
     options = {
         "custom_operations": operations(log),
         "initial_device": comfy.model_management.text_encoder_offload_device(),
@@ -88,9 +97,7 @@ def _build(encoders: list[Encoder], kind: str, log: LoadLog) -> Any:
     model = clip.patcher.model
     if offered and not any(map(is_packed, model.parameters())):
         raise QuantError(f"The type {kind} has no place for this encoder. Choose the model's type.")
-    spare = _never_used(model)
-    if missing := [key for key in log.missing() if not _OPTIONAL.search(key) and not key.startswith(spare)]:
-        raise QuantError(f"It lacks {some(missing)}. The file is incomplete, or the type {kind} is not its model's.")
+    _require_whole(model, contents, kind, log)
     refuse_needed(log.unexpected(), *(encoder.transformer for encoder in encoders_of(model).values()))
     return clip
 
@@ -103,7 +110,7 @@ def _settle_towers(model: nn.Module, encoders: list[Encoder], missing: set[str])
         messages, has_place = {}, bool(absent.modules_for(built, "image"))
         lost = absent.lacking(built, "image", missing)
         if lost and source.mmproj:
-            raise QuantError(f"{source.mmproj.name}: It lacks {some(lost)}. The file is incomplete: fetch it again.")
+            raise QuantError(f"{source.mmproj.name}: It lacks {some(lost)}. Choose another mmproj file.")
         if lost:
             what = f"{some(lost)} of its vision tower" if source.has_tower else "its vision tower"
             messages["image"] = f"The text encoder cannot read a picture, as it lacks {what}. {source.remedy()}"
@@ -120,16 +127,14 @@ def _settle_towers(model: nn.Module, encoders: list[Encoder], missing: set[str])
     return facts, warnings
 
 
-def _zero_the_rest(model: nn.Module) -> list[str]:
-    """The layers that no file had."""
+def _zero_the_rest(model: nn.Module) -> None:
+    """The optional layers that no file had."""
     empty = {name: m for name, m in model.named_modules() if isinstance(m, Deferred) and m.is_empty}
     for key, tensor in list(model.named_parameters()):
         if tensor.is_meta or key.rpartition(".")[0] in empty:
             comfy.utils.set_attr_param(model, key, torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu"))
     for module in empty.values():
         module.is_empty = False
-    spare = _never_used(model)
-    return [name for name in empty if not any(f"{name}.".endswith(ending) for ending in spare)]
 
 
 def load_text_encoders(names: Sequence[str], kind: str) -> tuple[Any, Report]:
@@ -143,11 +148,12 @@ def load_text_encoders(names: Sequence[str], kind: str) -> tuple[Any, Report]:
     facts, warnings = _settle_towers(model, encoders, set(log.missing()))
     if not warnings:  # Only a file without its tower needs this to be known again.
         metadata.pop(ARCHITECTURE, None)
-    if empty := _zero_the_rest(model):
+    if empty := _empty_layers(model):
         warnings.append(f"the files lack {some(empty)}, which are left at zero.")
+    _zero_the_rest(model)
     patcher = finish(clip.patcher, [encoder.path for encoder in encoders], metadata)
     stand_ins = {key for encoder in encoders for key, value in encoder.for_comfyui().items() if is_stand_in(value)}
-    if unused := [key for key in log.unexpected() if key not in (*_TOKENIZERS, *stand_ins)]:
+    if unused := [key for key in log.unexpected() if key not in (*TOKENIZERS, *stand_ins)]:
         facts.append(f"Not used by the type {kind}: {some(unused)}.")
     report = describe(patcher)
     report.facts += facts

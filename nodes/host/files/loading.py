@@ -1,7 +1,7 @@
 """Build a diffusion model around packed weights. No float weight is made for a quantized layer."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,12 @@ import comfy.model_management
 import comfy.sd
 import comfy.utils
 
-from quant_core.checkpoints.foreign import mistaken_kind
+from quant_core.checkpoints.completing import completed
 from quant_core.checkpoints.opening import Opened, naming, open_checkpoint
 from quant_core.comfy_format.prefixes import protective_prefix
 from quant_core.errors import QuantError, some
 from quant_core.pipeline.report import Report
-from quant_core.sources.folders import files_of
+from quant_core.sources.companions import with_companions
 from quant_core.sources.safetensors import read_only
 from quant_core.store.digests import SourceFiles
 
@@ -24,7 +24,7 @@ from ..describe import describe
 from ..runtime.origin import origin_in
 from ..runtime.patcher import derive
 from ..runtime.tree import Original, Tree
-from ..text_encoders import kind_of
+from . import advice
 from .key_names import in_comfyui_names
 from .model_files import model_path, open_model
 from .operations import LoadLog, is_too_large_to_copy, operations
@@ -52,9 +52,15 @@ def _parts(keys: Iterable[str]) -> str:
     return some(dict.fromkeys(key.partition(".")[0] for key in keys))
 
 
-def _build_model(opened: Opened, lazy: bool = False) -> tuple[Any, list[str]]:
-    """The patcher, and what the report should say of the file."""
-    return with_shapes_restored(opened.tensors, lambda tensors: _build(replace(opened, tensors=tensors), lazy))
+def _build_model(path: Path, open_file: Callable[[Path], Opened], lazy: bool) -> tuple[Any, dict[str, str], list[str]]:
+    """The patcher, the file's metadata, and what the report should say of the file."""
+    opened, supplied = completed(open_file(path), path, open_file)
+    with naming(opened.name):
+        try:
+            patcher, facts = with_shapes_restored(opened.tensors, lambda t: _build(replace(opened, tensors=t), lazy))
+        except Unrecognised as error:
+            raise QuantError(f"{error} {advice.for_unknown_model(opened.tensors, path)}") from None
+    return patcher, opened.metadata, supplied + facts
 
 
 def _build(opened: Opened, lazy: bool) -> tuple[Any, list[str]]:
@@ -68,16 +74,13 @@ def _build(opened: Opened, lazy: bool) -> tuple[Any, list[str]]:
             options = {"custom_operations": operations(log)}
             patcher = comfy.sd.load_diffusion_model_state_dict(tensors, options, metadata=dict(opened.metadata))
     if patcher is None:
-        hint = mistaken_kind(opened.tensors) or " Update ComfyUI, or choose another file."
-        if kind_of(opened.tensors):
-            hint = " It is a text encoder: use Load Prequantized Text Encoder."
-        raise Unrecognised(f"ComfyUI does not recognise it as a diffusion model.{hint}")
-    parameters = dict(patcher.model.diffusion_model.named_parameters())
-    if missing := [key for key in log.missing() if key in parameters]:
-        raise QuantError(f"It lacks {some(missing)}. The file is incomplete: fetch or save it again.")
+        raise Unrecognised("ComfyUI does not recognise it as a diffusion model.")
     # ComfyUI removes from `tensors` all that it uses.
     strays = [*log.unexpected(), *(key for key in tensors if not outer), *outside]
     strays = [key for key in strays if not key.startswith(_MARKERS) and not _OTHER_PARTS.match(key)]
+    parameters = dict(patcher.model.diffusion_model.named_parameters())
+    if missing := [key for key in log.missing() if key in parameters]:
+        raise QuantError(advice.for_missing(missing, strays))
     refuse_needed(strays, patcher.model.diffusion_model)
     facts = [f"Not used, as ComfyUI's model has no place for them: {some(strays)}."] if strays else []
     if others := [key for key in outside if _OTHER_PARTS.match(key)]:
@@ -87,21 +90,23 @@ def _build(opened: Opened, lazy: bool) -> tuple[Any, list[str]]:
 
 def load_model(name: str) -> tuple[Any, Report]:
     path = model_path("diffusion_models", name)
-    opened = open_model(path)
-    with naming(opened.name):
-        patcher, facts = _build_model(opened)
-    patcher = finish(patcher, [path], opened.metadata)
+    patcher, metadata, facts = _build_model(path, open_model, lazy=False)
+    patcher = finish(patcher, [path], metadata)
     report = describe(patcher)
     report.facts += facts
     return patcher, report
 
 
-def load_lazily(path: Path) -> tuple[Any, list[str]]:
-    """A patcher that is fit only to be quantized: its Linear weights are still in the file, which may exceed RAM."""
-    files, opened = SourceFiles(files_of(path)), open_checkpoint(path, fast=True, reader=read_only)
+def _open_read_only(path: Path) -> Opened:
+    opened = open_checkpoint(path, fast=True, reader=read_only)
     # The mapping cannot be written to, and ComfyUI may change vectors in place.
     opened.tensors.update({key: value.clone() for key, value in opened.tensors.items() if value.ndim < 2})
-    with naming(opened.name):
-        patcher, facts = _build_model(opened, lazy=True)
-    patcher.model.quant_core = origin_in([path], patcher.model, metadata=opened.metadata, lazy_files=files)
+    return opened
+
+
+def load_lazily(path: Path) -> tuple[Any, list[str]]:
+    """A patcher that is fit only to be quantized: its Linear weights are still in the file, which may exceed RAM."""
+    files = SourceFiles(with_companions(path))
+    patcher, metadata, facts = _build_model(path, _open_read_only, lazy=True)
+    patcher.model.quant_core = origin_in([path], patcher.model, metadata=metadata, lazy_files=files)
     return patcher, facts

@@ -12,7 +12,7 @@ from quant_core.checkpoints import paths
 from quant_core.checkpoints.opening import Opened, open_checkpoint
 from quant_core.errors import QuantError, nearest
 from quant_core.sources import list_models
-from quant_core.sources.folders import files_of
+from quant_core.sources.companions import with_companions
 
 from .outputs import Kind, saved_files
 
@@ -67,7 +67,7 @@ def fingerprint(kind: str, *names: object) -> str:
     wanted = {str(name).replace("\\", "/") for name in names}
     paths = [path for name, path in models.items() if name in wanted or None in names]
     states = []
-    for file in (file for path in paths for file in files_of(path) or [path]):
+    for file in (file for path in paths for file in with_companions(path) or [path]):
         with contextlib.suppress(OSError):
             status = file.stat()
             states.append(f"{file} {status.st_size} {status.st_mtime_ns} {status.st_ino}")

@@ -18,7 +18,7 @@ from quant_core.layers import restored
 from quant_core.tensor import is_packed, sized, to_float
 
 T = TypeVar("T")
-_ADVICE = "Check that the file is whole, and that this ComfyUI is new enough for the model."
+_ADVICE = "It is a size or a variant that this ComfyUI does not build. Use the loader that the file was made for."
 
 
 class Unrecognised(QuantError):

@@ -109,13 +109,9 @@ class Encoder:
             }
         if self.metadata.get(ARCHITECTURE) == "gemma3" and not self.has_tower:
             return tensors | {"vision_model.embeddings.patch_embedding.weight": stand_in(1)}
-        if any(key.startswith("model.visual.") for key in tensors):
-            return tensors
         names = file_keys(tensors)
         if any("deepstack" in key for key in tensors):  # For some types ComfyUI does not rename the text model back.
             names = {key: name if key.startswith("visual.") else key for key, name in names.items()}
-        elif any(key.startswith("model.language_model.") for key in tensors):
-            return tensors
         return {names[key]: value for key, value in tensors.items()}
 
     def remedy(self) -> str:
