@@ -80,6 +80,12 @@ class AutoQuantize(io.ComfyNode):
                     tooltip="For calibrating. 0 is what suits the model's family, or 1 if it has a LoRA.",
                 ),
                 inputs.recalibrate_input(),
+                io.Model.Input(
+                    "compare_with",
+                    optional=True,
+                    tooltip="Another version of the model, such as a GGUF. The report says which of the two is closer "
+                    "to the source.",
+                ),
             ],
             outputs=[
                 io.Model.Output(tooltip="LoRAs that are added to it apply at full strength."),
@@ -99,8 +105,9 @@ class AutoQuantize(io.ComfyNode):
         cache: Any = None,
         stock_formats_only: bool = False,
         recalibrate: bool = False,
+        compare_with: Any = None,
         **sampling: Any,
     ) -> io.NodeOutput:
         size, subject = inputs.size_or_zero(size_gb), DiffusionSubject(model, **sampling)
-        request = Request(subject, size, rules or (), calibration, cache, stock_formats_only, recalibrate)
+        request = Request(subject, size, rules or (), calibration, cache, stock_formats_only, recalibrate, compare_with)
         return with_report(*auto_quantize(request))

@@ -24,7 +24,7 @@ function refresh(node, panel) {
   const { failure, content } = panel;
   const error = failure && !hasChangedSince(failure.run, node) ? failure.error : "";
   const old = content && (isOutdated(node, content) ? CHANGED : failure && UNFINISHED);
-  const height = panel.reportHeight + drawState(panel.element, error || old || "", Boolean(error));
+  const height = panel.reportHeight + drawState(panel.element, panel.stage || error || old || "", Boolean(error) && !panel.stage);
   if (height === panel.height) return;
   panel.height = height;
   panel.element.style.minHeight = `${height}px`; // The Vue renderer sizes a node by its content.
@@ -32,17 +32,20 @@ function refresh(node, panel) {
   node.setDirtyCanvas(true, true);
 }
 
-/** ComfyUI would leave the label of the progress on the node. */
-function removeLabel(node) {
+/** ComfyUI's own label for a stage gets no room beside a report, so the panel shows the stage in its place. */
+function showStage(node, text) {
   const label = node.widgets?.find(({ name }) => name === "$$node-text-preview");
   if (label) node.removeWidget(label);
+  if (!text && !panels.has(node)) return;
+  panelOf(node).stage = text;
+  refresh(node, panelOf(node));
 }
 
 function show(node, output, isNew) {
   if (!output?.text && !output?.files) return;
   const [panel, content] = [panelOf(node), JSON.stringify(output)];
   if (isNew) {
-    removeLabel(node);
+    showStage(node, "");
     noteOutput(node, content);
     panel.failure = undefined;
   }
@@ -98,7 +101,7 @@ app.registerExtension({
     api.addEventListener("execution_start", () => ourNodes().forEach((node) => (node.heightBeforeRun = node.size[1])));
     for (const ending of ["execution_success", "execution_error", "execution_interrupted"]) {
       api.addEventListener(ending, ({ detail }) => {
-        ourNodes().forEach(removeLabel);
+        ourNodes().forEach((node) => showStage(node, ""));
         for (const node of ourNodes().filter((node) => panels.has(node) && wasIn(detail.prompt_id, node))) {
           if (panels.get(node).failure?.run !== detail.prompt_id) panels.get(node).failure = undefined;
         }
@@ -107,6 +110,10 @@ app.registerExtension({
         tick();
       });
     }
+    api.addEventListener("progress_text", ({ detail: { nodeId, text } }) => {
+      const node = ourNodes().find(({ id }) => String(id) === String(nodeId).split(":").at(-1));
+      if (node) queueMicrotask(() => showStage(node, text)); // After ComfyUI has added its label.
+    });
     runs.addEventListener("refused", refused);
     setInterval(tick, 400); // No event tells of every change to the nodes that feed ours.
   },

@@ -13,6 +13,9 @@ from server import PromptServer
 from quant_core.support.cancel import cancellable, check_cancel
 from quant_core.support.devices import advising_on_memory
 
+Progress = Callable[[str, float], None]
+"""Is told what is being done, and what share of the work is done."""
+
 
 @contextmanager
 def progress(total: int) -> Iterator[Callable[[], None]]:
@@ -34,8 +37,9 @@ def progress(total: int) -> Iterator[Callable[[], None]]:
             bar.update_absolute(total)
 
 
-def announce(text: str) -> None:
+def announce(text: str, log: bool = True) -> None:
     """Show the text on the running node, and in the log."""
-    logging.info("Quant Core: %s", text)
+    if log:
+        logging.info("Quant Core: %s", text)
     if (server := getattr(PromptServer, "instance", None)) and (context := get_executing_context()):
         server.send_progress_text(text, context.node_id)

@@ -106,6 +106,26 @@ class OutputError:
     against_copy: bool = False
 
 
+@dataclass(frozen=True)
+class Measured:
+    """One model on the held-out prompts."""
+
+    error: float
+    size: int
+    seconds_a_step: float = 0.0
+
+
+@dataclass(frozen=True)
+class Scale:
+    """Errors to hold the result's against. They are measured once, with the patches that the result was made with."""
+
+    own: float
+    stock: float
+    """Of ComfyUI's own rounding at about the same size."""
+    stock_format: str
+    another_seed: float | None
+
+
 @dataclass
 class Automatic:
     """What Auto Quantize adds to a report."""
@@ -129,5 +149,8 @@ class Automatic:
     """None unless Auto Quantize made the calibration."""
     run: Run = field(default_factory=Run)
     error: OutputError | None = None
+    scale: Scale | None = None
+    comparison: tuple[Measured, Measured] | None = None
+    """The result, and the model in `compare_with`."""
     error_failure: str = ""
     """Why the output's error could not be measured, if that was tried."""

@@ -10,7 +10,7 @@ from ..families import TEXT_ENCODER
 from ..planning import Plan, Reason
 from ..planning.automatic import DefaultSize, Limit
 from ..solvers.error_feedback import Rounding
-from .history import Automatic, Estimate, Place, Scope, Storage
+from .history import Automatic, Estimate, Measured, OutputError, Place, Scale, Scope, Storage
 
 if TYPE_CHECKING:
     from .report import Report
@@ -62,12 +62,16 @@ def storage_warnings(storage: Storage) -> list[str]:
     return [f"the {subject} {costs[place]}. {cause}" for subject, place, cause in storage.refusals]
 
 
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return "a minute or less"
+    return f"roughly {seconds / 60:.0f} minutes" if seconds < 5400 else f"roughly {seconds / 3600:.1f} hours"
+
+
 def estimate_text(estimate: Estimate) -> str:
-    minutes = estimate.seconds / 60
-    duration = f"roughly {minutes:.0f} minutes" if minutes < 90 else f"roughly {minutes / 60:.1f} hours"
     card = f", {format_size(estimate.card)} of the card" if estimate.card else ""
-    wait = duration if minutes >= 1.5 else "a minute or less"
-    return f"{format_size(estimate.ram)} of RAM{card}, {format_size(estimate.disk)} of disk, and {wait}"
+    ram, disk = format_size(estimate.ram), format_size(estimate.disk)
+    return f"{ram} of RAM{card}, {disk} of disk, and {duration(estimate.seconds)}"
 
 
 def way_to_go_lower(has_coarse_layers: bool, stock_formats_only: bool, is_calibrated: bool) -> str:
@@ -121,6 +125,36 @@ def _error_line(auto: Automatic) -> str:
     )
 
 
+def _scale_line(scale: Scale, error: OutputError) -> str:
+    figures = f"ComfyUI's own {scale.stock_format} gives {scale.stock:.1%}"
+    if scale.another_seed:
+        figures += f", and another seed {scale.another_seed:.0%}"
+    if scale.own != error.value:
+        figures = f"With the LoRAs and patches that it was made with, it had {scale.own:.1%}; {figures}"
+    ratio = scale.stock / max(scale.own, 1e-9)
+    if ratio > 1.15:
+        return f"{figures}. So it is {ratio:.1f} times as close to the original as ComfyUI's rounding."
+    if ratio > 1 / 1.15:
+        return f"{figures}. So it is about as close to the original as ComfyUI's rounding."
+    return (
+        f"{figures}. So ComfyUI's rounding is {1 / max(ratio, 1e-3):.1f} times as close. A larger size_gb would help."
+    )
+
+
+def _comparison_line(own: Measured, other: Measured) -> str:
+    def figures(model: Measured) -> str:
+        return f"{model.error:.1%} at {format_size(model.size)} and {model.seconds_a_step:.3g} s a step"
+
+    verdict = (
+        "This result is closer to the source than"
+        if own.error < other.error
+        else "This result is further from the source than"
+    )
+    if abs(own.error - other.error) <= 0.05 * other.error:
+        verdict = "This result is about as close to the source as"
+    return f"{verdict} the model in compare_with: {figures(own)}, against {figures(other)}."
+
+
 def _trade(auto: Automatic, default: DefaultSize) -> str:
     """Why the default has its size. The times are counted from the model's shapes."""
     if default.limit is Limit.RAM:
@@ -141,7 +175,10 @@ def _trade(auto: Automatic, default: DefaultSize) -> str:
 def auto_headlines(report: "Report", auto: Automatic) -> list[str]:
     lines = [_why_unchanged(report, auto) + _outcome(report, auto)]
     if report.errors():
-        lines.append(_error_line(auto))
+        scale = f" {_scale_line(auto.scale, auto.error)}" if auto.scale and auto.error else ""
+        lines.append(_error_line(auto) + scale)
+    if auto.comparison:
+        lines.append(_comparison_line(*auto.comparison))
     if auto.default and report.errors() and (trade := _trade(auto, auto.default)):
         lines.append(trade)
     return lines
@@ -179,7 +216,8 @@ def _scope_warnings(scope: Scope) -> list[str]:
 
 def auto_warnings(auto: Automatic) -> list[str]:
     coarse = [f"{some(auto.coarse, 2)} have fewer than 8 bits already, and were not rounded again."]
-    return [*(_scope_warnings(auto.scope) if auto.scope else ()), *(coarse if auto.coarse else ())]
+    failure = [f"a further measurement failed: {auto.error_failure}"] if auto.error and auto.error_failure else []
+    return [*(_scope_warnings(auto.scope) if auto.scope else ()), *(coarse if auto.coarse else ()), *failure]
 
 
 def report_text(report: "Report") -> str:

@@ -36,8 +36,17 @@ def clip(folder):
 @pytest.fixture
 def stages(monkeypatch):
     said = []
-    monkeypatch.setattr(host.pack_module("host.jobs.auto.flow"), "announce", said.append)
+    for module in ("flow", "stages", "measuring"):
+        monkeypatch.setattr(
+            host.pack_module(f"host.jobs.auto.{module}"), "announce", lambda text, **_: said.append(text)
+        )
     return said
+
+
+@pytest.fixture
+def one_measured_step(monkeypatch):
+    """For large latents, where the error's nine steps would take most of the test's time."""
+    monkeypatch.setattr(host.pack_module("host.jobs.auto.baselines"), "STEPS_OF_EACH_PROMPT", ((0,),))
 
 
 def test_a_model_that_fits_gets_int8(flux, clip):
@@ -89,6 +98,43 @@ def test_calibrating_helps_and_the_stated_error_is_true_of_another_prompt(flux, 
     assert torch.equal(host.sample(flux, positive=auto.encoded(clip)), expected)
 
 
+def test_the_error_has_a_scale_and_another_model_is_measured_on_the_same_prompts(flux, clip, folder):
+    nvfp4, inputs = host.quantize(flux, "comfy_kitchen_nvfp4"), {"clip": clip, "size_gb": size_at(flux, 4) / GIB}
+    first = auto.run(flux, **inputs, compare_with=nvfp4)
+    own, other = first.comparison
+    assert own["error"] == first.error == first.scale["own"] and other["size"] == nvfp4.model_size()
+    assert first.error < other["error"] == pytest.approx(first.scale["stock"]) and other["seconds_a_step"] > 0
+    assert first.scale["another_seed"] > 5 * other["error"] and "is closer" in first.text
+    again = auto.run(flux, **inputs, compare_with=host.load_prequantized(write_q8(folder)))
+    assert again.is_hit and again.scale == first.scale and again.comparison[1]["error"] < 0.3 * first.error
+    assert "is further" in again.text and not host.management.loaded_models()[1:]
+    wan = host.load_stock(families.write(families.FAMILIES["wan"], folder / "diffusion_models" / "wan.safetensors"))
+    with pytest.raises(QuantError, match="another kind"):
+        auto.run(flux, clip=clip, compare_with=wan)
+
+
+def test_it_shows_the_plan_first_then_previews_and_the_time_left_and_a_hit_quantizes_nothing(
+    flux, clip, stages, monkeypatch
+):
+    shown = []
+    monkeypatch.setattr("comfy.utils.PROGRESS_BAR_HOOK", lambda done, total, preview, **_: shown.append(preview))
+    auto.run(flux, clip=clip)
+    assert re.match(r"Plan: .* 8\.\d bits.*minute", stages[1]) and any(shown)
+    assert sum("Calibrating" in text and "Time left" in text for text in stages) >= 6
+    stages.clear()
+    auto.run(flux, clip=clip)
+    assert stages == ["Reading the model", "Loading the stored result", "Done"]
+
+
+def test_the_time_left_follows_the_measured_steps(stages, monkeypatch):
+    module, clock = host.pack_module("host.jobs.auto.stages"), iter([0, 500, 560])
+    monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    show = module.countdown("Calibrating", "", 120, 60)
+    for share in (0, 0.1, 0.1, 0.2):
+        show("", share)
+    assert [re.search(r"(\d+) minutes", text)[1] for text in stages] == ["3", "3", "9"]
+
+
 def test_the_held_out_prompts_are_not_calibrated_on():
     shipped = host.pack_module("host.jobs.auto.subjects").shipped
     assert len(set(shipped("calibration"))) > 200 and not set(shipped("held_out")) & set(shipped("calibration"))
@@ -99,11 +145,11 @@ def test_the_held_out_prompts_are_not_calibrated_on():
 def test_cancel_keeps_the_finished_stages(flux, clip, stage, kept, monkeypatch):
     inputs = {"size_gb": size_at(flux, 5) / GIB, "clip": clip}
     with monkeypatch.context() as patch, pytest.raises(host.management.InterruptProcessingException):
-        for module in ("flow", "measuring"):
+        for module in ("flow", "stages", "measuring"):
             patch.setattr(
                 host.pack_module(f"host.jobs.auto.{module}"),
                 "announce",
-                lambda text: host.management.interrupt_current_processing(text.startswith(stage)),
+                lambda text, **_: host.management.interrupt_current_processing(text.startswith(stage)),
             )
         auto.run(flux, **inputs)
     assert not list(kept.glob(".*.part")) and not any(m._forward_pre_hooks for m in flux.model.modules())
@@ -179,7 +225,7 @@ def test_what_cannot_fit_is_refused_before_any_work(flux, clip, stages, monkeypa
     assert set(stages) == {"Reading the model"}
 
 
-def test_a_video_model_with_its_own_prompt_and_part_of_a_schedule(folder):
+def test_a_video_model_with_its_own_prompt_and_part_of_a_schedule(folder, one_measured_step):
     wan = host.load_stock(families.write(families.FAMILIES["wan"], folder / "diffusion_models" / "wan.safetensors"))
     size, seen, sigmas = size_at(wan, 5) / GIB, set(), torch.tensor([0.875, 0.6, 0.3, 0.0])
     wan.model.diffusion_model.register_forward_pre_hook(
@@ -188,7 +234,7 @@ def test_a_video_model_with_its_own_prompt_and_part_of_a_schedule(folder):
     inputs = {"positive": host.conditioning(4096), "sigmas": sigmas, "latent_image": None, "cfg": 1.0}
     report = auto.run(wan, size_gb=size, **inputs).text
     assert {shape for shape, _ in seen} == {(5, 48, 80)} and sorted(round(t) for _, t in seen) == [300, 600, 875]
-    assert "with a seed that the calibration did not see" in report and "Warning" not in report
+    assert "seeds that the calibration did not see" in report and "Warning" not in report
 
 
 def test_rules_a_calibration_and_stock_formats_only(flux, clip):
@@ -251,7 +297,7 @@ def test_t5_base_gains_6_db_over_nvfp4_at_its_size():
 
 
 @pytest.mark.parametrize("own_latent", [True, False])
-def test_minimax_h3_which_has_no_gradient_and_a_latent_of_two_parts(own_latent, folder, monkeypatch):
+def test_minimax_h3_which_has_no_gradient_and_a_latent_of_two_parts(own_latent, folder, monkeypatch, one_measured_step):
     family = families.FAMILIES["minimax_h3"]
     h3 = host.load_stock(families.write(family, folder / "diffusion_models" / "h3.safetensors"))
     shapes = host.pack_module("host.jobs.auto.latents")

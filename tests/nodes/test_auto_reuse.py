@@ -288,7 +288,7 @@ def test_deleted_files_leave_no_figure_behind_and_a_result_outlasts_its_calibrat
 
 def test_a_failed_measurement_does_not_fail_the_model(clip, run, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.delattr(host.pack_module("host.jobs.auto.subjects"), "Trace")
+        patch.delattr(host.pack_module("host.jobs.auto.baselines"), "Trace")
         first = run()
     again = run()
     assert first.error is None and "Trace" in first.error_failure and again.is_hit and again.error > 0

@@ -25,7 +25,7 @@ from quant_core.support.cancel import cancellable
 
 from ..describe import listed_layers
 from ..files.store import Results
-from ..progress import announce, progress
+from ..progress import Progress, announce, progress
 from ..runtime.fusion import every_layer_called
 from ..runtime.model import component_of, compute_dtype, family_of, root_of
 from ..runtime.patcher import CALLBACK_KEY
@@ -76,9 +76,9 @@ def record_sampling(
     runs: Sequence[Sampling],
     recorder: Recorder,
     measure: bool,
-    starting: Callable[[int], None] = lambda index: None,
+    show: Progress = lambda detail, share: None,
 ) -> Calibration:
-    """`starting` is told the index of each run. With `measure`, each later probe is at a later step."""
+    """With `measure`, each later probe is at a later step."""
     root, count = root_of(model.model)[0], max(PROBES, min(len(runs), 2 * PROBES))
     prober = Prober(recorder, root, measure, family_of(model).without_caches)
     probed: set[tuple[int, int]] = set()
@@ -87,6 +87,7 @@ def record_sampling(
         options = kwargs.get("transformer_options", {})
         step, steps = step_of(options) if "sigmas" in options else (0, 1)
         wanted = {(k * len(runs) // count, (2 * k + 1) * steps // (2 * count)) for k in range(count)}
+        show(f"run {index + 1} of {len(runs)}, step {step + 1} of {steps}", (index + step / steps) / len(runs))
         prober.prepare(args, kwargs)
         if (index, step) in wanted - probed:
             probed.add((index, step))
@@ -94,7 +95,6 @@ def record_sampling(
 
     with cancellable(comfy.model_management.throw_exception_if_processing_interrupted), _with_layers(recorder, model):
         for index, sampling in enumerate(runs):
-            starting(index)
             with root.register_forward_pre_hook(functools.partial(before_call, index), with_kwargs=True):
                 sampling.run(model)
         return recorder.result(sum(len(sampling.positive) for sampling in runs))
@@ -107,7 +107,9 @@ def _without_left_padding(encoder: Any, rows: Any) -> Any:
     return [list(itertools.dropwhile(lambda token: isinstance(token, int) and token == pad, rows[0])) or rows[0]]
 
 
-def record_encoding(clip: Any, prompts: Sequence[str], recorder: Recorder, measure: bool) -> Calibration:
+def record_encoding(
+    clip: Any, prompts: Sequence[str], recorder: Recorder, measure: bool, show: Progress = lambda detail, share: None
+) -> Calibration:
     probing = False
 
     def before_encoder(encoder: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -133,6 +135,7 @@ def record_encoding(clip: Any, prompts: Sequence[str], recorder: Recorder, measu
         with recorder.rehearsal():
             clip.encode_from_tokens_scheduled(clip.tokenize(prompts[0]), show_pbar=False)
         for index, prompt in enumerate(prompts):
+            show(f"prompt {index + 1} of {len(prompts)}", index / len(prompts))
             probing = measure and index in spread(len(prompts), _PROMPTS_PROBED)
             clip.encode_from_tokens_scheduled(clip.tokenize(prompt), show_pbar=False)
             advance()

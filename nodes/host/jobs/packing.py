@@ -1,6 +1,7 @@
 """Quantize a plan's layers into an entry of the store, and map them from there."""
 
 import contextlib
+import math
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +24,7 @@ from quant_core.tensor import as_parameter
 
 from ..files.lazy_weights import is_lazy, weight_of
 from ..files.store import Results
-from ..progress import progress
+from ..progress import Progress, progress
 from .keys import release_pages
 from .survey import Survey
 
@@ -63,17 +64,22 @@ def pack(
     key: str | None,
     started: float,
     notes: Mapping[str, Any] | None = None,
+    show: Progress = lambda detail, share: None,
 ) -> Weights:
     """Do the plan's work, and keep it under the key with these notes. The work for it began at the time `started`."""
     inputs_of = calibration.inputs_for(plan, found.unpatched) if calibration else None
     in_float, outcomes, before = lazy_float_layers(found, plan), dict[str, Outcome](), found.key_for(plan)
 
     def weights() -> Generator[tuple[str, Tensor], None, None]:
+        total, finished = sum(math.prod(decision.layer.shape) for decision in plan.work), 0
         with progress(len(plan.work)) as advance:
+            show(f"0 of {len(plan.work)} layers", 0)
             for done in run(plan, found.patched, inputs_of, device):
                 outcomes[done.decision.layer.name] = done.outcome
                 yield done.decision.layer.name, done.weight
                 release(done.decision.layer.name)
+                finished += math.prod(done.decision.layer.shape)
+                show(f"{len(outcomes)} of {len(plan.work)} layers", finished / total)
                 advance()
             for name in in_float:
                 yield name, weight_of(found.modules[name]).clone()

@@ -11,7 +11,6 @@ from quant_core.calibration import Calibration, Recorder
 from quant_core.calibration.effect import Effects
 from quant_core.pipeline.history import Redo, Run
 from quant_core.pipeline.report import Report
-from quant_core.pipeline.wording import estimate_text
 from quant_core.planning import Rule
 from quant_core.planning.allocation import too_small
 from quant_core.planning.automatic import choose, without_data
@@ -23,9 +22,11 @@ from ..packing import Weights, pack
 from ..quantize import attach, make_room
 from ..source_rounding import round_from_source_when_saved
 from ..survey import require_unchanged, survey
+from .copies import rules_of, with_runnable
 from .estimate import claim_ram
 from .job import Job, Request, describe_job, rules_in
-from .measuring import summary, with_runnable
+from .measuring import summary
+from .stages import countdown, previews, show_plan
 
 _NOT_CALIBRATED = "Auto Quantize made no calibration. Connect clip to it, and give it a model that it has to change."
 _IMPROVEMENTS = (Redo.EFFORT, Redo.RAM, Redo.TIME)
@@ -40,23 +41,23 @@ def auto_quantize(request: Request) -> tuple[Any, Report, Any]:
         with job.results.locked(job.source.key):
             calibration, made = _stored_calibration(job)
             if entry := job.results.find("model", job.result_key, job.takes_result):
+                announce("Loading the stored result")
                 weights = Weights.mapped_from(entry)
             else:
                 run, outdated = _prepare(job, calibration)
+                title = show_plan(job, run.estimate)
                 if run.calibrated:
-                    calibration, made = _calibrate(job, run)
+                    calibration, made = _calibrate(job, title)
                 started = time.time()
-                chosen, warnings = _plan(job, run, calibration)
-                weights = _quantize(job, run, chosen, calibration, started, {"calibration": made, "warnings": warnings})
+                chosen, warnings = _plan(job, title, calibration)
+                weights = _quantize(
+                    job, title, chosen, calibration, started, {"calibration": made, "warnings": warnings}
+                )
                 job.results.discard(outdated)
         result, report = _attach(job, weights, calibration)
         report.auto = summary(job, run, result, report, weights)
     announce("Done")
     return result, report, calibration or ExecutionBlocker(_EVICTED if job.calibrates else _NOT_CALIBRATED)
-
-
-def _say(run: Run, stage: str) -> None:
-    announce(f"{stage} (in all: {estimate_text(run.estimate)})" if run.estimate else stage)
 
 
 def _stored_calibration(job: Job) -> tuple[Calibration | None, dict[str, Any] | None]:
@@ -85,14 +86,16 @@ def _prepare(job: Job, calibration: Calibration | None) -> tuple[Run, list[Entry
     return Run(calibrates, next(iter(causes.values()), None), estimate), outdated
 
 
-def _calibrate(job: Job, run: Run) -> tuple[Calibration, dict[str, Any]]:
+def _calibrate(job: Job, title: str) -> tuple[Calibration, dict[str, Any]]:
     """A new calibration, and the notes on how it was made."""
     source, subject, scope, started = job.source, job.work.subject, job.work.scope, time.time()
 
     def record(model: Any) -> Calibration:
         steps = 0 if model.is_clip else scope.runs * subject.workload().calls
         recorder = Recorder(source.blank, None, scope.memory, steps)
-        made, data = subject.record(model, recorder, scope.runs, lambda text: _say(run, f"Calibrating: {text}"))
+        show = countdown("Calibrating", title, job.work.calibrating.seconds, job.work.quantizing.seconds)
+        with previews():
+            made, data = subject.record(model, recorder, scope.runs, show)
         return replace(made, origin=data)
 
     calibration, key = with_runnable(job, record), job.calibration_key
@@ -101,9 +104,9 @@ def _calibrate(job: Job, run: Run) -> tuple[Calibration, dict[str, Any]]:
     return keep_calibration(calibration, job.results, key, source.name, started, {"calibration": made}), made
 
 
-def _plan(job: Job, run: Run, calibration: Calibration | None) -> tuple[dict[str, Rule], list[str]]:
+def _plan(job: Job, title: str, calibration: Calibration | None) -> tuple[dict[str, Rule], list[str]]:
     """The rule for each free layer, and warnings."""
-    _say(run, "Choosing each layer's format")
+    announce(f"Choosing each layer's format. {title}.")
     warnings = list(calibration.warnings if calibration else ())
     applied = calibration and calibration.applied_to(job.source.blank)
     if applied and any(record.probes for record in applied.layers.values()):
@@ -116,18 +119,18 @@ def _plan(job: Job, run: Run, calibration: Calibration | None) -> tuple[dict[str
         if calibration:
             warnings.append("the calibration holds no measure of the layers' effect, so they all count alike.")
     chosen = choose(menu, job.budget, job.timing)
-    return {name: choice.rule for name, choice in chosen.items()}, warnings
+    return rules_of(chosen), warnings
 
 
 def _quantize(
     job: Job,
-    run: Run,
+    title: str,
     chosen: Mapping[str, Rule],
     calibration: Calibration | None,
     started: float,
     notes: Mapping[str, Any],
 ) -> Weights:
-    _say(run, "Quantizing the layers")
+    show = countdown("Quantizing", title, job.work.quantizing.seconds, 0)
     patcher, plan = job.source.patcher, {name: [rule.method, dict(rule.options)] for name, rule in chosen.items()}
     make_room(patcher, patcher.load_device)
     found, notes = (
@@ -135,7 +138,15 @@ def _quantize(
         {**notes, "plan": plan, "budget": job.budget, "errors": {}},
     )
     return pack(
-        found, job.menu.plan(chosen), calibration, patcher.load_device, job.results, job.result_key, started, notes
+        found,
+        job.menu.plan(chosen),
+        calibration,
+        patcher.load_device,
+        job.results,
+        job.result_key,
+        started,
+        notes,
+        show,
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from quant_core.calibration import Calibration
+from quant_core.errors import QuantError
 from quant_core.pipeline.history import Redo, Scope
 from quant_core.pipeline.imbalance import protect_unbalanced
 from quant_core.pipeline.wording import way_to_go_lower
@@ -41,6 +42,12 @@ class Request:
     cache: Store | None = None
     stock_formats_only: bool = False
     recalibrate: bool = False
+    compare_with: Any = None
+    """Another patcher of the same model, to be measured on the same prompts."""
+
+    def __post_init__(self) -> None:
+        if self.compare_with is not None and type(self.compare_with.model) is not type(self.subject.patcher.model):
+            raise QuantError("compare_with is another kind of model. Connect another version of the same model.")
 
 
 @dataclass(frozen=True)

@@ -1,24 +1,20 @@
 """What Auto Quantize reports about its result: the output's error, the room that is left, and the kernels."""
 
 import contextlib
-import gc
 import logging
 import math
-import time
 import uuid
 import weakref
-from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any, TypeVar
-
-import comfy.model_management
+from typing import Any
 
 from quant_core.backends import PackedBackend
 from quant_core.errors import first_line
 from quant_core.kernels.measurements import device_name
-from quant_core.pipeline.history import Automatic, OutputError, Run, Scope
+from quant_core.pipeline.history import Automatic, OutputError, Run, Scale, Scope
 from quant_core.pipeline.report import Report
-from quant_core.planning.automatic import auto_menu, without_data
+from quant_core.planning import Rule
+from quant_core.planning.formats import INT8
 from quant_core.planning.guidance import Speed, guidance
 from quant_core.registry import QUANT_METHODS, build_backend, full_name
 
@@ -26,72 +22,76 @@ from ...files.store import Results
 from ...progress import announce
 from ...runtime.model import component_of, compute_dtype
 from ..keys import key_of
-from ..packing import Weights, pack
-from ..quantize import attach
-from ..survey import survey
+from ..packing import Weights
+from .baselines import Baseline
+from .copies import with_copy, with_runnable
 from .job import Job
 from .signature import has_code_patches
 
-T = TypeVar("T")
 _ERRORS_KEPT = 32
 _tokens: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
-def with_runnable(job: Job, work: Callable[[Any], T]) -> T:
-    """Do the work on the source or, if that is too large to run, on a temporary quantized copy of it."""
-    source, results = job.source, Results(None)
-    if not job.work.copy_size:
-        return work(source.patcher)
-    announce("Making a smaller copy to run")
-    menu = auto_menu(source.model, (), job.offer, source.may_stay, False, False)
-    chosen = without_data(menu).allocate(job.work.copy_size)
-    plan, device = menu.plan({name: choice.rule for name, choice in chosen.items()}), source.patcher.load_device
-    found = survey(source.patcher, source.keeps_adapters)
-    weights = pack(found, plan, None, device, results, None, time.time())
-    copy, entry = attach(found, plan, weights, device)[0], weights.entry
-    del found, weights
-    try:
-        return work(copy)
-    finally:
-        comfy.model_management.unload_model_and_clones(copy, all_devices=True)
-        del copy
-        gc.collect()  # Windows deletes no file that is still mapped.
-        with contextlib.suppress(OSError):
-            if entry:
-                entry.retire()
-                entry.delete()
+def _baseline(job: Job, with_seed: bool) -> tuple[Baseline, str, bool, float | None]:
+    """The source's outputs; the data in words; whether a copy ran in the source's place; and another seed's error."""
 
+    def run(reference: Any) -> tuple[Baseline, str, bool, float | None]:
+        baseline, data = job.work.subject.baseline(reference)
+        return baseline, data, reference is not source, baseline.another_seed(reference) if with_seed else None
 
-def _measure(job: Job, result: Any) -> OutputError:
-    announce("Measuring the output's error")
-    source, subject = job.source.patcher, job.work.subject
     # A card streams the source from its file. Apple's GPU needs all of it in memory, and so does a CPU for a LoRA.
+    source = job.source.patcher
     needs_memory = not job.work.room.is_card and (bool(source.patches) or source.load_device.type != "cpu")
-    on_copy = needs_memory and job.work.copy_size > 0
-    value, data = (
-        with_runnable(job, lambda copy: subject.error(copy, result)) if on_copy else subject.error(source, result)
-    )
-    if not math.isfinite(value):
-        raise FloatingPointError("the output holds NaN. Check that the model works in a sampler before this node")
-    return OutputError(value, data, on_copy)
+    return with_runnable(job, run) if needs_memory else run(source)
 
 
-def _output_error(job: Job, result: Any, weights: Weights) -> OutputError:
-    """The entry keeps a measurement for each set of patches that its weights have been returned with."""
-    patcher, errors = job.source.patcher, weights.notes["errors"]
+def _stock_error(job: Job, baseline: Baseline, report: Report) -> tuple[float, str] | None:
+    """The error of ComfyUI's own rounding in the nearer of its two sizes, and that format's name."""
+    is_small = (report.packed_bits() or 8) < 6.25
+    rule, name = (Rule("comfy_kitchen_nvfp4"), "NVFP4 (4.5 bits)") if is_small else (INT8, "int8")
+    tables = {decision.layer.name for decision in job.menu.base.decisions if decision.layer.is_table}
+    plan = job.menu.plan({layer: INT8 if layer in tables else rule for layer in job.menu.choices})
+    if not Results(None).has_room_for(job.source.model.size_under(plan)):
+        return None
+    announce("Measuring ComfyUI's own rounding, for scale")
+    return with_copy(job, plan, baseline.measure).error, name
+
+
+def _conditions(job: Job) -> str | None:
+    """A key for all that makes the returned model what it is, besides the entry's weights."""
+    patcher = job.source.patcher
     # Another node's code cannot be told from similar code, so a figure then holds only for this very patcher.
     code = _tokens.setdefault(patcher, uuid.uuid4().hex) if has_code_patches(patcher) else None
     data = None if job.calibrates else job.signature  # With its own calibration, the entry implies the data.
     machine = [device_name(patcher.load_device), compute_dtype(patcher)]
-    key = key_of(sorted(patcher.patches.items()), code, job.request.subject.conditions(), data, machine)
-    if key in errors:
-        return OutputError(**errors[key])
-    error = _measure(job, result)
-    if key and weights.entry:
-        weights.entry.notes["errors"] = dict([*errors.items(), (key, asdict(error))][-_ERRORS_KEPT:])
-        with contextlib.suppress(OSError):
-            weights.entry.save()
-    return error
+    return key_of(sorted(patcher.patches.items()), code, job.request.subject.conditions(), data, machine)
+
+
+def _measure(job: Job, result: Any, report: Report, notes: dict[str, Any], auto: Automatic) -> None:
+    """Fill in the errors. The entry's notes keep one for each set of conditions that it has been returned with."""
+    key, errors, other = _conditions(job), notes["errors"], job.request.compare_with
+    auto.error = OutputError(**errors[key]) if key in errors else None
+    auto.scale = Scale(**notes["scale"]) if notes.get("scale") else None
+    if auto.error and other is None:
+        return
+    announce("Measuring the output's error")
+    baseline, data, on_copy, another_seed = _baseline(job, with_seed="scale" not in notes)
+    own = baseline.measure(result)
+    if not math.isfinite(own.error):
+        raise FloatingPointError("the output holds NaN. Check that the model works in a sampler before this node")
+    auto.error = OutputError(own.error, data, on_copy)
+    if key:
+        notes["errors"] = dict([*errors.items(), (key, asdict(auto.error))][-_ERRORS_KEPT:])
+    if "scale" not in notes:
+        stock = _stock_error(job, baseline, report)
+        auto.scale = Scale(own.error, *stock, another_seed) if stock and math.isfinite(stock[0]) else None
+        notes["scale"] = auto.scale and asdict(auto.scale)
+    if other is not None:
+        announce("Measuring the model in compare_with")
+        theirs = baseline.measure(other)
+        if not math.isfinite(theirs.error):
+            raise FloatingPointError("the model in compare_with gives NaN")
+        auto.comparison = own, theirs
 
 
 def _fast_share(job: Job, result: Any, report: Report) -> float:
@@ -129,8 +129,16 @@ def summary(job: Job, run: Run, result: Any, report: Report, weights: Weights) -
     )
     if job.signature and weights.outcomes:
         try:
-            auto.error = _output_error(job, result, weights)
-        except Exception as failure:  # The model is finished, and is worth having without this figure.
-            logging.exception("Quant Core: the output's error could not be measured.")
+            _measure(job, result, report, weights.notes, auto)
+        except Exception as failure:  # The model is finished, and is worth having without these figures.
+            logging.exception("Quant Core: a measurement failed.")
             auto.error_failure = first_line(failure)
+        finally:
+            with contextlib.suppress(OSError):
+                if weights.entry:
+                    weights.entry.save()
+    elif request.compare_with is not None:
+        report.warnings.append("compare_with was not measured. That needs clip, and a model that the node changes.")
+    if auto.comparison and bool(job.source.patcher.patches) != bool(request.compare_with.patches):
+        report.warnings.append("only one of model and compare_with has LoRAs, so they differ by those too.")
     return auto

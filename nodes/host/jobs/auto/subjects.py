@@ -4,8 +4,7 @@ import contextlib
 import functools
 import math
 import re
-import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -19,17 +18,17 @@ from quant_core.calibration.record import spread
 from quant_core.errors import QuantError, first_line
 from quant_core.families import PICTURES, Resolution, Usage
 from quant_core.pipeline.history import Redo
-from quant_core.pipeline.measure import relative_error
 from quant_core.support.devices import is_out_of_memory
 
+from ...progress import Progress
 from ...runtime.model import family_of
 from ...runtime.origin import origin_of
 from ...text_encoders import with_patcher
 from ..calibrate import record_encoding, record_sampling
-from ..compare import Trace
 from ..keys import is_merge, key_of
 from ..sampling import Sampling
-from . import latents, signature
+from . import baselines, latents, signature
+from .baselines import Baseline
 from .signature import Signature
 
 EFFORTS = {"quick": (3, 600), "normal": (12, 2400), "thorough": (32, 4 * 3600)}
@@ -44,6 +43,7 @@ _FIXED_PROMPT = (
     "A woman in a red coat holds a small brown dog beside a green door, on a wet street, late in the evening"
 )
 _EXPERT = re.compile(r"(?i)(?<![a-z])(?:high|low)(?![a-z]|[ _-]?(?:v?ram|res|quality))|(?:high|low)(?=[ _-]?noise)")
+_HELD_OUT_SEED = 1000
 _SMALL = Resolution(256, 256, 5)
 _BEYOND_TEXT = re.compile("concat_|reference_latents$|vace_|clip_vision_output|control$")
 
@@ -96,13 +96,11 @@ class Subject(Protocol):
     def smaller(self) -> "Subject | None":
         """The same with less work in each call, if the user has not set that."""
 
-    def record(
-        self, patcher: Any, recorder: Recorder, runs: int, say: Callable[[str], None]
-    ) -> tuple[Calibration, str]:
+    def record(self, patcher: Any, recorder: Recorder, runs: int, show: Progress) -> tuple[Calibration, str]:
         """The calibration, and what it was made on."""
 
-    def error(self, reference: Any, result: Any) -> tuple[float, str]:
-        """The relative error of the result's output, and what it was measured on."""
+    def baseline(self, reference: Any) -> tuple[Baseline, str]:
+        """The reference's outputs on data that the calibration did not see, and that data in words."""
 
 
 def _without_clip_skip(clip: Any) -> Any:
@@ -282,12 +280,10 @@ class DiffusionSubject:
                 "model's, and connect the positive and the latent_image that its sampler gets."
             ) from error
 
-    def record(
-        self, patcher: Any, recorder: Recorder, runs: int, say: Callable[[str], None]
-    ) -> tuple[Calibration, str]:
+    def record(self, patcher: Any, recorder: Recorder, runs: int, show: Progress) -> tuple[Calibration, str]:
         with self._advising():
             if self.positive is None:
-                say("encoding the prompts")
+                show("encoding the prompts", 0)
                 counts, every = [_JOINED[index % len(_JOINED)] for index in range(runs)], shipped("calibration")
                 picked = [every[index] for index in sorted(spread(len(every), sum(counts)))]
                 texts = [". ".join(picked[index::runs][:count]) for index, count in enumerate(counts)]
@@ -297,22 +293,20 @@ class DiffusionSubject:
             else:
                 positives, source = [self.positive] * runs, "your prompt"
             samplings = self._runs(positives, 1)
-            made = record_sampling(patcher, samplings, recorder, True, lambda i: say(f"run {i + 1} of {runs}"))
+            made = record_sampling(patcher, samplings, recorder, True, show)
         shape = " x ".join(map(str, latents.parts_of(samplings[0].latent_image["samples"])[0].shape[2:]))
         steps = samplings[0].step_count
-        return made, f"{source}, in {runs} run{'s' * (runs > 1)} of {steps} steps on a latent of {shape}"
+        return made, f"{source}, in {runs} {'runs' if runs > 1 else 'run'} of {steps} steps on a latent of {shape}"
 
-    def error(self, reference: Any, result: Any) -> tuple[float, str]:
+    def baseline(self, reference: Any) -> tuple[Baseline, str]:
+        count = len(baselines.STEPS_OF_EACH_PROMPT)
         with self._advising():
             if self.clip is None:
-                positive, source = self.positive, "a prompt of yours with a seed"
+                positives, data = [self.positive] * count, f"your own prompt with {count} seeds"
             else:  # The pictures that came with the user's prompt go with the new words.
-                positive, source = self._with_users_pictures(_encoded(self.clip, shipped("held_out")[0])), "a prompt"
-            sampling, first = self._runs([positive], 0)[0], Trace()
-            first.run(reference, sampling)
-            led = Trace(first.predictions)
-            led.run(result, sampling)
-        return math.sqrt(statistics.fmean(error**2 for _, error in led.errors)), source
+                positives = [self._with_users_pictures(_encoded(self.clip, t)) for t in shipped("held_out")[:count]]
+                data = f"{count} prompts"
+            return baselines.SamplingBaseline(reference, self._runs(positives, _HELD_OUT_SEED)), data
 
 
 @dataclass(frozen=True)
@@ -357,21 +351,11 @@ class EncoderSubject:
     def smaller(self) -> None:
         return None
 
-    def record(
-        self, patcher: Any, recorder: Recorder, runs: int, say: Callable[[str], None]
-    ) -> tuple[Calibration, str]:
-        say(f"encoding {runs} prompts")
+    def record(self, patcher: Any, recorder: Recorder, runs: int, show: Progress) -> tuple[Calibration, str]:
         texts = [self._texts[index] for index in sorted(spread(len(self._texts), runs))]
-        made = record_encoding(_without_clip_skip(with_patcher(self.clip, patcher)), texts, recorder, True)
+        made = record_encoding(_without_clip_skip(with_patcher(self.clip, patcher)), texts, recorder, True, show)
         return made, f"{len(texts)} of " + ("your prompts" if self.prompts else "the pack's model-written prompts")
 
-    def error(self, reference: Any, result: Any) -> tuple[float, str]:
+    def baseline(self, reference: Any) -> tuple[Baseline, str]:
         texts = [text for text in shipped("held_out") if text not in self.prompts] or ["a glass of water"]
-        outputs = []
-        for clip in (with_patcher(self.clip, patcher) for patcher in (reference, result)):
-            encoded = [clip.encode_from_tokens_scheduled(clip.tokenize(text), show_pbar=False) for text in texts]
-            found = [[each[0][0], each[0][1].get("pooled_output")] for each in encoded]
-            kinds = (parts for parts in zip(*found, strict=True) if parts[0] is not None)
-            outputs.append([torch.cat([part.float().flatten().cpu() for part in parts]) for parts in kinds])
-        # The pooled output may come from another encoder, and is too short to count in a sum.
-        return max(map(relative_error, *outputs)), f"{len(texts)} prompts"
+        return baselines.EncodingBaseline(self.clip, reference, texts), f"{len(texts)} prompts"
