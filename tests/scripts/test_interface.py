@@ -222,6 +222,43 @@ def test_the_panel_survives_a_tab_switch_follows_the_theme_and_is_not_saved(eith
     assert brightness("backgroundColor") < 80 and brightness("color") > 180
 
 
+WATCH_STAGES = """() => {
+  window.stages = [];
+  const note = () => document.querySelectorAll(".qc-state").forEach((e) => e.offsetHeight && stages.push(e.textContent));
+  new MutationObserver(note).observe(document.body, { subtree: true, childList: true });
+}"""
+
+
+def test_both_auto_nodes_run_and_show_their_stage_on_every_run(interface):
+    rest = ours("MixedQuantRules", method="keep", exclude_modules=ENCODER_LAYERS)
+    links = {"model": ["model", 0], "clip": ["encoder", 0], "latent_image": ["latent", 0]}
+    columns = [
+        {
+            "model": node("UNETLoader", unet_name=stand_ins.MODEL),
+            "clip": node("CLIPLoader", clip_name=stand_ins.ENCODER, type="stable_diffusion"),
+            "latent": node("EmptySD3LatentImage", width=64, height=64),
+            "rest": rest,
+        },
+        {"encoder": ours("AutoQuantizeTextEncoder", clip=["clip", 0], prompts="a boat", rules=["rest", 0])},
+        {"auto": ours("AutoQuantize", **links, steps=2, effort="quick")},
+        {"text": node("PreviewAny", source=["auto", 1]), "cache": ours("DiskCache")},
+    ]
+    numbers, page = interface.call("build", columns), interface.page
+    for vue, steps in ((False, 2), (True, 3)):
+        interface.set_renderer(vue)
+        interface.call("setValues", numbers["auto"], {"recalibrate": True, "steps": steps})
+        interface.call("frame", [numbers["auto"]])
+        page.evaluate(WATCH_STAGES)
+        interface.run()
+        stages = page.evaluate("window.stages")
+        assert any("Calibrating: run" in text and "Time left" in text for text in stages), stages
+        expect(interface.panel(numbers["auto"]).locator(".qc-state")).to_be_hidden()
+        expect(interface.panel(numbers["auto"])).to_contain_text("another seed")
+        expect(interface.panel(numbers["encoder"])).to_contain_text("Output error")
+        Path(f"/tmp/done-{vue}.png").write_bytes(interface.picture())  # SHOT
+    expect(interface.panel(numbers["cache"])).to_contain_text("last used")
+
+
 def test_old_figures_are_marked_and_an_error_is_shown_on_its_node(either):
     number = quantizing(either)
     height = next(each["size"][1] for each in either.call("exported")["workflow"]["nodes"] if each["id"] == number)
