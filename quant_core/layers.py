@@ -5,7 +5,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
@@ -17,7 +17,7 @@ from .kernels.look_up import look_up
 from .layouts import LAYOUTS
 from .layouts.bank import matrices_of
 from .layouts.codes import round_up
-from .tensor import as_parameter, is_packed, sized, unwrap, wrap
+from .tensor import PackedTensor, SizedTensor, as_parameter, is_packed, sized, unwrap, wrap
 
 M = TypeVar("M", bound="PackedModule")
 
@@ -52,38 +52,62 @@ def fitted(weight: Tensor, shape: tuple[int, ...], key: str) -> Tensor:
     )
 
 
+def _held(value: Any) -> Any:
+    """A parameter as a state dict or a pickle holds it."""
+    return sized(value) if isinstance(value, QuantizedTensor) and not isinstance(value, SizedTensor) else value
+
+
+def _can_hold(parameter: Tensor, moved: Tensor) -> bool:
+    """Whether torch can give the parameter this data. One that was made in inference mode has no version counter."""
+    return parameter.is_meta == moved.is_meta and (moved.is_inference() or not parameter.is_inference())
+
+
 class PackedModule(nn.Module):
     """Moves, saves and loads a `QuantizedTensor` weight without touching its bytes."""
 
     weight: Any
+    weight_class: ClassVar[type[PackedTensor]] = SizedTensor
+
+    def _parameter(self, value: Tensor, device: torch.device | None = None, dtype: torch.dtype | None = None) -> Any:
+        return as_parameter(value, device, dtype, self.weight_class)
+
+    def _moved(self, value: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
+        """A packed weight takes only the device and the dtype that `fn` would give a float tensor."""
+        if not isinstance(value, QuantizedTensor):
+            return fn(value)
+        target = fn(torch.empty(0, dtype=value.dtype, device=value.device))
+        is_there = (target.device, target.dtype) == (value.device, value.dtype)
+        return value if is_there else self._parameter(value, target.device, target.dtype)
 
     def _apply(self: M, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> M:
+        """The library's layers keep their Parameters, as torch's do, for tied weights, optimizers and offload hooks."""
         for name, value in self._parameters.items():
-            if isinstance(value, QuantizedTensor):
-                target = fn(torch.empty(0, dtype=value.dtype, device=value.device))
-                if (target.device, target.dtype) != (value.device, value.dtype):
-                    self._parameters[name] = as_parameter(value, target.device, target.dtype)
-            elif value is not None and (moved := fn(value)) is not value:
-                self._parameters[name] = as_parameter(moved)
+            if value is None or (moved := self._moved(value, fn)) is value:
+                continue
+            if isinstance(self.weight, SizedTensor) and _can_hold(value, moved):
+                value.data = moved
+            else:
+                self._parameters[name] = self._parameter(moved)
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        """torch can neither pickle nor deep-copy a bare QuantizedTensor."""
-        held = {
-            name: sized(value) if isinstance(value, QuantizedTensor) else value
-            for name, value in self._parameters.items()
-        }
+        """torch can neither pickle nor deep-copy comfy-kitchen's own class."""
+        held = {name: _held(value) for name, value in self._parameters.items()}
         return {**vars(self), "_parameters": held}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if isinstance(self.weight, QuantizedTensor):
-            self._parameters["weight"] = as_parameter(self.weight)
+        if isinstance(self.weight, self.weight_class):
+            self.weight._is_param = True
+        elif isinstance(self.weight, QuantizedTensor):
+            self._parameters["weight"] = self._parameter(self.weight)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         for name, value in self._parameters.items():
-            if value is not None:
-                destination[prefix + name] = sized(value) if isinstance(value, QuantizedTensor) else value.detach()
+            if isinstance(value, QuantizedTensor):
+                destination[prefix + name] = _held(value) if keep_vars else sized(value)
+            elif value is not None:
+                destination[prefix + name] = value.detach()
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
         _, missing, unexpected, _ = rest
@@ -105,11 +129,14 @@ class PackedModule(nn.Module):
                 raise QuantError(f"{key} has the shape {tuple(value.shape)}, but the model's is {current.shape}.")
             in_place = not metadata.get("assign_to_params_buffers") and not current.is_meta
             dtype = current.dtype if in_place or name == "weight" else None
-            self._parameters[name] = as_parameter(value, current.device if in_place else None, dtype)
+            self._parameters[name] = self._parameter(value, current.device if in_place else None, dtype)
 
     def loaded_weight(self) -> Any:
         if not isinstance(self.weight, QuantizedTensor):
-            raise QuantError("This quantized layer is an empty shell. Call load_state_dict(..., assign=True) first.")
+            raise QuantError(
+                "This quantized layer has no quantized weight. If it is an empty shell, call load_state_dict(..., "
+                "assign=True) first. To give it float values, assign them to weight.data."
+            )
         return self.weight
 
 
@@ -122,7 +149,7 @@ class QuantLinear(PackedModule, nn.Linear):
         nn.Module.__init__(self)
         self.out_features, self.in_features = weight.shape
         self.backend_name = backend_name
-        self.weight = as_parameter(weight)
+        self.weight = self._parameter(weight)
         self.register_parameter("bias", None if bias is None else as_parameter(bias))
 
     def reset_parameters(self) -> None:
@@ -135,7 +162,7 @@ class QuantLinear(PackedModule, nn.Linear):
 class QuantEmbedding(PackedModule, nn.Embedding):
     def __init__(self, weight: Tensor, padding_idx: int | None = None) -> None:
         nn.Embedding.__init__(self, weight.shape[0], weight.shape[1], padding_idx, device="meta")
-        self.weight = as_parameter(weight)
+        self.weight = self._parameter(weight)
 
     def forward(self, input: Tensor) -> Tensor:
         return look_up(self.loaded_weight(), input, self.weight.dtype)

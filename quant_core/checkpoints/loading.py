@@ -14,9 +14,11 @@ from ..comfy_format.prefixes import KEY_PREFIXES
 from ..errors import QuantError, some
 from ..layers import ModuleSlots, QuantEmbedding, QuantLinear, fitted
 from ..registry import QUANT_METHODS
+from ..sources.base import is_mapped
 from ..support.devices import CPU
-from ..tensor import as_parameter, is_packed, to_float, unwrap
+from ..tensor import SizedTensor, as_parameter, is_packed, is_plain, to_float, unwrap
 from .buffers import unsaved_buffers
+from .files import ALIGNMENT
 from .foreign import mistaken_kind, refuse_needed
 from .opening import Location, naming, open_checkpoint, packed_if_fp8
 
@@ -29,13 +31,13 @@ def _fitting(tensors: dict[str, Tensor], wanted: Collection[str]) -> dict[str, T
     return {key.removeprefix(prefix): value for key, value in tensors.items()}
 
 
-def _takes_packed(layer: nn.Module) -> bool:
+def takes_packed(layer: nn.Module) -> bool:
     """Whether a packed layer can replace this one. Any other module gets the decoded weight."""
     plain_table = isinstance(layer, nn.Embedding) and type(layer).forward is nn.Embedding.forward and not layer.max_norm
     return plain_table or (isinstance(layer, nn.Linear | QuantEmbedding) and has_stock_forward(layer))
 
 
-def _packed_layer(layer: Any, weight: QuantizedTensor) -> nn.Module:
+def packed_layer(layer: Any, weight: QuantizedTensor) -> nn.Module:
     if isinstance(layer, nn.Embedding):
         return QuantEmbedding(weight, layer.padding_idx)
     method = QUANT_METHODS.get(unwrap(weight).method)
@@ -80,6 +82,18 @@ def load_prequantized(model: M, path: Location) -> M:
     return model
 
 
+def align_mapped(model: nn.Module) -> None:
+    """Copy the float tensors that lie misaligned in a mapped file, as `from_pretrained` leaves them.
+
+    A CPU rounds a product differently by its weight's alignment. So the same model, saved and loaded again, would not
+    give the same output.
+    """
+    for tensor in (*model.parameters(), *model.buffers()):
+        is_dense = is_plain(tensor) and tensor.layout == torch.strided
+        if is_dense and tensor.is_cpu and is_mapped(tensor) and tensor.data_ptr() % ALIGNMENT:
+            tensor.data = tensor.detach().clone()
+
+
 def _is_same(first: Tensor, second: Tensor) -> bool:
     if not (is_packed(first) and is_packed(second)):
         return not (is_packed(first) or is_packed(second)) and torch.equal(first, second)
@@ -96,14 +110,14 @@ def _fill(model: nn.Module, current: dict[str, Tensor], tensors: dict[str, Tenso
     for key in list(tensors):
         like = current[key]
         # Copied, so that the model does not depend on a mapped file, which could then not be replaced on Windows.
-        value = as_parameter(tensors.pop(key).clone(), CPU if like.is_meta else like.device, like.dtype)
+        value = as_parameter(tensors.pop(key).clone(), CPU if like.is_meta else like.device, like.dtype, SizedTensor)
         twin = first.setdefault(id(like), value)
         loaded[key] = twin if twin is value or _is_same(twin, value) else value
     layers = []
     for key, like in current.items():
         path, _, name = key.rpartition(".")
         layer, value = model.get_submodule(path), loaded.get(key, first[id(like)])
-        if is_packed(value) and name == "weight" and path and _takes_packed(layer):
+        if is_packed(value) and name == "weight" and path and takes_packed(layer):
             layers.append((layer, value))
             continue
         if is_packed(value):
@@ -114,4 +128,6 @@ def _fill(model: nn.Module, current: dict[str, Tensor], tensors: dict[str, Tenso
             setattr(layer, name, value.data)
     slots = ModuleSlots(model)
     for layer, weight in layers:
-        slots.replace(layer, _packed_layer(layer, weight))
+        packed = packed_layer(layer, weight)
+        packed.weight = weight  # The very object, which a tied layer holds too.
+        slots.replace(layer, packed)

@@ -24,7 +24,7 @@ from ..layouts import LAYOUTS, with_checked_scales
 from ..layouts.bitsandbytes import BNB_INT8
 from ..packed import Packed
 from ..support.cancel import check_cancel
-from ..tensor import is_packed, unwrap, wrap
+from ..tensor import is_packed, sized, unwrap, wrap
 from ..version import VERSION
 
 HEADER = "quant_core"
@@ -234,4 +234,5 @@ def read_layers(
 
 def unflatten(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None) -> dict[str, Tensor]:
     """The inverse of `flatten`. Another backend may have tensors with the same names, so the header decides."""
-    return read_layers(tensors, metadata or {}, {}, only_listed=HEADER in (metadata or {}))[0]
+    read = read_layers(tensors, metadata or {}, {}, only_listed=HEADER in (metadata or {}))[0]
+    return {key: sized(value) if is_packed(value) else value for key, value in read.items()}

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..layouts import LAYOUTS, decode, rotation_of
+from ..layouts.merged import base_of
 from ..layouts.rotation import rotate
 from ..layouts.slabs import TILE, slabs
 from ..packed import Packed
@@ -48,12 +49,12 @@ def disagreement(
     With `tokens`, the kernel gets that many and the whole weight, since a library picks its code by the shape.
     """
     pieces = slabs(weight, TILE)
-    has_fixed_scale = any(name in weight.parts for name in LAYOUTS[weight.layout].input_scales)
+    has_fixed_scale = any(name in weight.parts for name in LAYOUTS[base_of(weight).layout].input_scales)
     for index in sorted({0, len(pieces) // 2, len(pieces) - 1}, reverse=bool(tokens)):
         slab = pieces[index].to(device).map(Tensor.contiguous)
         values = decode(slab, dtype)
         for gain in _GAINS[: 1 if has_fixed_scale else None] if values.any() else ():
-            x = _probe(slab, dtype)[: tokens or None] * gain
+            x = _probe(base_of(slab), dtype)[: tokens or None] * gain
             product = torch.nn.functional.linear(x, values).float()
             bias = product[0].to(dtype)
             expected = product + bias

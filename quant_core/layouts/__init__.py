@@ -1,6 +1,6 @@
 """Layouts: how packed bytes stand for a matrix. Importing a module registers its layouts."""
 
-from . import affine, bank, bitsandbytes, float8, gguf, integer, microscaled, narrow_int8, stacked, torchao  # noqa: F401
+from . import affine, bank, bitsandbytes, float8, gguf, integer, merged, microscaled, narrow_int8, stacked, torchao  # noqa: F401
 from .base import (
     LAYOUTS,
     OLDEST_HOST,

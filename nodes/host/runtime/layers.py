@@ -16,7 +16,7 @@ from quant_core.errors import QuantError
 from quant_core.kernels import linear
 from quant_core.layers import PackedModule, QuantLinear, look_up
 from quant_core.layouts.bank import expert
-from quant_core.tensor import as_parameter, is_packed, unwrap, wrap
+from quant_core.tensor import PinnableTensor, as_parameter, is_packed, unwrap, wrap
 
 from .adapters import Adapter, Merger
 
@@ -26,6 +26,7 @@ _EXTRAS = ("input_scale", "pre_quant_scale")
 class HostLayer(PackedModule):
     """What the patcher needs of a packed layer."""
 
+    weight_class = PinnableTensor
     comfy_cast_weights = True
     comfy_force_forward = True
     """Otherwise ComfyUI may multiply by the weight itself, without the adapter."""
