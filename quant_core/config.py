@@ -1,7 +1,7 @@
 """Quantize any `nn.Module` in place. The calls follow DiffSynth-Studio's quantization API."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeGuard, TypeVar
 
@@ -11,12 +11,14 @@ from torch import Tensor, nn
 
 from .backends import PackedBackend, QuantBackend
 from .calibration import Calibration
+from .checkpoints.loading import align_mapped
 from .errors import QuantError
+from .families import Family
 from .layers import ModuleSlots, QuantLinear
 from .pipeline.loop import Outcome, run
 from .pipeline.measure import check_finite
 from .pipeline.report import Report
-from .pipeline.survey import survey_linears, weight_in
+from .pipeline.survey import saved_tensors, survey_linears, weight_in
 from .planning import Layer, Names, Plan, Reason, Rule, make_plan
 from .planning.plan import KEEP
 from .registry import build_backend, full_name
@@ -26,6 +28,7 @@ from .tensor import true_bytes
 
 M = TypeVar("M", bound=nn.Module)
 MODES = ("dynamic", "dequant_once")
+_LEFT_AS_EXPECTED = (Reason.ADAPTER, Reason.KEPT)
 logger = logging.getLogger("quant_core")
 
 
@@ -41,12 +44,6 @@ def _uses_loop(backend: QuantBackend | None, is_calibrated: bool) -> TypeGuard[P
     return is_calibrated or type(backend).create_quantized_linear is PackedBackend.create_quantized_linear
 
 
-def _tensors(model: nn.Module) -> list[Tensor]:
-    return [
-        value for value in model.state_dict().values() if isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
-    ]
-
-
 class _Config:
     """The calls, over one config or several."""
 
@@ -56,22 +53,35 @@ class _Config:
     def _children(self) -> "Sequence[QuantizeConfig]":
         raise NotImplementedError
 
-    def _plan(self, model: nn.Module) -> Plan:
-        """Raises before anything has changed. No preset applies, and no quantized layer is taken as a source."""
-        layers = []
+    def plan(
+        self, model: nn.Module, family: Family | None = None, kept: Collection[str] = (), tied: Collection[str] = ()
+    ) -> Plan:
+        """Decide on each layer, and raise before anything has changed. No quantized layer is taken as a source.
+
+        The layers `kept`, and those whose weight is tied already, stay in float unless `target_modules` names them.
+        The layers `tied` will get another layer's weight when the model is loaded, and always stay in float.
+        """
+        layers, rules = [], [config._rule() for config in self._children()]
         for layer in survey_linears(model):
             module: Any = model.get_submodule(layer.name)
-            is_done = (
-                isinstance(module, QuantLinear)
-                or isinstance(weight_in(module), QuantizedTensor)
-                or self.is_quantized_linear(module)
-            )
-            layers.append(replace(layer, skip_reason=Reason.QUANTIZED) if is_done else layer)
-        plan = make_plan(layers, Rule(KEEP), [config._rule() for config in self._children()], None, None)
-        left = [f"{d.layer.name} is left as it is: {d.note}." for d in plan.decisions if d.claimed and not d.backend]
-        for warning in (*plan.all_warnings, *left):
+            reason = Reason.KEPT if layer.name in kept and not layer.skip_reason else layer.skip_reason
+            if self._is_quantized(module):
+                reason = Reason.QUANTIZED
+            elif layer.name in tied:
+                reason = Reason.TIED
+            elif reason in (Reason.KEPT, Reason.TIED) and any(rule.targets.matches(layer.name) for rule in rules):
+                reason = None
+            layers.append(replace(layer, skip_reason=reason))
+        plan = make_plan(layers, Rule(KEEP), rules, family, None)
+        left = [d for d in plan.decisions if d.claimed and not d.backend and d.reason not in _LEFT_AS_EXPECTED]
+        for warning in (*plan.all_warnings, *(f"{d.layer.name} is left as it is: {d.note}." for d in left)):
             logger.warning("Quant Core: %s", warning)
         return plan
+
+    def _is_quantized(self, module: nn.Module) -> bool:
+        """By this config's backends, or by any other."""
+        is_packed = isinstance(module, QuantLinear) or isinstance(weight_in(module), QuantizedTensor)
+        return is_packed or self.is_quantized_linear(module)
 
     def quantize_model(
         self,
@@ -89,7 +99,7 @@ class _Config:
         compute_device, model_device = usable(compute_device), usable(model_device)
         for config in self._children():
             config.backend.validate_environment()
-        plan = self._plan(model)
+        plan = self.plan(model)
 
         def weight_of(layer: Layer, device: Device = None) -> Any:
             return model.get_submodule(layer.name).weight
@@ -98,7 +108,7 @@ class _Config:
             check_finite(decision.layer.name, weight_of(decision.layer))
         inputs_of = None if calibration is None else calibration.inputs_for(plan, weight_of)
         reports, slots, outcomes = logger.isEnabledFor(logging.DEBUG), ModuleSlots(model), {}
-        size_before = sum(map(true_bytes, _tensors(model))) if reports else 0
+        size_before = sum(map(true_bytes, saved_tensors(model))) if reports else 0
         built_in = replace(plan, decisions=[d for d in plan.work if _uses_loop(d.backend, inputs_of is not None)])
         results = run(built_in, weight_of, inputs_of, compute_device, measure=reports)
         for decision, (old, backend) in zip(plan.work, _assigned(model, plan), strict=True):
@@ -113,10 +123,11 @@ class _Config:
                 logger.warning("Quant Core: %s: %s.", decision.layer.name, outcome.note)
             slots.replace(old, new)
             outcomes[decision.layer.name] = outcome
+        align_mapped(model)
         if reports:
             report = Report.of(
                 {d.layer.name: weight_in(model.get_submodule(d.layer.name)) for d in plan.decisions if d.claimed},
-                _tensors(model),
+                saved_tensors(model),
             )
             report.add_work(plan, outcomes, size_before)
             logger.debug("%s", report)
@@ -144,7 +155,7 @@ class _Config:
     def prepare_for_prequantized_load(self, model: M, compute_dtype: torch.dtype = torch.bfloat16) -> M:
         """Swap in empty shells for `load_state_dict(assign=True)` to fill. No float weight is allocated."""
         slots = ModuleSlots(model)
-        for layer, backend in _assigned(model, self._plan(model)):
+        for layer, backend in _assigned(model, self.plan(model)):
             slots.replace(layer, backend.create_quantized_linear_shell(layer, compute_dtype))
         return model
 
@@ -233,7 +244,7 @@ class MixedQuantizeConfig(_Config):
 def estimate_size(model: nn.Module, config: QuantizeConfig | MixedQuantizeConfig) -> int:
     """The bytes of the model's parameters and saved buffers once it is quantized. Works on the meta device."""
     size, replaced = 0, set()
-    for layer, backend in _assigned(model, config._plan(model)):
+    for layer, backend in _assigned(model, config.plan(model)):
         dtype = torch.bfloat16 if layer.weight is None else layer.weight.dtype
         size += backend.weight_bytes((layer.out_features, layer.in_features), dtype)
         replaced.add(id(layer))

@@ -93,7 +93,7 @@ def fit_to_memory(
     calibration: Calibration,
     budget: int,
     rules: Sequence[Rule] = (),
-    formats: Sequence[Rule] = STOCK_FORMATS,
+    formats: Sequence[Rule | str] = STOCK_FORMATS,
     compute_device: Device = None,
     advance: Callable[[float], None] = lambda share: None,
     reserve: Sequence[Rule] = (),
@@ -105,7 +105,10 @@ def fit_to_memory(
     and `advice` is added to the warning or the error. The activations are rounded as on `compute_device`. `advance`
     is told what share of the work is done.
     """
-    menu = Menu.of(_float_source(calibration), Recipe(INT8, rules), (*formats, *reserve)).avoiding(reserve, budget)
+    if isinstance(formats, str) or not formats:
+        raise QuantError(f"formats must be a list of methods, such as ['w4a8', 'int8'], not {formats!r}.")
+    offered = [form if isinstance(form, Rule) else Rule(form) for form in (*formats, *reserve)]
+    menu = Menu.of(_float_source(calibration), Recipe(INT8, rules), offered).avoiding(reserve, budget)
     if coarse := [name for name in menu.choices if 0 < calibration.layers[name].stand_in_bits < 8]:
         raise QuantError(
             f"The calibrated model was already quantized to fewer than 8 bits ({some(coarse, 2)}), so it cannot tell "

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from ..errors import QuantError
-from ..pipeline.survey import survey_linears
+from ..pipeline.survey import saved_tensors, survey_linears
 from ..tensor import true_bytes
 from .record import Calibration, blank_record, spread
 from .recorder import MEMORY, PROBES, Recorder
@@ -22,7 +22,7 @@ def _prepare(model: nn.Module, add_to: Calibration | None, memory: int) -> tuple
         if module.weight is None or module.weight.is_meta:
             raise QuantError(f"{layer.name} has no weight yet. Load the model's weights before calibrating it.")
         records[layer.name] = blank_record(layer, module.weight, true_bytes(module.weight))
-    size = sum(map(true_bytes, model.state_dict().values()))
+    size = sum(map(true_bytes, saved_tensors(model)))
     size += sum(records[name].size - true_bytes(layer.weight) for name, layer in layers.items())
     return Recorder(Calibration(records, size), add_to, memory), layers
 

@@ -1,6 +1,7 @@
 """Describe a model's layers for the planner, from its modules or from a file's tensors."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -21,6 +22,8 @@ from ..tensor import is_packed, is_plain, unwrap
 _TABLE = re.compile(
     "|".join([r"(\w+_)?(emb|embed|embeddings?)|wte|wpe|relative_attention_bias|embed_positions", *TOKEN_TABLES])
 )
+_ADAPTER = re.compile(r"(^|\.)lora(_(A|B|up|down)|(_layer|_linear_layer)?\.(up|down))(\.|$)")
+"""The usual names of a LoRA's matrices, where it is not PEFT's."""
 
 
 def _skip_reason(weight: Tensor | None, module: nn.Module | None) -> Reason | None:
@@ -61,12 +64,38 @@ def weight_in(module: nn.Module) -> Tensor | None:
     return weight if isinstance(weight, Tensor) else None
 
 
+def saved_tensors(model: nn.Module) -> list[Tensor]:
+    """The model's parameters and saved buffers. A tied weight is listed once."""
+    tensors = {id(value): value for value in model.state_dict(keep_vars=True).values()}
+    return [value for value in tensors.values() if isinstance(value, Tensor) and not nn.parameter.is_lazy(value)]
+
+
+def _adapter_modules(model: nn.Module) -> set[int]:
+    """The ids of the modules inside PEFT's adapters. Each of its wrappers names the children that hold them."""
+    return {
+        id(inner)
+        for wrapper in model.modules()
+        for name, child in wrapper.named_children()
+        if name in getattr(type(wrapper), "adapter_layer_names", ())
+        for inner in child.modules()
+    }
+
+
 def survey_linears(model: nn.Module) -> list[Layer]:
     """The Linear layers of any module. Their weights may be missing, or on the meta device."""
     linears = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.Linear) and name]
     if not linears:
         raise QuantError("The model holds no Linear layer. If it is one itself, wrap it in nn.Sequential.")
-    return [survey_layer(name, weight_in(module), module) for name, module in linears]
+    owners = Counter(id(weight) for module in model.modules() for weight in module.parameters(recurse=False))
+    adapters, layers = _adapter_modules(model), []
+    for name, module in linears:
+        layer = survey_layer(name, weight_in(module), module)
+        if id(module) in adapters or _ADAPTER.search(name):
+            layer = replace(layer, skip_reason=Reason.ADAPTER)
+        elif owners[id(weight_in(module))] > 1 and not layer.skip_reason:
+            layer = replace(layer, skip_reason=Reason.TIED)
+        layers.append(layer)
+    return layers
 
 
 def survey_file(tensors: Mapping[str, Tensor], identity: Identity) -> list[Layer]:

@@ -25,6 +25,8 @@ class Reason(Wording):
     OWN_FORWARD = "it has a forward of its own"
     OTHER_LIBRARY = "another library has already quantized it"
     MORE_TENSORS = "it holds more than a weight and a bias"
+    TIED = "its weight is tied to another layer's, so a quantized copy would only add bytes"
+    ADAPTER = "it is an adapter's own matrix"
     WHOLE_NUMBERS = "it holds whole numbers"
     NAMED_LIKE_TABLE = "named like a look-up table"
     QUANTIZED = "it is already quantized"

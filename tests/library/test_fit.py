@@ -108,3 +108,26 @@ def test_the_allocation_is_within_one_layer_of_the_best(seed):
     chosen = allocate(menu, budget).values()
     assert sum(choice.size for choice in chosen) <= budget
     assert best(budget) <= sum(choice.effect for choice in chosen) <= best(budget - 8 * 4)
+
+
+def test_formats_may_be_short_names(case):
+    _, calibration = case
+    fit = fit_to_memory(calibration, 65_000, formats=["w4a8", "int8"])
+    assert {choice.rule.method for choice in fit.choices.values()} == {
+        "comfy_kitchen_int4_w4a8",
+        "comfy_kitchen_int8_w8a8",
+    }
+    for wrong, cause in ((["w4a9"], "Unknown method"), ("int8", "a list"), ([], "a list")):
+        with pytest.raises(QuantError, match=cause):
+            fit_to_memory(calibration, 65_000, formats=wrong)
+
+
+def test_a_tied_head_is_counted_once_and_stays_tied():
+    model = nn.Sequential(nn.Embedding(512, 128), nn.Linear(128, 128, bias=False), nn.Linear(128, 512, bias=False))
+    model[2].weight = model[0].weight
+    calibration, table = calibrate(model, [torch.randint(512, (256,))]), 512 * 128 * 4
+    assert calibration.size == table + 128 * 128 * 4
+    fit = fit_to_memory(calibration, table + 20_000)
+    fit.config().quantize_model(model)
+    assert model[2].weight is model[0].weight
+    assert fit.size == sum(weight.nbytes for weight in model.parameters()) == table + 128 * (128 + 4)

@@ -3,7 +3,7 @@
 import producers
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 from toy import ONE_OF_EACH, Toy
 from transformers import Gemma3ForCausalLM, Gemma3TextConfig, LlamaConfig, LlamaForCausalLM
@@ -24,13 +24,26 @@ MODELS = {
 @pytest.mark.parametrize("head", ["quantized", "still tied"])
 def test_a_language_model_comes_back_the_same_on_the_meta_device(name, method, head, tmp_path):
     model, tokens = MODELS[name]().eval(), torch.tensor([[5, 9, 1, 30]])
-    QuantizeConfig(method, exclude_modules=["lm_head"] * (head != "quantized")).quantize_model(model)
+    targets = ["*_proj", "lm_head"] if head == "quantized" else None
+    QuantizeConfig(method, target_modules=targets).quantize_model(model)
     path = save_quantized(model, tmp_path / "m.safetensors")
     with torch.device("meta"):
         loaded = load_prequantized(MODELS[name]().eval(), path)
     assert torch.equal(loaded(tokens).logits, model(tokens).logits)
-    assert not is_packed(loaded.model.embed_tokens.weight)
+    assert not is_packed(loaded.model.embed_tokens.weight) and is_packed(loaded.model.layers[0].mlp.up_proj.weight)
     assert (loaded.lm_head.weight is loaded.model.embed_tokens.weight) == (head != "quantized")
+
+
+def test_float_weights_that_lie_misaligned_in_a_file_give_the_same_output_after_saving(tmp_path):
+    """A CPU's product with one token rounds by the weight's alignment, which in a mapped file is arbitrary."""
+    model, x = Toy(), torch.randn(1, 256)
+    save_file({"0": torch.zeros(1), **model.state_dict()}, tmp_path / "float.safetensors")
+    model.load_state_dict(load_file(tmp_path / "float.safetensors"), strict=False, assign=True)
+    assert model.blocks[0].down.weight.data_ptr() % 64
+    QuantizeConfig("int8", target_modules=["up"]).quantize_model(model)
+    assert model.blocks[0].down.weight.data_ptr() % 64 == 0
+    loaded = load_prequantized(Toy(), save_quantized(model, tmp_path / "m.safetensors"))
+    assert torch.equal(loaded(x), model(x))
 
 
 def test_save_pretrained_leads_to_save_quantized(tmp_path):
