@@ -1,6 +1,6 @@
 """Save a module whose layers are packed."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from comfy_kitchen.tensor import QuantizedTensor
@@ -12,6 +12,14 @@ from ..errors import QuantError, some
 from ..tensor import is_plain
 from . import files, state
 from .opening import Location
+
+
+def with_header(tensors: Mapping[str, Tensor], linears: Iterable[str]) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """A file's tensors and its header entries about quantization. A model that ComfyUI has gets any guard it needs."""
+    identity = identify(tensors)
+    if identity.family or identity.in_diffusers_names:
+        return state.guarded(tensors, ReleasedLoader(identity, tensors), linears)
+    return dict(tensors), state.header_entry(tensors)
 
 
 def save_quantized(
@@ -34,10 +42,8 @@ def save_quantized(
         )
     if empty := [key for key, value in tensors.items() if value.is_meta]:
         raise QuantError(f"{some(empty)} is on the meta device, and has no values to save. Load the weights first.")
-    identity, entries = identify(tensors), state.header_entry(tensors)
-    if identity.family:  # ComfyUI has this model, and must not misread it.
-        linears = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
-        tensors, entries = state.guarded(tensors, ReleasedLoader(identity, tensors), linears)
+    linears = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+    tensors, entries = with_header(tensors, linears)
     return files.write_file(
         Path(path), tensors, state.without_quantization(metadata or {}) | entries, overwrite=overwrite
     )

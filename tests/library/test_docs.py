@@ -1,8 +1,11 @@
 import json
 import re
 
+import pretrained
 import producers
+import pytest
 import torch
+import transformers
 from safetensors.torch import save_file
 from toy import DATA
 
@@ -10,14 +13,38 @@ from quant_core import QUANT_METHODS, calibrate, save_calibration
 from quant_core.cli import main
 
 DOCS = DATA.parent.parent / "docs"
+LIBRARY_EXAMPLES = re.findall(r"```python\n(.*?)```", (DOCS / "library.md").read_text("utf-8"), re.DOTALL)
 
 
 def test_the_librarys_examples_run(tmp_path, monkeypatch, registry):
     monkeypatch.chdir(tmp_path)
-    examples, scope = re.findall(r"```python\n(.*?)```", (DOCS / "library.md").read_text("utf-8"), re.DOTALL), {}
+    examples, scope = LIBRARY_EXAMPLES[2:], {}
     assert examples
     for example in examples:
         exec(example, scope)
+
+
+def test_the_diffusers_example_runs_on_a_small_flux(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pretrained.flux_pipeline().save_pretrained("black-forest-labs/FLUX.1-schnell")
+    exec(LIBRARY_EXAMPLES[0], scope := {})
+    assert pretrained.packed(scope["pipeline"].transformer) and pretrained.packed(scope["pipeline"].text_encoder_2)
+    assert pretrained.picture(scope["pipeline"]).isfinite().all()
+
+
+def test_the_transformers_example_runs_on_a_small_llama(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for part in (pretrained.llama(layers=1), transformers.T5Tokenizer()):
+        part.save_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    exec(LIBRARY_EXAMPLES[1], scope := {})
+    assert len(pretrained.packed(scope["model"])) == 7 and scope["tokens"].shape[1] > 5
+
+
+@pytest.mark.slow
+def test_the_transformers_example_writes_text(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec(LIBRARY_EXAMPLES[1], scope := {})
+    assert len(pretrained.packed(scope["model"])) == 210 and "Paris" in capsys.readouterr().out
 
 
 def test_the_command_lines_examples_run(tmp_path, monkeypatch, capsys):

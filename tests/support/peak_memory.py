@@ -1,23 +1,11 @@
 """Usage: peak_memory.py FOLDER quantize|load NAME. Prints private memory's peak and last growth, and the size."""
 
-import re
 import sys
 import threading
-import time
 from pathlib import Path
 
 import host
-
-
-def private_bytes():
-    return 1024 * int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1])
-
-
-def watch(readings):
-    while True:
-        readings.append(private_bytes())
-        time.sleep(0.001)
-
+from private_memory import private_bytes, watch
 
 if __name__ == "__main__":
     folder, job, name = sys.argv[1:]

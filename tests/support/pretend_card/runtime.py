@@ -50,9 +50,13 @@ def _cuda_functions(capability):
 
 
 def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, *, real, **others):
-    """With gradients, the real one asks the driver which kernel to take."""
-    if not (query.is_cuda and torch.is_grad_enabled()):
+    """Outside inference mode, the real one asks the driver which kernel to take."""
+    if not query.is_cuda or torch.is_inference_mode_enabled():
         return real(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, **others)
+    if not torch.is_grad_enabled():
+        with torch.inference_mode():
+            output = real(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, **others)
+        return output.clone()
     flash = aten._scaled_dot_product_flash_attention_for_cpu
     return flash(query, key, value, dropout_p, is_causal, attn_mask=attn_mask, scale=scale)[0]
 

@@ -107,6 +107,8 @@ class OnCard(TorchDispatchMode):
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         if any(hasattr(tensor, "__tensor_flatten__") for tensor in tensors):
             return NotImplemented  # The subclass takes it apart first.
+        if function._overloadpacket in (aten.pin_memory, aten._pin_memory):
+            return args[0].clone()
         has_card_tensor = any(tensor.is_cuda for tensor in tensors)
         if not has_card_tensor and not any(isinstance(leaf, torch.device) and leaf.type == "cuda" for leaf in leaves):
             return function(*args, **kwargs)

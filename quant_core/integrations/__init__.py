@@ -1,0 +1,1 @@
+"""Quantizers for transformers and diffusers. Importing `transformers` or `diffusers` from here registers one."""
