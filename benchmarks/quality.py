@@ -74,6 +74,7 @@ def _diffusion(nodes: Any, output: Path) -> tuple[str, Curves]:
     subject.draw_sheet(("ComfyUI's NVFP4", "W3A8, calibrated", "W4A8, calibrated"), output / "diffusion.png")
     subject.include_shortcuts()
     _row(subject.method("ComfyUI's int8, with the shortcuts", shared.INT8))
+    _row(subject.by_default("int8 by default, with the shortcuts", shared.INT8))
     _row(subject.method("W5A8, calibrated, with the shortcuts", shared.RUNGS[5], subject.calibration))
     _plans(subject, (4.5, 5.5), ", with the shortcuts")
     return subject.title, curves

@@ -60,7 +60,7 @@ class Diffusion(LibrarySubject):
         self.pictures: dict[str, np.ndarray] = {}
 
     def include_shortcuts(self) -> None:
-        """The 1 x 1 convolutions, some of which rotation harms."""
+        """The 1 x 1 convolutions, five of which take two joined inputs of very different size."""
         self.choose(self._names)
 
     def _sample(self, model: nn.Module, seeds: range) -> tuple[np.ndarray, list[tuple[Tensor, Tensor]]]:

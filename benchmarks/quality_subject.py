@@ -120,6 +120,14 @@ class LibrarySubject(Subject):
         config = quant_core.QuantizeConfig(method, target_modules=list(self.weights), backend_config_kwargs=options)
         return self._point(label, config.quantize_model(self._copy(), calibration=calibration))
 
+    def by_default(self, label: str, method: str) -> Point:
+        """With no layer named, so that the library leaves the unbalanced ones in float."""
+        linears = (name for name, module in self.model.named_modules() if isinstance(module, nn.Linear))
+        others = exact_patterns([name for name in linears if name not in self.weights])
+        return self._point(
+            label, quant_core.QuantizeConfig(method, exclude_modules=others).quantize_model(self._copy())
+        )
+
     def rounded(self, label: str, rounding: Rounding) -> Point:
         model, total = self._copy(), 0
         for name, weight in self.weights.items():

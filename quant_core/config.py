@@ -11,10 +11,12 @@ from torch import Tensor, nn
 
 from .backends import PackedBackend, QuantBackend
 from .calibration import Calibration
+from .calibration.record import sample_rows
 from .checkpoints.loading import align_mapped
 from .errors import QuantError
 from .families import Family
 from .layers import ModuleSlots, QuantLinear
+from .pipeline.imbalance import protect_unbalanced
 from .pipeline.loop import Outcome, run
 from .pipeline.measure import check_finite
 from .pipeline.report import Report
@@ -35,6 +37,18 @@ logger = logging.getLogger("quant_core")
 def _assigned(model: nn.Module, plan: Plan) -> Iterator[tuple[Any, QuantBackend]]:
     """Each layer that will be replaced, with its backend. They are fetched in turn, so that each can be freed."""
     return ((model.get_submodule(d.layer.name), d.backend) for d in plan.decisions if d.backend)
+
+
+def _with_unbalanced_in_float(model: nn.Module, plan: Plan) -> Plan:
+    def rows_of(layer: Layer) -> Tensor | None:
+        weight = weight_in(model.get_submodule(layer.name))
+        return None if weight is None or nn.parameter.is_lazy(weight) or weight.is_meta else sample_rows(weight)
+
+    protected = protect_unbalanced(plan, rows_of)
+    left = [f"{d.layer.name} is left as it is: {d.note}." for d in protected.decisions if d.reason is Reason.UNBALANCED]
+    for warning in (*left, *protected.warnings[len(plan.warnings) :]):
+        logger.warning("Quant Core: %s", warning)
+    return protected
 
 
 def _uses_loop(backend: QuantBackend | None, is_calibrated: bool) -> TypeGuard[PackedBackend]:
@@ -99,7 +113,7 @@ class _Config:
         compute_device, model_device = usable(compute_device), usable(model_device)
         for config in self._children():
             config.backend.validate_environment()
-        plan = self.plan(model)
+        plan = _with_unbalanced_in_float(model, self.plan(model))
 
         def weight_of(layer: Layer, device: Device = None) -> Any:
             return model.get_submodule(layer.name).weight
@@ -244,7 +258,7 @@ class MixedQuantizeConfig(_Config):
 def estimate_size(model: nn.Module, config: QuantizeConfig | MixedQuantizeConfig) -> int:
     """The bytes of the model's parameters and saved buffers once it is quantized. Works on the meta device."""
     size, replaced = 0, set()
-    for layer, backend in _assigned(model, config.plan(model)):
+    for layer, backend in _assigned(model, _with_unbalanced_in_float(model, config.plan(model))):
         dtype = torch.bfloat16 if layer.weight is None else layer.weight.dtype
         size += backend.weight_bytes((layer.out_features, layer.in_features), dtype)
         replaced.add(id(layer))

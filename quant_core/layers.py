@@ -17,7 +17,8 @@ from .kernels.look_up import look_up
 from .layouts import LAYOUTS
 from .layouts.bank import matrices_of
 from .layouts.codes import round_up
-from .tensor import PackedTensor, SizedTensor, as_parameter, is_packed, sized, unwrap, wrap
+from .support.columns import UNBALANCED, imbalance
+from .tensor import PackedTensor, SizedTensor, as_parameter, is_packed, is_plain, sized, unwrap, wrap
 
 M = TypeVar("M", bound="PackedModule")
 
@@ -154,6 +155,26 @@ class QuantLinear(PackedModule, nn.Linear):
 
     def reset_parameters(self) -> None:
         """The weight is frozen."""
+
+    def become_float(self) -> None:
+        """Turn this shell into a plain Linear, in place, so that whatever refers to it stays valid."""
+        layer: Any = self
+        layer.__class__ = nn.Linear
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Shells are made without seeing a weight, so one may stand for a layer that its columns kept in float."""
+        value = state.get(f"{prefix}weight")
+        is_float = isinstance(value, Tensor) and is_plain(value) and value.is_floating_point() and value.itemsize > 1
+        # That was decided on a sample of the rows, hence the margin.
+        if (
+            is_float
+            and not isinstance(self.weight, QuantizedTensor)
+            and imbalance(state[f"{prefix}weight"]) > UNBALANCED / 2
+        ):
+            self.become_float()
+            self._load_from_state_dict(state, prefix, *rest)
+        else:
+            super()._load_from_state_dict(state, prefix, *rest)
 
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.loaded_weight(), self.bias)

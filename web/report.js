@@ -2,7 +2,16 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { drawPanel, drawState } from "./panel/panel.js";
-import { gaveOutputIn, hasChangedSince, isOutdated, noteOutput, ourNodes, runs, wasIn } from "./panel/runs.js";
+import {
+  gaveOutputIn,
+  hasChangedSince,
+  isOutdated,
+  noteOutput,
+  ourNodes,
+  runs,
+  wasIn,
+  whenNoted,
+} from "./panel/runs.js";
 import { addDisplay, after, isOurs } from "./panel/widget.js";
 
 const WIDTH = 480;
@@ -24,7 +33,8 @@ function refresh(node, panel) {
   const { failure, content } = panel;
   const error = failure && !hasChangedSince(failure.run, node) ? failure.error : "";
   const old = content && (isOutdated(node, content) ? CHANGED : failure && UNFINISHED);
-  const height = panel.reportHeight + drawState(panel.element, panel.stage || error || old || "", Boolean(error) && !panel.stage);
+  const height = panel.reportHeight +
+    drawState(panel.element, panel.stage || error || old || "", Boolean(error) && !panel.stage);
   if (height === panel.height) return;
   panel.height = height;
   panel.element.style.minHeight = `${height}px`; // The Vue renderer sizes a node by its content.
@@ -62,6 +72,14 @@ function stopped(run, causes) {
     if (error) panelOf(node).failure = { run, error };
     else if (panels.has(node) && !gaveOutputIn(run, node, panels.get(node).content)) panels.get(node).failure = { run };
   }
+}
+
+function ended({ prompt_id: run, node_id: id, node_type: type, exception_message: message }, hasSucceeded) {
+  for (const node of ourNodes().filter((node) => panels.has(node) && wasIn(run, node))) {
+    if (panels.get(node).failure?.run !== run) panels.get(node).failure = undefined;
+  }
+  if (!hasSucceeded) stopped(run, [{ id, type, message }]);
+  tick();
 }
 
 function refusal({ type, message, details, extra_info: input }) {
@@ -102,12 +120,7 @@ app.registerExtension({
     for (const ending of ["execution_success", "execution_error", "execution_interrupted"]) {
       api.addEventListener(ending, ({ detail }) => {
         ourNodes().forEach((node) => showStage(node, ""));
-        for (const node of ourNodes().filter((node) => panels.has(node) && wasIn(detail.prompt_id, node))) {
-          if (panels.get(node).failure?.run !== detail.prompt_id) panels.get(node).failure = undefined;
-        }
-        const { prompt_id: run, node_id: id, node_type: type, exception_message: message } = detail;
-        if (ending !== "execution_success") stopped(run, [{ id, type, message }]);
-        tick();
+        whenNoted(() => ended(detail, ending === "execution_success"));
       });
     }
     api.addEventListener("progress_text", ({ detail: { nodeId, text } }) => {

@@ -12,15 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..calibration.record import sample_rows
 from ..checkpoints.loading import packed_layer, takes_packed
 from ..comfy_format.identity import identify
 from ..errors import QuantError, some
 from ..families import GENERIC, Family
 from ..layers import ModuleSlots, fitted
+from ..pipeline.imbalance import Allowance, unprotected_warning
 from ..pipeline.loop import run
 from ..pipeline.measure import check_finite
 from ..pipeline.survey import survey_linears
 from ..solvers.error_feedback import Rounding
+from ..support.columns import UNBALANCED, imbalance
 from ..support.devices import CPU
 from ..support.heap import trim_heap
 from ..tensor import SizedTensor, as_parameter, is_packed, true_bytes
@@ -83,6 +86,7 @@ class Quantizing(Loading):
             _require_unprotected(model, family)
         self._config, self._plan = config, recipe.plan(model, family, kept, tied)
         self._plan.require_work()
+        self._allowance = Allowance(self._plan.work)
         self._waiting = {f"{decision.layer.name}.weight": decision for decision in self._plan.work}
         slots = ModuleSlots(model)
         for key, decision in self._waiting.items():
@@ -110,6 +114,12 @@ class Quantizing(Loading):
         plan, layer, calibration = replace(self._plan, decisions=[decision]), decision.layer, self._config.calibration
         value = fitted(value.detach(), layer.shape, key).to(layer.dtype)
         check_finite(layer.name, value)
+        if not decision.named and imbalance(sample_rows(value)) > UNBALANCED:
+            # The weights come one at a time, so the first such layers are protected and not the worst.
+            if self.device_of(key) != "disk" and self._allowance.spend_on(decision):
+                self.layer(key).become_float()
+                return value.clone()
+            logger.warning("Quant Core: %s", unprotected_warning([layer.name]))
         inputs_of = None if calibration is None else calibration.inputs_for(plan, lambda *_: value)
         device = self._config.compute_device or torch.device(device)
         (result,) = run(plan, lambda *_: value, inputs_of, device, measure=False)

@@ -13,21 +13,10 @@ from torch import Tensor
 
 from ..errors import some
 from ..planning import Decision, Layer, Plan, Reason
+from ..support.columns import UNBALANCED, imbalance
 
-UNBALANCED = 5.0
 _SHARE_OF_SIZE = 0.05
 """The most that protecting more than one layer may add to the size of the quantized layers."""
-
-
-def imbalance(rows: Tensor) -> float:
-    """The norm of a weight's large columns over that of its small ones, from a sample of its rows.
-
-    The sixths at both ends are compared, so that a few outliers or dead columns do not count.
-    """
-    norms = rows.float().norm(dim=0).cpu()
-    norms = norms[norms.isfinite() & (norms > 0)]
-    small, large = norms.quantile(torch.tensor([1 / 6, 5 / 6], device=norms.device)) if len(norms) else (1, 1)
-    return float(large / small)
 
 
 def _quantized_bytes(decision: Decision) -> int:

@@ -224,11 +224,13 @@ def test_the_panel_survives_a_tab_switch_follows_the_theme_and_is_not_saved(eith
 
 WATCH_STAGES = """() => {
   window.stages = [];
-  const note = () => document.querySelectorAll(".qc-state").forEach((e) => e.offsetHeight && stages.push(e.textContent));
+  const shown = () => [...document.querySelectorAll(".qc-state")].filter((line) => line.offsetHeight);
+  const note = () => stages.push(...shown().map((line) => line.textContent));
   new MutationObserver(note).observe(document.body, { subtree: true, childList: true });
 }"""
 
 
+@pytest.mark.slow
 def test_both_auto_nodes_run_and_show_their_stage_on_every_run(interface):
     rest = ours("MixedQuantRules", method="keep", exclude_modules=ENCODER_LAYERS)
     links = {"model": ["model", 0], "clip": ["encoder", 0], "latent_image": ["latent", 0]}
@@ -255,7 +257,6 @@ def test_both_auto_nodes_run_and_show_their_stage_on_every_run(interface):
         expect(interface.panel(numbers["auto"]).locator(".qc-state")).to_be_hidden()
         expect(interface.panel(numbers["auto"])).to_contain_text("another seed")
         expect(interface.panel(numbers["encoder"])).to_contain_text("Output error")
-        Path(f"/tmp/done-{vue}.png").write_bytes(interface.picture())  # SHOT
     expect(interface.panel(numbers["cache"])).to_contain_text("last used")
 
 

@@ -11,6 +11,7 @@ const origins = new Map();
 /** By the same: the settings when it was first shown, for an output that this page did not queue. */
 const firstShown = new Map();
 let running;
+let answered = Promise.resolve();
 /** Sends "refused" when the server leaves out all or part of a run. */
 export const runs = new EventTarget();
 
@@ -53,7 +54,14 @@ export function ourNodes() {
 }
 
 const queuePrompt = api.queuePrompt.bind(api);
-api.queuePrompt = async (...values) => {
+api.queuePrompt = (...values) => (answered = queueAndNote(values));
+
+/** A run that fails at once may say so before the server has answered the request that queued it. */
+export function whenNoted(then) {
+  answered.then(then, then);
+}
+
+async function queueAndNote(values) {
   const settings = new Map(ourNodes().map((node) => [keyOf(node), [node, settingsOf(node)]]));
   const note = ({ prompt_id: run = Symbol(), node_errors: errors = {} }) => {
     remember(queued, run, settings);
@@ -65,7 +73,7 @@ api.queuePrompt = async (...values) => {
   });
   note(answer);
   return answer;
-};
+}
 api.addEventListener("execution_start", ({ detail }) => (running = detail.prompt_id));
 
 export function noteOutput(node, content) {
