@@ -50,9 +50,8 @@ def auto_quantize(request: Request) -> tuple[Any, Report, Any]:
                     calibration, made = _calibrate(job, title)
                 started = time.time()
                 chosen, warnings = _plan(job, title, calibration)
-                weights = _quantize(
-                    job, title, chosen, calibration, started, {"calibration": made, "warnings": warnings}
-                )
+                notes = {"calibration": made, "warnings": warnings}
+                weights = _quantize(job, title, chosen, calibration, started, notes)
                 job.results.discard(outdated)
         result, report = _attach(job, weights, calibration)
         report.auto = summary(job, run, result, report, weights)
