@@ -38,11 +38,19 @@ class Finding:
     fault: str | None = None
     """None if the product agrees with the decoder."""
     speed: float = 0.0
-    """As a multiple of float's."""
+    """Of what ran, as a multiple of float's."""
+    is_fallback: bool = False
+    """What ran was not the method's own kernel."""
+
+    @property
+    def kernel_speed(self) -> float:
+        """The speed of the method's own kernel, or 0 if that did not run or was wrong."""
+        return 0.0 if self.fault or self.is_fallback else self.speed
 
     def __str__(self) -> str:
         speed = f"{self.speed:.2f} x float" if self.speed else "not timed"
-        return f"{self.method}: {speed}, {self.fault or 'agrees with the decoder'}\n    {self.kernel}".rstrip()
+        kernel = f"{self.kernel}; not its own kernel" if self.is_fallback else self.kernel
+        return f"{self.method}: {speed}, {self.fault or 'agrees with the decoder'}\n    {kernel}".rstrip()
 
 
 def _try(method: str, weight: Tensor, x: Tensor) -> Finding:
@@ -56,7 +64,8 @@ def _try(method: str, weight: Tensor, x: Tensor) -> Finding:
         lambda: multiply(x, packed, None),
     ]
     plain, own = measurements.seconds(jobs, x.device, rounds=5)
-    return Finding(method, describe_kernel(packed, x.device, x.dtype, tokens=len(x)), fault, plain / own)
+    is_fallback = choice.chosen_kernel(packed, x.device, x.dtype, len(x)).is_fallback
+    return Finding(method, describe_kernel(packed, x.device, x.dtype, tokens=len(x)), fault, plain / own, is_fallback)
 
 
 def _facts(device: torch.device, host: str, folder: Path) -> list[str]:
@@ -78,14 +87,11 @@ def _facts(device: torch.device, host: str, folder: Path) -> list[str]:
 def advice(findings: list[Finding]) -> list[str]:
     """The method with the least loss at each size, unless it is slow here and the other one is not."""
     speeds = {finding.method: 0 if finding.fault else finding.speed for finding in findings}
+    fast = {finding.method for finding in findings if finding.kernel_speed >= FAST_FROM}
     lines = []
     for size, best, other in (("half the size", INT8, FP8), ("about a quarter", W4A8, NVFP4)):
-        method = other if speeds[best] < FAST_FROM <= speeds[other] or not speeds[best] else best
-        effect = (
-            f"{speeds[method]:.1f} times as fast as float"
-            if speeds[method] >= FAST_FROM
-            else "which saves memory but not time"
-        )
+        method = other if (other in fast and best not in fast) or not speeds[best] else best
+        effect = f"{speeds[method]:.1f} times as fast as float" if method in fast else "which saves memory but not time"
         lines.append(
             f"For {size}, use {method}, {effect}."
             if speeds[method]
@@ -116,7 +122,7 @@ def check_machine(
             findings.append(Finding(method, fault=f"failed with {first_line(error)}"))
         if not choice.is_plain_forced():
             for name in (method, "comfy_kitchen_nvfp4") if method == NVFP4 else (method,):
-                remember_speed(name, device, 0.0 if findings[-1].fault else findings[-1].speed)
+                remember_speed(name, device, findings[-1].kernel_speed)
         advance((index + 1) / len(METHODS))
     heading = f"A Linear {side} x {side} with {tokens} tokens, in {str(dtype).removeprefix('torch.')}:"
     block = [*facts, "", heading, *map(str, findings)]

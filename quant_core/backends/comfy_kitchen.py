@@ -101,7 +101,7 @@ class Fp8(Method):
 @dataclass(frozen=True)
 class Mxfp8(Method):
     is_fp8 = True
-    fast_on = staticmethod(hardware.kitchen_microscaled_product)
+    fast_on = staticmethod(hardware.kitchen_mxfp8_product)
     sides = (32, 32)
 
     scale_search: bool = search_option()
@@ -124,7 +124,7 @@ class Mxfp8(Method):
 @dataclass(frozen=True)
 class Nvfp4Method(Method):
     layout = NVFP4
-    fast_on = staticmethod(hardware.kitchen_microscaled_product)
+    fast_on = staticmethod(hardware.kitchen_nvfp4_product)
     sides = (16, 16)
     takes_calibration = True
 
@@ -160,7 +160,7 @@ class Nvfp4(Nvfp4Method):
 @dataclass(frozen=True)
 class Int4(GridMethod):
     layout = ROTATED_INT4
-    fast_on = staticmethod(hardware.kitchen_integer_product)
+    fast_on = staticmethod(hardware.kitchen_int4_product)
     sides = (1, 64)
 
     convrot_groupsize: int = option(256, _ROTATION_HELP, (16, 64, 256))

@@ -22,12 +22,15 @@ from .packed import Method, float_activations_option, method
 @dataclass(frozen=True)
 class Rung(Method):
     layout = NARROW_INT8
-    fast_on = staticmethod(hardware.kitchen_integer_product)
     sides = (1, 64)
     takes_calibration = True
     bits: ClassVar[int]
 
     float_activations: bool = float_activations_option()
+
+    @classmethod
+    def fast_on(cls, device: torch.device) -> str | None:
+        return hardware.kitchen_narrow_product(cls.bits, device)
 
     def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
         rotation = fitting_rotation(weight.shape[1], FAST_ROTATION)

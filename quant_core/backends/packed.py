@@ -38,7 +38,7 @@ class Method(BackendConfig):
     layout: ClassVar[str] = ""
     """Needed only if it is one that `changes_stock_width`."""
     fast_on: ClassVar[Any] = None
-    """A function of `kernels.hardware`, as a staticmethod. None if that is not known."""
+    """Takes a device, and says what it lacks for the method's own kernel, as in `kernels.hardware`. None if unknown."""
     is_fp8: ClassVar[bool] = False
     """It gains nothing on a layer that is scaled fp8 already."""
     sides: ClassVar[tuple[int, int]] = (1, 1)

@@ -41,6 +41,8 @@ class Kernel:
     missing_support: Callable[[torch.device], str | None] = lambda device: None
     """What the device would need, if it cannot run the kernel."""
     rounds_input: bool = False
+    emulates: bool = False
+    """It gives the numbers of the method's own kernel without its speed, as by expanding the weight in torch."""
     decodes_whole: bool = False
     """It makes the whole float weight, and so gives way where decoding in slabs is faster."""
     priority: int = 100
@@ -49,6 +51,11 @@ class Kernel:
     """Whose code it runs there, if that varies."""
     in_pieces: bool = False
     """It makes several float32 copies of its input and output, so on a GPU it gets a share of the tokens at a time."""
+
+    @property
+    def is_fallback(self) -> bool:
+        """Whether it saves only memory, because it multiplies in float or emulates the method's own kernel."""
+        return self.emulates or not self.rounds_input
 
     def multiply(self, x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
         step = (
@@ -233,9 +240,14 @@ def multiply(x: Tensor, weight: Packed, bias: Tensor | None, weight_only: bool =
     return output.to(x.dtype).reshape(*x.shape[:-1], rows)
 
 
+def chosen_kernel(weight: Packed, device: torch.device, dtype: torch.dtype, tokens: int = 0) -> Kernel:
+    """The kernel that would run."""
+    return _Choice(weight, device, dtype, False, tokens).first()
+
+
 def rounds_input(weight: Packed, device: torch.device, dtype: torch.dtype) -> bool:
     """Whether the kernel that would run rounds the activations."""
-    return _Choice(weight, device, dtype, False).first().rounds_input
+    return chosen_kernel(weight, device, dtype).rounds_input
 
 
 def describe_kernel(

@@ -12,11 +12,11 @@ from ..layouts import ROTATION
 from ..layouts.float8 import DTYPES, FP8
 from ..layouts.integer import INT8, ROTATED_INT4
 from ..layouts.microscaled import MXFP8, NVFP4
-from ..layouts.narrow_int8 import CODEBOOK_BITS, FAST_ROTATION, NARROW_INT8, as_int8
+from ..layouts.narrow_int8 import FAST_ROTATION, NARROW_INT8, PLANES, as_int8
 from ..packed import Packed
-from ..support.devices import CPU, missing_capability
+from ..support.devices import missing_capability
 from .choice import DECODING, NATIVE, Kernel, register_kernel
-from .hardware import compiled_kitchen, kitchen_backend
+from .hardware import compiled_kitchen, kitchen_backend, kitchen_narrow_product
 from .two_parts import SUFFIX, in_two_parts
 
 
@@ -39,30 +39,11 @@ def int4_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
     )
 
 
-@functools.cache
-def kitchen_has(bits: int) -> bool:
-    """The widths came in several releases. Each refuses a weight of a width that it does not know."""
-    codes, scales = torch.zeros(1, 8 * bits, dtype=torch.int8, device=CPU), torch.ones(1, 4, device=CPU)
-    codebook = torch.ones(1 << bits, device=CPU) if bits in CODEBOOK_BITS else None
-    try:
-        ck.tensor.dequantize_w4a8_int8_weight(codes, scales, scales[:, 0], codebook, convrot_groupsize=64)
-    except (AttributeError, ValueError):
-        return False
-    return True
-
-
-def _is_native(weight: Packed) -> bool:
-    """Whether comfy-kitchen has a compiled kernel for the weight. It needs the bit width, and a rotation of 256."""
-    return weight.settings[ROTATION] == FAST_ROTATION and kitchen_has(weight.settings["bits"])
-
-
 def expanded_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
     return int8_product(x, as_int8(weight), bias)
 
 
 def narrow_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
-    if not _is_native(weight):
-        return expanded_product(x, weight, bias)
     x, parts = _widened(x), weight.parts
     scales = parts["group_scale"]
     return ck.w4a8_int8_linear(
@@ -81,7 +62,9 @@ def narrow_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
 def unrounded_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
     product = int8_product
     if weight.layout == NARROW_INT8:
-        product = expanded_product if compiled_kitchen("w4a8_int8_linear", x.device) else narrow_product
+        bits = weight.settings["bits"]
+        is_compiled = _fits_narrow_kernel(bits, weight, x.device) and not kitchen_narrow_product(bits, x.device)
+        product = narrow_product if is_compiled else expanded_product
     return in_two_parts(product, x, weight, bias)
 
 
@@ -137,8 +120,9 @@ def _on_a_gpu(weight: Packed, device: torch.device) -> bool:
     return device.type != "cpu"
 
 
-def _natively_on_a_gpu(weight: Packed, device: torch.device) -> bool:
-    return _on_a_gpu(weight, device) and _is_native(weight)
+def _fits_narrow_kernel(bits: int, weight: Packed, device: torch.device) -> bool:
+    """comfy-kitchen's kernels for 3 to 6 bits are made for a rotation of 256."""
+    return _on_a_gpu(weight, device) and (weight.settings["bits"], weight.settings[ROTATION]) == (bits, FAST_ROTATION)
 
 
 def _unrounded_on_a_gpu(weight: Packed, device: torch.device) -> bool:
@@ -167,8 +151,20 @@ def _register(
 _INTEGER, _EXPANDED = "comfy-kitchen integer product", "expand to int8, then comfy-kitchen's integer product"
 _register(INT8, _INTEGER, int8_product, "int8_linear", applies=_on_a_gpu, rounds_input=True)
 _register(ROTATED_INT4, _INTEGER, int4_product, "convrot_w4a4_linear", applies=_on_a_gpu, rounds_input=True)
-_register(NARROW_INT8, _INTEGER, narrow_product, "w4a8_int8_linear", applies=_natively_on_a_gpu, rounds_input=True)
-_register(NARROW_INT8, _EXPANDED, expanded_product, "int8_linear", applies=_on_a_gpu, rounds_input=True)
+for _bits in PLANES:
+    register_kernel(
+        NARROW_INT8,
+        Kernel(
+            _INTEGER,
+            narrow_product,
+            functools.partial(_fits_narrow_kernel, _bits),
+            functools.partial(kitchen_narrow_product, _bits),
+            rounds_input=True,
+            priority=NATIVE,
+            backend=functools.partial(kitchen_backend, "w4a8_int8_linear"),
+        ),
+    )
+_register(NARROW_INT8, _EXPANDED, expanded_product, "int8_linear", applies=_on_a_gpu, rounds_input=True, emulates=True)
 for _layout in (INT8, NARROW_INT8):
     _register(_layout, _INTEGER + SUFFIX, unrounded_product, "int8_linear", applies=_unrounded_on_a_gpu)
 

@@ -1,8 +1,11 @@
 """What a method needs of a device in order to be fast. Each function says what is missing, or gives None."""
 
+import functools
+
 import comfy_kitchen as ck
 import torch
 
+from ..layouts.narrow_int8 import CODEBOOK_BITS
 from ..support import devices
 from .integer import missing_vnni
 
@@ -23,8 +26,13 @@ def compiled_kitchen(function: str, device: torch.device) -> str | None:
     """On a GPU, comfy-kitchen's reference code is slower than float, and takes several times the memory."""
     if kitchen_backend(function, device) != _REFERENCE:
         return None
+    if kitchen_backend("int8_linear", device) != _REFERENCE:  # A compiled backend is there, but lacks this function.
+        return f"a comfy-kitchen that has compiled its {function} for this card"
     if torch.version.hip is not None:
-        return "comfy-kitchen's HIP or Triton backend: update ComfyUI, or start it with --enable-triton-backend"
+        return (
+            "a Radeon RX 7000 or later with comfy-kitchen's HIP backend, which comes with an update of ComfyUI, "
+            "or ComfyUI started with --enable-triton-backend"
+        )
     if devices.nvidia_capability(device) < (7, 5):
         return "a card of the RTX 20 series or later"
     if int(str(torch.version.cuda or 0).partition(".")[0]) < 13:
@@ -46,8 +54,37 @@ def integer_product(device: torch.device) -> str | None:
     return None if native else "a card of the RTX 20 series or later, or a CPU with integer matrix instructions (VNNI)"
 
 
-def kitchen_integer_product(device: torch.device) -> str | None:
-    return integer_product(device) or (None if device.type == "cpu" else compiled_kitchen("int8_linear", device))
+def kitchen_integer_product(device: torch.device, function: str = "int8_linear") -> str | None:
+    """On a CPU, this pack's own integer product takes the place of comfy-kitchen's `function`."""
+    return integer_product(device) or (None if device.type == "cpu" else compiled_kitchen(function, device))
+
+
+def kitchen_int4_product(device: torch.device) -> str | None:
+    return kitchen_integer_product(device, "convrot_w4a4_linear")
+
+
+@functools.cache
+def kitchen_has(bits: int) -> bool:
+    """The widths came in several releases. Each refuses a weight of a width that it does not know."""
+    codes = torch.zeros(1, 8 * bits, dtype=torch.int8, device=devices.CPU)
+    scales = torch.ones(1, 4, device=devices.CPU)
+    codebook = torch.ones(1 << bits, device=devices.CPU) if bits in CODEBOOK_BITS else None
+    try:
+        ck.tensor.dequantize_w4a8_int8_weight(codes, scales, scales[:, 0], codebook, convrot_groupsize=64)
+    except (AttributeError, ValueError):
+        return False
+    return True
+
+
+def kitchen_narrow_product(bits: int, device: torch.device) -> str | None:
+    """For 3 to 6 bits. Without a kernel for the width, a GPU expands the whole weight in plain torch at every call."""
+    if (missing := kitchen_integer_product(device)) or device.type == "cpu":
+        return missing
+    if (0, 0) < devices.nvidia_capability(device) < (8, 0) and compiled_kitchen("w4a8_int8_linear", device):
+        return "a card of the RTX 30 series or later"
+    if not kitchen_has(bits):
+        return f"a newer comfy-kitchen, with a kernel for {bits} bits"
+    return compiled_kitchen("w4a8_int8_linear", device)
 
 
 def integer_cpu(device: torch.device) -> str | None:
@@ -62,8 +99,12 @@ def microscaled_product(device: torch.device) -> str | None:
     return devices.missing_capability(device, (10, 0)) and "a card of the RTX 50 series or later"
 
 
-def kitchen_microscaled_product(device: torch.device) -> str | None:
+def kitchen_nvfp4_product(device: torch.device) -> str | None:
     return microscaled_product(device) or compiled_kitchen("quantize_nvfp4", device)
+
+
+def kitchen_mxfp8_product(device: torch.device) -> str | None:
+    return microscaled_product(device) or compiled_kitchen("quantize_mxfp8", device)
 
 
 def nowhere(device: torch.device) -> str | None:

@@ -140,4 +140,4 @@ for _layout, _bits in ((INT8, 8), (NARROW_INT8, 8), (ROTATED_INT4, 4)):
     _kernel = functools.partial(Kernel, applies=_on_a_cpu, rounds_input=True, priority=STAND_IN)
     _exact, _emulated = (functools.partial(_run, product, _bits) for product in (integer_product, float_product))
     register_kernel(_layout, _kernel("integer product", _exact, missing_support=lambda device: missing_vnni()))
-    register_kernel(_layout, _kernel("float product of the codes", _emulated))
+    register_kernel(_layout, _kernel("float product of the codes", _emulated, emulates=True))

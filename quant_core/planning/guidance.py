@@ -37,8 +37,13 @@ def _bits(backend: QuantBackend) -> float:
     return 8 * backend.weight_bytes(_SHAPE, torch.bfloat16) / (_SHAPE[0] * _SHAPE[1])
 
 
+def _subject(name: str) -> str:
+    return f"speed of the kernel of {name}"
+
+
 def remember_speed(name: str, device: torch.device, speed: float) -> None:
-    measurements.remember(device, f"speed of {name}", speed, overwrite=True)
+    """`speed` is that of the method's own kernel, as a multiple of float's. It is 0 if that kernel did not run."""
+    measurements.remember(device, _subject(name), speed, overwrite=True)
 
 
 def _judge(name: str, backend: QuantBackend, device: torch.device) -> tuple[Speed, str]:
@@ -54,22 +59,28 @@ def _judge(name: str, backend: QuantBackend, device: torch.device) -> tuple[Spee
         return Speed.UNKNOWN, "It comes from another pack, which decides how it runs."
     if choice.is_plain_forced():
         return Speed.EMULATED, f"It saves memory, but not time, as {choice.PLAIN_SWITCH} is set."
-    if isinstance(speed := measurements.recall(device, f"speed of {name}"), float):
-        if not speed:
-            return Speed.EMULATED, "It failed in Check This Machine. Run that again to see how."
-        needs = f" To be fast it needs {missing}." if speed < FAST_FROM and (missing := fast_on(device)) else ""
+    speed, missing = measurements.recall(device, _subject(name)), fast_on(device)
+    if isinstance(speed, float) and speed > 0:
+        needs = f" To be fast it needs {missing}." if speed < FAST_FROM and missing else ""
         return (
             Speed.FAST if speed >= FAST_FROM else Speed.EMULATED,
             f"Measured here at {speed:.1f} times the speed of float.{needs}",
         )
-    if (missing := fast_on(device)) is None:
+    if missing is None and speed == 0:
+        return Speed.EMULATED, "Its kernel failed, or lost to decoding, in Check This Machine. Run that to see which."
+    if missing is None:
         return Speed.FAST, "It saves memory, and this device multiplies it natively."
     cause = (
         ": every device multiplies it in float" if fast_on is hardware.nowhere else f". To be fast it needs {missing}"
     )
     faster = "comfy_kitchen_int4_w4a8" if _bits(backend) < 6 else "comfy_kitchen_int8_w8a8"
-    instead = "" if hardware.kitchen_integer_product(device) else f" At this size, {faster} is fast here."
+    is_faster = name != faster and _is_fast(faster, device)
+    instead = f" At this size, {faster} is fast here." if is_faster else ""
     return Speed.EMULATED, f"It saves memory, but not time{cause}.{instead}"
+
+
+def _is_fast(name: str, device: torch.device) -> bool:
+    return _judge(name, build_backend(name, {}), device)[0] is Speed.FAST
 
 
 def guidance(name: str, device: torch.device) -> Guidance:

@@ -1,4 +1,5 @@
 import contextlib
+import importlib.metadata
 import json
 import os
 import re
@@ -15,18 +16,20 @@ import host
 import loras
 import pytest
 import torch
+from packaging.version import Version
 from safetensors.torch import save_file
 from toy import DATA, ONE_OF_EACH, RUNGS, bits_of, error
 
 from quant_core import QUANT_METHODS, machine
 from quant_core.checkpoints.opening import open_checkpoint
 from quant_core.kernels import choice, describe_kernel, measurements, multiply
-from quant_core.planning.formats import LADDER, offer
+from quant_core.planning.formats import offer
 from quant_core.planning.guidance import guidance
 from quant_core.registry import build_backend
 from quant_core.tensor import is_packed, unwrap
 
 INT8, NVFP4, FP8 = "comfy_kitchen_int8_w8a8", "fouroversix_nvfp4", "comfy_kitchen_fp8_w8a8"
+W4A4 = "comfy_kitchen_int4_w4a4"
 DEVICE, CAPABILITY = torch.device("cuda", 0), torch.cuda.get_device_capability()
 IS_REAL = os.environ["QUANT_CORE_CARD"].startswith("real")
 IS_DYNAMIC, IS_COMPILED = comfy.memory_management.aimdo_enabled, ck.registry.is_available("cuda")
@@ -129,17 +132,25 @@ def test_a_text_encoder(folder, with_weights):
         assert 0 < error(encode(clip), encode(source)) < 0.15 and torch.equal(encode(loaded), encode(clip))
 
 
+def compiled_rungs():
+    """By the releases of comfy-kitchen that these tests are run with. None has a kernel for an RTX 20."""
+    release = Version(importlib.metadata.version("comfy-kitchen"))
+    widths = (3, 4, 5, 6) if release >= Version("0.2.44") else (4, 6) if release >= Version("0.2.41") else ()
+    return [RUNGS[bits] for bits in widths if IS_COMPILED and CAPABILITY >= (8, 0)]
+
+
 def test_what_is_called_fast_is_what_runs():
-    native = {INT8: IS_COMPILED, RUNGS[4]: IS_COMPILED, NVFP4: IS_COMPILED and CAPABILITY >= (10, 0)}
-    for method, is_fast in (native | {FP8: CAPABILITY >= (8, 9)}).items():
+    native = {INT8: IS_COMPILED, W4A4: IS_COMPILED, FP8: CAPABILITY >= (8, 9)}
+    native |= dict.fromkeys((NVFP4, "comfy_kitchen_mxfp8"), IS_COMPILED and CAPABILITY >= (10, 0))
+    native |= {method: method in compiled_rungs() for method in RUNGS.values()}
+    for method, is_fast in native.items():
         kernel = describe_kernel(packed(method), DEVICE, torch.float16)
-        assert (guidance(method, DEVICE).state == "fast") == is_fast == ("decode, then" not in kernel), kernel
+        assert (guidance(method, DEVICE).state == "fast") == is_fast == ("fallback" not in kernel), kernel
     kernel, advice = describe_kernel(packed(INT8), DEVICE, torch.float16), guidance(INT8, DEVICE).advice
     assert "by its cuda backend" in kernel if IS_COMPILED else "CUDA backend" in kernel and "CUDA backend" in advice
-    assert (RUNGS[4] in guidance(NVFP4, DEVICE).advice) == (IS_COMPILED and not native[NVFP4])
+    assert (RUNGS[4] in guidance(NVFP4, DEVICE).advice) == (native[RUNGS[4]] and not native[NVFP4])
     if IS_COMPILED:
-        formats = offer(DEVICE).formats
-        assert formats[: len(LADDER)] == LADDER and len(formats) == len(LADDER) + native[NVFP4]
+        assert {rule.method for rule in offer(DEVICE).formats} - {NVFP4} == {INT8, *compiled_rungs()}
 
 
 @only_pretended
@@ -180,9 +191,17 @@ def test_check_this_machine(folder, monkeypatch):
     if not IS_REAL:
         monkeypatch.setitem(machine.SIZES, "other", (256, 40))
     measurements.keep_in(folder / "measurements.json")
+
+    def seconds(jobs, device, rounds=3):
+        """The first kernel wins its timing, and whatever then runs seems three times as fast as float."""
+        return [3.0, 1.0] if jobs[0].func is torch.nn.functional.linear else [1.0] * len(jobs)
+
+    monkeypatch.setattr(measurements, "seconds", seconds)
     report = host.run("CheckMachine")[0]
     assert report.count("x float, agrees with the decoder") == 7 and torch.cuda.get_device_name() in report
-    assert "Measured here" in guidance(RUNGS[6], DEVICE).advice
+    for method in RUNGS.values():
+        said = guidance(method, DEVICE)
+        assert (said.state == "fast") == ("Measured" in said.advice) == (method in compiled_rungs())
 
 
 def test_a_timing_that_finds_no_memory_is_not_tried_at_every_step(folder, monkeypatch):

@@ -13,7 +13,7 @@ from quant_core import QuantizeConfig, calibrate, iter_dequantized
 from quant_core.checkpoints import state
 from quant_core.cli import main
 from quant_core.dialects.adoption import adopt
-from quant_core.kernels import choice, decoded, integer
+from quant_core.kernels import choice, decoded, hardware, integer
 from quant_core.kernels import comfy_kitchen as kitchen
 from quant_core.layouts import decode, narrow_int8
 from quant_core.pipeline.repack import repack
@@ -24,7 +24,7 @@ each_width = pytest.mark.parametrize("bits", RUNGS, ids=lambda bits: f"w{bits}a8
 
 
 def needs_kitchen(bits):
-    if not kitchen.kitchen_has(bits):
+    if not hardware.kitchen_has(bits):
         pytest.skip("this comfy-kitchen lacks the width; `dev.py drift` runs it")
 
 
@@ -120,8 +120,9 @@ def test_each_product_is_right_when_called_directly(bits, tokens, monkeypatch):
     expected = x @ decode(weight).t() + bias
     on_cpu = integer._run(integer.integer_product, 8, x, weight, bias)
     assert 1e-3 < error(on_cpu, expected) < 0.015
-    for product in (kitchen.narrow_product, kitchen.expanded_product):
-        assert error(product(x, weight, bias), on_cpu) < 1e-5
+    assert error(kitchen.expanded_product(x, weight, bias), on_cpu) < 1e-5
+    if hardware.kitchen_has(bits):
+        assert error(kitchen.narrow_product(x, weight, bias), on_cpu) < 1e-5
     assert error(kitchen.unrounded_product(x, weight, bias), expected) < 2e-4
 
 

@@ -47,6 +47,14 @@ def test_a_wrong_kernel_is_named(small, monkeypatch, tmp_path):
     assert re.search(rf"{INT8}: .*\n +decode, then multiply \(fallback: .* disagreed with the plain decoder by", report)
 
 
+def test_the_timing_of_a_fallback_is_not_taken_for_the_kernels(small, monkeypatch, tmp_path):
+    changed_kernels(monkeypatch, "int8", lambda x, output: output * 0.8)
+    monkeypatch.setattr(measurements, "seconds", lambda *arguments, **options: [3.0, 1.0])
+    report = machine.check_machine(CPU, torch.float32, "none", tmp_path)
+    assert [guidance(method, CPU).state for method in (INT8, machine.FP8, machine.NVFP4)] == ["emulated"] * 3
+    assert f"use {INT8}, which saves memory but not time" in report
+
+
 def test_the_advice_follows_the_speeds():
     def advice(**speeds):
         return " ".join(

@@ -3,9 +3,11 @@
 import collections
 import contextlib
 import ctypes
+import dataclasses
 import importlib
 import os
 from types import SimpleNamespace
+from unittest import mock
 
 import comfy_kitchen as ck
 import torch
@@ -91,8 +93,20 @@ def install_card(capability):
 
 
 def imitate_compiled_kitchen():
-    """Register comfy-kitchen's reference code as its CUDA backend, so that the calls meant for that one are made."""
+    """Register comfy-kitchen's reference code as its CUDA backend, so that the calls meant for that one are made.
+
+    Each function keeps the lowest compute capability that the real CUDA backend declares for it.
+    """
     eager = importlib.import_module("comfy_kitchen.backends.eager")
-    functions = ck.registry.list_backends()["eager"]["capabilities"]
-    ck.registry.register("cuda", eager, {name: ck.registry.get_constraints("eager", name) for name in functions})
+    cuda = importlib.import_module("comfy_kitchen.backends.cuda")
+    with mock.patch.object(cuda, "_CUBLASLT_AVAILABLE", True):
+        declared = cuda._build_constraints()
+    constraints = {
+        name: dataclasses.replace(
+            ck.registry.get_constraints("eager", name), min_compute_capability=declared[name].min_compute_capability
+        )
+        for name in ck.registry.list_backends()["eager"]["capabilities"]
+        if name in declared
+    }
+    ck.registry.register("cuda", eager, constraints)
     ck.registry.enable("cuda")
