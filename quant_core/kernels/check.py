@@ -12,7 +12,7 @@ from ..layouts.slabs import TILE, slabs
 from ..packed import Packed
 
 _TOKENS = 32
-_TOLERANCE = 0.04
+_FP8_ROUNDING, _LOOSEST = 0.026, 0.04
 _GAINS = (1, 1 / 64, 64)
 """For the probe, to bring the product of a large or small weight into the range of float16."""
 
@@ -24,7 +24,7 @@ class CannotTell(Exception):
 def _probe(weight: Packed, dtype: torch.dtype) -> Tensor:
     """An input that reaches a kernel's rounding as -1, 0 or 1 times a step that every format holds exactly.
 
-    So a kernel that rounds its input to 4 bits can be held to the same tolerance as one that does not round it.
+    So the rounding of the input needs no allowance, even in a kernel that rounds it to 4 bits.
     """
     generator = torch.Generator("cpu").manual_seed(0)
     signs = torch.randint(-1, 2, (_TOKENS, weight.shape[1]), generator=generator, device="cpu")
@@ -35,6 +35,19 @@ def _probe(weight: Packed, dtype: torch.dtype) -> Tensor:
         elif name in LAYOUTS[weight.layout].input_factors:
             x = x / torch.where(part == 0, 1, part.float())
     return x.to(dtype)
+
+
+def _tolerance(weight: Packed) -> float:
+    """A kernel may add about as much error as rounding a normal weight to the format does: 0.6% at 8 bits."""
+    if LAYOUTS[weight.layout].is_fp8(weight):
+        return _FP8_ROUNDING
+    bits = min(8, 8 * weight.codes.nbytes / (weight.shape[0] * weight.shape[1]))
+    return min(_LOOSEST, 1.5 * 2**-bits)
+
+
+def _relative_error(got: Tensor, expected: Tensor) -> float:
+    size = expected.abs().amax()  # Dividing by it keeps the squares within range.
+    return (((got.float() - expected) / size).norm() / (expected / size).norm()).item()
 
 
 def disagreement(
@@ -52,15 +65,19 @@ def disagreement(
     has_fixed_scale = any(name in weight.parts for name in LAYOUTS[base_of(weight).layout].input_scales)
     for index in sorted({0, len(pieces) // 2, len(pieces) - 1}, reverse=bool(tokens)):
         slab = pieces[index].to(device).map(Tensor.contiguous)
-        values = decode(slab, dtype)
+        values = decode(slab)
         for gain in _GAINS[: 1 if has_fixed_scale else None] if values.any() else ():
             x = _probe(base_of(slab), dtype)[: tokens or None] * gain
-            product = torch.nn.functional.linear(x, values).float()
+            with torch.autocast(device.type, enabled=False):
+                product = torch.nn.functional.linear(x.float(), values)
             bias = product[0].to(dtype)
             expected = product + bias
             size = expected.abs().amax().item()
             if not 100 * torch.finfo(dtype).tiny < size < torch.finfo(dtype).max / 100:
                 continue
+            # Half precision costs a float product some accuracy too. A kernel is allowed twice as much of that.
+            in_float = torch.nn.functional.linear(x, values.to(dtype), bias)
+            tolerance = _tolerance(base_of(weight)) + 2 * _relative_error(in_float, expected)
             if tokens:
                 rows, repeated = (
                     slice(index * TILE, index * TILE + len(bias)),
@@ -70,6 +87,6 @@ def disagreement(
                 got, expected = run(x[repeated], weight.to(device), whole_bias)[:, rows], expected[repeated]
             else:
                 got = run(x, slab, bias)
-            error = (((got.float() - expected) / size).norm() / (expected / size).norm()).item()
-            return None if error < _TOLERANCE else f"disagreed with the plain decoder by {error:.0%}"
+            error = _relative_error(got, expected)
+            return None if error < tolerance else f"disagreed with the plain decoder by {error:.1%}"
     raise CannotTell

@@ -71,6 +71,8 @@ class Layout:
     """Parts that multiply each column of the input."""
     is_rotated: bool = False
     """Weights and inputs are rotated, in runs of as many columns as the setting `ROTATION` says."""
+    is_fp8: Callable[[Packed], bool] = lambda weight: False
+    """The codes are fp8, which rounds more coarsely than integers of 8 bits do."""
     comfy_formats: tuple[ComfyFormat, ...] = ()
     changes_stock_width: bool = False
     """ComfyUI's format stores the codes under `weight`, but with fewer columns than the matrix has."""

@@ -39,6 +39,7 @@ FP8 = register_layout(
         "fp8",
         _fp8,
         by_row=True,
+        is_fp8=lambda weight: True,
         scales=lambda weight: {"scale": Scale.by_row(weight.parts["scale"], weight.shape[0]), "input_scale": Scale()},
         input_scales=("input_scale",),
         comfy_formats=(_format("float8_e4m3fn", "e4m3"), _format("float8_e5m2", "e5m2")),

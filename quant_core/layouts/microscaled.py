@@ -112,6 +112,7 @@ MXFP8 = register_layout(
         "mxfp8",
         _mxfp8,
         padding=32,
+        is_fp8=lambda weight: True,
         scales=partial(_tiled, 1, 32, "e8m0"),
         byte_scales=partial(_scales, "e8m0"),
         check=partial(_check, "e8m0", 32, 0x7F),

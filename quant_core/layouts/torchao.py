@@ -125,6 +125,7 @@ TORCHAO = register_layout(
         scales=_needed_scales,
         label="torchao {_type}",
         axis=_axis,
+        is_fp8=lambda weight: "qdata" in weight.settings["fp8"],
         shared_parts=("act_quant_zero_point",),
         input_scales=("act_quant_scale", "act_per_tensor_scale"),
         input_factors=("act_pre_scale",),
