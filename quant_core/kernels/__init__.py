@@ -1,6 +1,17 @@
 """Kernels: how `x @ W.T` is computed on a device. Importing a module registers its kernels."""
 
-from . import bitsandbytes, comfy_kitchen, dispatch, grouped_integer, integer, merged, stacked, torchao, triton_decoders  # noqa: F401
+from . import (  # noqa: F401
+    bitsandbytes,
+    comfy_kitchen,
+    dispatch,
+    grouped_integer,
+    integer,
+    integer_on_gpu,
+    merged,
+    stacked,
+    torchao,
+    triton_decoders,
+)
 from .choice import Kernel, describe_kernel, multiply, register_kernel, rounds_input
 from .product import linear
 

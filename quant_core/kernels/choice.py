@@ -51,6 +51,8 @@ class Kernel:
     """Whose code it runs there, if that varies."""
     in_pieces: bool = False
     """It makes several float32 copies of its input and output, so on a GPU it gets a share of the tokens at a time."""
+    must_win_timing: bool = False
+    """It may well be slower than decoding, so it runs only where a timing has shown that it is faster."""
 
     @property
     def is_fallback(self) -> bool:
@@ -85,38 +87,8 @@ def register_kernel(layout: str, kernel: Kernel) -> None:
     bisect.insort(KERNELS.setdefault(layout, []), kernel, key=lambda kernel: kernel.priority)
 
 
-def _key(kernel: Kernel, weight: Packed, device: torch.device, dtype: torch.dtype) -> tuple[object, ...]:
-    return (kernel.name, weight.layout, weight.shape, repr(weight.settings), *weight.parts, device, dtype)
-
-
 def _token_class(tokens: int) -> int:
-    return next((most for most in _TOKEN_CLASSES if tokens <= most), _TOKEN_CLASSES[-1]) if tokens else 0
-
-
-def _fault(kernel: Kernel, weight: Packed, device: torch.device, dtype: torch.dtype, tokens: int) -> str | None:
-    """Why the kernel is set aside, if it is. It is checked on a small piece, and then at each class of real size."""
-    key = _key(kernel, weight, device, dtype)
-    for count in sorted({0, min(tokens, _TOKEN_CLASSES[-1])}):
-        checked = (*key, _token_class(count))
-        if kernel is DECODE or checked in PASSED or key in SET_ASIDE or not _can_check(weight, device):
-            continue
-        if count and checked in GIVEN_UP:
-            continue
-        try:
-            with torch.no_grad():
-                fault = disagreement(kernel.multiply, weight, device, dtype, count)
-        except CannotTell:
-            raise
-        except Exception as error:
-            if is_out_of_memory(error):
-                GIVEN_UP.add(checked)
-                return None
-            fault = f"failed with {first_line(error)}"
-        if fault:
-            SET_ASIDE[key] = fault
-        else:
-            PASSED.add(checked)
-    return SET_ASIDE.get(key)
+    return _TOKEN_CLASSES[bisect.bisect_left(_TOKEN_CLASSES, tokens)] if tokens else 0
 
 
 def _can_check(weight: Packed, device: torch.device) -> bool:
@@ -129,28 +101,20 @@ def is_plain_forced() -> bool:
     return os.environ.get(PLAIN_SWITCH, "").strip(" \"'").lower() not in ("", "0", "false", "off", "no")
 
 
-@dataclass(frozen=True)
 class _Choice:
-    """The choice of a kernel for one kind of product."""
+    """The choice of a kernel for one kind of product. `tokens` is 0 where there is no input yet."""
 
-    weight: Packed
-    device: torch.device
-    dtype: torch.dtype
-    weight_only: bool
-    tokens: int = 0
-    """0 where there is no input yet."""
+    def __init__(
+        self, weight: Packed, device: torch.device, dtype: torch.dtype, weight_only: bool, tokens: int = 0
+    ) -> None:
+        self.weight, self.device, self.dtype = weight, device, dtype
+        self.weight_only, self.tokens = weight_only, min(tokens, _TOKEN_CLASSES[-1])
+        self._kind = (weight.layout, weight.shape, repr(weight.settings), *weight.parts, device, dtype)
+        # A CPU is never timed, so that a file gives the same picture there in every run.
+        self._fastest = None if device.type == "cpu" else measurements.recall(device, self._subject)
 
-    def _meant(self) -> list[Kernel]:
-        weight, device = self.weight, self.device
-        weight_only = self.weight_only or bool(weight.settings.get("full_precision"))
-        kernels = [
-            kernel
-            for kernel in KERNELS.get(weight.layout, ())
-            if not (weight_only and kernel.rounds_input)
-            and not (kernel.decodes_whole and in_slabs(weight, device))
-            and kernel.applies(weight, device)
-        ]
-        return [*kernels, DECODE]
+    def key(self, kernel: Kernel) -> tuple[object, ...]:
+        return (kernel.name, *self._kind)
 
     @property
     def _subject(self) -> str:
@@ -158,42 +122,88 @@ class _Choice:
         tokens = _token_class(self.tokens) or _TOKEN_CLASSES[-1]
         return f"{self.weight.layout} {self.weight.shape} {settings:x} {self.dtype}, {tokens} tokens"
 
-    def _fastest(self) -> str | None:
-        """A CPU is never timed, so that a file gives the same picture there with and without this pack."""
-        return measurements.recall(self.device, self._subject) if self.device.type != "cpu" else None
+    def _meant(self) -> Iterator[Kernel]:
+        weight, device = self.weight, self.device
+        weight_only = self.weight_only or bool(weight.settings.get("full_precision"))
+        for kernel in KERNELS.get(weight.layout, ()):
+            if (weight_only and kernel.rounds_input) or (kernel.decodes_whole and in_slabs(weight, device)):
+                continue
+            if kernel.applies(weight, device):
+                yield kernel
+        yield DECODE
 
-    def candidates(self) -> Iterator[tuple[Kernel, str | None]]:
+    def _fault(self, kernel: Kernel) -> str | None:
+        """Why the kernel is set aside, if it is. It is checked on a small piece, then at each class of real size."""
+        key = self.key(kernel)
+        for count in (0, self.tokens):
+            checked = (*key, _token_class(count))
+            if kernel is DECODE or checked in PASSED or key in SET_ASIDE or not _can_check(self.weight, self.device):
+                continue
+            if count and checked in GIVEN_UP:
+                continue
+            try:
+                with torch.no_grad():
+                    fault = disagreement(kernel.multiply, self.weight, self.device, self.dtype, count)
+            except CannotTell:
+                raise
+            except Exception as error:
+                if is_out_of_memory(error):
+                    GIVEN_UP.add(checked)
+                    return None
+                fault = f"failed with {first_line(error)}"
+            if fault:
+                SET_ASIDE[key] = fault
+            else:
+                PASSED.add(checked)
+        return SET_ASIDE.get(key)
+
+    def _is_outrun(self, kernel: Kernel) -> bool:
+        """Whether a kernel that comes after this one was timed as the fastest, and has not been set aside since."""
+        if self._fastest in (None, kernel.name):
+            return False
+        kernels = list(self._meant())
+        later = kernels[kernels.index(kernel) + 1 :]
+        return any(other.name == self._fastest and self.key(other) not in SET_ASIDE for other in later)
+
+    def candidates(self, for_timing: bool = False) -> Iterator[tuple[Kernel, str | None]]:
         """Each kernel that is meant for the weight, with the reason why it does not run, if any."""
-        kernels, fastest = self._meant(), self._fastest()
-        names = [
-            None if fastest and _key(kernel, self.weight, self.device, self.dtype) in SET_ASIDE else kernel.name
-            for kernel in kernels
-        ]
-        for index, kernel in enumerate(kernels):
+        for kernel in self._meant():
             if kernel is not DECODE and is_plain_forced():
                 yield kernel, f"is turned off by {PLAIN_SWITCH}"
             elif missing := kernel.missing_support(self.device):
                 yield kernel, f"needs {missing}"
-            elif fastest and fastest in names[index + 1 :]:
+            elif kernel.must_win_timing and not for_timing and self._fastest is None:
+                yield kernel, SET_ASIDE.get(self.key(kernel), "runs only once it has won a timing")
+            elif self._is_outrun(kernel) or (kernel.must_win_timing and self._fastest not in (None, kernel.name)):
                 yield kernel, "was timed as slower here"
             else:
                 # One that this weight cannot check is not used until another layer of its kind has.
                 with contextlib.suppress(CannotTell):
-                    yield kernel, _fault(kernel, self.weight, self.device, self.dtype, self.tokens)
+                    yield kernel, self._fault(kernel)
 
     def first(self) -> Kernel:
         return next(kernel for kernel, reason in self.candidates() if reason is None)
 
+    def _contenders(self) -> list[Kernel]:
+        """The kernels to time, starting with the one that runs unless another is clearly faster."""
+        first = self.first()
+        if first.priority == NATIVE and not measurements.is_kept():
+            return [first]  # A timing that is not kept could change the picture after a restart.
+        others = [kernel for kernel, reason in self.candidates(first.priority != NATIVE) if reason is None]
+        others.remove(first)
+        return [first, *(kernel for kernel in others if kernel.must_win_timing or measurements.is_kept())]
+
     def time_once(self, x: Tensor, bias: Tensor | None) -> None:
-        if x.is_cpu or not measurements.is_kept() or self._fastest() or not _can_check(self.weight, self.device):
+        if x.is_cpu or self._fastest or not _can_check(self.weight, self.device):
             return
-        usable = [kernel for kernel, reason in self.candidates() if reason is None]
-        if len(usable) > 1 and (self.device, self._subject) not in GIVEN_UP:
+        kernels = self._contenders()
+        if len(kernels) > 1 and (self.device, self._subject) not in GIVEN_UP:
             try:
-                jobs = [functools.partial(kernel.multiply, x, self.weight, bias) for kernel in usable]
+                jobs = [functools.partial(kernel.multiply, x, self.weight, bias) for kernel in kernels]
                 times = measurements.seconds([*jobs], self.device)
                 times[0] /= _LEAST_GAIN
-                measurements.remember(self.device, self._subject, usable[times.index(min(times))].name)
+                measurements.remember(self.device, self._subject, kernels[times.index(min(times))].name)
+                self._fastest = measurements.recall(self.device, self._subject)
             except Exception:  # A kernel that fails on the real input fails again in the product, which deals with it.
                 GIVEN_UP.add((self.device, self._subject))
 
@@ -230,12 +240,12 @@ def multiply(x: Tensor, weight: Packed, bias: Tensor | None, weight_only: bool =
             except Exception as error:
                 if kernel is DECODE or is_out_of_memory(error):
                     raise
-                failed[_key(kernel, weight, x.device, x.dtype)] = f"failed with {first_line(error)}"
+                failed[choice.key(kernel)] = f"failed with {first_line(error)}"
         skipped.append(kernel)
     # Kernels are set aside only after one has succeeded. If all fail, the input is at fault.
     SET_ASIDE.update(failed)
     for other in skipped:  # One that the device simply lacks is no warning. The report tells of it.
-        if fault := SET_ASIDE.get(_key(other, weight, x.device, x.dtype)):
+        if fault := SET_ASIDE.get(choice.key(other)):
             warn_once(f"on {x.device}, '{other.name}' {fault}. Falling back to the slower '{kernel.name}'.")
     return output.to(x.dtype).reshape(*x.shape[:-1], rows)
 

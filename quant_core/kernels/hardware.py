@@ -8,6 +8,7 @@ import torch
 from ..layouts.narrow_int8 import CODEBOOK_BITS
 from ..support import devices
 from .integer import missing_vnni
+from .onednn import missing_onednn
 
 _REFERENCE = "eager"
 
@@ -26,6 +27,8 @@ def compiled_kitchen(function: str, device: torch.device) -> str | None:
     """On a GPU, comfy-kitchen's reference code is slower than float, and takes several times the memory."""
     if kitchen_backend(function, device) != _REFERENCE:
         return None
+    if device.type != "cuda":  # ROCm's devices have this type too.
+        return "an NVIDIA card of the RTX 20 series or later, or a Radeon RX 7000 or later"
     if kitchen_backend("int8_linear", device) != _REFERENCE:  # A compiled backend is there, but lacks this function.
         return f"a comfy-kitchen that has compiled its {function} for this card"
     if torch.version.hip is not None:
@@ -56,7 +59,11 @@ def integer_product(device: torch.device) -> str | None:
 
 def kitchen_integer_product(device: torch.device, function: str = "int8_linear") -> str | None:
     """On a CPU, this pack's own integer product takes the place of comfy-kitchen's `function`."""
-    return integer_product(device) or (None if device.type == "cpu" else compiled_kitchen(function, device))
+    if device.type != "cpu":
+        return compiled_kitchen(function, device)
+    if missing_vnni() and missing_onednn():
+        return "a GPU, or a CPU with AVX2 or integer matrix instructions"
+    return None
 
 
 def kitchen_int4_product(device: torch.device) -> str | None:

@@ -1,7 +1,4 @@
-"""Integer products in torch: for the CPU. A GPU has comfy-kitchen's, or decodes.
-
-Each step rounds as comfy-kitchen's reference path does, so a file gives the same picture with and without this pack.
-"""
+"""Integer products in torch, for the CPU. Their steps are those of comfy-kitchen's reference path."""
 
 import functools
 import timeit
@@ -16,15 +13,16 @@ from ..layouts import ROTATION
 from ..layouts.codes import unpack_int4
 from ..layouts.integer import INT8, ROTATED_INT4
 from ..layouts.narrow_int8 import NARROW_INT8, as_int8
-from ..layouts.rotation import rotate
-from ..layouts.slabs import slabs
 from ..packed import Packed
+from .activations import CACHED_VALUES, round_tokens
 from .choice import STAND_IN, Kernel, register_kernel
 from .decoded import slab_rows
+from .onednn import INPUT_BITS, missing_onednn, seven_bit_product
 from .two_parts import SUFFIX, in_two_parts
 
 Product = Callable[[Tensor, Tensor], Tensor]
-_CACHED_VALUES = 1 << 17
+_ONEDNN_WEIGHTS, _ONEDNN_TOKENS = 1 << 20, 32
+"""With fewer weights, or no more tokens, packing the weight for oneDNN takes about the time that its product saves."""
 
 
 def integer_product(x: Tensor, codes: Tensor) -> Tensor:
@@ -35,7 +33,7 @@ def float_product(x: Tensor, codes: Tensor) -> Tensor:
     """The same sums in float32, which holds integers exactly up to 2^24. Widens a slab of the weight at a time."""
     x = x.float()
     output = x.new_empty(len(x), len(codes))
-    rows = max(1, (_CACHED_VALUES * 2 if len(x) <= 16 else 1 << 22) // codes.shape[1])
+    rows = max(1, (CACHED_VALUES if len(x) <= 16 else 1 << 22) // codes.shape[1])
     slab = x.new_empty(min(rows, len(codes)), codes.shape[1])
     for part, target in zip(codes.split(rows), output.split(rows, dim=1), strict=True):
         torch.mm(x, slab[: len(part)].copy_(part).t(), out=target)
@@ -54,6 +52,9 @@ class FloatSums(TorchDispatchMode):
 @functools.cache
 def missing_vnni() -> str | None:
     """Without VNNI, torch's integer product is either a plain loop or saturates at 16 bits."""
+    vnni = torch.cpu._is_vnni_supported()
+    if vnni and torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return "the CPU's VNNI, which ATEN_CPU_CAPABILITY has turned off"
     extremes = torch.full((64, 512), 127, dtype=torch.int8, device="cpu")
     try:
         exact = bool((integer_product(extremes, extremes) == 127 * 127 * 512).all())
@@ -63,60 +64,51 @@ def missing_vnni() -> str | None:
     def seconds(product: Product) -> float:
         return min(timeit.repeat(lambda: product(extremes, extremes), number=1, repeat=5))
 
-    # Both products give the same numbers, so the timing can only affect speed.
-    vnni = getattr(torch.cpu, "_is_vnni_supported", lambda: False)()
+    # Some CPUs have other integer instructions. A plain loop is thirty times slower, so noise cannot decide this.
     fast = vnni or seconds(integer_product) < seconds(float_product)
     return None if exact and fast else "a CPU with integer matrix instructions (VNNI)"
 
 
-def _slab_rows(matrix: Tensor) -> int:
-    """Elementwise passes over a slab of this many rows stay in the CPU's cache."""
-    return max(1, _CACHED_VALUES * 2 // matrix.shape[1])
-
-
-def _round_rows(x: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    codes = torch.empty(x.shape, dtype=torch.int8, device=x.device)
-    scales = []
-    for rows, target in zip(x.split(_slab_rows(x)), codes.split(_slab_rows(x)), strict=True):
-        work = rows.abs()
-        largest = work.amax(-1, keepdim=True)
-        scale = (largest.float() / 127).clamp_(min=1e-30) if bits == 8 else largest.clamp(min=1e-10) / 7
-        low, high = (-128, 127) if bits == 8 else (-7, 7)
-        target.copy_(torch.div(rows, scale.to(x.dtype), out=work).round_().clamp_(low, high))
-        scales.append(scale.float())
-    return codes, torch.cat(scales)
-
-
-def _int8_codes(weight: Packed) -> Tensor:
+def int8_codes(weight: Packed) -> Tensor:
     if weight.layout == INT8:
         return weight.codes
     if weight.layout == NARROW_INT8:
         return as_int8(weight).codes
-    codes = weight.codes.new_empty(weight.shape, dtype=torch.int8)
-    pieces = slabs(weight, slab_rows(weight))
-    for slab, target in zip(pieces, codes.split([slab.shape[0] for slab in pieces]), strict=True):
-        target.copy_(unpack_int4(slab.codes))
+    codes, rows = weight.codes.new_empty(weight.shape, dtype=torch.int8), slab_rows(weight)
+    for slab, target in zip(weight.codes.split(rows), codes.split(rows), strict=True):
+        target.copy_(unpack_int4(slab))
     return codes
 
 
 def _run(product: Product, bits: int, x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
-    dtype = x.dtype
-    if dtype == torch.float16:  # The rotation can take large values past its range.
-        x = x.float()
-    codes, row_scales = _round_rows(rotate(x, weight.settings[ROTATION]), bits)
-    sums = product(codes, _int8_codes(weight))
-    column_scales = weight.parts["scale"].reshape(1, -1)
+    dtype = torch.float32 if x.dtype == torch.float16 else x.dtype  # The rotation can leave the range of float16.
+    codes, scales = int8_codes(weight), weight.parts["scale"].reshape(1, -1)
+    tokens, token_scales = round_tokens(x.to(dtype), weight.settings[ROTATION], bits)
+    sums = product(tokens, codes)
     # The result overwrites the sums where their sizes agree: fresh pages cost as much as the arithmetic.
-    output = sums.view(dtype) if dtype == torch.float32 else torch.empty_like(sums, dtype=dtype)
-    step = _slab_rows(sums)
-    for rows, scales, target in zip(sums.split(step), row_scales.split(step), output.split(step), strict=True):
-        if bits == 8:
-            torch.mul(rows.float(), scales * column_scales, out=target)
+    output = sums.view(x.dtype) if x.dtype == torch.float32 else torch.empty_like(sums, dtype=x.dtype)
+    step = max(1, CACHED_VALUES // sums.shape[1])
+    for start in range(0, len(x), step):
+        rows = slice(start, start + step)
+        if bits == 4:
+            values = sums[rows].to(dtype).mul_(token_scales[rows].to(dtype))
+            target = torch.mul(values, scales.to(dtype), out=output[rows])
         else:
-            torch.mul(rows.to(x.dtype) * scales.to(x.dtype), column_scales.to(x.dtype), out=target)
+            values = sums[rows].view(torch.float32).copy_(sums[rows])
+            target = torch.mul(values, token_scales[rows] * scales, out=output[rows])
         if bias is not None:
             target += bias
     return output
+
+
+def _by_onednn(bits: int, x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+    if len(x) <= _ONEDNN_TOKENS:
+        return _run(float_product, bits, x, weight, bias)
+    return _run(seven_bit_product, min(bits, INPUT_BITS), x, weight, bias)
+
+
+def _suits_onednn(weight: Packed, device: torch.device) -> bool:
+    return device.type == "cpu" and weight.shape[0] * weight.shape[1] >= _ONEDNN_WEIGHTS
 
 
 def _on_a_cpu(weight: Packed, device: torch.device) -> bool:
@@ -140,4 +132,13 @@ for _layout, _bits in ((INT8, 8), (NARROW_INT8, 8), (ROTATED_INT4, 4)):
     _kernel = functools.partial(Kernel, applies=_on_a_cpu, rounds_input=True, priority=STAND_IN)
     _exact, _emulated = (functools.partial(_run, product, _bits) for product in (integer_product, float_product))
     register_kernel(_layout, _kernel("integer product", _exact, missing_support=lambda device: missing_vnni()))
+    register_kernel(
+        _layout,
+        _kernel(
+            "oneDNN integer product" if _bits <= INPUT_BITS else f"oneDNN integer product of {INPUT_BITS}-bit inputs",
+            functools.partial(_by_onednn, _bits),
+            applies=_suits_onednn,
+            missing_support=lambda device: missing_onednn(),
+        ),
+    )
     register_kernel(_layout, _kernel("float product of the codes", _emulated, emulates=True))

@@ -19,7 +19,7 @@ _unsaved: dict[str, Any] = {}
 
 
 def keep_in(file: Path | None) -> Path | None:
-    """Without a file, nothing is remembered. Returns the file that was in use."""
+    """Without a file, nothing outlasts the process. Returns the file that was in use."""
     global _file
     before, _file = _file, file
     _unsaved.clear()
@@ -61,15 +61,17 @@ def _read(file: Path) -> dict[str, Any]:
 
 
 def recall(device: torch.device, subject: str) -> Any:
-    if _file is None or not (_unsaved or _read(_file)):
+    saved = {} if _file is None else _read(_file)
+    if not (_unsaved or saved):
         return None
     name = _name(device, subject)
-    return _unsaved.get(name, _read(_file).get(name))
+    return _unsaved.get(name, saved.get(name))
 
 
 def remember(device: torch.device, subject: str, value: Any, overwrite: bool = False) -> None:
     """Without `overwrite`, what another process has noted stands. If writing fails, it holds until the end."""
     if _file is None:
+        _unsaved[_name(device, subject)] = value
         return
     try:
         _file.parent.mkdir(parents=True, exist_ok=True)

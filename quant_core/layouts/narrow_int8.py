@@ -78,18 +78,18 @@ def _by_table(weight: Packed, output: Tensor, rows: int) -> None:
     """One look-up, by a scale's byte and a byte of two codes, gives two int8 values."""
     parts, bits = weight.parts, weight.settings["bits"]
     levels = parts["codebook"] if "codebook" in parts else whole_levels(bits, output.device)
-    values = int8_levels(levels.repeat(16 >> bits)).to(torch.int16)
+    values = int8_levels(torch.cat([levels] * (16 >> bits))).to(torch.int16)
     pairs = torch.add(values[:, None] & 255, values[:, :, None], alpha=256).view(1, -1)
-    scratch = [
-        output.new_empty(rows, output.shape[1] // 2, dtype=dtype) for dtype in (torch.int32,) * 2 + (torch.int64,)
-    ]
+    # An index is put together in as few bits as the device allows. Only a CPU is known to have uint16.
+    signed, unsigned = (torch.int16, torch.uint16) if output.is_cpu else (torch.int32, torch.int32)
+    scratch = [output.new_empty(rows, output.shape[1] // 2, dtype=dtype) for dtype in (signed, signed, torch.int64)]
     for data, scales, target in zip(
         *(t.split(rows) for t in (weight.codes, parts["group_scale"], output)), strict=True
     ):
         low, high, index = (buffer[: len(data)] for buffer in scratch)
         # Multiplying copies a scale to the eight bytes of its group, several times faster than a broadcast does.
         high.copy_(scales.long().mul_(_repeated(1, 8, 64)).view(torch.uint8))
-        index.copy_(low.copy_(_codes(data, bits, 4)).add_(high, alpha=256))
+        index.copy_(low.copy_(_codes(data, bits, 4)).add_(high, alpha=256).view(unsigned))
         torch.gather(pairs.expand(len(data), -1), 1, index, out=target.view(torch.int16))
 
 

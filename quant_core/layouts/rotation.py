@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 ROTATION_SIZES = (4, 16, 64, 256, 1024, 4096)
+_INNER_SIZE = 16
 
 
 @functools.cache
@@ -18,17 +19,30 @@ def _matrix(size: int, device: torch.device, dtype: torch.dtype) -> Tensor:
         return matrix.to(device, dtype)
 
 
-def rotate(rows: Tensor, size: int) -> Tensor:
-    """Rotate each run of `size` columns; 0 means no rotation.
-
-    Two smaller products would be faster, but one product rounds exactly as ComfyUI does, and a last-bit
-    difference can flip an activation's code.
-    """
-    if not size:
-        return rows
+def _matrix_for(rows: Tensor, size: int) -> Tensor:
     # Tensors made while torch.compile traces are fakes, which must not be cached.
     build = _matrix if type(rows) is Tensor else _matrix.__wrapped__
-    return (rows.reshape(-1, size) @ build(size, rows.device, rows.dtype)).view(rows.shape)
+    return build(size, rows.device, rows.dtype)
+
+
+def rotate(rows: Tensor, size: int) -> Tensor:
+    """Rotate each run of `size` columns by one product, which rounds exactly as ComfyUI does. 0 means no rotation."""
+    if not size:
+        return rows
+    return (rows.reshape(-1, size) @ _matrix_for(rows, size)).view(rows.shape)
+
+
+def rotate_in_two_steps(rows: Tensor, size: int) -> Tensor:
+    """The same rotation with an eighth of the arithmetic at a size of 256. The last bit of a result may differ.
+
+    The matrix is the Kronecker product of two smaller ones, so a run is folded into a block and multiplied from both
+    sides. That is done in float32, so that a narrower dtype is rounded only once.
+    """
+    if size <= _INNER_SIZE:
+        return rotate(rows, size)
+    blocks = rotate(rows.float(), _INNER_SIZE).view(-1, size // _INNER_SIZE, _INNER_SIZE)
+    outer = _matrix_for(blocks, size // _INNER_SIZE).expand(len(blocks), -1, -1)
+    return torch.bmm(outer, blocks).view(rows.shape).to(rows.dtype)
 
 
 def fitting_rotation(width: int, largest: int, smallest: int = 16) -> int:

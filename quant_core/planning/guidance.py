@@ -70,6 +70,11 @@ def _judge(name: str, backend: QuantBackend, device: torch.device) -> tuple[Spee
         return Speed.EMULATED, "Its kernel failed, or lost to decoding, in Check This Machine. Run that to see which."
     if missing is None:
         return Speed.FAST, "It saves memory, and this device multiplies it natively."
+    if fast_on is hardware.kitchen_integer_product and device.type != "cpu" and speed is None:
+        return Speed.EMULATED, (
+            f"It saves memory. Its compiled kernel needs {missing}. "
+            "Without that, torch's integer product may still save time: Check This Machine measures it."
+        )
     cause = (
         ": every device multiplies it in float" if fast_on is hardware.nowhere else f". To be fast it needs {missing}"
     )

@@ -22,7 +22,7 @@ from toy import DATA, ONE_OF_EACH, RUNGS, bits_of, error
 
 from quant_core import QUANT_METHODS, machine
 from quant_core.checkpoints.opening import open_checkpoint
-from quant_core.kernels import choice, describe_kernel, measurements, multiply
+from quant_core.kernels import choice, describe_kernel, integer_on_gpu, measurements, multiply
 from quant_core.planning.formats import offer
 from quant_core.planning.guidance import guidance
 from quant_core.registry import build_backend
@@ -185,6 +185,42 @@ def test_the_faster_kernel_is_chosen_once_and_for_good(folder, monkeypatch):
         assert measurements.seconds.call_count == (times[0] > times[1])
         assert ("timed as slower" in describe_kernel(weight, DEVICE, x.dtype, tokens=40)) == (expected is plain)
     assert not torch.equal(first, plain)
+
+
+@pytest.mark.skipif(IS_COMPILED, reason="comfy-kitchen's kernel runs")
+@pytest.mark.parametrize("method", [INT8, RUNGS[3], RUNGS[6], W4A4])
+@pytest.mark.parametrize("tokens", [1, 150])
+def test_torchs_integer_product_runs_where_it_wins_a_timing(method, tokens, folder, monkeypatch):
+    weight, x, bias = packed(method), torch.randn(tokens, 512).half(), torch.randn(256).half()
+    on_the_cpu = multiply(x.float(), weight.to(torch.device("cpu")), bias.float())
+    x, bias = x.to(DEVICE), bias.to(DEVICE)
+    assert describe_kernel(weight, DEVICE, x.dtype, tokens=tokens).startswith("decode")
+    for file, times, wins in ((None, [2, 1], True), (folder / "a.json", [2, 1], True), (None, [1.1, 1], False)):
+        measurements.keep_in(file)
+        monkeypatch.setattr(measurements, "seconds", mock.Mock(return_value=times))
+        for _ in range(2):
+            assert (error(multiply(x, weight, bias).float().cpu(), on_the_cpu) < 2e-3) == wins
+        kernel = describe_kernel(weight, DEVICE, x.dtype, tokens=tokens).partition("(")[0]
+        assert ("integer product" in kernel) == wins and measurements.seconds.call_count == 1
+
+
+@pytest.mark.skipif(IS_COMPILED, reason="comfy-kitchen's kernel runs")
+@pytest.mark.parametrize("fault", ["wrong", "missing"])
+def test_a_card_on_which_torchs_integer_product_is_of_no_use_decodes(fault, monkeypatch, caplog):
+    def product(x, codes):
+        if fault == "missing":
+            raise NotImplementedError("aten::_int_mm is not implemented for this device")
+        return (x.float() @ codes.float() * 1.02).int()
+
+    weight, x = packed(INT8), torch.randn(40, 512).to(DEVICE, torch.float16)
+    monkeypatch.setattr(torch, "_int_mm", product)
+    monkeypatch.setattr(measurements, "seconds", mock.Mock(return_value=[2, 1]))
+    integer_on_gpu._missing_product.cache_clear()
+    assert torch.equal(multiply(x, weight, None), multiply(x, weight, None, weight_only=True))
+    assert ("disagreed" in caplog.text) == bool(choice.SET_ASIDE) == (fault == "wrong")
+    assert ("disagreed" if fault == "wrong" else "not implemented") in describe_kernel(weight, DEVICE, x.dtype)
+    integer_on_gpu._missing_product.cache_clear()
+    choice.SET_ASIDE.clear()
 
 
 def test_check_this_machine(folder, monkeypatch):

@@ -1,4 +1,9 @@
 import dataclasses
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import comfy_kitchen as ck
 import pytest
@@ -10,10 +15,12 @@ from toy import FORMATS, error, quantized_layer
 
 from quant_core import QUANT_METHODS, QuantError
 from quant_core.checkpoints.opening import open_checkpoint
-from quant_core.kernels import choice, decoded, describe_kernel, grouped_integer, integer, multiply
+from quant_core.kernels import choice, decoded, describe_kernel, grouped_integer, integer, multiply, onednn
 from quant_core.kernels import comfy_kitchen as kitchen
-from quant_core.layouts import codes, decode
+from quant_core.kernels.check import disagreement
+from quant_core.layouts import codes, decode, rotation
 from quant_core.layouts.slabs import slabs
+from quant_core.planning.guidance import guidance
 from quant_core.solvers import by_slabs
 from quant_core.tensor import unwrap
 
@@ -27,13 +34,47 @@ def as_with_vnni(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("tokens", [1, 300])
+@pytest.mark.parametrize("tokens", [1, 128, 300])
 @pytest.mark.parametrize("product", [integer.integer_product, integer.float_product])
 def test_both_int8_products_equal_comfy_kitchens_over_several_slabs(product, tokens, dtype):
     layer, x = quantized_layer("comfy_kitchen_int8_w8a8", nn.Linear(1024, 1100)), torch.randn(tokens, 1024).to(dtype)
     weight, bias = unwrap(layer.weight), layer.bias.to(dtype)
     expected = ck.int8_linear(x, weight.codes, weight.parts["scale"], bias, dtype, convrot=True)
-    assert torch.equal(integer._run(product, 8, x, weight, bias), expected)
+    got = integer._run(product, 8, x, weight, bias)
+    # Many tokens are rotated in two steps, which can flip a code that lies on a tie. Rounding itself costs 0.8%.
+    assert torch.equal(got, expected) if tokens <= 128 else error(got, expected) < 2e-4
+
+
+@pytest.mark.parametrize("size", [0, *rotation.ROTATION_SIZES])
+def test_two_steps_give_the_same_rotation(size):
+    x = torch.randn(3, 8192)
+    torch.testing.assert_close(rotation.rotate_in_two_steps(x, size), rotation.rotate(x, size))
+
+
+def products_without_vnni():
+    """For each method and count of tokens: the kernel, what guidance says, and the error from rounding the input."""
+    found = {}
+    for method in ("comfy_kitchen_int8_w8a8", "comfy_kitchen_int4_w4a8", "comfy_kitchen_int4_w4a4"):
+        layer = quantized_layer(method, nn.Linear(1024, 1024))
+        weight, x = unwrap(layer.weight), torch.randn(200, 1024)
+        errors = [error(layer(some), some @ decode(weight).t() + layer.bias) for some in (x[:8], x)]
+        found[method] = (describe_kernel(weight, CPU, x.dtype), str(guidance(method, CPU).state), *errors)
+    highest = torch.full((40, 512), 63, dtype=torch.int8), torch.full((64, 512), 127, dtype=torch.int8)
+    return found, onednn.seven_bit_product(*highest).unique().tolist(), len(choice.SET_ASIDE)
+
+
+@pytest.mark.skipif(not torch.cpu._is_avx2_supported(), reason="needs an x86 CPU with AVX2")
+def test_a_cpu_held_to_avx2_multiplies_integers_by_onednn():
+    code = "import json, test_kernels; print(json.dumps(test_kernels.products_without_vnni()))"
+    folders = os.pathsep.join([str(Path(__file__).parent), *sys.path])
+    variables = os.environ | {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "PYTHONPATH": folders}
+    found, sums, set_aside = json.loads(subprocess.check_output([sys.executable, "-c", code], env=variables))
+    assert sums == [63 * 127 * 512] and not set_aside
+    for method, (kernel, state, with_few, with_many) in found.items():
+        assert kernel.startswith("oneDNN") and state == "fast"
+        # The largest of 1024 normal values is about 3.45, and a step of that over the top code errs by 1/sqrt(12).
+        tops = (7, 7) if method.endswith("a4") else (127, 63)
+        assert [with_few, with_many] == pytest.approx([3.45 / top / 12**0.5 for top in tops], rel=0.15)
 
 
 @pytest.mark.parametrize("method", ["comfy_kitchen_int8_w8a8", "comfy_kitchen_int4_w4a4"])
@@ -166,6 +207,21 @@ def test_a_kernel_that_is_silently_wrong_never_gives_a_result(method, factor, as
     described = describe_kernel(unwrap(layer.weight), CPU, x.dtype)
     assert described.startswith("float product of the codes (fallback: integer product disagreed with the plain")
     assert torch.equal(layer(x), expected) and len(calls) == 1 and "disagreed" in caplog.text
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("method", "rounding"),
+    [("comfy_kitchen_int8_w8a8", 0.0085), ("comfy_kitchen_int6_w6a8", 0.02), ("comfy_kitchen_fp8_w8a8", 0.0265)],
+)
+def test_a_kernel_may_not_be_much_worse_than_its_formats_rounding(method, rounding, dtype):
+    weight = large_weight(method)
+
+    def off_by(share):
+        return lambda x, weight, bias: (x.float() @ decode(weight).t() + bias).mul(1 + share).to(dtype)
+
+    assert disagreement(off_by(0.5 * rounding), weight, CPU, dtype) is None
+    assert "disagreed" in disagreement(off_by(1.5 * rounding), weight, CPU, dtype)
 
 
 def test_the_check_leaves_the_random_state_alone():

@@ -93,6 +93,14 @@ def test_torchaos_integer_product(shape, monkeypatch):
 
 
 @each_shape
+@pytest.mark.parametrize("method", [f"comfy_kitchen_int{name}" for name in ("8_w8a8", "3_w3a8", "6_w6a8", "4_w4a4")])
+def test_torchs_integer_product(method, shape):
+    weight = on_meta(method, shape)
+    [kernel] = [kernel for kernel in choice.KERNELS[weight.layout] if kernel.must_win_timing]
+    assert share_of_the_limit(kernel.multiply, weight, shape) <= 1
+
+
+@each_shape
 @pytest.mark.parametrize("method", ["comfy_kitchen_int3_w3a8", "comfy_kitchen_int6_w6a8"])
 def test_expanding_to_int8(method, shape, monkeypatch):
     monkeypatch.setattr(ck, "int8_linear", lambda x, codes, *rest: x.new_empty(len(x), len(codes)))

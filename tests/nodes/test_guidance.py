@@ -75,14 +75,17 @@ def test_every_layer_is_on_the_map_and_what_is_copied_selects_exactly_what_is_sh
 
 
 @pytest.mark.parametrize("method", QUANT_METHODS)
-def test_guidance_agrees_with_what_the_node_then_does(flux, method):
+def test_guidance_agrees_with_what_the_node_then_does(flux, method, monkeypatch):
+    monkeypatch.setattr("quant_core.kernels.integer._ONEDNN_WEIGHTS", 0)  # Guidance is for layers of real size.
     said = guidance(method, CPU)
     assert (said.state == "unavailable") == (method in NEED_A_GPU) and said.state != "unknown"
     assert "fast" not in said.summary and "emulated" not in said.summary
     assert said.bits == pytest.approx(float(QUANT_METHODS[method].label.split()[0]), abs=0.05)
     if method.startswith(("comfy", "fouroversix_nvfp4")):
         report = host.quantize_with_report(flux, method, target_modules="img_attn.proj")[1]
-        assert (said.state == "fast") == ("fallback" not in re.search("Kernel for .*", report)[0])
+        assert (said.state == "fast") == bool(
+            re.match("Kernel for [^(]*integer product", re.search("Kernel for .*", report)[0])
+        )
 
 
 def test_deleting_a_file_saves_that_model_again_and_no_other(flux, folder):

@@ -13,7 +13,7 @@ can_pretend = sys.platform == "linux" and torch.version.cuda and shutil.which("c
 needs = pytest.mark.skipif(
     not can_pretend, reason="needs Linux, a C compiler, and a CUDA build of torch without a card"
 )
-BASICS = "test_quantize_offload or test_calibrate_fit or test_what_is_called_fast"
+BASICS = "test_quantize_offload or test_calibrate_fit or test_what_is_called_fast or torchs_integer"
 PRETENDED = [
     pytest.param("8.6 dynamic compiled", "", marks=needs),
     pytest.param("7.5", BASICS, marks=needs, id="7.5-basics"),
