@@ -18,6 +18,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 _IN_PLACE = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
+_ALIGNMENT = 8
+"""On a GPU, attention pads each row of its mask to a multiple of this, and its backward pass insists on that."""
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -52,13 +54,20 @@ class _Copy:
     values: Tensor
     device: torch.device
     requires_grad: bool
+    padding: int
+    """Unused values after each row. A copy drops them, so they are put back."""
 
     @classmethod
     def of(cls, tensor: Tensor) -> "_Copy":
-        return cls(tensor.detach().to("cpu", copy=True), tensor.device, tensor.requires_grad)
+        is_aligned = tensor.ndim > 1 and all(stride % _ALIGNMENT == 0 for stride in tensor.stride()[:-1])
+        padding = -tensor.shape[-1] % _ALIGNMENT if is_aligned else 0
+        return cls(tensor.detach().to("cpu", copy=True), tensor.device, tensor.requires_grad, padding)
 
     def saved(self) -> Tensor:
-        return self.values.to(self.device)
+        if not self.padding:
+            return self.values.to(self.device)
+        *sides, width = self.values.shape
+        return self.values.new_zeros(*sides, width + self.padding, device=self.device)[..., :width].copy_(self.values)
 
     def argument(self) -> Tensor:
         """Not a leaf, so that a block may overwrite it."""
