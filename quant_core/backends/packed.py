@@ -20,6 +20,7 @@ from ..solvers.grids import Grid, Rounded
 from ..solvers.scale_search import Solver, search
 from ..support.devices import CPU, Device, on_device_or_cpu, usable
 from ..support.libraries import require
+from ..support.precision import without_tf32
 from ..tensor import as_parameter, is_plain, to_float, wrap
 from .base import BackendConfig, QuantBackend, option
 
@@ -91,7 +92,7 @@ class Method(BackendConfig):
         return self._pack(search, weight, dtype), note
 
     def _pack(self, solver: Solver | None, weight: Tensor, dtype: torch.dtype) -> Packed:
-        with torch.no_grad():
+        with torch.no_grad(), without_tf32():
             weight = weight.contiguous()
             packed = self.solve(weight, dtype) if solver is None else self.solve_with(solver, weight, dtype)
         options, settings = dataclasses.asdict(self), dict(packed.settings)

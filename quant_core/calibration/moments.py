@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..solvers.error_feedback import Hessian
 from ..support.devices import CPU, on_device_or_cpu
+from ..support.precision import without_tf32
 from .record import SAMPLE_TOKENS, LayerRecord
 from .triangles import hessian_of, to_triangles
 
@@ -35,7 +36,7 @@ def _resampled(tokens: Tensor | None, seen: int, x: Tensor) -> Tensor:
 
 def _products(x: Tensor, side: int, device: torch.device) -> Tensor:
     total = torch.zeros(x.shape[1] // side, side, side, dtype=torch.float32, device=device)
-    with torch.autocast(device.type, enabled=False):
+    with torch.autocast(device.type, enabled=False), without_tf32():
         for piece in x.split(max(1, _PIECE // x.shape[1])):
             blocks = piece.to(device).float().unflatten(1, (len(total), -1)).transpose(0, 1)
             total.baddbmm_(blocks.mT, blocks)

@@ -13,7 +13,7 @@ import comfy_kitchen as ck
 import torch
 from torch.nn import functional
 
-from .tensors import LEDGER, OnCard, aten
+from .tensors import LEDGER, MASK_ALIGNMENT, OnCard, aten
 
 MEMORY = 12 << 30
 PINNED = set()
@@ -59,6 +59,8 @@ def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False
         with torch.inference_mode():
             output = real(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, **others)
         return output.clone()
+    if attn_mask is not None and (padding := -attn_mask.shape[-1] % MASK_ALIGNMENT):
+        attn_mask = functional.pad(attn_mask, (0, padding))[..., :-padding]  # As torch does for its efficient kernel.
     flash = aten._scaled_dot_product_flash_attention_for_cpu
     return flash(query, key, value, dropout_p, is_causal, attn_mask=attn_mask, scale=scale)[0]
 

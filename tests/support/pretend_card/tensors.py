@@ -18,6 +18,8 @@ TAKE_BOTH_DEVICES = {
     aten._index_put_impl_.default,
 }
 COMPOSITE = {aten.to, aten.type_as, aten.item, aten.is_nonzero}
+PRODUCTS = {aten.mm, aten.bmm, aten.matmul, aten.addmm, aten.addmm_, aten.baddbmm, aten.baddbmm_}
+MASK_ALIGNMENT = 8
 ANSWERS = {
     aten._has_compatible_shallow_copy_type.default: True,
     aten.record_stream.default: None,
@@ -60,7 +62,7 @@ def card_tensor(storage, like):
     return torch._C._construct_CUDA_Tensor_From_Storage_And_Metadata(facts, storage)
 
 
-def refuse_as_cuda_does(function, args, tensors):
+def refuse_as_cuda_does(function, args, kwargs, tensors):
     if (
         function not in TAKE_BOTH_DEVICES
         and any(t.is_cuda for t in tensors)
@@ -71,6 +73,18 @@ def refuse_as_cuda_does(function, args, tensors):
         raise RuntimeError("indices should be either on cpu or on the same device as the indexed tensor")
     if function is aten._int_mm.default and (len(args[0]) <= 16 or args[0].shape[1] % 8 or args[1].shape[1] % 8):
         raise RuntimeError("_int_mm on CUDA needs more than 16 rows, and sides that are multiples of 8")
+    is_attention_backward = function is aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+    mask = kwargs.get("attn_mask") if is_attention_backward else None
+    if mask is not None and mask.stride(-2) % MASK_ALIGNMENT:
+        raise RuntimeError("attn_bias is not correctly aligned")
+
+
+def with_tf32(function, args):
+    """While TF32 is on, the two factors of a float32 product keep only 10 bits of their mantissas."""
+    is_on = torch.backends.cuda.matmul.fp32_precision == "tf32" and torch.cuda.get_device_capability() >= (8, 0)
+    if not is_on or function._overloadpacket not in PRODUCTS or args[-1].dtype != torch.float32:
+        return args
+    return (*args[:-2], *(((factor.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32) for factor in args[-2:]))
 
 
 class Call:
@@ -117,13 +131,13 @@ class OnCard(TorchDispatchMode):
         if function._overloadpacket in COMPOSITE:
             with self:
                 return function.decompose(*args, **kwargs)
-        refuse_as_cuda_does(function, args, tensors)
+        refuse_as_cuda_does(function, args, kwargs, tensors)
         target = args[0].device if function is aten.copy_.default else kwargs.get("device")
         call = Call(target.type == "cuda" if target else has_card_tensor)
         if function in COPIES and call.result_is_on_card and tensors[-1].is_cpu:
             LEDGER.uploads += 1
         host_args, host_kwargs = tree_map(call.to_host, (args, kwargs))
-        result = ON_THE_CPU.get(function, function)(*host_args, **host_kwargs)
+        result = ON_THE_CPU.get(function, function)(*with_tf32(function, host_args), **host_kwargs)
         if function.is_view and tensors[0].is_inference() != torch.is_inference_mode_enabled():
             with torch.inference_mode(tensors[0].is_inference()):  # A view is of its base's kind.
                 return tree_map(call.to_card, result)
