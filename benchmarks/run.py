@@ -9,7 +9,10 @@ from pathlib import Path
 import comfy_host
 import torch
 
-PARTS = ("layer", "ladder", "block", "packing", "lora", "lycoris", "growth", "repeat", "startup", "generate")
+PARTS = (
+    *("layer", "ladder", "block", "small", "packing", "solver"),
+    *("lora", "lycoris", "growth", "repeat", "startup", "generate"),
+)
 LONG_PARTS = ("file",)
 
 
@@ -49,6 +52,10 @@ def main() -> None:
         module("layer").integer_limit(methods, device, dtype, (1, tokens, 4 * tokens), rounds)
     if "block" in parts:
         module("block").block_speeds(speeds, device, dtype, tokens, rounds)
+    if "small" in parts:
+        module("small_layers").step_times(nodes, methods, device, rounds)
+    if "solver" in parts:
+        module("solver").launches_per_column(methods, device)
     if "packing" in parts:
         module("packing").packing_cost(methods, device, rounds)
     if "lora" in parts:

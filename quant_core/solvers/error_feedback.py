@@ -5,6 +5,9 @@ error that a rounded one makes in the layer's output. The columns with the large
 
 The covariance is block diagonal. Its blocks do not affect each other, so they are solved side by side: tensors here
 are [block, column in the block, row of the weight].
+
+A GPU spends its time here on launching operations, not on running them. So a column takes only a rounding and one
+update of the columns after it, and all else is done once for a run of columns.
 """
 
 import math
@@ -16,10 +19,13 @@ from torch import Tensor
 from ..errors import Wording
 from ..layouts.rotation import rotate
 from ..support.cancel import check_cancel
+from ..support.precision import without_tf32
 from .grids import Grid, Rounded
-from .scale_search import best_qparams, search_qparams
+from .scale_search import best_qparams, search, search_qparams
 
 _DAMPING = 0.01
+_MORE_DAMPING = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
+"""Shares of the diagonal that are added in turn while the factorisation fails, as rounding errors can make it."""
 _COLUMNS = 32
 """Columns between two matrix products, and the longest group for which every candidate scale is tried with feedback."""
 
@@ -108,13 +114,18 @@ def _factors(covariance: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
     backwards = order.flip(1)
     ordered = torch.stack([block[index][:, index] for block, index in zip(covariance, backwards, strict=True)])
     root, failed = torch.linalg.cholesky_ex(ordered)
-    if failed.any():
-        raise UnusableStatistics(Rounding.SINGULAR)
+    shares = iter(_MORE_DAMPING)
+    while failed.any():
+        if (share := next(shares, None)) is None:
+            raise UnusableStatistics(Rounding.SINGULAR)
+        ordered.diagonal(dim1=1, dim2=2)[failed != 0] *= 1 + share
+        torch.linalg.cholesky_ex(ordered, out=(root, failed))
     root = root.flip(1, 2)
     pivots = root.diagonal(dim1=1, dim2=2)
     return (root / pivots[:, None]).transpose(1, 2).contiguous(), pivots.square()
 
 
+@without_tf32()
 def share_left(inputs: Hessian, rotation: int, device: torch.device) -> float:
     """The share of white rounding noise that GPTQ cannot take up, and that so reaches the layer's output."""
     covariance = _rotated(inputs, device, rotation)
@@ -123,24 +134,33 @@ def share_left(inputs: Hessian, rotation: int, device: torch.device) -> float:
 
 def _round_columns(
     grid: Grid, weights: Tensor, targets: Tensor, feedback: Tensor, costs: Tensor, qparams: Tensor
-) -> Tensor:
-    """Round some columns under each candidate, and give the index [block, 1, row] of the one with the least error.
+) -> tuple[Tensor, Tensor]:
+    """Round a run of columns under each candidate. Gives the rounded weights and qparams of the best for each row.
 
-    `qparams` is [1 or 2, block, column, candidate, row]. `targets` is overwritten with the rounded weights.
+    `qparams` is [1 or 2, block, column or 1, candidate, row]. `feedback` has zeros on its diagonal.
     """
-    blocks, columns, candidates, rows = qparams.shape[1:]
-    errors = weights.new_empty(blocks, columns, candidates, rows)
-    rounded, loss = torch.empty_like(errors), weights.new_zeros(blocks, candidates, rows)
-    for column in range(columns):
-        taken_up = feedback[:, column, None, :column] @ errors[:, :column].flatten(2)
-        target = taken_up.view_as(loss).add_(targets[:, column, None])
-        rounded[:, column] = nearest = grid.rounded(target, qparams[:, :, column])
-        torch.sub(weights[:, column, None], nearest, out=errors[:, column])
-        if candidates > 1:
-            loss.addcmul_(target.sub_(nearest).square_(), costs[:, column, None, None])
-    best = loss.min(1, keepdim=True).indices
-    targets.copy_(rounded.take_along_dim(best[:, None], 2)[:, :, 0])
-    return best
+    # A column's error is its weight less its rounded value. The weights' share of all corrections is known already.
+    targets = torch.baddbmm(targets, feedback, weights)[:, :, None]
+    if len(qparams) > 1:
+        offsets = qparams[1].expand(*weights.shape[:2], -1, -1)
+        targets = targets - offsets - (feedback @ offsets.flatten(2)).view(offsets.shape)
+    columns, nearest = grid.columns(targets, qparams[0]), []
+    for index, shares in enumerate(feedback[..., None].split(1, dim=2)):
+        nearest.append(columns.nearest(index))
+        if (later := index + 1) < weights.shape[1]:
+            columns.values[:, later:].addcmul_(shares[:, later:], nearest[-1], value=-1)
+    rounded = torch.cat(nearest, dim=1)
+    if qparams.shape[3] == 1:
+        rounded *= columns.unit
+    else:
+        squares = columns.values.sub_(rounded).mul_(columns.unit).square_()
+        losses = (costs[:, None] @ squares.flatten(2)).view_as(rounded[:, :1])
+        best = losses.min(2, keepdim=True).indices
+        rounded = rounded.mul_(columns.unit).gather(2, best.expand(*weights.shape[:2], -1, -1))
+        qparams = qparams.gather(3, best.expand(len(qparams), -1, -1, -1, -1))
+    if len(qparams) > 1:
+        rounded += qparams[1]
+    return rounded[:, :, 0], qparams[:, :, :, 0]
 
 
 def _candidates(grid: Grid, targets: Tensor, costs: Tensor) -> Tensor:
@@ -154,39 +174,47 @@ def _candidates(grid: Grid, targets: Tensor, costs: Tensor) -> Tensor:
     return qparams.transpose(1, 2).contiguous()
 
 
+def _given(grid: Grid, qparams: Tensor, indices: Tensor, shape: torch.Size) -> Tensor:
+    """Qparams [1 or 2, block, column or 1, row] for the columns [block, column] of a matrix of this shape."""
+    rows, columns = shape
+    if grid.group_size == columns:
+        return qparams[:, None, None].expand(-1, len(indices), -1, -1)
+    row_starts = torch.arange(0, rows * columns, columns, device=indices.device)
+    return qparams[:, (indices[..., None] + row_starts) // grid.group_size]
+
+
+@without_tf32()
 def gptq(inputs: Hessian, weight: Tensor, grid: Grid, rotation: int = 0, qparams: Tensor | None = None) -> Rounded:
     """With `inputs` bound, the `Solver` that minimises the error of the layer's output."""
-    (rows, columns), device = weight.shape, weight.device
+    columns, device = weight.shape[1], weight.device
     weight = rotate(weight.float(), rotation)
     if qparams is None and (grid.group_size == columns or columns % grid.group_size):
         qparams = search_qparams(weight, grid)
-    choosing = qparams is None
-    together, run = (grid.group_size, grid.group_size) if choosing else (1, _COLUMNS)
+    together, run = (grid.group_size, grid.group_size) if qparams is None else (1, _COLUMNS)
     covariance = _rotated(inputs, device, rotation, together)
     order = _order(covariance.diagonal(dim1=1, dim2=2), together)
     feedback, costs = _factors(covariance, order)
     del covariance
+    feedback.diagonal(dim1=1, dim2=2).zero_()
     order += torch.arange(0, columns, order.shape[1], device=device)[:, None]
 
-    weights, row_starts = weight.t().contiguous()[order], torch.arange(rows, device=device) * columns
-    errors, levels = torch.empty_like(weights), weight.new_empty(columns, rows)
+    weights, chosen = weight.t().contiguous()[order], []
+    errors = torch.empty_like(weights)
     for start in range(0, order.shape[1], run):
         check_cancel()
         here = slice(start, start + run)
         targets = torch.baddbmm(weights[:, here], feedback[:, here, :start], errors[:, :start])
-        groups = (order[:, here][:, : 1 if choosing else run, None] + row_starts) // grid.group_size
-        if choosing:
+        if qparams is None:
             tried = _candidates(grid, targets, costs[:, here])[:, :, None]
-            qparams = tried.new_empty(len(tried), weight.numel() // grid.group_size) if qparams is None else qparams
         else:
-            assert qparams is not None
-            tried = qparams[:, groups].unsqueeze(3)
-        spread = tried.expand(-1, -1, targets.shape[1], -1, -1)
-        best = _round_columns(grid, weights[:, here], targets, feedback[:, here, here], costs[:, here], spread)
-        chosen = tried.take_along_dim(best[None, :, None], 3)[:, :, :, 0]
-        if choosing:
-            qparams[:, groups] = chosen
-        torch.sub(weights[:, here], targets, out=errors[:, here])
-        levels[order[:, here]] = grid.levels(targets, chosen)
-    assert qparams is not None
-    return Rounded(levels.t().contiguous(), qparams)
+            tried = _given(grid, qparams, order[:, here], weight.shape).unsqueeze(3)
+        rounded, best = _round_columns(grid, weights[:, here], targets, feedback[:, here, here], costs[:, here], tried)
+        torch.sub(weights[:, here], rounded, out=errors[:, here])
+        if qparams is None:
+            chosen.append(best)
+    if qparams is None:
+        by_group = torch.cat(chosen, dim=2).flatten(1, 2)[:, order[:, ::run].flatten().argsort()]
+        qparams = by_group.transpose(1, 2).flatten(1)
+    rounded = weights.sub_(errors).flatten(0, 1)[order.flatten().argsort()]
+    del weight, weights, errors
+    return search(rounded.t().contiguous(), grid, qparams=qparams)

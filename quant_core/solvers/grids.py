@@ -4,19 +4,25 @@
 has one, the offset. A stored level stands for `level * scale + offset`.
 """
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from ..layouts.codes import table_for
 from ..layouts.scales import as_bytes
+from .cells import cell_centres, nearest_by_table
 from .four_over_six import e2m1_codes, nearest_e2m1
 
 _SMALLEST_SCALE = 1e-30
+_E2M1_REACH = 256
+"""The table of E2M1 levels spans this much to each side. Two levels meet on a multiple of a quarter."""
 
 
 def along_first(values: list[float], like: Tensor) -> Tensor:
-    return torch.tensor(values, dtype=like.dtype, device=like.device).view(-1, *[1] * like.ndim)
+    return table_for(like, tuple(values), like.dtype).view(-1, *[1] * like.ndim)
 
 
 def _ratios(first: float, last: float, count: int, like: Tensor) -> Tensor:
@@ -41,12 +47,24 @@ class Rounded:
 
 
 @dataclass(frozen=True)
+class Columns:
+    """Columns that GPTQ rounds one after another, in the unit in which their grid needs the fewest launches."""
+
+    values: Tensor
+    """[block, column, candidate, row]. GPTQ adds its corrections in place."""
+    unit: Tensor
+    """The weight that a value of 1 stands for. It is the same for all columns."""
+    nearest: Callable[[int], Tensor]
+    """The nearest storable values [block, 1, candidate, row] to those that a column now has."""
+
+
+@dataclass(frozen=True)
 class Grid:
     group_size: int
     """Weights that share a scale, counted along the rows."""
 
     def nearest(self, values: Tensor) -> Tensor:
-        """The nearest levels. May overwrite `values`."""
+        """The nearest levels, as a new tensor."""
         raise NotImplementedError
 
     def candidates(self, groups: Tensor) -> Tensor:
@@ -60,6 +78,22 @@ class Grid:
         scaled = self.levels(values, qparams).mul_(qparams[0])
         return scaled.add_(qparams[1]) if len(qparams) > 1 else scaled
 
+    def columns(self, weights: Tensor, scales: Tensor) -> Columns:
+        """Both are [block, column, candidate, row], or broadcast to that. Any offset has been taken off the weights."""
+        if scales.shape[1] > 1:
+            own = scales[None].split(1, dim=2)
+            each = (values := weights.expand_as(scales).clone()).split(1, dim=1)
+            return Columns(values, table_for(weights, (1,)), lambda column: self.rounded(each[column], own[column]))
+        each = (values := weights / scales).split(1, dim=1)
+        return Columns(values, scales, lambda column: self.nearest(each[column]))
+
+
+@functools.cache
+def _e2m1_table(device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        centres = cell_centres(8 * _E2M1_REACH, device) * _E2M1_REACH
+        return nearest_e2m1(centres.abs()).copysign_(centres)[None] / _E2M1_REACH
+
 
 @dataclass(frozen=True)
 class Microscaled(Grid):
@@ -69,8 +103,16 @@ class Microscaled(Grid):
 
     def nearest(self, values: Tensor) -> Tensor:
         if self.bits == 8:
-            return values.clamp_(-448, 448).to(torch.float8_e4m3fn).float()
+            return values.clamp(-448, 448).to(torch.float8_e4m3fn).float()
         return nearest_e2m1(values.abs()).copysign_(values)
+
+    def columns(self, weights: Tensor, scales: Tensor) -> Columns:
+        if self.bits == 8 or scales.shape[1] > 1:
+            return super().columns(weights, scales)
+        unit = scales * _E2M1_REACH
+        points = weights.new_zeros(2, *weights.shape[:2], *scales.shape[2:])
+        values = torch.div(weights, unit, out=points[0])
+        return Columns(values, unit, nearest_by_table(_e2m1_table(weights.device), points))
 
     def candidates(self, groups: Tensor) -> Tensor:
         wanted = groups.abs().amax(0) / (6 if self.bits == 4 else 448)
@@ -132,7 +174,7 @@ class Integers(Grid):
     dtype: torch.dtype = torch.float32
 
     def nearest(self, values: Tensor) -> Tensor:
-        return values.round_().clamp_(self.low, self.high)
+        return values.round().clamp_(self.low, self.high)
 
     def candidates(self, groups: Tensor) -> Tensor:
         scale = groups.abs().amax(0) * (2 / (self.high - self.low))
@@ -170,8 +212,12 @@ class Table(Grid):
     signed: bool
     """Also try negative scales, which mirror a table that has more levels on one side."""
 
+    @functools.cached_property
+    def _midpoints(self) -> Tensor:
+        return (self.values[1:] + self.values[:-1]) / 2
+
     def indices(self, values: Tensor) -> Tensor:
-        return torch.bucketize(values.contiguous(), (self.values[1:] + self.values[:-1]) / 2, out_int32=True)
+        return torch.bucketize(values.contiguous(), self._midpoints, out_int32=True)
 
     def nearest(self, values: Tensor) -> Tensor:
         return self.values.index_select(0, self.indices(values).flatten()).view(values.shape)

@@ -1,13 +1,16 @@
 """The grid of the 3 to 6 bit layout. It works in steps of int8: a row is first divided by its own scale."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from ..layouts.codes import table_for
 from ..layouts.narrow_int8 import CODEBOOK_BITS, GROUP_SIZE, int8_levels, whole_levels
 from ..layouts.rotation import rotate
-from .grids import Grid, along_first
+from .cells import nearest_by_table
+from .grids import Columns, Grid, along_first
 from .scale_search import search
 
 _GAUSSIAN = {3: (0.108, 0.338, 0.611, 1.0), 4: (0.051, 0.155, 0.265, 0.384, 0.511, 0.65, 0.809, 1.0)}
@@ -16,6 +19,8 @@ _STEPS = {3: (0, -1, -2, -3, 1), 4: (0, -1, 1, 2, 3), 5: (0, -1, 1, 2, 3), 6: (0
 """The scales to try, in e4m3 steps from the one that puts a group's largest weight on the top level."""
 _CELLS = 512
 """Half steps from -128 to 128. Two int8 values meet on a half step, so all of a cell has the same nearest one."""
+_REACH = 512
+"""GPTQ's table spans this many steps to each side, since its corrections can take a weight well past 127."""
 _E4M3_OFFSET = (127 - 7) << 3
 """The exponent and first three mantissa bits of a float32, less this, are the byte of a normal e4m3."""
 _NORMAL_BYTES = (8, 126)
@@ -97,3 +102,16 @@ class NarrowGrid(Grid):
 
     def rounded(self, values: Tensor, qparams: Tensor) -> Tensor:
         return self._look_up(self.nearest_values, values, qparams)
+
+    @functools.cached_property
+    def _wide_table(self) -> Tensor:
+        """[128 bytes of a scale, half steps out to the reach]: the nearest values, as shares of the reach."""
+        table, margin = self.nearest_values.view(1, 1, -1, _CELLS), 2 * _REACH - _CELLS // 2
+        return torch.nn.functional.pad(table, (margin, margin, 0, 128 - table.shape[2]), "replicate")[0, 0] / _REACH
+
+    def columns(self, weights: Tensor, scales: Tensor) -> Columns:
+        points = weights.new_empty(2, *weights.shape[:2], *scales.shape[2:])
+        # The line of the scale's byte b has its middle at (b + 0.5) / 64 - 1.
+        points[1] = ((scales.view(torch.int32) >> 20) - (_E4M3_OFFSET + 63.5)).div_(64)
+        values = torch.div(weights.expand_as(points[0]), _REACH, out=points[0])
+        return Columns(values, table_for(weights, (_REACH,)), nearest_by_table(self._wide_table, points))

@@ -6,14 +6,17 @@ import bitsandbytes as bnb
 import pytest
 import torch
 from torch import nn
-from toy import METHODS, error, is_four_bit, quantized_layer
+from torch.utils._python_dispatch import TorchDispatchMode
+from toy import METHODS, RUNGS, error, is_four_bit, quantized_layer
 
 from quant_core import QUANT_METHODS, QuantizeConfig
 from quant_core.layouts import decode
 from quant_core.layouts.codes import E2M1_VALUES
 from quant_core.registry import build_backend, method_options
 from quant_core.solvers.error_feedback import Hessian, gptq, regularized
-from quant_core.solvers.grids import Integers
+from quant_core.solvers.grids import Integers, Nvfp4Grid, Table
+from quant_core.solvers.narrow_grid import NarrowGrid
+from quant_core.support.precision import without_tf32
 from quant_core.tensor import wrap
 
 VARIANTS = [
@@ -28,6 +31,14 @@ VARIANTS = [
 CASES = [(name, {}) for name in QUANT_METHODS] + VARIANTS
 SEARCHING = [case for case in CASES if "scale_search" in [option.name for option in method_options(case[0])]]
 CALIBRATING = [case for case in CASES if build_backend(case[0], {}).config.takes_calibration]
+
+
+class Launches(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.count += not function.is_view
+        return function(*args, **(kwargs or {}))
 
 
 def config(method, **options):
@@ -153,6 +164,67 @@ def test_unusable_statistics_fall_back_to_the_search(inputs, cause):
     )
 
 
+def test_a_factorisation_that_fails_narrowly_is_tried_again_with_more_damping():
+    """Rounding leaves such statistics: two loud inputs whose correlation comes out a little above 1."""
+    seen, new = (torch.cat((x[:, :1].repeat(1, 2) * 3000, x[:, 2:]), dim=1) for x in activations(64))
+    inputs = Hessian(inputs_of(seen).covariance, 10**12)
+    inputs.covariance[0, [0, 1], [1, 0]] *= 1.01
+    assert torch.linalg.cholesky_ex(regularized(inputs, seen.device)).info.all()
+    weight, method = heavy_tailed(16, 64), config("fouroversix_nvfp4")
+    packed, note = method.pack_calibrated(weight, weight.dtype, inputs)
+    errors = [error(new @ decode(each).t(), new @ weight.t()) for each in (packed, method.pack(weight, weight.dtype))]
+    assert note == "calibrated" and errors[0] < errors[1]
+
+
+@pytest.mark.parametrize(
+    "switch_on",
+    [
+        lambda: torch.set_float32_matmul_precision("medium"),
+        lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", True),
+        lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32"),
+        lambda: setattr(torch.backends, "fp32_precision", "tf32"),
+    ],
+    ids=["overall", "allow_tf32", "one backend", "all backends"],
+)
+def test_tf32_is_off_while_solving_and_put_back_however_it_was_switched_on(switch_on):
+    backends = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)
+    try:
+        switch_on()
+        before = [backend.fp32_precision for backend in backends]
+        with without_tf32():
+            assert not torch.backends.cuda.matmul.allow_tf32 and torch.get_float32_matmul_precision() == "highest"
+        assert [backend.fp32_precision for backend in backends] == before and before[0] == "tf32"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+        for backend in (torch.backends, *backends):
+            backend.fp32_precision = "none"
+
+
+@pytest.mark.parametrize("method", ["comfy_kitchen_int8_w8a8", *RUNGS.values(), "fouroversix_nvfp4"])
+def test_a_column_takes_at_most_five_launches(method):
+    weight, inputs = heavy_tailed(16), inputs_of(activations()[0])
+    with Launches() as launches:
+        assert config(method).pack_calibrated(weight, weight.dtype, inputs)[1] == "calibrated"
+    assert 2 * 512 < launches.count <= 5 * 512
+
+
+@pytest.mark.parametrize("kind", [3, 4, 5, 6, "e2m1"])
+def test_the_look_up_for_a_column_finds_the_nearest_value_that_can_be_stored(kind):
+    """Also for weights that feedback has taken well past the largest level."""
+    weights = torch.rand(2, 16, 1, 300) * 800 - 400
+    scales = torch.randint(8, 127, (2, 1, 5, 300), dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    if kind == "e2m1":
+        grid, scales = Nvfp4Grid(16), scales.clamp(min=2)
+        levels = torch.tensor([*E2M1_VALUES, *(-value for value in E2M1_VALUES)]) * scales[..., None]
+    else:
+        grid = NarrowGrid.for_weight(kind, torch.randn(4, 256), 256)
+        levels = (grid.codebook * scales[..., None]).round().clamp(-127, 127)
+    columns = grid.columns(weights, scales)
+    got = torch.cat([columns.nearest(index) for index in range(16)], dim=1) * columns.unit
+    assert (got[..., None] == levels).any(-1).all()
+    torch.testing.assert_close((got - weights).abs(), (levels - weights[..., None]).abs().amin(-1), rtol=0, atol=1e-3)
+
+
 def test_a_handful_of_samples_does_little_harm():
     weight, seen, new = heavy_tailed(), torch.randn(4, 512), torch.randn(512, 512)
     seen[:, :100] = 0
@@ -170,6 +242,15 @@ def test_zeros_and_wide_ranges_stay_finite(method, options):
     for values in (weight.half(), torch.zeros_like(weight).half()):
         decoded = wrap(config(method, **options).pack_calibrated(values, values.dtype, inputs)[0]).dequantize()
         assert (decoded.float() - values).norm() <= 0.5 * values.float().norm() + 1e-9
+
+
+def test_a_scale_of_zero_harms_no_other_block_of_its_row():
+    """bitsandbytes rounds its scales before any weight, and that of a block of zeros can come out as 0."""
+    weight, inputs = heavy_tailed(8, 64), inputs_of(activations(64)[0])
+    weight[:, :32] = 0
+    scales = weight.view(-1, 32).abs().amax(1)
+    rounded = gptq(inputs, weight, Table(32, torch.linspace(-1, 1, 255), signed=False), qparams=scales[None])
+    assert error(rounded.levels * scales.view(8, 2).repeat_interleave(32, dim=1), weight) < 0.05
 
 
 def test_blocks_that_cross_rows():
