@@ -1,7 +1,7 @@
 """How many operations GPTQ launches for a column. On a GPU, launching them takes longer than running them."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from timing import print_table
@@ -44,7 +44,8 @@ def launches_per_column(methods: Sequence[str], device: torch.device) -> None:
             model = _layers(device)
             with Launches() as launches:
                 QuantizeConfig(method).quantize_model(model, calibration=calibration)
-            got = torch.cat([new[:, : layer.in_features] @ layer.weight.dequantize().t() for layer in model])
+            weights = [cast(Any, layer).weight.dequantize() for layer in model]
+            got = torch.cat([new[:, : weight.shape[1]] @ weight.t() for weight in weights])
             error = (got - expected).norm() / expected.norm()
             rows.append([f"`{method}`", f"{launches.count / sum(WIDTHS):.1f}", f"{error:.3%}"])
     title = f"Quantizing layers of {', '.join(map(str, WIDTHS))} inputs with a calibration"

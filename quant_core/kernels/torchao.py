@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib.util
 from typing import Any
 
 import torch
@@ -12,14 +11,18 @@ from ..layouts.integer import GROUPED_INT4
 from ..layouts.torchao import TORCHAO, rounds_input, to_parts
 from ..packed import Packed
 from ..support.devices import missing_capability, nvidia_capability
-from ..support.libraries import require
+from ..support.libraries import is_installed, require
 from .choice import NATIVE, STAND_IN, Kernel, multiply, register_kernel
 from .decoded import is_large
 from .integer import FloatSums, missing_vnni
 
 
+def _missing_torchao(device: torch.device) -> str | None:
+    return None if is_installed("torchao") else "the torchao package"
+
+
 def missing_mslk(device: torch.device) -> str | None:
-    if importlib.util.find_spec("mslk") is None or missing_capability(device, (9, 0)):
+    if not is_installed("mslk") or missing_capability(device, (9, 0)):
         return "the mslk package and an NVIDIA GPU of compute capability 9.0 or later"
     return None
 
@@ -56,14 +59,20 @@ def _product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
 
 
 def _register(
-    name: str, kinds: tuple[str, ...], rounds: bool, where: Any = lambda weight, device: True, **facts: Any
+    name: str,
+    kinds: tuple[str, ...],
+    rounds: bool,
+    where: Any = lambda weight, device: True,
+    missing_support: Any = lambda device: None,
 ) -> None:
     def applies(weight: Packed, device: torch.device) -> bool:
         return weight.settings["_type"] in kinds and rounds_input(weight) == rounds and where(weight, device)
 
-    register_kernel(
-        TORCHAO, Kernel(name, _product, applies, rounds_input=rounds, in_pieces=rounds, priority=NATIVE, **facts)
-    )
+    def missing(device: torch.device) -> str | None:
+        return _missing_torchao(device) or missing_support(device)
+
+    kernel = Kernel(name, _product, applies, missing, rounds_input=rounds, in_pieces=rounds, priority=NATIVE)
+    register_kernel(TORCHAO, kernel)
 
 
 def _on_a_cpu(weight: Packed, device: torch.device) -> bool:
@@ -96,5 +105,6 @@ def _dynamic_int8(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
 
 
 register_kernel(
-    GROUPED_INT4, Kernel("torchao 8da4w emulation", _dynamic_int8, _on_a_cpu, rounds_input=True, priority=STAND_IN)
+    GROUPED_INT4,
+    Kernel("torchao 8da4w emulation", _dynamic_int8, _on_a_cpu, _missing_torchao, rounds_input=True, priority=STAND_IN),
 )

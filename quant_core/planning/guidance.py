@@ -1,6 +1,5 @@
 """What to expect of each method on a device. It imports no method's library, and does no work on a GPU."""
 
-import importlib.util
 import re
 from dataclasses import dataclass
 
@@ -10,6 +9,7 @@ from ..backends import Method, PackedBackend, QuantBackend
 from ..errors import QuantError, Wording
 from ..kernels import choice, hardware, measurements
 from ..registry import build_backend, find_method
+from ..support.libraries import install_advice, is_installed
 
 _SHAPE = (3072, 3072)
 FAST_FROM = 1.1
@@ -48,8 +48,8 @@ def remember_speed(name: str, device: torch.device, speed: float) -> None:
 
 def _judge(name: str, backend: QuantBackend, device: torch.device) -> tuple[Speed, str]:
     library = getattr(backend, "library", "").partition(".")[0]
-    if library and importlib.util.find_spec(library) is None:
-        return Speed.UNAVAILABLE, f"It needs the {library} package. Install it with ComfyUI's pip."
+    if library and not is_installed(library):
+        return Speed.UNAVAILABLE, f"It needs the {library} package. {install_advice(library)}"
     try:
         backend.validate_device(device)
     except QuantError as refusal:

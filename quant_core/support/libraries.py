@@ -2,10 +2,25 @@
 
 import importlib
 import importlib.metadata
+import importlib.util
 import sys
 from types import ModuleType
 
+import torch
+
 from ..errors import UnavailableError, first_line
+
+
+def is_installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
+
+
+def install_advice(package: str) -> str:
+    """The command that installs the package for this Python. ComfyUI's portable build has no `pip` on the path."""
+    advice = f'Install it with: "{sys.executable}" -m pip install --upgrade {package}'
+    if package == "torchao" and torch.__version__ < "2.11":
+        return f"Update torch to 2.11 or later first, or torchao may stop transformers from importing. {advice}"
+    return advice
 
 
 def require(module: str) -> ModuleType:
@@ -14,10 +29,8 @@ def require(module: str) -> ModuleType:
         importlib.import_module(package)
         return importlib.import_module(module)
     except Exception as error:  # A wheel built for another torch raises almost anything.
-        raise UnavailableError(
-            f"{package} is missing or broken ({first_line(error)}). "
-            f'Install it with: "{sys.executable}" -m pip install --upgrade {package}'
-        ) from error
+        cause = f"{package} is missing or broken ({first_line(error)})."
+        raise UnavailableError(f"{cause} {install_advice(package)}") from error
 
 
 def versions() -> str:

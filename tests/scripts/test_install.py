@@ -21,7 +21,7 @@ from safetensors.torch import load_file
 import quant_core
 
 MANAGER = "comfyui-manager==4.3"
-BEYOND_THE_HOST = ("bitsandbytes", "torchao", "gguf")
+BEYOND_THE_HOST = ("bitsandbytes", "gguf")
 
 
 def run(*command, cwd, **variables):
@@ -59,6 +59,7 @@ def test_manager_and_the_registry_install_the_same_and_pin_nothing():
     settings = extract_node_configuration(str(REPOSITORY))
     requirements = (REPOSITORY / "requirements.txt").read_text("utf-8").split()
     assert settings.project.dependencies == requirements
+    assert not any(line.startswith("torchao") for line in requirements)  # On torch 2.8 it breaks transformers.
     assert all(re.fullmatch(r"[\w-]+>=[\d.]+", line) for line in requirements)
     assert re.fullmatch(r"\d+\.\d+\.\d+", settings.project.version) and settings.tool_comfy.display_name
 
@@ -86,7 +87,7 @@ def test_the_command_line_quantizes_outside_the_checkout(repository, random_flux
 
 @pytest.mark.slow
 def test_manager_installs_the_pack_into_a_clean_host_and_leaves_torch(repository, real_host, random_flux, tmp_path):
-    python, host = environment_without(BEYOND_THE_HOST, tmp_path), tmp_path / "ComfyUI"
+    python, host = environment_without((*BEYOND_THE_HOST, "torchao"), tmp_path), tmp_path / "ComfyUI"
     users_own = {"custom_nodes", "models", "input", "output", "user", ".git"}
     shutil.copytree(real_host, host, ignore=lambda folder, _: users_own if Path(folder) == real_host else ())
     for name in ("custom_nodes", "user/__manager", "models/diffusion_models"):
@@ -103,7 +104,7 @@ def test_manager_installs_the_pack_into_a_clean_host_and_leaves_torch(repository
     assert (host / "custom_nodes" / "quant-core" / "__init__.py").exists(), said
     installed = {path.name.partition("-")[0] for path in (tmp_path / "venv").glob("**/site-packages/*.dist-info")}
     assert installed >= set(BEYOND_THE_HOST), said
-    assert not installed & {"torch", "torchvision", "torchaudio", "numpy", "comfy_kitchen"}
+    assert not installed & {"torch", "torchvision", "torchaudio", "numpy", "comfy_kitchen", "torchao"}
 
     shutil.copyfile(random_flux, host / "models" / "diffusion_models" / "flux.safetensors")
     scene = workflows.Scene("flux.safetensors", True, (), None, None, "house", 128, 2, 1.0)
