@@ -7,6 +7,7 @@ import platform
 from pathlib import Path
 
 import comfy_host
+import timing
 import torch
 
 PARTS = (
@@ -22,6 +23,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--only", nargs="+", choices=(*PARTS, *LONG_PARTS), default=PARTS, help="file needs 36 GB of temporary disk")
     add("--methods", nargs="+", default=[""], metavar="TEXT", help="only the methods with such text in their names")
     add("--cpu", action="store_true", help="use the CPU even if there is a GPU")
+    add("--busy", action="store_true", help="for a CPU that has other work: the least CPU time of one thread")
     add("--rounds", type=int, default=5, choices=range(1, 100), metavar="N")
     add("--tokens", type=int, default=1024, choices=range(512, 65537), metavar="N", help="the layer also gets 4 x N")
     add("--plot", type=Path, default=comfy_host.ROOT / "benchmark_output" / "speed.png", metavar="FILE")
@@ -30,7 +32,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def main() -> None:
     options = _parser().parse_args()
-    if torch.cuda.is_available() and not options.cpu:
+    if options.busy:
+        timing.allow_for_other_work()
+    if torch.cuda.is_available() and not (options.cpu or options.busy):
         device, dtype, name = torch.device("cuda", 0), torch.bfloat16, torch.cuda.get_device_name(0)
     else:
         device, dtype = torch.device("cpu"), torch.float32
@@ -41,7 +45,7 @@ def main() -> None:
     methods = [method for method in module("peers").runnable(device) if any(t in method for t in options.methods)]
     if not methods:
         raise SystemExit("No method that runs here has such a name. `quant-core methods` lists them.")
-    print(f"{name}; torch {torch.__version__}; medians of {rounds} alternating runs")
+    print(f"{name}; torch {torch.__version__}; {'least' if options.busy else 'medians'} of {rounds} alternating runs")
     torch.manual_seed(0)
     if parts & {"layer", "block"}:
         speeds = module("layer").layer_speeds(methods, device, dtype, (1, tokens, 4 * tokens), rounds)

@@ -8,6 +8,15 @@ import torch
 
 _PATIENCE = 10
 """Seconds. Whatever takes longer is timed once."""
+_clock: Callable[[], float] = time.perf_counter
+_typical: Callable[[list[float]], float] = statistics.median
+
+
+def allow_for_other_work() -> None:
+    """From now on, use one thread, count only its CPU time, and give the least of the rounds, not their median."""
+    global _clock, _typical
+    torch.set_num_threads(1)
+    _clock, _typical = time.thread_time, min
 
 
 def medians(contenders: Mapping[str, Callable[[], object]], device: torch.device, rounds: int) -> dict[str, float]:
@@ -19,11 +28,11 @@ def medians(contenders: Mapping[str, Callable[[], object]], device: torch.device
                 if times[name] and times[name][0] > _PATIENCE:
                     continue
                 _wait(device)
-                start = time.perf_counter()
+                start = _clock()
                 work()
                 _wait(device)
-                times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(values[1:] or values) for name, values in times.items()}  # Round one warms up.
+                times[name].append(_clock() - start)
+    return {name: _typical(values[1:] or values) for name, values in times.items()}  # Round one warms up.
 
 
 def _wait(device: torch.device) -> None:

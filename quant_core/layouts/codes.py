@@ -36,7 +36,8 @@ def _fp8_value(byte: int, mantissa_bits: int) -> float:
 
 
 @functools.cache
-def _byte_values(kind: str) -> tuple[float, ...]:
+def byte_values(kind: str) -> tuple[float, ...]:
+    """What each of the 256 bytes stands for in an fp8 format."""
     if kind == "e8m0":
         return (*(math.ldexp(1, byte - 127) for byte in range(255)), math.nan)
     return tuple(_fp8_value(byte, {"e4m3": 3, "e5m2": 2}[kind]) for byte in range(256))
@@ -44,7 +45,7 @@ def _byte_values(kind: str) -> tuple[float, ...]:
 
 def fp8_to_float(data: Tensor, kind: str) -> Tensor:
     """Decode uint8 bytes of kind e4m3, e5m2 or e8m0 by table, since not every device can cast fp8."""
-    return table_for(data, _byte_values(kind)).index_select(0, data.flatten().int()).view(data.shape)
+    return table_for(data, byte_values(kind)).index_select(0, data.flatten().int()).view(data.shape)
 
 
 def nibbles_to_float(data: Tensor, values: Tensor, high_first: bool) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..packed import Packed
 from .base import LAYOUTS, Axis, ComfyFormat, Layout, register_layout
-from .codes import fp8_to_float, scale_groups
+from .codes import byte_values, fp8_to_float, scale_groups, table_for
 from .integer import INT8
 from .scales import Scale
 
@@ -25,6 +25,7 @@ GROUP_SIZE, FAST_ROTATION = 16, 256
 _CPU_VALUES, _GPU_VALUES = 3 << 18, 1 << 22
 """Weights that are expanded at a time. On a CPU the temporaries then stay in cache; on a GPU this bounds them."""
 _INTEGERS = {16: torch.int16, 32: torch.int32, 64: torch.int64}
+_EACH_BYTE = 0x0101010101010101
 
 
 def _repeated(pattern: int, period: int, bits: int) -> int:
@@ -46,10 +47,12 @@ def _spread(plane: Tensor, width: int, slot: int) -> Tensor:
 
 def _codes(data: Tensor, bits: int, slot: int) -> Tensor:
     """The codes of some stored rows as uint8: one to a byte for a `slot` of 8, and two for a `slot` of 4."""
-    widths = PLANES[bits]
-    planes = data.view(torch.uint8).split([data.shape[1] * width // bits for width in widths], dim=1)
-    low, *high = (_spread(plane, width, slot) for plane, width in zip(planes, widths, strict=True))
-    return low.add_(high[0], alpha=1 << widths[0]) if high else low
+    widths, data = PLANES[bits], data.view(torch.uint8)
+    if len(widths) == 1:
+        return _spread(data, bits, slot)
+    planes = data.split_with_sizes([data.shape[1] * width // bits for width in widths], dim=1)
+    low, high = (_spread(plane, width, slot) for plane, width in zip(planes, widths, strict=True))
+    return low.add_(high, alpha=1 << widths[0])
 
 
 def pack_planes(codes: Tensor, bits: int) -> Tensor:
@@ -70,7 +73,7 @@ def whole_levels(bits: int, device: torch.device) -> Tensor:
 
 def int8_levels(levels: Tensor) -> Tensor:
     """[256, codes]: what each code expands to under each e4m3 scale, in float32."""
-    scales = fp8_to_float(torch.arange(256, dtype=torch.int32, device=levels.device), "e4m3")
+    scales = table_for(levels, byte_values("e4m3"))
     return (scales[:, None] * levels).nan_to_num_(0).round_().clamp_(-127, 127)
 
 
@@ -82,15 +85,18 @@ def _by_table(weight: Packed, output: Tensor, rows: int) -> None:
     pairs = torch.add(values[:, None] & 255, values[:, :, None], alpha=256).view(1, -1)
     # An index is put together in as few bits as the device allows. Only a CPU is known to have uint16.
     signed, unsigned = (torch.int16, torch.uint16) if output.is_cpu else (torch.int32, torch.int32)
-    scratch = [output.new_empty(rows, output.shape[1] // 2, dtype=dtype) for dtype in (signed, signed, torch.int64)]
-    for data, scales, target in zip(
-        *(t.split(rows) for t in (weight.codes, parts["group_scale"], output)), strict=True
-    ):
-        low, high, index = (buffer[: len(data)] for buffer in scratch)
+    low, high, index = (
+        output.new_empty(rows, output.shape[1] // 2, dtype=dtype) for dtype in (signed, signed, torch.int64)
+    )
+    pairs, targets = pairs.expand(rows, -1), output.view(torch.int16)
+    for start in range(0, len(output), rows):
+        here = slice(start, start + rows)
+        if (left := len(output) - start) < rows:
+            low, high, index, pairs = low[:left], high[:left], index[:left], pairs[:left]
         # Multiplying copies a scale to the eight bytes of its group, several times faster than a broadcast does.
-        high.copy_(scales.long().mul_(_repeated(1, 8, 64)).view(torch.uint8))
-        index.copy_(low.copy_(_codes(data, bits, 4)).add_(high, alpha=256).view(unsigned))
-        torch.gather(pairs.expand(len(data), -1), 1, index, out=target.view(torch.int16))
+        high.copy_(parts["group_scale"][here].long().mul_(_EACH_BYTE).view(torch.uint8))
+        index.copy_(low.copy_(_codes(weight.codes[here], bits, 4)).add_(high, alpha=256).view(unsigned))
+        torch.gather(pairs, 1, index, out=targets[here])
 
 
 def _by_arithmetic(weight: Packed, output: Tensor, rows: int) -> None:
