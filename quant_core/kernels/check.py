@@ -9,6 +9,7 @@ from ..layouts import LAYOUTS, decode, rotation_of
 from ..layouts.merged import base_of
 from ..layouts.rotation import rotate
 from ..layouts.slabs import TILE, slabs
+from ..layouts.stacked import STACKED
 from ..packed import Packed
 
 _TOKENS = 32
@@ -39,6 +40,8 @@ def _probe(weight: Packed, dtype: torch.dtype) -> Tensor:
 
 def _tolerance(weight: Packed) -> float:
     """A kernel may add about as much error as rounding a normal weight to the format does: 0.6% at 8 bits."""
+    if weight.layout == STACKED:  # No one probe is exact for all of its pieces, but each piece has its own check.
+        return _LOOSEST
     if LAYOUTS[weight.layout].is_fp8(weight):
         return _FP8_ROUNDING
     bits = min(8, 8 * weight.codes.nbytes / (weight.shape[0] * weight.shape[1]))

@@ -20,6 +20,7 @@ from quant_core.kernels import comfy_kitchen as kitchen
 from quant_core.kernels.check import disagreement
 from quant_core.layouts import codes, decode, rotation
 from quant_core.layouts.slabs import slabs
+from quant_core.layouts.stacked import stack
 from quant_core.planning.guidance import guidance
 from quant_core.solvers import by_slabs
 from quant_core.tensor import unwrap
@@ -222,6 +223,16 @@ def test_a_kernel_may_not_be_much_worse_than_its_formats_rounding(method, roundi
 
     assert disagreement(off_by(0.5 * rounding), weight, CPU, dtype) is None
     assert "disagreed" in disagreement(off_by(1.5 * rounding), weight, CPU, dtype)
+
+
+def test_pieces_that_round_a_rotated_input_keep_their_kernels_when_stacked():
+    pieces = [
+        unwrap(quantized_layer("comfy_kitchen_int8_w8a8", nn.Linear(8192, 64), convrot_groupsize=size).weight)
+        for size in (64, 256)
+    ]
+    weight, x = stack(pieces, [(0, 128)]), torch.randn(5, 8192)
+    assert torch.equal(multiply(x, weight, None), torch.cat([multiply(x, piece, None) for piece in pieces], dim=1))
+    assert not choice.SET_ASIDE
 
 
 def test_the_check_leaves_the_random_state_alone():
