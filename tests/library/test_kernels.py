@@ -130,8 +130,10 @@ def test_the_fp8_tables_equal_torchs_cast(kind, dtype):
 
 
 def test_a_wrong_input_sets_no_kernel_aside(caplog):
+    layer = quantized_layer("bitsandbytes_nf4", nn.Linear(256, 96))
+    caplog.clear()  # bitsandbytes may log when it is first imported.
     with pytest.raises(RuntimeError, match="has 100 features"):
-        quantized_layer("bitsandbytes_nf4", nn.Linear(256, 96))(torch.randn(2, 100))
+        layer(torch.randn(2, 100))
     assert not caplog.text
 
 
