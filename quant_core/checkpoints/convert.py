@@ -26,6 +26,7 @@ from ..packed import Packed
 from ..sources.llama_cpp import ARCHITECTURE
 from ..tensor import is_packed, to_float, unwrap, wrap
 from . import files, state
+from .metadata import carried_over
 from .opening import Opened, packed_if_fp8
 from .parts import part_file
 
@@ -73,7 +74,7 @@ def dequantize(opened: Opened, path: Path, dtype: torch.dtype, overwrite: bool, 
         advance(next(count) / total)
         return _decoded(key, packed_if_fp8(opened.value(key)), dtype) if is_packed(weights[key]) else opened.value(key)
 
-    files.write_file(path, forms, opened.metadata, final, overwrite=overwrite)
+    files.write_file(path, forms, carried_over(opened.metadata), final, overwrite=overwrite)
 
 
 def _moved(target: Target, weight: Tensor) -> Packed | None:
@@ -146,7 +147,7 @@ def convert(
 
     origin = {name: value for name, value in opened.origin.items() if name in ("source", "calibrated")}
     forms, entries = _guarded(opened, forms, target.dialect, origin)
-    metadata = opened.metadata | entries
+    metadata = carried_over(opened.metadata) | entries
     with ExitStack() as stack:
         if config:  # It is the first to be on the disk, and the last to get its name.
             text = _config_text(files.lay_out(forms, metadata, target.dialect).metadata).encode()

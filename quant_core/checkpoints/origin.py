@@ -2,16 +2,13 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from ..sources.folders import files_of
 from ..support.cancel import check_cancel
 
-PRIVATE = ("prompt", "workflow")
-"""What ComfyUI's save nodes leave in a model's metadata: the whole graph, with its prompts and file names."""
-_STALE = ("modelspec.hash_sha256",)
 _PIECE = 1 << 22
 
 
@@ -35,8 +32,3 @@ def source_of(path: Path, advance: Callable[[float], object] | None = None) -> d
     if len(hashes) == 1:
         return {"name": name, "sha256": whole}
     return {"name": name, "sha256": hashlib.sha256(whole.encode()).hexdigest(), "files": hashes}
-
-
-def carried_over(metadata: Mapping[str, str]) -> dict[str, str]:
-    """What of a source's metadata belongs in a file that is made from it."""
-    return {key: text for key, text in metadata.items() if key not in (*PRIVATE, *_STALE)}

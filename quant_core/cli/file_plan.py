@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ..backends import Method, PackedBackend
-from ..checkpoints import files, origin, state
+from ..checkpoints import files, state
+from ..checkpoints.metadata import carried_over
 from ..checkpoints.opening import Opened
 from ..comfy_format.all_in_one import encoders_in
 from ..comfy_format.identity import ReleasedLoader, identify
@@ -160,4 +161,4 @@ class FileModel:
             if layer.name in self.own_names and not (layer.skip_reason or layer.is_table)
         ]
         contents, entries = state.guarded(forms, loader, linears, **facts)
-        return Output(forms, list(decoded), loader, contents, origin.carried_over(self.opened.metadata) | entries)
+        return Output(forms, list(decoded), loader, contents, carried_over(self.opened.metadata) | entries)

@@ -12,7 +12,7 @@ from ..backends import PackedBackend
 from ..calibration import Calibration
 from ..calibration.renaming import under_file_names
 from ..checkpoints import files
-from ..checkpoints.origin import PRIVATE
+from ..checkpoints.metadata import carried_over
 from ..comfy_format.diffusers_names import naming_of
 from ..comfy_format.prefixes import KEY_PREFIXES, behind
 from ..errors import QuantError, some
@@ -123,8 +123,8 @@ def report_on(model: FileModel, plan: Plan, output: Output, outcomes: Mapping[st
     report.facts = [*_encoder_facts(model, plan, output), output.loader.sentence("The file")]
     if output.decoded:
         report.facts.append(f"{len(output.decoded)} quantized layers that get no method are written in float.")
-    if dropped := [key for key in PRIVATE if key in model.opened.metadata]:
-        report.facts.append(f"The source's {' and '.join(dropped)} are left out of the metadata.")
+    if dropped := sorted(model.opened.metadata.keys() - carried_over(model.opened.metadata).keys()):
+        report.facts.append(f"Left out of the metadata, as private or no longer true: {some(dropped)}.")
     report.add_work(plan, outcomes, sum(map(true_bytes, model.opened.tensors.values())))
     report.warnings += _rounded_again(model, plan, output)
     if ARCHITECTURE in model.opened.metadata:

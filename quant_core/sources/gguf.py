@@ -134,6 +134,7 @@ def _source(fields: Mapping[str, Any], stored: Mapping[str, _Stored], headers_on
         tensors = fixes.tokenizer(fields.get) | tensors
     skipped = (_SHAPE_PREFIX, _MARKER_PREFIX, "general.", "tokenizer.")
     texts = {key: text for key, text in fields.items() if isinstance(text, str) and not key.startswith(skipped)}
+    texts |= {key: text for key, text in fields.items() if isinstance(text, str) and key.startswith("general.license")}
     finished = fixes.finish(tensors)
     deferred = {key: makers[id(tensor)] for key, tensor in finished.items() if id(tensor) in makers}
     if len(deferred) < len(makers):  # The last step needed their values.

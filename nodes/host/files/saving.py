@@ -13,7 +13,7 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
 from quant_core.checkpoints import files, state
-from quant_core.checkpoints.origin import carried_over
+from quant_core.checkpoints.metadata import carried_over
 from quant_core.comfy_format.prefixes import protective_prefix
 from quant_core.comfy_format.stock_loader import StockLoader
 from quant_core.errors import QuantError, format_size, some
