@@ -1,10 +1,30 @@
 """The errors that the library raises, and helpers that word them."""
 
 import difflib
+import logging
 from collections.abc import Iterable
 from enum import Enum
 
 LONGEST_MESSAGE = 2000
+
+
+def printable(text: str) -> str:
+    """The text as one line that cannot steer a terminal. A name from a file may hold line ends and escape codes."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def printable_lines(lines: Iterable[str]) -> str:
+    return "\n".join(map(printable, lines))
+
+
+def _escape_arguments(record: logging.LogRecord) -> bool:
+    if isinstance(record.args, tuple):
+        record.args = tuple(printable(value) if isinstance(value, str) else value for value in record.args)
+    return True
+
+
+logger = logging.getLogger("quant_core")
+logger.addFilter(_escape_arguments)
 
 
 def cut(text: str, length: int) -> str:
@@ -16,7 +36,7 @@ class QuantError(ValueError):
     """A file, rule or device cannot be used. The message gives the cause and the remedy."""
 
     def __init__(self, *args: object) -> None:
-        super().__init__(*(cut(arg, LONGEST_MESSAGE) if isinstance(arg, str) else arg for arg in args))
+        super().__init__(*(cut(printable(arg), LONGEST_MESSAGE) if isinstance(arg, str) else arg for arg in args))
 
 
 class UnavailableError(QuantError):

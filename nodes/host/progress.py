@@ -1,6 +1,5 @@
 """ComfyUI's progress bar and Cancel button."""
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -10,6 +9,7 @@ import torch
 from comfy_execution.utils import get_executing_context
 from server import PromptServer
 
+from quant_core.errors import logger
 from quant_core.support.cancel import cancellable, check_cancel
 from quant_core.support.devices import advising_on_memory
 
@@ -40,6 +40,6 @@ def progress(total: int) -> Iterator[Callable[[], None]]:
 def announce(text: str, log: bool = True) -> None:
     """Show the text on the running node, and in the log."""
     if log:
-        logging.info("Quant Core: %s", text)
+        logger.info("Quant Core: %s", text)
     if (server := getattr(PromptServer, "instance", None)) and (context := get_executing_context()):
         server.send_progress_text(text, context.node_id)

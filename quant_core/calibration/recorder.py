@@ -1,7 +1,6 @@
 """Gather a calibration while a model runs."""
 
 import functools
-import logging
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -9,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..errors import QuantError, first_line, format_size, some
+from ..errors import QuantError, first_line, format_size, logger, some
 from ..support.cancel import check_cancel
 from .moments import Moments, Pace
 from .perturbation import measure_by_noise
@@ -26,7 +25,6 @@ WAITING_SHARE = 1 / 7
 _LARGE = 1 << 30
 """Statistics past this size take turns: a long input is summed at a quarter of the steps, and at six or more."""
 _FEWEST_TURNS, _TURN = 6, 1 / 4
-logger = logging.getLogger("quant_core")
 
 
 class Recorder:

@@ -112,7 +112,7 @@ def _open(name: str, source: Source, fast: bool, between: Callable[[], object] |
         foreign.refuse_other_formats(source.tensors, source.config)
         tensors, dialects = state.read_layers(source.tensors, source.metadata, source.config, keep=keep)
         foreign.refuse_strays(tensors, any(key.endswith("scaled_fp8") for key in source.tensors))
-        origin = {key: value for key, value in state.read_header(source.metadata).items() if key in state.ORIGIN}
+        origin = state.read_origin(source.metadata)
     deferred |= {key: make for key, make in source.deferred.items() if key in tensors and key not in dialects}
     return Opened(name, tensors, state.without_quantization(source.metadata), dialects, origin, deferred)
 

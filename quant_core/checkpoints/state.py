@@ -149,6 +149,17 @@ def read_header(metadata: Mapping[str, str]) -> dict[str, Any]:
     return header
 
 
+def _is_flat(value: Any, levels: int) -> bool:
+    if isinstance(value, dict):
+        return levels > 0 and all(_is_flat(member, levels - 1) for member in value.values())
+    return value is None or isinstance(value, str | bool)
+
+
+def read_origin(metadata: Mapping[str, str]) -> dict[str, Any]:
+    """The header's entries of `ORIGIN`, without any that has a form that no release writes."""
+    return {key: value for key, value in read_header(metadata).items() if key in ORIGIN and _is_flat(value, 2)}
+
+
 def _check(packed: Packed) -> None:
     """Decoding on the meta device finds parts that do not fit together without reading the codes."""
     layout = LAYOUTS[packed.layout]

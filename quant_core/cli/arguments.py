@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ..errors import printable
 from ..registry import DEFAULT_METHOD, SHORT_NAMES
 from ..version import VERSION
 
@@ -113,7 +114,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     if options.command == "quantize" and options.output is None and left and not left[0].startswith("-"):
         options.output = Path(left.pop(0))
     if left:
-        root.error(f"unrecognized arguments: {' '.join(left)}")
+        root.error(printable(f"unrecognized arguments: {' '.join(left)}"))
     if options.command == "quantize" and (fault := _fault(options)):
         root.error(fault)
     return options

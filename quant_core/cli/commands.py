@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import functools
-import json
 import math
 import os
 import re
@@ -26,7 +25,7 @@ from ..checkpoints.origin import source_of
 from ..checkpoints.parts import remove_parts_on_sigterm
 from ..comfy_format.backends import backends_of_comfyui
 from ..comfy_format.shapes import true_shapes
-from ..errors import QuantError, format_size
+from ..errors import QuantError, format_size, printable
 from ..kernels import measurements
 from ..machine import check_machine
 from ..pipeline.imbalance import protect_unbalanced
@@ -43,7 +42,7 @@ from ..version import VERSION
 from . import inspect_file, quantize_file
 from .file_plan import FileModel
 from .sizing import plan_for_size
-from .terminal import printable, progress_bar
+from .terminal import as_json, progress_bar
 
 _ENDINGS = (".safetensors", ".sft")
 
@@ -55,7 +54,7 @@ def _methods(options: argparse.Namespace) -> None:
 
 def _inspect(options: argparse.Namespace) -> None:
     data = inspect_file.contents(open_checkpoint(options.file, headers_only=True))
-    print(json.dumps(data, indent=2) if options.json else printable(inspect_file.as_text(data)))
+    print(as_json(data) if options.json else inspect_file.as_text(data))
 
 
 def _is_among(path: Path, others: Iterable[Path]) -> bool:
@@ -174,9 +173,9 @@ def _plan(
 def _print_report(options: argparse.Namespace, report: Report, size: int, origin: dict[str, Any]) -> None:
     if options.json:
         written = {"output": options.output and str(options.output), "file_size": size, "dry_run": options.dry_run}
-        print(json.dumps({**written, **origin, **report.data()}, indent=2))
+        print(as_json({**written, **origin, **report.data()}))
         return
-    print(printable(str(report) if options.layers or options.dry_run else str(report).partition("\n\n")[0]))
+    print(str(report) if options.layers or options.dry_run else str(report).partition("\n\n")[0])
     if options.dry_run:
         print(f"\nThe file would take {format_size(size)} ({size:,} bytes). Nothing was written.")
     else:
@@ -224,7 +223,7 @@ def _dequantize(options: argparse.Namespace) -> None:
     with reading.step() as advance:
         opened, dtype = reading.open(options.input), getattr(torch, options.dtype)
         convert.dequantize(opened, options.output, dtype, options.force, advance)
-    print(f"Wrote {options.output} ({format_size(options.output.stat().st_size)}).")
+    print(f"Wrote {printable(str(options.output))} ({format_size(options.output.stat().st_size)}).")
 
 
 def _convert(options: argparse.Namespace) -> None:
@@ -243,7 +242,8 @@ def _convert(options: argparse.Namespace) -> None:
             with contextlib.suppress(OSError):
                 path.rmdir()
         raise
-    print(f"Wrote {path} ({format_size(outputs[0].stat().st_size)}), with {len(opened.dialects)} quantized layers.")
+    size = format_size(outputs[0].stat().st_size)
+    print(f"Wrote {printable(str(path))} ({size}), with {len(opened.dialects)} quantized layers.")
 
 
 _COMMANDS = {

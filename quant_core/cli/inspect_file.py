@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..checkpoints.opening import Opened, packed_if_fp8
-from ..errors import format_size
+from ..errors import format_size, printable_lines
 from ..layouts import label
 from ..tensor import is_packed, true_bytes, unwrap
 
@@ -60,4 +60,4 @@ def as_text(data: Mapping[str, Any]) -> str:
         f"{layer['name']:<{width}}  {' x '.join(map(str, layer['shape']))}  {kind}, {layer['bits']:.2f} bits"
         for layer, kind in zip(layers, kinds, strict=True)
     ]
-    return "\n".join(lines).rstrip()
+    return printable_lines(lines).rstrip()

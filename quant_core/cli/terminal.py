@@ -1,6 +1,7 @@
-"""Text and a progress bar for the command line."""
+"""JSON and a progress bar for the command line."""
 
 import functools
+import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -9,9 +10,9 @@ from tqdm import tqdm
 _STEPS = 1000
 
 
-def printable(text: str) -> str:
-    """Names come from files, and must not steer the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+def as_json(data: object) -> str:
+    """JSON has no NaN and no infinity, so those become null."""
+    return json.dumps(json.loads(json.dumps(data), parse_constant=lambda name: None), indent=2)
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """ComfyUI's weight patches, applied to a packed layer without ever being rounded."""
 
 import importlib.util
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 from comfy.weight_adapter import LoKrAdapter, LoRAAdapter
 from torch import Tensor
 
+from quant_core.errors import logger
 from quant_core.tensor import to_float
 
 Patch = tuple[float, Any, float, tuple[int, int, int] | None, Any]
@@ -117,7 +117,7 @@ def _has_effect(key: str, patch: Patch, shape: tuple[int, ...]) -> bool:
         (rows, rank), (other_rank, columns), wanted = pair[0].shape, pair[1].shape, _patched_shape(patch, shape)
         if rank != other_rank or rows * columns != wanted[0] * wanted[1]:
             # As on a float model: the layer is left unpatched, and the log says so.
-            logging.error("ERROR lora %s shape %s is invalid for a LoRA of %s", key, list(wanted), [rows, columns])
+            logger.error("ERROR lora %s shape %s is invalid for a LoRA of %s", key, list(wanted), [rows, columns])
             return False
     return True
 
