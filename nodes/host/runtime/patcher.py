@@ -11,7 +11,7 @@ from typing import Any
 
 import comfy.model_management
 import torch
-from comfy.model_patcher import ModelPatcher
+from comfy.model_patcher import LowVramPatch, ModelPatcher
 from comfy.patcher_extension import CallbacksMP
 from torch import Tensor, nn
 
@@ -24,6 +24,7 @@ from .generating import prepare_to_generate
 from .layers import HostLayer, PackedBank, PackedLinear, Widened, is_linear
 from .model import component_of, compute_dtype
 from .origin import Origin
+from .redirect import Stuck, redirected
 from .tree import Original, Tree
 from .watch import watch_adapters
 
@@ -31,6 +32,7 @@ _DENSE_BYTES_PER_WEIGHT = 12
 """A decoded float32 weight, a patch of that size, and their sum."""
 _CACHED_HOOK_SETS = 4
 CALLBACK_KEY = "quant_core"
+_HOLDERS_OF_CODE = ("model_options", "wrappers", "callbacks", "attachments", "object_patches", "weight_wrapper_patches")
 
 
 @dataclass
@@ -105,10 +107,13 @@ class PackedPatcher(ModelPatcher):
     def loaded_size(self) -> int:
         return super().loaded_size() + self._binding.placed
 
+    def _is_bound(self) -> bool:
+        return self._binding.patches == (self.patches_uuid, compute_dtype(self))
+
     def _bind(self) -> int:
         """Give each packed layer its adapter. Returns the memory that they need while the model runs."""
         dtype = compute_dtype(self)
-        if self._binding.patches != (self.patches_uuid, dtype):
+        if not self._is_bound():
             self._unbind()
             for key, layer in packed_layers(self.model).items():
                 patches = self._patches_of(key)
@@ -118,6 +123,7 @@ class PackedPatcher(ModelPatcher):
                 elif not key.endswith("lm_head.weight"):
                     layer.adapter = build_adapter(key, layer.weight, patches, dtype, isinstance(layer, nn.Embedding))
             self._binding.patches = (self.patches_uuid, dtype)
+            self._set_weight_functions()
         layers = packed_layers(self.model)
         adapted = [(layer.adapter, layer.weight.numel()) for layer in layers.values() if layer.adapter is not None]
         if adapted:
@@ -138,12 +144,18 @@ class PackedPatcher(ModelPatcher):
         if needed and device != self.offload_device and self.get_free_memory(device) < needed + spare:
             warn_once(f"there is no room on {device} for the LoRAs, so they are copied to it at every step.")
             device = self.offload_device
-        self._binding.placed = sum(adapter.nbytes for adapter in adapters) * (device == self.load_device)
-        for key, layer in layers.items():
+        self._binding.placed = sum(adapter.nbytes for adapter in adapters) if device == self.load_device else 0
+        for layer in layers.values():
             layer.adapter = None if layer.adapter is None else layer.adapter.to(device)
+        self._set_weight_functions()
+
+    def _set_weight_functions(self) -> None:
+        """An output head gets its patches as a weight function. On any other layer, one would apply them twice."""
+        for key, layer in packed_layers(self.model).items():
+            functions = [f for f in layer.weight_function if not isinstance(f, Merger | LowVramPatch)]
             if (isinstance(layer, nn.Embedding) or key.endswith("lm_head.weight")) and self._unmerged(key, layer):
-                others = [function for function in layer.weight_function if not isinstance(function, Merger)]
-                layer.weight_function = [Merger(key, self._patches_of(key)), *others]
+                functions.insert(0, Merger(key, self._patches_of(key)))
+            layer.weight_function = functions
 
     def _unbind(self) -> None:
         for key, layer in packed_layers(self.model).items():
@@ -163,6 +175,25 @@ class PackedPatcher(ModelPatcher):
             result = super().load(device_to, budget, *args, **kwargs)
         self._place(device_to or self.offload_device)
         return result
+
+    def patch_model(self, *args: Any, **kwargs: Any) -> Any:
+        model = super().patch_model(*args, **kwargs)
+        if not self._is_bound():
+            self._bind()
+        return model
+
+    def partially_load(self, device_to: torch.device, *args: Any, **kwargs: Any) -> Any:
+        """Other packs replace this call with one that places each layer itself, and never calls `load`."""
+        was_bound = self._is_bound()
+        loaded = super().partially_load(device_to, *args, **kwargs)
+        for layer in packed_layers(self.model).values():
+            layer.resident = vars(layer).pop("comfy_patched_weights", layer.resident)
+        if was_bound:
+            self._set_weight_functions()
+        else:
+            self._bind()
+            self._place(device_to)
+        return loaded
 
     def partially_unload(self, device_to: torch.device, memory_to_free: float = 0, *args: Any, **kwargs: Any) -> Any:
         """The adapters go last: they are small, and each step would have to copy them back."""
@@ -191,7 +222,11 @@ class PackedPatcher(ModelPatcher):
         path, _, name = key.rpartition(".")
         layer = self.model.get_submodule(path)
         if isinstance(layer, HostLayer) and name == "weight":
-            return merged(key, _packed_weight(layer), self._patches_of(key), device_to) if return_weight else None
+            if return_weight:
+                return merged(key, _packed_weight(layer), self._patches_of(key), device_to)
+            if not self._is_bound():
+                self._bind()
+            return None
         if isinstance(layer, HostLayer) and return_weight and key in self.backup:
             return getattr(layer, name)  # The bias, which does hold its patches.
         return super().patch_weight_to_device(key, device_to, inplace_update, return_weight, *args, **kwargs)
@@ -291,6 +326,24 @@ def _captured(value: Any) -> list[Any]:
     return cells + list(getattr(value, "__dict__", {}).values())
 
 
+def _redirected_patches(holder: Any, old_model: nn.Module, tree: Tree, new_patcher: object) -> dict[str, Any]:
+    """The holder's attributes that contain other nodes' code, made to act on the tree in place of the old model."""
+
+    def successor(value: Any) -> Any:
+        if isinstance(value, ModelPatcher):
+            return new_patcher if value.model is old_model else value
+        has_weights = isinstance(value, nn.Module) and next(value.parameters(), None) is not None
+        return tree.rebound(value) if has_weights else value
+
+    try:
+        return redirected({name: getattr(holder, name) for name in _HOLDERS_OF_CODE}, successor)
+    except Stuck as error:
+        raise QuantError(
+            "The input has a step cache or another patch that is tied to its layers. "
+            "Move the node that does this so that it comes after this one."
+        ) from error
+
+
 def open_tree(patcher: Any) -> Tree:
     """A copy of the patcher's tree. Refuses a patcher whose patches would go on calling the original."""
     tree = Tree(Original.of(patcher))
@@ -309,6 +362,7 @@ def open_tree(patcher: Any) -> Tree:
     if cause:
         raise QuantError(f"The input {cause}. Move the node that does this so that it comes after this one.")
     tree.require_separate()
+    _redirected_patches(patcher, patcher.model, tree, object())  # A trial, so that a refusal comes before the work.
     return tree
 
 
@@ -328,6 +382,7 @@ def derive(patcher: Any, tree: Tree, patches: dict[str, list[Patch]], origin: Or
     new.clone_base_uuid, new.patches_uuid = uuid.uuid4(), uuid.uuid4()
     new.patches = {key: list(value) for key, value in patches.items()}
     new.object_patches = tree.rebound(new.object_patches)
+    vars(new).update(_redirected_patches(new, patcher.model, tree, new))
     base = new.__class__ = _unmixed(type(new))
     new.cached_patcher_init = (_fresh_patcher, (Original.of(new), base, new.load_device, new.offload_device))
     new.remove_callbacks_with_key(CallbacksMP.ON_CLONE, CALLBACK_KEY)

@@ -1,19 +1,20 @@
 """What can be reached from a module tree, by any kind of reference."""
 
 import gc
+import logging
 import types
 from collections.abc import Container, Iterable
 from typing import Any
 
 from torch import Tensor, nn
 
-_ENDS = (str, int, float, type(None), type, types.ModuleType, types.FrameType, Tensor)
+ENDS = (str, int, float, type(None), type, types.ModuleType, types.FrameType, logging.Logger, Tensor)
 """These hold nothing, or lead to the whole program."""
 
 
-def _held_by(value: Any) -> Iterable[Any]:
+def held_by(value: Any) -> Iterable[Any]:
     if isinstance(value, types.FunctionType):  # Without its globals.
-        return (value.__closure__, value.__defaults__, value.__kwdefaults__)
+        return (value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value))
     return gc.get_referents(value)
 
 
@@ -28,7 +29,7 @@ def path_to(model: nn.Module, targets: Container[int]) -> tuple[str, int] | None
                 value = waiting.pop()
                 if id(value) in targets:
                     return f"{name}.{attribute}".lstrip("."), id(value)
-                if not isinstance(value, _ENDS) and id(value) not in seen:
+                if not isinstance(value, ENDS) and id(value) not in seen:
                     seen.add(id(value))
-                    waiting += _held_by(value)
+                    waiting += held_by(value)
     return None
