@@ -1,7 +1,8 @@
 """A calibration as a safetensors file: up to three tensors a layer, and the rest as JSON in the header.
 
 Format 1 has a square `covariance` for each layer, and may lack `digest`, `origin`, `tokens`, `most_tokens` and
-`stand_in_bits`. In format 2 that tensor may hold triangles, and a layer may name another whose it shares.
+`stand_in_bits`. In format 2 that tensor may hold triangles, and a layer may name another whose it shares. In format 3
+a layer may have `factors` in its place.
 """
 
 import json
@@ -17,13 +18,17 @@ from torch import Tensor
 from ..checkpoints.files import write_file
 from ..errors import QuantError, first_line
 from ..planning import Layer, Reason
+from ..solvers.error_feedback import Hessian
 from ..sources import open_source
 from ..sources.safetensors import read_only
+from .factors import FactoredHessian
+from .privacy import without_prompts
 from .record import SAMPLE_ROWS, SAMPLE_TOKENS, Calibration, LayerRecord
 from .triangles import hessian_of, stored_shape
+from .widths import WIDEST
 
 HEADER = "quant_core_calibration"
-VERSION = 2
+VERSION = 3
 _FLAGS = ("is_table", "is_fp8", "is_quantized", "width_is_read")
 _REASONS = {reason.value: reason for reason in Reason} | {"": None}
 
@@ -43,14 +48,28 @@ def _read(fields: Mapping[str, Any]) -> Layer:
 def save_calibration(
     calibration: Calibration, path: str | PathLike[str] | Iterable[Path], overwrite: bool = False
 ) -> Path:
-    """Write it whole or not at all. Of several paths, the first that is free is taken."""
+    """Write a file that may be shared, as its prompts cannot be read from it.
+
+    It is written whole or not at all. Of several paths, the first that is free is taken.
+    """
+    return write_calibration(without_prompts(calibration), path, overwrite)
+
+
+def write_calibration(
+    calibration: Calibration, path: str | PathLike[str] | Iterable[Path], overwrite: bool = False
+) -> Path:
+    """Write every statistic as it is. Such a file gives its prompts back, so it is only for a local cache."""
     tensors = {}
     layers: list[dict[str, Any]] = []
     owners: dict[int, str] = {}
     for name, record in calibration.layers.items():
         samples = record.inputs.samples if record.inputs else 0
         measured = {"samples": samples, "sensitivity": record.sensitivity, "probes": record.probes}
-        measured |= {"most_tokens": record.most_tokens, "stand_in_bits": record.stand_in_bits}
+        measured |= {
+            "most_tokens": record.most_tokens,
+            "stand_in_bits": record.stand_in_bits,
+            "is_public": record.is_public,
+        }
         layers.append({"layer": _written(record.layer), "size": record.size, **measured})
         if record.rows is not None:
             tensors[f"{name}.rows"] = record.rows
@@ -58,13 +77,27 @@ def save_calibration(
             tensors[f"{name}.tokens"] = record.tokens
         if record.inputs:
             if (owner := owners.setdefault(id(record.inputs.stored), name)) == name:
-                tensors[f"{name}.covariance"] = record.inputs.stored
+                kind = "factors" if isinstance(record.inputs, FactoredHessian) else "covariance"
+                tensors[f"{name}.{kind}"] = record.inputs.stored
             else:
                 layers[-1]["shares"] = owner
     facts = {name: getattr(calibration, name) for name in ("size", "preset", "runs", "warnings", "origin")}
     header = json.dumps({"format_version": VERSION, **facts, "digest": calibration.digest(), "layers": layers})
     names = Path(path) if isinstance(path, str | PathLike) else path
     return write_file(names, tensors, {HEADER: header}, overwrite=overwrite)
+
+
+def _statistics(owner: str, tensors: Mapping[str, Tensor], samples: int) -> Hessian | None:
+    """None if the tensor has a shape or a type that no statistics have."""
+    if (factors := tensors.get(f"{owner}.factors")) is not None:
+        _, rows, side = factors.shape
+        is_sound = 0 < rows <= side <= WIDEST and factors.dtype == torch.float32
+        return FactoredHessian(factors, samples) if is_sound else None
+    stored = tensors[f"{owner}.covariance"]
+    blocks, _, _ = stored.shape
+    inputs = hessian_of(stored, samples)
+    forms = ((blocks, inputs.side, inputs.side), stored_shape(blocks * inputs.side, max(1, inputs.side)))
+    return inputs if stored.shape in forms and stored.dtype == torch.float32 else None
 
 
 def _record(entry: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> LayerRecord:
@@ -80,14 +113,13 @@ def _record(entry: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> LayerRec
     if rows is not None:
         fits &= rows.shape == (SAMPLE_ROWS, width) and rows.dtype == torch.bfloat16
     if samples:
-        stored = tensors[f"{entry.get('shares', layer.name)}.covariance"]
-        blocks, _, _ = stored.shape
-        inputs = hessian_of(stored, samples)
-        forms = ((blocks, inputs.side, inputs.side), stored_shape(width, max(1, inputs.side)))
-        fits &= blocks * inputs.side == width and stored.shape in forms and stored.dtype == torch.float32
+        inputs = _statistics(entry.get("shares", layer.name), tensors, samples)
+        fits &= inputs is not None and len(inputs.stored) * inputs.side == width
     if not fits:
         raise ValueError(f"the statistics of {layer.name} do not fit that layer")
-    return LayerRecord(layer, size, rows, inputs, sensitivity, probes, tokens, most, bits)
+    return LayerRecord(
+        layer, size, rows, inputs, sensitivity, probes, tokens, most, bits, entry.get("is_public") is True
+    )
 
 
 def load_calibration(path: str | PathLike[str]) -> Calibration:
@@ -105,7 +137,7 @@ def load_calibration(path: str | PathLike[str]) -> Calibration:
             )
             calibration.known.update({"digest": str(header["digest"])} if "digest" in header else {})
             return calibration
-    except (KeyError, TypeError, ValueError, OverflowError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
         raise QuantError(f"The calibration {name} is damaged ({first_line(error)}). Calibrate again.") from error
     raise QuantError(
         f"{name} has calibration format {version}, and this release reads up to {VERSION}. Update Quant Core."

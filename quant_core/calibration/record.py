@@ -12,7 +12,7 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 
 from ..comfy_format.prefixes import without_wrapper
-from ..errors import QuantError, format_size, some
+from ..errors import QuantError, format_size, printable_lines, some
 from ..layouts import decode_rows
 from ..pipeline.loop import InputsOf, WeightOf
 from ..pipeline.wording import summarize as summarize
@@ -59,6 +59,8 @@ class LayerRecord:
     """In one call of the layer."""
     stand_in_bits: float = 0.0
     """For each weight, if the layer stood in for its float source. 0 if it did not, or if that was not noted."""
+    is_public: bool = False
+    """Whether `inputs` and `tokens` may be shared as they are, since no user's prompt can be read from them."""
 
 
 def blank_record(layer: Layer, weight: Tensor, size: int) -> LayerRecord:
@@ -83,6 +85,8 @@ class Calibration:
     warnings: tuple[str, ...] = ()
     origin: str = ""
     """The prompts and the sampling that Auto Quantize made it with, in words."""
+    public_twin: "Callable[[], Calibration | None] | None" = None
+    """Calibrates the same model on prompts that are not private, if that is still possible. It is saved instead."""
     trials: dict[Any, float] = field(default_factory=dict, init=False)
     """Fit to Memory's results for each layer and method, which do not depend on the budget."""
     known: dict[str, str] = field(default_factory=dict, init=False)
@@ -167,7 +171,7 @@ class Calibration:
             whole = all(len(inputs.stored) == 1 for inputs in seen)
             lines.append(f"Covariances: {'whole' if whole else f'diagonal blocks of up to {widest} inputs'}")
             lines.append(f"Tokens: {statistics.median_high(inputs.samples for inputs in seen)} in a typical layer")
-        return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])
+        return printable_lines([*lines, *(f"Warning: {warning}" for warning in self.warnings)])
 
 
 def _cosine(rows: Any, others: Any) -> float:

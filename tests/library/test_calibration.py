@@ -11,7 +11,7 @@ from torch import nn
 from toy import Toy, error
 
 from quant_core import QuantError, QuantizeConfig, calibrate, load_calibration, save_calibration
-from quant_core.calibration.file import HEADER
+from quant_core.calibration.file import HEADER, write_calibration
 from quant_core.support.cancel import cancellable
 
 MIXING = torch.randn(256, 256, generator=torch.Generator().manual_seed(1)) / torch.arange(1, 257)[:, None]
@@ -57,7 +57,8 @@ def test_calibration_helps_and_gives_the_same_bytes_from_a_file(tmp_path):
     assert error(result(new), model(new)) < 0.5 * error(quantized(model, None)(new), model(new))
     path = save_calibration(calibration, tmp_path / "a.safetensors")
     assert path.read_bytes() == save_calibration(calibrate(model, data), tmp_path / "b.safetensors").read_bytes()
-    assert torch.equal(quantized(model, load_calibration(path))(new), result(new))
+    cached = load_calibration(write_calibration(calibration, tmp_path / "c.safetensors"))
+    assert torch.equal(quantized(model, cached)(new), result(new))
     with pytest.raises(QuantError, match="already exists"):
         save_calibration(calibration, path)
 
@@ -184,15 +185,16 @@ def test_cancel_leaves_no_hook(checks):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda tensors, header: header.update(format_version=3), "Update Quant Core"),
+        (lambda tensors, header: header.update(format_version=4), "Update Quant Core"),
         (lambda tensors, header: header["layers"][0].update(sensitivity=-1), "damaged"),
         (lambda tensors, header: header["layers"][0]["layer"].update(shape=[4, 4]), "damaged"),
-        (lambda tensors, header: tensors.pop("blocks.0.up.covariance"), "damaged"),
+        (lambda tensors, header: tensors.pop("blocks.0.up.factors"), "damaged"),
+        (lambda tensors, header: tensors.update({"blocks.0.up.factors": torch.ones(1, 0, 256)}), "damaged"),
         (lambda tensors, header: header.clear(), "is not a calibration"),
     ],
 )
 def test_a_damaged_file(damage, message, tmp_path):
-    path = save_calibration(calibrate(Toy(), batches(1)), tmp_path / "good.safetensors")
+    path = save_calibration(calibrate(Toy(), batches()), tmp_path / "good.safetensors")
     with safe_open(path, "pt") as file:
         tensors, header = load_file(path), json.loads(file.metadata()[HEADER])
     damage(tensors, header)

@@ -10,7 +10,15 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from toy import DATA, quantized_layer
 
-from quant_core import QUANT_METHODS, QuantError, QuantizeConfig, calibrate, iter_dequantized, save_calibration
+from quant_core import (
+    QUANT_METHODS,
+    QuantError,
+    QuantizeConfig,
+    calibrate,
+    iter_dequantized,
+    load_calibration,
+    save_calibration,
+)
 from quant_core.cli import main
 from quant_core.planning.rules_file import parse_rules, read_rules
 
@@ -141,7 +149,7 @@ def test_a_saved_calibration_gives_the_librarys_weights(tmp_path, method, capsys
     save_file(model.state_dict(), source)
     assert quantize(source, *options) == 0
     assert "Calibration: 2 calibrated" in capsys.readouterr().out
-    QuantizeConfig(method).quantize_model(model, calibration=calibration)
+    QuantizeConfig(method).quantize_model(model, calibration=load_calibration(saved))
     written = dict(iter_dequantized(source.with_name("out.safetensors")))
     assert torch.equal(written["2.weight"], model[2].weight.dequantize())
 

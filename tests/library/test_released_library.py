@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from toy import DATA, error
 
 import quant_core
+from quant_core.calibration.file import write_calibration
 from quant_core.cli.arguments import parser
 
 RELEASED = DATA / "release_0_1"
@@ -90,7 +91,7 @@ def test_a_calibration_rounds_plans_and_is_written_with_the_same_fields(tmp_path
     assert sum(tensor.nbytes for tensor in packed.state_dict().values()) == fit.size <= 4500
 
     headers = []
-    for path in (RELEASED / "calibration.safetensors", quant_core.save_calibration(calibration, tmp_path / "again")):
+    for path in (RELEASED / "calibration.safetensors", write_calibration(calibration, tmp_path / "again")):
         with safe_open(path, "pt") as file:
             headers.append(json.loads(file.metadata()["quant_core_calibration"]))
     for old, new in zip(*(header.pop("layers") for header in headers), strict=True):

@@ -6,8 +6,9 @@ from safetensors import safe_open
 from torch import nn
 from toy import DATA, error
 
-from quant_core import calibrate, load_calibration, save_calibration
+from quant_core import calibrate, load_calibration
 from quant_core.calibration import Recorder, moments, recorder
+from quant_core.calibration.file import write_calibration
 from quant_core.calibration.runs import _prepare
 
 
@@ -49,7 +50,7 @@ def owners(calibration):
 @pytest.mark.parametrize("tokens", [1, 40, 700])
 def test_equal_inputs_share_and_a_changed_tensor_does_not(width, tokens, tmp_path):
     calibration, inputs = with_inputs(Attention(width), [{"x": torch.randn(tokens, width)} for _ in range(9)])
-    again = load_calibration(save_calibration(calibration, tmp_path / "a.safetensors"))
+    again = load_calibration(write_calibration(calibration, tmp_path / "a.safetensors"))
     for each in (calibration, again):
         assert_exact(each, inputs)
         assert owners(each) == 2

@@ -80,7 +80,7 @@ def test_a_saved_calibration_gives_the_same_bytes_in_load_and_quantize(flux, fol
     assert saved == {"filename": "calibration_00001_.safetensors", "subfolder": "calibrations", "type": "output"}
     loaded = host.run("LoadCalibration", calibration_name=saved["filename"])[0]
     inputs = {"model_name": "flux.safetensors", "method": {"method": FOUR_BITS}, "calibration": loaded}
-    models = host.run("LoadAndQuantize", **inputs)[0], host.quantize(flux, FOUR_BITS, calibration=host.calibrate(flux))
+    models = host.run("LoadAndQuantize", **inputs)[0], host.quantize(flux, FOUR_BITS, calibration=loaded)
     first, second = ((folder / "diffusion_models" / host.save(model)).read_bytes() for model in models)
     assert first == second
     with pytest.raises(QuantError, match="refresh the node's list"):

@@ -14,7 +14,8 @@ import comfy.cli_args
 import comfy.model_management
 from torch import Tensor
 
-from quant_core.calibration import Calibration, Recorder, load_calibration, save_calibration
+from quant_core.calibration import Calibration, Recorder, load_calibration
+from quant_core.calibration.file import write_calibration
 from quant_core.calibration.record import spread
 from quant_core.calibration.recorder import PROBES
 from quant_core.errors import QuantError
@@ -154,7 +155,7 @@ def keep_calibration(
     """The calibration, mapped from the store if that can take it."""
 
     def write(path: Path) -> dict[str, Any]:
-        save_calibration(calibration, path)
+        write_calibration(calibration, path)
         return notes
 
     entry = results.put("calibration", key, f"{name} calibration", calibration.nbytes, write, started)

@@ -1,0 +1,38 @@
+"""Which statistics of a calibration are free of the user's prompts, and so can be saved whole."""
+
+import math
+import re
+from typing import Any
+
+from torch import Tensor
+
+from quant_core.calibration import Calibration
+from quant_core.calibration.replay import tensors_in
+
+_PATCH_AREAS = (1, 4, 16, 64)
+"""The positions of the latent that one picture token may stand for."""
+_CROSS_ATTENTION = re.compile(r"cross|attn2")
+"""Its output has a token for each of the picture's, but those are mixtures of the prompt's tokens."""
+
+
+class TokenCounts:
+    """Tells a diffusion model's layers that see only the picture, by the number of tokens that they get."""
+
+    def __init__(self) -> None:
+        self._positions = self._text_tokens = 0
+
+    def note_call(self, args: Any, kwargs: dict[str, Any]) -> None:
+        latent, context = tensors_in(args)[0], kwargs.get("context")
+        text_tokens = math.prod(context.shape[:-1]) if isinstance(context, Tensor) else latent.numel()
+        self._positions = max(self._positions, latent.numel() // latent.shape[1])
+        self._text_tokens = max(self._text_tokens, text_tokens)
+
+    def picture_layers(self, calibration: Calibration) -> set[str]:
+        """A count that the prompt could also give, alone or joined to the picture, is left out."""
+        counts = {self._positions // area for area in _PATCH_AREAS if self._positions % area == 0}
+        counts = {count for count in counts if count > self._text_tokens and count - self._text_tokens not in counts}
+        return {
+            name
+            for name, record in calibration.layers.items()
+            if record.most_tokens in counts and not _CROSS_ATTENTION.search(name)
+        }
