@@ -4,9 +4,12 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from quant_core.calibration import Calibration
+
 from .host.jobs.auto.flow import auto_quantize
 from .host.jobs.auto.job import Request
 from .host.jobs.auto.subjects import EncoderSubject
+from .host.jobs.calibrate import with_public_twin
 from .host.text_encoders import with_patcher
 from .ui import inputs
 from .ui.panel import with_report
@@ -59,4 +62,6 @@ class AutoQuantizeTextEncoder(io.ComfyNode):
         size, subject = inputs.size_or_zero(size_gb), EncoderSubject(clip, inputs.lines_of(prompts))
         request = Request(subject, size, rules or (), None, cache, stock_formats_only, recalibrate)
         patcher, report, calibration = auto_quantize(request)
+        if isinstance(calibration, Calibration):
+            calibration = with_public_twin(calibration, clip)
         return with_report(with_patcher(clip, patcher), report, calibration)

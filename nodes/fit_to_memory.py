@@ -7,6 +7,7 @@ from comfy_api.latest import io
 
 from quant_core.fit import fit_to_memory
 from quant_core.planning.formats import offer
+from quant_core.support.vocabulary import with_inputs
 
 from .host.detection import has_format_of
 from .host.progress import announce, progress
@@ -54,9 +55,20 @@ class FitToMemory(io.ComfyNode):
                 f"Turn stock_formats_only off to allow {', '.join(rule.method for rule in offered.withheld)}, "
                 "which this ComfyUI opens only with this pack."
             )
+        in_float = {name for name, r in calibration.layers.items() if r.needs_own_loader and stock_formats_only}
+        if any(not calibration.layers[name].layer.skip_reason for name in in_float):
+            advice += " Layers that Load CLIP would misread stay in float, unless stock_formats_only is off."
         announce("Trying the formats on each layer")
-        with progress(len(calibration.layers)) as advance:
+        with progress(len(calibration.layers)) as advance, with_inputs("size_gb"):
             fit = fit_to_memory(
-                calibration, budget, rules or (), offered.formats, device, lambda _: advance(), offered.reserve, advice
+                calibration,
+                budget,
+                rules or (),
+                offered.formats,
+                device,
+                lambda _: advance(),
+                offered.reserve,
+                advice.strip(),
+                in_float,
             )
         return io.NodeOutput(fit.rules, fit.report, ui={"text": [fit.report]})

@@ -6,10 +6,11 @@ from typing import Any
 import folder_paths
 from comfy_api.latest import io
 
-from quant_core import save_calibration
+from quant_core.calibration import Calibration, save_calibration
+from quant_core.calibration.privacy import without_prompts
 from quant_core.errors import format_size
 
-from .host.files.model_files import new_names, whereabouts
+from .host.files.model_files import first_copy_of, new_names, whereabouts
 from .host.files.outputs import Kind
 from .host.files.saving import Saved
 from .host.progress import announce, progress
@@ -18,13 +19,29 @@ from .ui import inputs, written
 DEFAULT_PREFIX = "calibrations/calibration"
 
 
+def _what_was_left_out(calibration: Calibration, shared: Calibration) -> list[str]:
+    private = [name for name, record in calibration.layers.items() if record.inputs and not record.is_public]
+    if not private:
+        return []
+    if any(shared.layers[name].tokens is not None for name in private):
+        return [f"To keep your prompts out of the file, it was calibrated again on {shared.runs} of the pack's."]
+    return [
+        f"To keep your prompts out of the file, it holds less for the {len(private)} layers that saw them. "
+        "A calibration that an Auto node made on the pack's prompts is saved whole.",
+        *(f"Warning: {warning}" for warning in shared.warnings if warning not in calibration.warnings),
+    ]
+
+
 def _write(calibration: Any, prefix: str) -> Saved:
-    folder = Path(folder_paths.get_output_directory())
+    folder, names = Path(folder_paths.get_output_directory()), new_names(Kind.CALIBRATION, prefix)
     announce("Saving")
     with progress(1):
-        path = save_calibration(calibration, new_names(Kind.CALIBRATION, prefix))
+        shared = without_prompts(calibration)
+        path = first_copy_of(save_calibration(shared, names))
     saved = f"Saved {path.relative_to(folder).as_posix()} ({format_size(path.stat().st_size)})."
-    return Saved([path], [saved, *whereabouts(Kind.CALIBRATION, path, prefix)])
+    return Saved(
+        [path], [saved, *_what_was_left_out(calibration, shared), *whereabouts(Kind.CALIBRATION, path, prefix)]
+    )
 
 
 class SaveCalibration(io.ComfyNode):

@@ -18,7 +18,7 @@ from .families import Family
 from .layers import ModuleSlots, QuantLinear
 from .pipeline.imbalance import protect_unbalanced
 from .pipeline.loop import Outcome, run
-from .pipeline.measure import check_finite
+from .pipeline.measure import check_finite, damage_warnings, is_damaged
 from .pipeline.report import Report
 from .pipeline.survey import saved_tensors, survey_linears, weight_in
 from .planning import Layer, Names, Plan, Reason, Rule, make_plan
@@ -120,6 +120,8 @@ class _Config:
 
         for decision in plan.work:
             check_finite(decision.layer.name, weight_of(decision.layer))
+        for warning in damage_warnings([key for key, value in model.named_parameters() if is_damaged(key, value)]):
+            logger.warning("Quant Core: %s", warning)
         inputs_of = None if calibration is None else calibration.inputs_for(plan, weight_of)
         reports, slots, outcomes = logger.isEnabledFor(logging.DEBUG), ModuleSlots(model), {}
         size_before = sum(map(true_bytes, saved_tensors(model))) if reports else 0

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from .calibration import Calibration
@@ -38,7 +38,7 @@ class Fit:
             f"Layers: {', '.join(f'{count} {method}' for method, count in counts.items()) or 'none is free'}",
         ]
         if all(rule.method == KEEP for rule in self.rules):
-            lines.insert(0, "The model fits as it is, so these rules change nothing. Give a smaller size_gb.")
+            lines.insert(0, "The model fits as it is, so these rules change nothing. Give a smaller size.")
         if noise := sum(choice.effect for choice in self.choices.values()):
             lines.append(f"Predicted signal to noise in the output: {-10 * math.log10(noise):.1f} dB")
         lines += [*(f"Warning: {warning}" for warning in self.warnings), ""]
@@ -98,17 +98,19 @@ def fit_to_memory(
     advance: Callable[[float], None] = lambda share: None,
     reserve: Sequence[Rule] = (),
     advice: str = "",
+    in_float: Collection[str] = (),
 ) -> Fit:
     """Rules under which the whole model takes at most `budget` bytes. Plans the layers that `rules` leave free.
 
     Each gets one of `formats` or stays as it is. If that cannot fit, the slower formats in `reserve` are allowed too,
     and `advice` is added to the warning or the error. The activations are rounded as on `compute_device`. `advance`
-    is told what share of the work is done.
+    is told what share of the work is done. The layers `in_float` stay as they are.
     """
     if isinstance(formats, str) or not formats:
         raise QuantError(f"formats must be a list of methods, such as ['w4a8', 'int8'], not {formats!r}.")
     offered = [form if isinstance(form, Rule) else Rule(form) for form in (*formats, *reserve)]
-    menu = Menu.of(_float_source(calibration), Recipe(INT8, rules), offered).avoiding(reserve, budget)
+    menu = Menu.of(_float_source(calibration), Recipe(INT8, rules), offered)
+    menu = menu.only(lambda name, choice: name not in in_float or choice.rule.method == KEEP).avoiding(reserve, budget)
     if coarse := [name for name in menu.choices if 0 < calibration.layers[name].stand_in_bits < 8]:
         raise QuantError(
             f"The calibrated model was already quantized to fewer than 8 bits ({some(coarse, 2)}), so it cannot tell "

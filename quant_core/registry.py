@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import re
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -20,6 +21,7 @@ SHORT_NAMES = {
     "mxfp8": "comfy_kitchen_mxfp8",
 }
 """The method that is recommended for each format. ComfyUI's own dialect holds them all."""
+_GGUF_TYPE = re.compile(r"(?<![a-z\d])[it]?q(?P<bits>[1-68])(_?(xxs|xs|nl|xl|[01ksml]))*(?![a-z\d])", re.IGNORECASE)
 _ALSO = {"w8a8": "int8", **{f"int{bits}": f"w{bits}a8" for bits in (6, 5, 4, 3)}}
 
 
@@ -83,9 +85,24 @@ def _suggestion(text: str) -> str:
     return full_name(nearest(text, [*SHORT_NAMES, *QUANT_METHODS], 1)[0])
 
 
+def gguf_advice(text: str) -> str:
+    """For someone who asks for GGUF. If the text names one of its types, such as Q4_K_M, the method of that size."""
+    by_bits = {"3": "w3a8", "4": "w4a8", "5": "w5a8", "6": "w6a8", "8": "int8"}
+    if not (kind := _GGUF_TYPE.search(text)):
+        sizes = ", ".join(f"{method} for Q{bits}" for bits, method in by_bits.items())
+        return f"Quant Core reads GGUF, but does not write it. These methods have about the same sizes: {sizes}."
+    name, method = kind[0].upper(), by_bits.get(kind["bits"])
+    nearest_size = (
+        f"{method} has about the size of {name}" if method else f"w3a8 is the smallest, but larger than {name}"
+    )
+    return f"Quant Core reads GGUF, but does not write it. The method {nearest_size}."
+
+
 def find_method(name: object) -> QuantMethodSpec:
     importlib.import_module(".backends", __package__)  # That registers the built-in ones.
     if not isinstance(name, str) or full_name(name) not in QUANT_METHODS:
+        if _GGUF_TYPE.search(str(name)) or "gguf" in str(name).lower():
+            raise QuantError(gguf_advice(str(name)))
         raise QuantError(
             f"Unknown method {name!r}. Did you mean {_suggestion(str(name))}? The methods are: "
             f"{', '.join(QUANT_METHODS)}. The recommended ones have short names: {', '.join(SHORT_NAMES)}."

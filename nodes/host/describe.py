@@ -1,14 +1,20 @@
 """The report on a patcher."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
+from quant_core.backends import PackedBackend
 from quant_core.comfy_format.components import Component
 from quant_core.comfy_format.stock_loader import StockLoader
+from quant_core.families import TEXT_ENCODER
 from quant_core.kernels import describe_kernel
+from quant_core.pipeline.measure import damage_warnings, is_damaged
 from quant_core.pipeline.report import Report, method_of
-from quant_core.tensor import is_packed, unwrap
+from quant_core.planning import Layer
+from quant_core.planning.formats import INT8
+from quant_core.tensor import is_packed, unwrap, wrap
 
 from .detection import EncoderLoader, ModelLoader
 from .runtime.layers import PackedLinear, is_linear
@@ -34,6 +40,24 @@ def _loaders(patcher: Any, root: nn.Module) -> list[StockLoader]:
     return [*loaders] or [ModelLoader(root.state_dict(), metadata)]
 
 
+def misread_by_load_clip(root: nn.Module, layers: Sequence[Layer], metadata: Mapping[str, str]) -> set[str]:
+    """The layers of a CLIP's encoders that must stay in float, if Load CLIP is to open their files."""
+    int8, misread = INT8.backend(), set()
+    assert isinstance(int8, PackedBackend)
+    for encoder_name, encoder in encoders_of(root).items():
+        prefix, file = f"{encoder_name}.transformer.".lstrip("."), encoder.transformer.state_dict()
+        own = [x for x in layers if x.name.startswith(prefix) and not x.skip_reason and not int8.unfit(x.shape)]
+        usual = {x for x in own if x.is_table or not TEXT_ENCODER.protects(x.name, x.shape)}
+        # It reads all layers of some encoders, and none of others. A few lose the scale of a head or of a table.
+        for tried in (set(own), usual, {x for x in usual if not x.is_table}, set()):
+            forms = {f"{x.name.removeprefix(prefix)}.weight": wrap(int8.config.empty(x.shape, x.dtype)) for x in tried}
+            tensors = {name: forms.get(key, file[key]) for key, name in file_keys(file).items()}
+            if EncoderLoader(tensors, metadata).opens:
+                break
+        misread |= {x.name for x in layers if x.name.startswith(prefix) and x not in tried}
+    return misread
+
+
 def describe(patcher: Any) -> Report:
     root, dtype = root_of(patcher.model)[0], compute_dtype(patcher)
     layers = listed_layers(root, component_of(patcher))
@@ -48,4 +72,7 @@ def describe(patcher: Any) -> Report:
     telling = [loader for loader in loaders if not loader.opens] or [x for x in loaders if x.weights] or loaders
     report.size, report.stock = patcher.model_size(), telling[0].opens
     report.facts = [*kernels, *dict.fromkeys(loader.sentence("Once you save it, the file") for loader in telling)]
+    # Many files lack CLIP's projection, and ComfyUI then leaves whatever was in memory there.
+    floats = {key: tensor for key, tensor in root.state_dict().items() if "text_projection" not in key}
+    report.warnings += damage_warnings([key for key, tensor in floats.items() if is_damaged(key, tensor)])
     return report

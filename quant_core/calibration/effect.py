@@ -126,8 +126,9 @@ class Effects:
         self._sensitivities = {name: r.sensitivity / r.probes for name, r in records.items() if r.probes}
         if records and not self._sensitivities:
             raise QuantError(
-                "The calibration holds no measure of the layers' effect on the output. Calibrate again, with "
-                "measure_effect on or with probes, or choose the layers yourself with Mixed Quant Rules. "
+                "The calibration holds no measure of the layers' effect on the output. Calibrate again and have it "
+                "measured (measure_effect in the Calibrate nodes, probes in the library), or choose the layers "
+                "yourself with rules. "
                 f"{' '.join(calibration.warnings)}".rstrip()
             )
         measured, missed = list(self._sensitivities.values()), []
@@ -140,6 +141,10 @@ class Effects:
         self.warnings = (
             [f"the effect of {some(missed)} was not measured, and is taken to be the median."] if missed else []
         )
+
+    def sensitivity(self, name: str) -> float:
+        """The noise in the model's output for each unit of noise in the weight. A token table's counts as it is."""
+        return self._sensitivities.get(name, 1.0)
 
     def __call__(self, layer: Layer, choices: Sequence[Choice]) -> list[Choice]:
         if layer.name not in self._sensitivities:  # The noise of a token table is taken to reach the output as it is.

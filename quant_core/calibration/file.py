@@ -30,6 +30,7 @@ from .widths import WIDEST
 HEADER = "quant_core_calibration"
 VERSION = 3
 _FLAGS = ("is_table", "is_fp8", "is_quantized", "width_is_read")
+_RECORD_FLAGS = ("is_public", "needs_own_loader")
 _REASONS = {reason.value: reason for reason in Reason} | {"": None}
 
 
@@ -65,11 +66,8 @@ def write_calibration(
     for name, record in calibration.layers.items():
         samples = record.inputs.samples if record.inputs else 0
         measured = {"samples": samples, "sensitivity": record.sensitivity, "probes": record.probes}
-        measured |= {
-            "most_tokens": record.most_tokens,
-            "stand_in_bits": record.stand_in_bits,
-            "is_public": record.is_public,
-        }
+        measured |= {"most_tokens": record.most_tokens, "stand_in_bits": record.stand_in_bits}
+        measured |= {flag: getattr(record, flag) for flag in _RECORD_FLAGS}
         layers.append({"layer": _written(record.layer), "size": record.size, **measured})
         if record.rows is not None:
             tensors[f"{name}.rows"] = record.rows
@@ -117,9 +115,8 @@ def _record(entry: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> LayerRec
         fits &= inputs is not None and len(inputs.stored) * inputs.side == width
     if not fits:
         raise ValueError(f"the statistics of {layer.name} do not fit that layer")
-    return LayerRecord(
-        layer, size, rows, inputs, sensitivity, probes, tokens, most, bits, entry.get("is_public") is True
-    )
+    flags = {flag: entry.get(flag) is True for flag in _RECORD_FLAGS}
+    return LayerRecord(layer, size, rows, inputs, sensitivity, probes, tokens, most, bits, **flags)
 
 
 def load_calibration(path: str | PathLike[str]) -> Calibration:

@@ -8,7 +8,6 @@ out of a vocabulary. They are rounded as coarsely as chance moves them, since ex
 """
 
 import math
-from collections.abc import Collection
 from dataclasses import replace
 
 import torch
@@ -76,32 +75,24 @@ def _shared_statistics(record: LayerRecord, runs: int) -> Hessian | None:
     return FactoredHessian(torch.nn.utils.rnn.pad_sequence(blocks, batch_first=True), record.inputs.samples)
 
 
-def marked_public(calibration: Calibration, names: Collection[str] | None = None) -> Calibration:
-    """The calibration with a note that these layers, or else all, saw no token of a user's prompt."""
-    layers = {
-        name: replace(record, is_public=True) if names is None or name in names else record
-        for name, record in calibration.layers.items()
-    }
-    return replace(calibration, layers=layers)
-
-
 def without_prompts(calibration: Calibration) -> Calibration:
     """A calibration that may be shared."""
     if calibration.public_twin and (twin := calibration.public_twin()):
         return twin
-    layers, by_input = dict(calibration.layers), dict[int, Hessian | None]()
+    layers, by_input, lost = {}, dict[int, Hessian | None](), 0
     for name, record in calibration.layers.items():
         check_cancel()
+        layers[name] = replace(record, is_public=True, tokens=record.tokens if record.is_public else None)
         if record.inputs and not record.is_public:
             if (key := id(record.inputs.stored)) not in by_input:
                 by_input[key] = _shared_statistics(record, calibration.runs)
-            layers[name] = replace(record, inputs=by_input[key], tokens=None)
+            layers[name] = replace(layers[name], inputs=by_input[key])
+            if by_input[key] is None:
+                lost += 1
     warnings = calibration.warnings
-    if lost := sum(
-        record.inputs is None and calibration.layers[name].inputs is not None for name, record in layers.items()
-    ):
+    if lost:
         warnings += (
             f"{lost} layers saw too few tokens to hide the prompts among them. Their statistics were not saved, so "
             "they will be rounded without data.",
         )
-    return marked_public(replace(calibration, layers=layers, warnings=warnings, public_twin=None))
+    return replace(calibration, layers=layers, warnings=warnings, public_twin=None)

@@ -61,6 +61,8 @@ class LayerRecord:
     """For each weight, if the layer stood in for its float source. 0 if it did not, or if that was not noted."""
     is_public: bool = False
     """Whether `inputs` and `tokens` may be shared as they are, since no user's prompt can be read from them."""
+    needs_own_loader: bool = False
+    """Whether ComfyUI's own loader would misread a file in which this layer is quantized."""
 
 
 def blank_record(layer: Layer, weight: Tensor, size: int) -> LayerRecord:

@@ -1,7 +1,7 @@
 """Gather a calibration while a model runs."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..errors import QuantError, first_line, format_size, logger, some
 from ..support.cancel import check_cancel
+from ..support.vocabulary import input_name
 from .moments import Moments, Pace
 from .perturbation import measure_by_noise
 from .record import Calibration, LayerRecord
@@ -71,6 +72,11 @@ class Recorder:
     def nbytes(self) -> int:
         """Of the result, at most."""
         return max(self._earlier_bytes, min(self._memory, most_bytes(list(self._widths.values()))))
+
+    @property
+    def most_tokens(self) -> Mapping[str, int]:
+        """The most tokens that each layer has had in one call of these runs."""
+        return self._most_tokens
 
     @property
     def is_cramped(self) -> bool:
@@ -157,14 +163,16 @@ class Recorder:
         if measured:
             self._probes.append(measured)
 
-    def result(self, runs: int) -> Calibration:
+    def result(self, runs: int, public: Container[str] = ()) -> Calibration:
+        """`public` names the layers that saw no token of a user's prompt in these runs."""
         if not self._most_tokens:
             raise QuantError("No layer saw any input. Give at least one prompt or batch, and at least one step.")
         probes, records = without_outliers(self._probes), {}
         for name, record in self._records.items():
             sensitivity = record.sensitivity + sum(probe.get(name, 0) for probe in probes)
             most = max(record.most_tokens, self._most_tokens.get(name, 0))
-            records[name] = replace(record, sensitivity=sensitivity, most_tokens=most)
+            is_public = name in public and (name not in self._earlier or self._earlier[name].is_public)
+            records[name] = replace(record, sensitivity=sensitivity, most_tokens=most, is_public=is_public)
         for group in self._groups.finished():
             check_cancel()
             assert group.moments is not None
@@ -177,8 +185,9 @@ class Recorder:
             warnings.append(f"These layers saw no input, and will be rounded without data: {some(unseen)}.")
         if self._earlier and (self._earlier_bytes > self._memory or self._would_be_wider()):
             warnings.append(
-                f"statistics_gb has no effect here: the statistics keep the blocks of the calibration that they add "
-                f"to, and so its {format_size(self._earlier_bytes)}. To change that, set it on the first one."
+                f"{input_name('statistics_gb') or 'memory'} has no effect here: the statistics keep the blocks of the "
+                f"calibration that they add to, and so its {format_size(self._earlier_bytes)}. To change that, set it "
+                "on the first one."
             )
         return replace(self._blank, layers=records, runs=self._runs + runs, warnings=tuple(warnings))
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ..errors import QuantError, format_size, typable_gib
+from ..support.vocabulary import input_name
 from .record import SAMPLE_ROWS, SAMPLE_TOKENS
 from .triangles import stored_shape
 
@@ -36,9 +37,11 @@ def most_bytes(widths: Sequence[int]) -> int:
 def block_widths(widths: Sequence[int], memory: int, distinct: Sequence[int] | None = None) -> dict[int, int]:
     """The side for each width of input. `widths` are the layers', and `distinct` count a shared input once."""
     if (needed := least_bytes(widths)) > memory:
+        name = input_name("statistics_gb")
+        least = f"a {name} of {typable_gib(needed)}" if name else f"{needed} bytes"
         raise QuantError(
             f"The statistics of this model take at least {format_size(needed)}. "
-            f"Allow them that much memory: a statistics_gb of {typable_gib(needed)} or more."
+            f"Allow them that much memory: {least} or more."
         )
     wider = {width: _sides(width) for width in sorted(set(widths))}
     sides = {width: options.pop(0) for width, options in wider.items()}

@@ -43,11 +43,14 @@ _REMEDY_FOR_DAMAGE = "The file is damaged. Fetch it again, or quantize the float
 
 @contextmanager
 def reading(subject: str, kind: str = "") -> Iterator[None]:
-    """Turn whatever damaged content raises into an error that names its subject. `kind` is the format it seemed in."""
+    """Turn whatever damaged content raises into an error that names its subject. `kind` is the format it seemed in.
+
+    The cause is not chained, as a traceback would print the file's own text unescaped.
+    """
     try:
         yield
     except Unreadable as error:
-        raise QuantError(f"The {subject} cannot be read: {error.sentences()}") from error
+        raise QuantError(f"The {subject} cannot be read: {error.sentences()}") from None
     except UnavailableError:
         raise
     except _DAMAGE as error:
@@ -55,7 +58,7 @@ def reading(subject: str, kind: str = "") -> Iterator[None]:
         if isinstance(error, KeyError):
             cause = f"its description lacks {error}"
         remedy = _REMEDY_FOR_DAMAGE if isinstance(error, Damaged) else _REMEDY
-        raise QuantError(f"The {kind and kind + ' '}{subject} cannot be read: {cause}. {remedy}") from error
+        raise QuantError(f"The {kind and kind + ' '}{subject} cannot be read: {cause}. {remedy}") from None
 
 
 def store(key: str, value: Tensor, dialect: Dialect | None = None) -> tuple[dict[str, Tensor], dict[str, str]]:

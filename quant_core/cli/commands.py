@@ -29,15 +29,17 @@ from ..errors import QuantError, format_size, printable
 from ..kernels import measurements
 from ..machine import check_machine
 from ..pipeline.imbalance import protect_unbalanced
+from ..pipeline.loop import Outcome
 from ..pipeline.report import Report
 from ..planning import Layer, Names, Plan, Recipe, Rule
 from ..planning.formats import LADDER
 from ..planning.rules_file import method_name, parse_options, read_rules
-from ..registry import QUANT_METHODS, describe_quant_method, find_method
+from ..registry import QUANT_METHODS, describe_quant_method, find_method, gguf_advice
 from ..sources.companions import with_companions
 from ..sources.safetensors import read_only
 from ..store.digests import SourceFiles
 from ..support.devices import CPU, nvidia_capability, usable
+from ..support.vocabulary import with_inputs
 from ..version import VERSION
 from . import inspect_file, quantize_file
 from .file_plan import FileModel
@@ -97,6 +99,8 @@ class _Reading:
 
 def _check_outputs(options: argparse.Namespace, outputs: Sequence[Path]) -> None:
     source: Path = options.input
+    if options.output.suffix.lower() == ".gguf":
+        raise QuantError(f"{gguf_advice(options.output.stem)} Give a name that ends in .safetensors.")
     inputs = [source, *with_companions(source), *(source.iterdir() if source.is_dir() else ())]
     for path in outputs:
         if path.is_dir():
@@ -162,11 +166,14 @@ def _plan(
     if options.size_gb is None or calibration is None:
         with reading.step("Checking the layers") as advance:
             return protect_unbalanced(model.plan(recipe, device), functools.partial(_rows_of, model, advance)), []
-    quantize_file.require_work(model, model.plan(recipe, None))
+    if not options.requantize:  # With it, a file that has the default method already may still be made smaller.
+        quantize_file.require_work(model, model.plan(recipe, None))
     budget, formats = int(options.size_gb * 2**30), _formats(options.formats)
     with reading.step("Planning") as advance:
         plan, noise = plan_for_size(model, recipe, calibration, budget, formats, facts, device, advance)
     predicted = f", with a predicted signal to noise of {-10 * math.log10(noise):.1f} dB in the output" if noise else ""
+    if noise and model.opened.dialects:
+        predicted += ", counting what the source's formats typically lose against float"
     return plan, [f"Fitted to {format_size(budget)}{predicted}."]
 
 
@@ -198,7 +205,7 @@ def _quantize(options: argparse.Namespace) -> None:
     quantize_file.require_work(model, plan)
     inputs_of = quantize_file.calibrated_inputs(model, plan, calibration)
     facts["calibrated"] = quantize_file.is_calibrated(model, plan, inputs_of)
-    output, outcomes = model.output(plan, facts), {}
+    output, outcomes, warnings = model.output(plan, facts), dict[str, Outcome](), list[str]()
     if options.dry_run:
         facts["source"] = {"name": facts["source"]["name"]}
     else:
@@ -206,11 +213,11 @@ def _quantize(options: argparse.Namespace) -> None:
             facts["source"] = source_of(options.input, advance)
         output = model.output(plan, facts)
         with reading.step() as advance:
-            outcomes = quantize_file.write(
+            outcomes, warnings = quantize_file.write(
                 model, plan, output, options.output, inputs_of, device, options.force, advance
             )
     report = quantize_file.report_on(model, plan, output, outcomes)
-    report.facts[:0] = notes + supplied
+    report.facts[:0], report.warnings[:0] = notes + supplied, warnings
     if options.rules and not recipe.rules:
         report.surprises.insert(0, f"{options.rules.name} holds no rule, so it had no effect. Write one a line.")
     origin = {"version": VERSION, **facts, "oldest_comfyui": output.loader.oldest_host()}
@@ -246,6 +253,13 @@ def _convert(options: argparse.Namespace) -> None:
     print(f"Wrote {printable(str(path))} ({size}), with {len(opened.dialects)} quantized layers.")
 
 
+_FLAGS = {
+    "target_modules": "--target-modules",
+    "exclude_modules": "--exclude-modules",
+    "protect_sensitive": "pass --no-protect-sensitive",
+    "size_gb": "--size-gb",
+    "requantize": "--requantize",
+}
 _COMMANDS = {
     "methods": _methods,
     "check": _check,
@@ -261,7 +275,8 @@ def run(options: argparse.Namespace) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     remove_parts_on_sigterm()
     try:
-        _COMMANDS[options.command](options)
+        with with_inputs(**_FLAGS):
+            _COMMANDS[options.command](options)
     except BrokenPipeError:
         return 0
     except (QuantError, OSError, torch.OutOfMemoryError) as error:

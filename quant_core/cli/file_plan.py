@@ -150,7 +150,7 @@ class FileModel:
                 raise QuantError(f"{decision.method} cannot be written to a file from here. Use a built-in method.")
             layer = decision.layer
             packed[self.keys[layer.name]] = _form(decision.backend.config, layer.shape, layer.dtype)
-        done = {self.keys[d.layer.name] for d in plan.decisions if d.reason is Reason.QUANTIZED}
+        done = {self.keys[d.layer.name] for d in plan.decisions if d.reason in (Reason.QUANTIZED, Reason.HAS_LORA)}
         left = (key for key in self.opened.tensors if key not in packed and key not in done)
         decoded = {key: form for key in left if (form := self.decoded_form(key)) is not None}
         forms = self.opened.tensors | packed | decoded

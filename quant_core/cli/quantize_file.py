@@ -17,6 +17,7 @@ from ..comfy_format.diffusers_names import naming_of
 from ..comfy_format.prefixes import KEY_PREFIXES, behind
 from ..errors import QuantError, some
 from ..pipeline.loop import InputsOf, Outcome, run
+from ..pipeline.measure import damage_warnings, is_damaged
 from ..pipeline.report import Report, method_of
 from ..planning import Plan, Reason
 from ..sources.llama_cpp import ARCHITECTURE
@@ -70,10 +71,10 @@ def write(
     device: torch.device,
     overwrite: bool,
     advance: Callable[[float], object],
-) -> dict[str, Outcome]:
-    """`advance` is told what share of the work is done."""
+) -> tuple[dict[str, Outcome], list[str]]:
+    """Each layer's outcome, and warnings about what was copied. `advance` is told what share of the work is done."""
     decisions = {model.keys[decision.layer.name]: decision for decision in plan.work}
-    outcomes, decoded = dict[str, Outcome](), set(output.decoded)
+    outcomes, decoded, damaged = dict[str, Outcome](), set(output.decoded), []
     total, done = sum(form.numel() for form in output.forms.values()), 0
 
     def final(key: str, form: Tensor) -> Tensor:
@@ -84,12 +85,14 @@ def write(
             outcomes[decision.layer.name], value = result.outcome, as_parameter(result.weight, CPU)
         else:
             value = to_float(model.opened.value(key), form.dtype) if key in decoded else model.opened.value(key)
+            if is_damaged(key, value):
+                damaged.append(key)
         done += form.numel()
         advance(done / total)
         return value
 
     files.write_file(path, output.contents, output.metadata, final, overwrite=overwrite)
-    return outcomes
+    return outcomes, damage_warnings(damaged)
 
 
 def _rounded_again(model: FileModel, plan: Plan, output: Output) -> list[str]:

@@ -5,19 +5,36 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..calibration import Calibration, LayerRecord
 from ..calibration.effect import Effects
 from ..calibration.record import sample_rows
+from ..checkpoints.opening import packed_if_fp8
+from ..layouts.affine import BLOCK_FP8
+from ..layouts.float8 import FP8
+from ..layouts.microscaled import MXFP8
 from ..planning import Plan, Recipe, Rule
 from ..planning.allocation import Menu
+from ..planning.formats import W4A8, typical_noise
 from ..planning.model import Model
 from ..planning.plan import KEEP
-from ..tensor import true_bytes
+from ..tensor import is_packed, true_bytes, unwrap
 from .file_plan import FileModel
 
+_FP8_ERROR, _W4A8_BITS = 0.027, 4.5
 _HEADER_BYTES = 320
 """The most that a layer's entries in the header grow by with another method, besides twice its key."""
+
+
+def _noise_in(weight: Tensor) -> float:
+    """What a quantized source's weight has lost against float, as a share of its power. It is told by its format."""
+    weight = packed_if_fp8(weight)
+    if not is_packed(weight):
+        return 0.0
+    if unwrap(weight).layout in (FP8, BLOCK_FP8, MXFP8):
+        return _FP8_ERROR**2
+    return typical_noise(W4A8) * 4 ** (_W4A8_BITS - 8 * true_bytes(weight) / weight.numel())  # 6 dB for each bit.
 
 
 def _described(file: FileModel, plan: Plan, facts: Mapping[str, Any]) -> Model:
@@ -47,16 +64,18 @@ def plan_for_size(
     )
     menu.require_fit(budget)
     free = [layer for layer in file.layers if layer.name in menu.choices and layer.name in file.own_names]
-    records = {x.name: LayerRecord(x, 0, None if x.is_table else sample_rows(file.weight_of(x))) for x in free}
+    lost = {x.name: noise for x in file.layers if x.name in file.own_names and (noise := _noise_in(file.stored(x)))}
+    weighed = dict.fromkeys([*free, *(x for x in file.layers if x.name in lost and not x.skip_reason)])
+    records = {x.name: LayerRecord(x, 0, None if x.is_table else sample_rows(file.weight_of(x))) for x in weighed}
     effects = Effects(calibration.applied_to(Calibration(records, 0, file.family.name)), records, device)
     menu = menu.weighed(
         lambda layer, choices: effects(layer, choices) if layer.name in records else [*choices], advance
     )
-    allowed = budget
+    allowed, inherited = budget, sum(effects.sensitivity(name) * lost.get(name, 0) for name in records)
     while True:
         chosen = menu.allocate(allowed)
         plan = file.finished(menu.plan({name: choice.rule for name, choice in chosen.items()}))
         if (excess := file.output(plan, facts).size - budget) <= 0:
-            return plan, sum(choice.effect for choice in chosen.values())
+            return plan, inherited + sum(choice.effect for choice in chosen.values())
         allowed -= excess
         menu.require_fit(allowed)

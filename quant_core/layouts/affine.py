@@ -89,13 +89,5 @@ _layout = partial(
     input_scales=("input_scale",),
 )
 AFFINE = register_layout(_layout("grouped_int", _integer, label="int{bits}, blocks of {block}"))
-BLOCK_FP8 = register_layout(
-    _layout(
-        "block_fp8",
-        _fp8,
-        is_fp8=lambda weight: True,
-        label="fp8, blocks of {block}",
-        nearest_method="compressed_tensors_fp8",
-    )
-)
+BLOCK_FP8 = register_layout(_layout("block_fp8", _fp8, is_fp8=lambda weight: True, label="fp8, blocks of {block}"))
 BLOCK_INT8 = register_layout(_layout("block_int8", _int8, label="int8, blocks of {block}", is_rotated=True))

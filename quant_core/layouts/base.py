@@ -76,8 +76,6 @@ class Layout:
     comfy_formats: tuple[ComfyFormat, ...] = ()
     changes_stock_width: bool = False
     """ComfyUI's format stores the codes under `weight`, but with fewer columns than the matrix has."""
-    nearest_method: str = ""
-    """Packs new values for a weight that another program made. May have settings in braces."""
     comfy_format: Callable[[Packed], ComfyFormat | None] | None = None
     """In place of `comfy_formats`, for a layout that holds another."""
     scales: Callable[[Packed], Mapping[str, Scale]] = lambda weight: {}

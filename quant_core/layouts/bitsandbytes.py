@@ -70,7 +70,6 @@ BNB_4BIT = register_layout(
         label="bitsandbytes {quant_type}",
         split=_split,
         scales=_scales,
-        nearest_method="bitsandbytes_nf4",
     )
 )
 BNB_INT8 = register_layout(
@@ -79,7 +78,6 @@ BNB_INT8 = register_layout(
         _llm_int8,
         by_row=True,
         label="LLM.int8",
-        nearest_method="bitsandbytes_int8",
         scales=lambda weight: {"absmax": Scale(weight.shape[:1])},
     )
 )

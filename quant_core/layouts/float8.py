@@ -43,6 +43,5 @@ FP8 = register_layout(
         scales=lambda weight: {"scale": Scale.by_row(weight.parts["scale"], weight.shape[0]), "input_scale": Scale()},
         input_scales=("input_scale",),
         comfy_formats=(_format("float8_e4m3fn", "e4m3"), _format("float8_e5m2", "e5m2")),
-        nearest_method="comfy_kitchen_fp8_w8a8",
     )
 )

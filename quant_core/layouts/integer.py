@@ -36,7 +36,6 @@ INT8 = register_layout(
         _int8,
         scales=lambda weight: {"scale": Scale.by_row(weight.parts["scale"], weight.shape[0]), "input_scale": Scale()},
         comfy_formats=(_format("int8_tensorwise", "TensorWiseINT8Layout"),),
-        nearest_method="comfy_kitchen_int8_w8a8",
     )
 )
 ROTATED_INT4 = register_layout(
@@ -46,7 +45,6 @@ ROTATED_INT4 = register_layout(
         scales=lambda weight: {"scale": Scale(weight.shape[:1]), "input_scale": Scale()},
         comfy_formats=(_format("convrot_w4a4", "TensorCoreConvRotW4A4Layout"),),
         changes_stock_width=True,
-        nearest_method="comfy_kitchen_int4_w4a4",
     )
 )
-GROUPED_INT4 = register_layout(Layout("grouped_int4", _grouped_int4, by_row=True, nearest_method="torchao_8da4w"))
+GROUPED_INT4 = register_layout(Layout("grouped_int4", _grouped_int4, by_row=True))

@@ -81,10 +81,11 @@ def merge(weight: Packed, change: Tensor, alpha: float = 1) -> Packed | None:
     if factors is None:
         return None
     base, (up, down) = base_of(weight), factors
-    return _joined(base, up.to(weight.dtype), down.to(weight.dtype)) if len(down) else base
+    return joined(base, up.to(weight.dtype), down.to(weight.dtype)) if len(down) else base
 
 
-def _joined(base: Packed, up: Tensor, down: Tensor) -> Packed:
+def joined(base: Packed, up: Tensor, down: Tensor) -> Packed:
+    """The base with these factors beside it."""
     settings = {"layout": base.layout, "settings": dict(base.settings)}
     return replace(
         base, layout=MERGED, parts={**base.parts, _FACTORS: torch.cat([up.T, down], dim=1)}, settings=settings
@@ -94,7 +95,7 @@ def _joined(base: Packed, up: Tensor, down: Tensor) -> Packed:
 def _split(weight: Packed, rows: int) -> list[Packed]:
     bases, (up, down) = slabs(base_of(weight), rows), factors_of(weight)
     pieces = up.split([base.shape[0] for base in bases])
-    return [_joined(base, piece, down) for base, piece in zip(bases, pieces, strict=True)]
+    return [joined(base, piece, down) for base, piece in zip(bases, pieces, strict=True)]
 
 
 def _change(weight: Packed) -> Tensor:

@@ -104,7 +104,6 @@ NVFP4 = register_layout(
         input_factors=("pre_scale",),
         comfy_formats=(ComfyFormat("nvfp4", "TensorCoreNVFP4Layout", torch.uint8, _NVFP4_KEYS),),
         changes_stock_width=True,
-        nearest_method="fouroversix_nvfp4",
     )
 )
 MXFP8 = register_layout(
@@ -117,7 +116,6 @@ MXFP8 = register_layout(
         byte_scales=partial(_scales, "e8m0"),
         check=partial(_check, "e8m0", 32, 0x7F),
         comfy_formats=(ComfyFormat("mxfp8", "TensorCoreMXFP8Layout", torch.float8_e4m3fn, _MXFP8_KEYS),),
-        nearest_method="comfy_kitchen_mxfp8",
     )
 )
 MXFP4 = register_layout(
@@ -127,7 +125,6 @@ MXFP4 = register_layout(
         by_row=True,
         byte_scales=partial(_scales, "e8m0"),
         check=partial(_check, "e8m0", 16, 0x77),
-        nearest_method="fouroversix_mxfp4",
         scales=lambda weight: {"block_scale": Scale((len(weight.codes), weight.codes.shape[1] // 16), "e8m0")},
     )
 )

@@ -169,6 +169,5 @@ NARROW_INT8 = register_layout(
             _format(6, "w6a8_int8", (0, 38)),
         ),
         changes_stock_width=True,
-        nearest_method="comfy_kitchen_int{bits}_w{bits}a8",
     )
 )

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..errors import format_size
 from ..planning import Decision, Reason
+from ..support.vocabulary import input_name
 
 _MUCH, _WORTH_NAMING = 0.25, 0.05
 _LEAST_EXPERT_SIDE = 32
@@ -39,7 +40,8 @@ def cause_of(decision: Decision) -> Cause:
     if decision.reason is Reason.UNFIT:
         return Cause(decision.note, decision.remedy)
     if decision.reason is Reason.PROTECTED:
-        return Cause("the preset protects them", "Turning protect_sensitive off would take them, at a cost in quality.")
+        way = input_name("protect_sensitive") or "give a rule that names them"
+        return Cause("the preset protects them", f"To take them, at a cost in quality, {way}.")
     if decision.reason is Reason.UNBALANCED:
         return Cause("their columns differ so much in size that rounding would harm the output")
     if decision.reason in _AS_ASKED:

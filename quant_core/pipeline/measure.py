@@ -1,17 +1,24 @@
 """Checks on a weight's values."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from ..errors import QuantError
+from ..errors import QuantError, some
 from ..layouts import decode
 from ..layouts.slabs import TILE, slabs
 from ..support.cancel import check_cancel
-from ..tensor import is_packed, to_float, unwrap
+from ..support.vocabulary import input_name
+from ..tensor import is_packed, is_plain, to_float, unwrap
 
 _PIECE = 1 << 22
+
+
+def _extremes(tensor: Tensor) -> Tensor:
+    """The least and the greatest value of each piece. Any NaN shows among them."""
+    pieces = tensor.detach().reshape(-1).split(_PIECE)
+    return torch.stack([torch.stack(piece.float().aminmax()) for piece in pieces]) if tensor.numel() else torch.empty(0)
 
 
 def check_finite(name: str, weight: object) -> None:
@@ -19,12 +26,30 @@ def check_finite(name: str, weight: object) -> None:
         raise QuantError(
             f"{name} has no weight yet. Load the model's weights first, or use prepare_for_prequantized_load."
         )
-    for piece in weight.detach().reshape(-1).split(_PIECE):
-        if not torch.stack(piece.float().aminmax()).isfinite().all():
-            raise QuantError(
-                f"The weight of {name} holds NaN or infinite values. The model or a LoRA on it is damaged: "
-                "fetch it again, or add the layer to exclude_modules."
-            )
+    if not _extremes(weight).isfinite().all():
+        excludes = input_name("exclude_modules")
+        way = f"add the layer to {excludes}" if excludes else "keep the layer in float with a rule"
+        raise QuantError(
+            f"The weight of {name} holds NaN or infinite values. The model or a LoRA on it is damaged: "
+            f"fetch it again, or {way}."
+        )
+
+
+def is_damaged(key: str, tensor: object) -> bool:
+    """Whether a tensor that stays in float holds NaN. A buffer, such as a mask, may hold infinities on purpose."""
+    if not isinstance(tensor, Tensor) or not is_plain(tensor) or tensor.is_meta or not tensor.is_floating_point():
+        return False
+    extremes = _extremes(tensor)
+    return bool(extremes.isnan().any() or (key.endswith(("weight", "bias")) and extremes.isinf().any()))
+
+
+def damage_warnings(keys: Sequence[str]) -> list[str]:
+    if not keys:
+        return []
+    return [
+        f"there are NaN or infinite values in {some(keys)}, so the model's output will be NaN too. The model or a "
+        "LoRA on it is damaged: fetch it again."
+    ]
 
 
 def weight_error(original: Tensor, weight: Tensor) -> float:

@@ -16,6 +16,7 @@ from ..comfy_format.identity import Identity
 from ..comfy_format.modules import has_stock_forward
 from ..errors import QuantError
 from ..layouts.float8 import FP8, is_plain_fp8
+from ..layouts.merged import MERGED
 from ..planning import Layer, Reason
 from ..tensor import is_packed, is_plain, unwrap
 
@@ -27,6 +28,8 @@ _ADAPTER = re.compile(r"(^|\.)lora(_(A|B|up|down)|(_layer|_linear_layer)?\.(up|d
 
 
 def _skip_reason(weight: Tensor | None, module: nn.Module | None) -> Reason | None:
+    if weight is not None and is_packed(weight) and unwrap(weight).layout == MERGED:
+        return Reason.HAS_LORA
     if weight is not None and not isinstance(weight, QuantizedTensor):
         if not is_plain(weight) or not weight.is_floating_point() or weight.ndim != 2:
             return Reason.WHOLE_NUMBERS if module is None else Reason.OTHER_LIBRARY

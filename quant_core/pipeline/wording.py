@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from ..errors import format_size, some
+from ..errors import format_size, printable_lines, some
 from ..families import TEXT_ENCODER
 from ..planning import Plan, Reason
 from ..planning.automatic import DefaultSize, Limit
 from ..solvers.error_feedback import Rounding
+from ..support.vocabulary import input_name
 from .history import Automatic, Estimate, Measured, OutputError, Place, Scale, Scope, Storage
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ def summarize(notes: Iterable[str]) -> str:
 
 def preset_line(plan: Plan) -> str:
     if not plan.protect:
-        return "Preset: none, as protect_sensitive is off"
+        return "Preset: none, as the protection of sensitive layers is off"
     if plan.family is None:
         return "Preset: none"
     if not plan.family.keep:
@@ -35,15 +36,17 @@ def preset_line(plan: Plan) -> str:
 def little_done(plan: Plan) -> list[str]:
     """What to say first about a plan that does much less than was asked."""
     left = sum(decision.reason in (Reason.STAND_IN, Reason.SCALED_FP8) for decision in plan.decisions)
-    way = "Auto Quantize and --requantize take a model of 8 bits; for others, put Dequantize Once first."
-    if plan.family is TEXT_ENCODER:
+    way = "Auto Quantize takes a model of 8 bits; for others, put Dequantize Once first."
+    if flag := input_name("requantize"):
+        way = f"{flag} would take them."
+    elif plan.family is TEXT_ENCODER:
         way = "Auto Quantize Text Encoder takes one of 8 bits, and `quant-core quantize --requantize` takes any."
     if plan.work:
         return [f"{left} layers were left alone, as they are quantized already. {way}"] if left > len(plan.work) else []
     if left:
         return [f"Nothing was changed, as the model is quantized already. Start from the float model. {way}"]
     if any(decision.reason is Reason.EXCLUDED for decision in plan.decisions):
-        return ["Nothing was changed, as exclude_modules and the plan keep every layer. Give a smaller size."]
+        return ["Nothing was changed, as the exclusions and the plan keep every layer. Give a smaller size."]
     return ["Nothing was changed, as the model fits its size as it is. Give a smaller size."]
 
 
@@ -239,4 +242,4 @@ def report_text(report: "Report") -> str:
         lines.append(f"Weight error: {mean:.2%} on average, {worst:.2%} at worst ({name})")
     lines += [*report.notes(), *(f"Warning: {warning}" for warning in report.all_warnings()), ""]
     width = max((len(row.name) for row in report.rows), default=0)
-    return "\n".join(lines + [f"{row.name:<{width}}  {row.outcome()}" for row in report.rows])
+    return printable_lines(lines + [f"{row.name:<{width}}  {row.outcome()}" for row in report.rows])

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ..errors import QuantError, format_size, typable_gib
+from ..support.vocabulary import input_name
 from .formats import INT8, typical_noise
 from .model import Model
 from .plan import KEEP, Decision, Layer, Plan, Reason, Recipe, Rule, decide
@@ -102,9 +103,11 @@ class Menu:
 
 
 def too_small(budget: int, smallest: int, advice: str = "") -> QuantError:
+    name = input_name("size_gb")
+    least = f"{name} of {typable_gib(smallest)}" if name else f"budget of {smallest} bytes"
     return QuantError(
         f"The model does not fit in {format_size(budget)}. The smallest possible size is {format_size(smallest)}: "
-        f"give a size_gb of {typable_gib(smallest)} or more. {advice}".strip()
+        f"give a {least} or more. {advice}".strip()
     )
 
 

@@ -12,10 +12,12 @@ from ..families import Family
 from ..layouts import LAYOUTS
 from ..registry import DEFAULT_METHOD as DEFAULT_METHOD
 from ..registry import build_backend, full_name
+from ..support.vocabulary import input_name
 from .names import Names
 from .remedies import remedy_for_shape
 
 KEEP = "keep"
+_WAYS_TO_SELECT_MORE = (("widen", "target_modules"), ("shorten", "exclude_modules"))
 
 
 class Reason(Wording):
@@ -30,12 +32,14 @@ class Reason(Wording):
     WHOLE_NUMBERS = "it holds whole numbers"
     NAMED_LIKE_TABLE = "named like a look-up table"
     QUANTIZED = "it is already quantized"
+    STOCK_LOADER = "Load CLIP would misread it if it were quantized, and stock_formats_only is on"
+    HAS_LORA = "it has a LoRA beside it, which rounding again would fade"
     STAND_IN = "already quantized; use Dequantize Once to start again"
     SCALED_FP8 = "already quantized to fp8"
     KEPT = "kept"
     FITS = "the size allows it"
-    EXCLUDED = "excluded by exclude_modules"
-    NOT_TARGETED = "not in target_modules"
+    EXCLUDED = "excluded"
+    NOT_TARGETED = "not selected"
     PROTECTED = "sensitive"
     UNBALANCED = "sensitive (its columns differ more than fivefold in size)"
     UNFIT = "shape does not fit"
@@ -159,9 +163,10 @@ class Plan:
             groups.setdefault(decision.note, []).append(decision.layer.name)
         causes = "; ".join(f"{some(names, 2)}: {note}" for note, names in list(groups.items())[:6])
         remedy = next((f" {decision.remedy}" for decision in self.decisions if decision.remedy), "")
+        ways = [f"{verb} {name}" for verb, field in _WAYS_TO_SELECT_MORE if (name := input_name(field))]
+        ways += filter(None, [input_name("protect_sensitive"), "choose a method that fits these shapes"])
         raise QuantError(
-            f"The selection leaves no layer to quantize ({causes}). Widen target_modules, shorten exclude_modules, "
-            f"turn protect_sensitive off, or choose a method that fits these shapes.{remedy}"
+            f"The selection leaves no layer to quantize ({causes}). To select more, {', or '.join(ways)}.{remedy}"
         )
 
 
@@ -170,10 +175,16 @@ def _label(rule: Rule, number: int) -> str:
     return f"rule {number} ({place}{rule.method} on {cut(str(rule.targets), 120) or 'all layers'})"
 
 
+def _fields(rule: Rule) -> tuple[str, str]:
+    """What a rule's two lists of names are called where it was written: in a rules file, or in a node or a config."""
+    return ("names", "except list") if rule.origin else ("target_modules", "exclude_modules")
+
+
 def _place(field: str, rule: Rule, index: int, rules: Sequence[Rule]) -> str:
     if index == len(rules):
-        return rule.origin or field
-    return f"{field} of rule {index + 1} ({rule.origin or rule.method})"
+        return rule.origin or input_name(field) or field
+    targets, excludes = _fields(rule)
+    return f"{targets if field == 'target_modules' else excludes} of rule {index + 1} ({rule.origin or rule.method})"
 
 
 def _claims(layers: Sequence[Layer], rules: Sequence[Rule], protected: Mapping[str, str]) -> dict[str, int]:
@@ -181,17 +192,18 @@ def _claims(layers: Sequence[Layer], rules: Sequence[Rule], protected: Mapping[s
     claims: dict[str, int] = {}
     for index, rule in enumerate(rules):
         names = [x.name for x in layers if rule.selects(x.name) and (rule.targets or x.name not in protected)]
+        targets, excludes = _fields(rule)
         if not names:
             raise QuantError(
                 f"No layer is left for {_label(rule, index + 1)}. Where a selection leaves no layer, widen its "
-                "target_modules, shorten its exclude_modules, or remove it."
+                f"{targets}, shorten its {excludes}, or remove it."
             )
         if clash := next((name for name in names if name in claims), None):
             other = claims[clash]
             raise QuantError(
                 f"Rules overlap: {_label(rules[other], other + 1)} and {_label(rule, index + 1)} both select "
                 f"{some(name for name in names if claims.get(name) == other)}. "
-                "Narrow one rule's target_modules, or add those layers to its exclude_modules."
+                f"Narrow one rule's {targets}, or add those layers to its {excludes}."
             )
         claims.update(dict.fromkeys(names, index))
     return claims
@@ -251,11 +263,11 @@ def make_plan(
         if layer.skip_reason or layer.is_stand_in:
             decision = Decision(layer, reason=layer.skip_reason or Reason.STAND_IN)
         elif main.excludes.matches(layer.name):
-            decision = Decision(layer, reason=Reason.EXCLUDED)
+            decision = Decision(layer, reason=Reason.EXCLUDED, detail=f"excluded by {input_name('exclude_modules')}")
         elif backend is None:
             decision = Decision(layer, reason=Reason.KEPT, detail="" if index is None else f"kept by rule {index + 1}")
         elif not rule.selects(layer.name):
-            decision = Decision(layer, reason=Reason.NOT_TARGETED)
+            decision = Decision(layer, reason=Reason.NOT_TARGETED, detail=f"not in {input_name('target_modules')}")
         elif index is None and layer.name in protected:
             decision = Decision(layer, reason=Reason.PROTECTED, detail=protected[layer.name])
         else:

@@ -84,11 +84,11 @@ def reading_file(path: Path) -> Iterator[None]:
     except QuantError:
         raise
     except Unreadable as error:
-        raise QuantError(f"{path.name} cannot be read: {error.sentences()}") from error
+        raise QuantError(f"{path.name} cannot be read: {error.sentences()}") from None
     except (ValueError, TypeError, LookupError, RuntimeError, AttributeError, OSError, struct.error) as error:
         cause = error.strerror if isinstance(error, OSError) and error.strerror else str(error)[:400]
         remedy = "Fetch it again, or choose another file" if isinstance(error, Damaged) else "Choose another file"
-        raise QuantError(f"{path.name} cannot be read: {cause}. {remedy}.") from error
+        raise QuantError(f"{path.name} cannot be read: {cause}. {remedy}.") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:

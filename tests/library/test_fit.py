@@ -62,8 +62,8 @@ def test_the_size_is_exact_and_within_the_budget(case, budget):
 def test_too_small_a_budget_gets_the_smallest_size(case):
     with pytest.raises(QuantError, match=r"smallest possible size is 47\.5 KiB") as refusal:
         fit_to_memory(case[1], 48_659)
-    suggested = float(re.search(r"size_gb of (\S+)", str(refusal.value))[1])
-    assert suggested == 0.001 and fit_to_memory(case[1], 48_660).size == 48_660
+    suggested = int(re.search(r"budget of (\d+)", str(refusal.value))[1])
+    assert suggested == 48_660 and fit_to_memory(case[1], 48_660).size == 48_660
 
 
 def test_given_rules_stand_and_the_report_is_a_rules_file(case):

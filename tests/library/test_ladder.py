@@ -16,7 +16,6 @@ from quant_core.dialects.adoption import adopt
 from quant_core.kernels import choice, decoded, hardware, integer
 from quant_core.kernels import comfy_kitchen as kitchen
 from quant_core.layouts import decode, narrow_int8
-from quant_core.pipeline.repack import repack
 from quant_core.tensor import unwrap
 
 MARKERS = {3: "w3a8_int8", 4: "asym_w4a8_int8", 5: "w5a8_int8", 6: "w6a8_int8"}
@@ -127,14 +126,13 @@ def test_each_product_is_right_when_called_directly(bits, tokens, monkeypatch):
 
 
 @pytest.mark.parametrize("method", [*RUNGS.values(), "comfy_kitchen_int8_w8a8", "fouroversix_nvfp4"])
-def test_float_activations_last_through_a_file_and_a_second_rounding(method):
+def test_float_activations_last_through_a_file(method):
     layer, x = quantized_layer(method, nn.Linear(256, 48, bias=False), float_activations=True), torch.randn(80, 256)
     assert error(layer(x), x @ layer.weight.dequantize().t()) < 1e-5 and not choice.SET_ASIDE
     tensors = state.flatten({"a.weight": layer.weight})[0]
     assert json.loads(bytes(tensors["a.comfy_quant"].tolist()))["full_precision_matrix_mult"] is True
     foreign = unwrap(state.unflatten(tensors, {})["a.weight"])
-    for weight in (foreign, unwrap(repack(foreign, torch.randn(48, 256)))):
-        assert error(choice.multiply(x, weight, None), x @ decode(weight).t()) < 1e-5
+    assert error(choice.multiply(x, foreign, None), x @ decode(foreign).t()) < 1e-5
 
 
 @pytest.mark.parametrize(("width", "rotation"), [(512, None), (320, 64), (1152, 64)])

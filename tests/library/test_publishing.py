@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import json
+import math
 import os
 import re
 import subprocess
@@ -116,7 +117,7 @@ def test_an_exclusion_wins_over_a_rule_in_a_file_of_a_given_size(run, tmp_path):
         f"quantize in.safetensors --calibration cal.safetensors --size-gb {size:.9f} --rules rules.txt --formats int8"
     )
     layers = run(f"{line} --exclude-modules {name} --dry-run --json")["layers"]
-    assert [layer["note"] for layer in layers if layer["name"] == name] == ["excluded by exclude_modules"]
+    assert [layer["note"] for layer in layers if layer["name"] == name] == ["excluded by --exclude-modules"]
 
 
 def test_files_of_given_sizes(run):
@@ -144,7 +145,7 @@ def test_files_of_given_sizes(run):
 def test_the_smallest_size_that_is_suggested_works(run):
     write_calibrated(flux_like(blocks=8))
     line = "quantize in.safetensors out.safetensors --calibration cal.safetensors --formats int8,nvfp4 --size-gb"
-    smallest = re.search(r"size_gb of (\S+)", run(f"{line} 0.00001 --force", 1))[1]
+    smallest = re.search(r"--size-gb of (\S+)", run(f"{line} 0.00001 --force", 1))[1]
     assert run(f"{line} {smallest} --dry-run --json")["file_size"] <= float(smallest) * 2**30
     assert "as it is" in run(f"{line} 1 --force", 1)
 
@@ -265,3 +266,56 @@ def test_a_full_disk_leaves_neither_file_of_a_converted_folder(failing, run, tmp
     monkeypatch.setattr(os, "fsync", full)
     assert "Free some" in run(f"convert {DATA / 'formats' / 'gguf_q8_0'} out --dialect compressed-tensors", 1)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_quantized_source_is_fitted_to_a_size_and_its_own_error_is_counted(run):
+    weights = flux_like()
+    write_calibrated(weights)
+    x = torch.randn(300, 256)
+    for method, flags in (("int8", ""), ("w3a8", "--formats w4a8,int8")):
+        run(f"quantize in.safetensors {method}.safetensors --method {method}")
+        line = f"{method}.safetensors out.safetensors --requantize --calibration cal.safetensors --size-gb 0.00045"
+        report = run(f"quantize {line} {flags} --json --force")
+        predicted = float(re.search(r"([\d.]+) dB", " ".join(report["facts"]))[1])
+        measured = -20 * math.log10(error(Chain(dict(sorted_like(weights, "out.safetensors")))(x), Chain(weights)(x)))
+        assert report["file_size"] <= 0.00045 * 2**30 and predicted == pytest.approx(measured, abs=3)
+
+
+def sorted_like(weights, path):
+    decoded = dict(iter_dequantized(path))
+    return [(key, decoded[key]) for key in weights]
+
+
+@pytest.mark.parametrize(
+    ("rest", "method"),
+    [
+        ("out.safetensors --method Q4_K_M", "w4a8"),
+        ("out.safetensors --method iq3-xxs", "w3a8"),
+        ("out.safetensors --method Q2_K", "w3a8"),
+        ("model-Q8_0.gguf", "int8"),
+        ("out.GGUF", "w6a8"),
+    ],
+)
+def test_asking_for_gguf_leads_to_a_method_of_that_size(run, rest, method):
+    save_file(flux_like(), "in.safetensors")
+    message = run(f"quantize in.safetensors {rest}", 1)
+    assert "GGUF" in message and method in message and "nvfp4" not in message
+
+
+def test_the_commands_messages_name_its_flags_and_no_input_of_a_node(run, tmp_path):
+    weights = flux_like()
+    write_calibrated(weights)
+    (tmp_path / "rules.txt").write_text("int8: qkv\nw4a8: img_attn except absent")
+    weights["double_blocks.0.img_attn.qkv.weight"][0, 0] = weights["final_layer.linear.weight"][0, 0] = torch.nan
+    save_file(weights, "nan.safetensors")
+    messages = [
+        run("quantize in.safetensors --dry-run --calibration cal.safetensors --size-gb 0.00001", 1),
+        run("quantize in.safetensors --dry-run --target-modules final_layer", 1),
+        run("quantize in.safetensors --dry-run --target-modules absent", 1),
+        run("quantize nan.safetensors out.safetensors", 1),
+        run("quantize in.safetensors --dry-run --rules rules.txt", 1),
+        run("quantize in.safetensors --dry-run --no-protect-sensitive --target-modules qkv --exclude-modules absent"),
+        run("quantize nan.safetensors out.safetensors --exclude-modules qkv"),
+    ]
+    assert all("--" in message for message in messages[:4]) and "NaN" in messages[-1]
+    assert not re.search(r"size_gb|\w+_modules|protect_sensitive", " ".join(messages))

@@ -17,7 +17,6 @@ from comfy_extras import nodes_model_advanced, nodes_model_merging
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from quant_core import QuantError
 from quant_core.pipeline.history import Redo
 from quant_core.planning.speed import Room
 from quant_core.store import digests
@@ -178,8 +177,7 @@ def test_a_lora_stays_unrounded_at_any_strength_and_is_saved_whole(flux, clip, f
     result = auto.run(loras.apply(host.load_stock("flux.safetensors"), lora, 0.9), clip=clip, size_gb=size).model
     host.management.unload_all_models(), gc.collect()
     (folder / "diffusion_models" / "flux.safetensors").unlink()
-    with pytest.raises(QuantError, match="source is needed"):
-        host.save(result)
+    assert auto.distance(host.load_prequantized(host.save(result)), result, clip) < 1e-5
 
 
 def test_a_patch_that_cannot_run_beside_the_product_is_rounded_in_without_calibrating(flux, clip, run):

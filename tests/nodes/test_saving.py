@@ -96,20 +96,6 @@ def test_a_lora_before_quantizing_is_in_the_file(flux, method):
     assert torch.equal(host.sample(host.load_prequantized(host.save(model))), host.sample(model))
 
 
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.quick(MAIN_METHODS)
-def test_a_lora_after_quantizing_is_merged_and_reported(flux, method):
-    model = host.quantize(flux, method, exclude_modules="linear2")
-    patched = loras.apply(model, loras.make(flux, size=0.8))
-    expected = host.sample(patched)
-    ui = host.run("SaveQuantized", model=patched).ui
-    assert "before Quantize Model is more accurate" in ui["text"][0]
-    loaded = host.load_prequantized(ui["files"][0]["filename"])
-    assert loaded.model_size() == model.model_size()
-    assert error(host.sample(loaded), expected) < 0.6 * error(host.sample(model), expected)
-    assert torch.equal(host.sample(patched), expected)
-
-
 def test_a_save_never_overwrites_even_in_a_race(flux, folder, monkeypatch):
     model, taken = host.quantize(flux), folder / "diffusion_models" / "saved_00001_.safetensors"
     sync = os.fsync

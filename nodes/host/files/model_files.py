@@ -1,6 +1,8 @@
 """The models and calibrations in ComfyUI's folders."""
 
 import contextlib
+import filecmp
+import glob
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -78,6 +80,16 @@ def new_names(kind: str, prefix: str, suffix: str = "") -> Iterator[Path]:
     """Numbered past every listed file of that name, so that one that was moved cannot hide the new one."""
     target = paths.resolve_prefix(Path(folder_paths.get_output_directory()), prefix)
     return paths.numbered(target.with_name(re.sub(r"\.\.+", ".", target.name) + suffix), listed(kind).values())
+
+
+def first_copy_of(path: Path) -> Path:
+    """The file that was just saved, unless an earlier number holds the same bytes. Then the new one is deleted."""
+    stem = path.name.rsplit("_", 2)[0]
+    for other in sorted(path.parent.glob(f"{glob.escape(stem)}_[0-9]*_.safetensors"), reverse=True):
+        if other != path and other.is_file() and filecmp.cmp(other, path, shallow=False):
+            path.unlink()
+            return other
+    return path
 
 
 def whereabouts(kind: str, path: Path, prefix: str, stock_loader: str = "") -> list[str]:

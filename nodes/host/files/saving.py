@@ -26,7 +26,7 @@ from ..runtime.model import component_of, root_of
 from ..runtime.origin import Origin, origin_of
 from ..runtime.tree import Original, Tree
 from ..text_encoders import encoders_of, file_keys, tokenizer_state
-from .model_files import new_names, whereabouts
+from .model_files import first_copy_of, new_names, whereabouts
 from .outputs import Kind
 from .stored_dtype import source_dtype
 
@@ -80,13 +80,13 @@ def _lines(path: Path, contents: Contents, loader: StockLoader) -> list[str]:
     lines = [f"Saved {name} ({format_size(path.stat().st_size)})."]
     if contents.from_source:
         lines.append(f"The LoRAs were merged into the source of {len(contents.from_source)} layers, and rounded once.")
-    if contents.repacked:
+    if contents.adapted:
         lines.append(
-            f"LoRAs or other patches were merged into {len(contents.repacked)} quantized layers, which were rounded "
-            f"a second time. Adding them before {loader.component.quantize_node} is more accurate."
+            f"The float source cannot be read, so the LoRAs are kept unrounded beside {len(contents.adapted)} layers. "
+            f"For a file with the LoRAs rounded in, give the float model to {loader.component.quantize_node}."
         )
     if contents.in_float:
-        lines.append(f"Saved in float, as a LoRA changes their shape or they are experts: {some(contents.in_float)}.")
+        lines.append(f"Saved in float, as rounding them again would fade their patches: {some(contents.in_float)}.")
     if any(weight.layout == GROUPED_INT4 for weight in loader.weights):
         lines.append("torchao stores 8da4w with one value to a byte, so the file is larger than the model in memory.")
     return lines
@@ -165,14 +165,15 @@ def save_model(patcher: Any, filename_prefix: str) -> Saved:
     targets, model = new_names(Kind.MODEL, filename_prefix), _quantized_tree(patcher, "ModelSave")
     announce("Saving")
     written = write_model(patcher, model, targets)
-    lines = _lines(written.path, written.contents, written.loader)
+    path = first_copy_of(written.path)
+    lines = _lines(path, written.contents, written.loader)
     if written.builds:
         lines.append(written.loader.sentence())
     else:
         lines.append("Warning: ComfyUI will not build this same model from the file's tensors. Keep the original file.")
     stock = written.loader.component.stock_loader if written.builds and written.loader.opens else ""
-    lines += whereabouts(Kind.MODEL, written.path, filename_prefix, stock)
-    return Saved([written.path], lines + _unsaved(patcher, model, (root_of(model)[1],)))
+    lines += whereabouts(Kind.MODEL, path, filename_prefix, stock)
+    return Saved([path], lines + _unsaved(patcher, model, (root_of(model)[1],)))
 
 
 def save_text_encoders(clip: Any, filename_prefix: str) -> Saved:
@@ -183,7 +184,7 @@ def save_text_encoders(clip: Any, filename_prefix: str) -> Saved:
     encoders = encoders_of(model)
     prefixes = {name: f"{name}.transformer.".lstrip(".") for name in encoders}
     origin = origin_of(patcher)
-    written, lines, metadata = [], [], origin.metadata
+    written, metadata = [], origin.metadata
     try:
         with progress(len(model.state_dict())) as advance:
             for name, encoder in encoders.items():
@@ -194,12 +195,15 @@ def save_text_encoders(clip: Any, filename_prefix: str) -> Saved:
                 targets = new_names(Kind.ENCODER, filename_prefix, f"_{name}" * (len(encoders) > 1))
                 extra = tokenizer_state(clip, name)
                 header = _header(origin, contents, len(encoders) == 1)
-                written.append(_write(targets, contents, names, extra, metadata, loader, advance, header))
-                lines += [*_lines(written[-1], contents, loader), loader.sentence()]
-                stock = loader.component.stock_loader if loader.opens else ""
-                lines += whereabouts(Kind.ENCODER, written[-1], filename_prefix, stock)
+                path = _write(targets, contents, names, extra, metadata, loader, advance, header)
+                written.append(Written(path, contents, loader, builds=True))
     except BaseException:
-        for path in written:
-            path.unlink()
+        for each in written:
+            each.path.unlink()
         raise
-    return Saved(written, lines + _unsaved(patcher, model, tuple(prefixes.values())))
+    paths, lines = [first_copy_of(each.path) for each in written], []
+    for path, each in zip(paths, written, strict=True):
+        stock = each.loader.component.stock_loader if each.loader.opens else ""
+        lines += [*_lines(path, each.contents, each.loader), each.loader.sentence()]
+        lines += whereabouts(Kind.ENCODER, path, filename_prefix, stock)
+    return Saved(paths, lines + _unsaved(patcher, model, tuple(prefixes.values())))

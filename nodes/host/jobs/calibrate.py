@@ -6,7 +6,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +18,13 @@ from quant_core.calibration import Calibration, Recorder, load_calibration
 from quant_core.calibration.file import write_calibration
 from quant_core.calibration.record import spread
 from quant_core.calibration.recorder import PROBES
+from quant_core.calibration.widths import least_bytes
 from quant_core.errors import QuantError
 from quant_core.pipeline.history import Storage
 from quant_core.store.entry import Entry
 from quant_core.store.folder import Store
 from quant_core.support.cancel import cancellable
+from quant_core.support.vocabulary import with_inputs
 
 from ..describe import listed_layers
 from ..files.store import Results
@@ -32,6 +34,7 @@ from ..runtime.model import component_of, compute_dtype, family_of, root_of
 from ..runtime.patcher import CALLBACK_KEY
 from ..text_encoders import encoders_of
 from .keys import joined, key_of
+from .privacy import TokenCounts
 from .probing import Prober, probe
 from .sampling import Sampling, step_of
 from .survey import Survey, require_unchanged, survey
@@ -47,8 +50,14 @@ RUN_TIME_PATCHES = (
     "additional_models",
 )
 """The attributes in which a patcher holds the patches that act while the model runs."""
+_FEWEST_PUBLIC_PROMPTS = 32
 _PROMPTS_PROBED = 16
 """More than for pictures, as a prompt has few tokens."""
+
+
+@functools.cache
+def shipped(name: str) -> list[str]:
+    return (Path(__file__).parents[2] / "prompts" / f"{name}.txt").read_text("utf-8").splitlines()
 
 
 @contextmanager
@@ -78,17 +87,23 @@ def record_sampling(
     recorder: Recorder,
     measure: bool,
     show: Progress = lambda detail, share: None,
+    is_public: bool = False,
 ) -> Calibration:
-    """With `measure`, each later probe is at a later step."""
+    """With `measure`, each later probe is at a later step.
+
+    `is_public` says that no prompt or picture in the runs is the user's.
+    """
     root, count = root_of(model.model)[0], max(PROBES, min(len(runs), 2 * PROBES))
     prober = Prober(recorder, root, measure, family_of(model).without_caches)
     probed: set[tuple[int, int]] = set()
+    counts = TokenCounts()
 
     def before_call(index: int, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
         options = kwargs.get("transformer_options", {})
         step, steps = step_of(options) if "sigmas" in options else (0, 1)
         wanted = {(k * len(runs) // count, (2 * k + 1) * steps // (2 * count)) for k in range(count)}
         show(f"run {index + 1} of {len(runs)}, step {step + 1} of {steps}", (index + step / steps) / len(runs))
+        counts.note_call(args, kwargs)
         prober.prepare(args, kwargs)
         if (index, step) in wanted - probed:
             probed.add((index, step))
@@ -98,7 +113,8 @@ def record_sampling(
         for index, sampling in enumerate(runs):
             with root.register_forward_pre_hook(functools.partial(before_call, index), with_kwargs=True):
                 sampling.run(model)
-        return recorder.result(sum(len(sampling.positive) for sampling in runs))
+        public = recorder.most_tokens if is_public else counts.picture_layers(recorder.most_tokens)
+        return recorder.result(sum(len(sampling.positive) for sampling in runs), public)
 
 
 def _without_left_padding(encoder: Any, rows: Any) -> Any:
@@ -140,7 +156,8 @@ def record_encoding(
             probing = measure and index in spread(len(prompts), _PROMPTS_PROBED)
             clip.encode_from_tokens_scheduled(clip.tokenize(prompt), show_pbar=False)
             advance()
-        return recorder.result(len(prompts))
+        is_public = set(prompts) <= set(shipped("calibration"))
+        return recorder.result(len(prompts), recorder.most_tokens if is_public else ())
 
 
 def mapped_calibration(entry: Entry) -> Calibration:
@@ -189,6 +206,7 @@ class Request:
     measure: bool = True
     """Whether to measure each layer's effect, which only a plan needs."""
 
+    @with_inputs("statistics_gb")
     def _run(
         self, patcher: Any, settings: Any, steps: int, record: Callable[[Recorder], Calibration]
     ) -> tuple[Calibration, Storage]:
@@ -216,4 +234,26 @@ class Request:
             raise QuantError("There are no prompts to calibrate with. Type some of your own, one a line.")
         settings = [list(map(clip.tokenize, prompts)), clip.layer_idx, clip.use_clip_schedule]
         record = functools.partial(record_encoding, clip, prompts, measure=self.measure)
-        return self._run(clip.patcher, settings, 0, record)
+        calibration, storage = self._run(clip.patcher, settings, 0, record)
+        return with_public_twin(calibration, clip), storage
+
+
+def with_public_twin(calibration: Calibration, clip: Any) -> Calibration:
+    """Let an encoder's calibration be made again on the pack's prompts when it is saved.
+
+    Every layer of an encoder sees only the prompts, so hiding them would leave little. The encoder is not kept alive.
+    """
+    records = [record for record in calibration.layers.values() if record.rows is not None]
+    if all(record.is_public for record in records if record.inputs):
+        return calibration
+    memory = max(calibration.nbytes, least_bytes([record.layer.shape[1] for record in records]))
+    request, alive = Request(None, memory, None, any(record.probes for record in records)), weakref.ref(clip)
+
+    def twin() -> Calibration | None:
+        every, encoder = shipped("calibration"), alive()
+        picked = sorted(spread(len(every), max(_FEWEST_PUBLIC_PROMPTS, calibration.runs)))
+        return None if encoder is None else request.for_text_encoder(encoder, [every[index] for index in picked])[0]
+
+    result = replace(calibration, public_twin=twin)
+    result.known.update(calibration.known)
+    return result

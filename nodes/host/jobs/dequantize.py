@@ -1,7 +1,6 @@
 """Turn a patcher's quantized layers back into float ones, in a new patcher."""
 
 import functools
-import logging
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
 from quant_core.comfy_format.modules import has_stock_forward
-from quant_core.errors import QuantError, first_line
+from quant_core.errors import QuantError, first_line, logger
 from quant_core.support.devices import is_out_of_memory, on_device_or_cpu
 from quant_core.tensor import is_packed, to_float
 
@@ -67,7 +66,7 @@ def dequantize(patcher: Any, dtype: torch.dtype | None) -> Any:
             job = functools.partial(_decode, name, layer, dtype or compute_dtype(patcher), patcher.offload_device)
             weight, note = on_device_or_cpu(job, patcher.load_device)
             if note:
-                logging.warning("Quant Core: a layer was %s.", note)
+                logger.warning("Quant Core: a layer was %s.", note)
             tree.replace(layer, float_layer(layer, weight))
             advance()
     source = origin_of(patcher)

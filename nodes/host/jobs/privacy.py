@@ -2,11 +2,11 @@
 
 import math
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
-from quant_core.calibration import Calibration
 from quant_core.calibration.replay import tensors_in
 
 _PATCH_AREAS = (1, 4, 16, 64)
@@ -27,12 +27,8 @@ class TokenCounts:
         self._positions = max(self._positions, latent.numel() // latent.shape[1])
         self._text_tokens = max(self._text_tokens, text_tokens)
 
-    def picture_layers(self, calibration: Calibration) -> set[str]:
+    def picture_layers(self, most_tokens: Mapping[str, int]) -> set[str]:
         """A count that the prompt could also give, alone or joined to the picture, is left out."""
         counts = {self._positions // area for area in _PATCH_AREAS if self._positions % area == 0}
         counts = {count for count in counts if count > self._text_tokens and count - self._text_tokens not in counts}
-        return {
-            name
-            for name, record in calibration.layers.items()
-            if record.most_tokens in counts and not _CROSS_ATTENTION.search(name)
-        }
+        return {name for name, count in most_tokens.items() if count in counts and not _CROSS_ATTENTION.search(name)}

@@ -19,6 +19,7 @@ from quant_core.planning.model import Model
 from quant_core.solvers.error_feedback import Rounding
 from quant_core.store.folder import Store
 from quant_core.support.devices import CPU, on_device_or_cpu
+from quant_core.support.vocabulary import with_inputs
 from quant_core.tensor import as_parameter
 
 from ..describe import describe
@@ -35,6 +36,7 @@ from ..runtime.patcher import derive
 from ..runtime.tree import Tree
 from .keys import joined, key_of
 from .packing import Weights, lazy_float_layers, pack
+from .source_rounding import round_from_source_when_saved
 from .survey import Survey, survey
 
 WORKING_BYTES_PER_WEIGHT = 24
@@ -124,6 +126,7 @@ def _check_budget(model: Model, recipe: Recipe, plan: Plan) -> list[str]:
     )
 
 
+@with_inputs("target_modules", "exclude_modules", protect_sensitive="turn protect_sensitive off")
 def quantize(
     patcher: Any, recipe: Recipe, on_cpu: bool, calibration: Calibration | None = None, cache: Store | None = None
 ) -> tuple[Any, Report]:
@@ -138,13 +141,15 @@ def quantize(
     with progress(0):
         methods = [[d.layer.name, d.method, repr(d.backend and d.backend.config), d.layer.dtype] for d in plan.work]
         settings = key_of(methods, lazy_float_layers(found, plan), calibration and calibration.digest())
-        key = joined(found.key_for(plan), settings)
+        digest = found.key_for(plan)
+        key = joined(digest, settings)
         with results.locked(key):
             if entry := results.find("model", key):
                 weights = Weights.mapped_from(entry)
             else:
                 weights = pack(found, plan, calibration, device, results, key, time.time())
     result, report = attach(found, plan, weights, device)
+    round_from_source_when_saved(result, found, plan, calibration, lambda again: again.key_for(plan), digest)
     report.storage, report.warnings[:0] = results.storage, warnings
     return result, report
 

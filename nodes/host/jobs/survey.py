@@ -19,7 +19,7 @@ from quant_core.planning.model import Model
 from quant_core.store.digests import changed_while_read, file_digest
 from quant_core.tensor import true_bytes
 
-from ..describe import listed_layers
+from ..describe import listed_layers, misread_by_load_clip
 from ..detection import widths_read
 from ..files.lazy_weights import weight_of
 from ..runtime.adapters import Patch, merged, merged_dtype, merged_shape, trailing_adapters
@@ -81,6 +81,9 @@ class Survey:
         """The layers with their sample rows, for a recorder to add statistics to."""
         model = self.model
         records = {x.name: blank_record(x, self.modules[x.name].weight, model.sizes[x.name]) for x in model.layers}
+        if self.patcher.is_clip:
+            for name in misread_by_load_clip(self.tree.model, model.layers, self.origin.metadata):
+                records[name] = replace(records[name], needs_own_loader=True)
         size = model.size + sum(record.size - model.sizes[name] for name, record in records.items())
         return Calibration(records, size, family_of(self.patcher).name)
 

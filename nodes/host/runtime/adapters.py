@@ -170,6 +170,10 @@ def _kronecker(patch: Patch, shape: tuple[int, ...]) -> Kronecker | None:
     return outer.float() * (scale * size), inner.float() / size
 
 
+def lora_patch(up: Tensor, down: Tensor) -> Patch:
+    return (1.0, LoRAAdapter(set(), (up, down, None, None, None, None)), 1.0, None, None)
+
+
 def trailing_adapters(weight: Tensor, patches: Sequence[Patch], is_table: bool) -> list[Patch]:
     """The patches at the end of the list that can run beside the quantized product."""
     shape, count = tuple(weight.shape), 0

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from quant_core.checkpoints import state
 from quant_core.errors import QuantError
-from quant_core.pipeline.repack import own_backend, repack
+from quant_core.layouts.merged import joined
 from quant_core.support.devices import CPU, on_device_or_cpu
-from quant_core.tensor import as_parameter, is_packed, is_plain, unwrap
+from quant_core.tensor import as_parameter, is_packed, is_plain, unwrap, wrap
 
 from ..detection import ModelLoader
-from .adapters import merged, merged_dtype, merged_shape
+from .adapters import build_adapter, merged, merged_dtype, merged_shape
 from .layers import is_linear
 from .model import compute_dtype
 from .origin import RoundWith, origin_of
@@ -41,37 +41,48 @@ class Contents:
         self.linears = [name for name, layer in module.named_modules() if is_linear(layer)]
         self.forms = dict(self._originals)
         self._pending = {key for key in self.forms if prefix + key in patcher.patches}
-        self.repacked = [key for key in self._pending if is_packed(self.forms[key])]
-        """Packed weights that are rounded a second time, with their patches."""
         self._narrowed: set[str] = set()
-        self.in_float: list[str] = []
-        """Packed weights that cannot be packed again with their patches: widened ones, and banks of experts."""
         self.from_source: list[str] = []
         """Packed weights that are rounded anew from their source, with their patches."""
-        for key in list(self._pending):
-            tensor = self.forms[key]
-            shape = merged_shape(prefix + key, tensor, patcher.patches[prefix + key])
-            if not is_packed(tensor) or shape != tensor.shape or tensor.ndim != 2:
-                self.forms[key] = torch.empty(shape, dtype=merged_dtype(tensor, compute_dtype(patcher)), device="meta")
-                if key in self.repacked:
-                    self.repacked.remove(key)
-                    self.in_float.append(key)
-            elif own_backend(unwrap(tensor)) is None:  # Another method takes over, so its form may change.
-                self.forms[key] = self.final(key)
+        self.adapted: list[str] = []
+        """Packed weights that keep their codes, with their LoRAs unrounded beside them."""
+        self.in_float: list[str] = []
+        """Packed weights whose patches can be kept in neither way."""
+        for key in sorted(self._pending):
+            self._settle(key)
+
+    def _settle(self, key: str) -> None:
+        """Choose how a patched tensor is saved. Rounding a packed one again would mostly give its old codes back."""
+        tensor, name, dtype = self.forms[key], self._prefix + key, compute_dtype(self._patcher)
+        patches = self._patcher.patches[name]
+        shape = merged_shape(name, tensor, patches)
+        if is_packed(tensor) and tensor.ndim == 2 and shape == tensor.shape:
+            adapter = build_adapter(name, tensor, patches, dtype)
+            if adapter is None:
                 self._pending.remove(key)
-        self.from_source = [key for key in self.repacked if prefix + key in self._origin.from_source]
-        self.repacked = [key for key in self.repacked if key not in self.from_source]
+                return
+            if name in self._origin.from_source and self._round_with:
+                self.from_source.append(key)
+                return
+            if adapter.up is not None and adapter.down is not None and not adapter.dense and not adapter.kroneckers:
+                up, down = adapter.up.to(tensor.device), adapter.down.to(tensor.device)
+                self.forms[key] = wrap(joined(unwrap(tensor), up, down))
+                self._pending.remove(key)
+                self.adapted.append(key)
+                return
+        if is_packed(tensor):
+            self.in_float.append(key)
+        self.forms[key] = torch.empty(shape, dtype=merged_dtype(tensor, dtype), device="meta")
 
     @functools.cached_property
-    def _round_with(self) -> RoundWith:
-        assert self._origin.open_source is not None
-        return self._origin.open_source()
+    def _round_with(self) -> RoundWith | None:
+        return self._origin.open_source() if self._origin.open_source else None
 
     @property
     def is_calibrated(self) -> bool:
         """Whether a calibration chose any of the codes that are saved."""
-        packed = {key for key, form in self.forms.items() if isinstance(form, QuantizedTensor)}
-        return any(self._prefix + key in self._origin.calibrated for key in packed.difference(self.repacked))
+        packed = (key for key, form in self.forms.items() if isinstance(form, QuantizedTensor))
+        return any(self._prefix + key in self._origin.calibrated for key in packed)
 
     def narrow(self, dtype: torch.dtype | None) -> None:
         """Give float32 tensors this type again, where that loses nothing. ComfyUI widens a file on a CPU.
@@ -100,12 +111,9 @@ class Contents:
 
     def _merge(self, key: str, device: torch.device) -> Tensor:
         tensor, patches = self._originals[key], self._patcher.patches[self._prefix + key]
-        if key in self.from_source:
+        if key in self.from_source and self._round_with:
             return as_parameter(self._round_with(self._prefix + key, patches, device), CPU)
-        values = merged(self._prefix + key, tensor, patches, device)
-        if key in self.repacked:
-            return as_parameter(repack(unwrap(tensor), values), CPU)
-        return values.to(CPU, self.forms[key].dtype)
+        return merged(self._prefix + key, tensor, patches, device).to(CPU, self.forms[key].dtype)
 
 
 def state_for_stock_save(patcher: Any, prefix: str) -> dict[str, Tensor]:
@@ -115,10 +123,10 @@ def state_for_stock_save(patcher: Any, prefix: str) -> dict[str, Tensor]:
     model = Tree(Original.of(patcher)).model
     contents = Contents(patcher, model.get_submodule(prefix.rstrip(".")), prefix)
     if not ModelLoader(contents.forms, origin_of(patcher).metadata).opens:
-        raise QuantError(
-            "ComfyUI could not read this model back from a file of its own. Use Save Quantized Model, "
-            "or put Dequantize Once before this node."
-        )
+        cause = "ComfyUI could not read this model back from a file of its own"
+        if contents.adapted:
+            cause = "The float source cannot be read, so this node could only save the LoRAs faded"
+        raise QuantError(f"{cause}. Use Save Quantized Model, or put Dequantize Once before this node.")
     tensors = {}
     for key in contents.forms:
         tensors.update({name: part.detach().cpu() for name, part in state.store(key, contents.final(key))[0].items()})

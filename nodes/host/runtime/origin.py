@@ -37,8 +37,8 @@ class Origin:
     """The keys of the weights whose codes a calibration chose."""
     entries: tuple[Entry, ...] = ()
     """The entries of the store that hold its weights. They cannot be evicted while this record lives."""
-    open_source: Callable[[], RoundWith] | None = None
-    """Lets a save node round the source and a LoRA together. Rounding a quantized weight again would fade the LoRA."""
+    open_source: Callable[[], RoundWith | None] | None = None
+    """Lets a save node round the source and a LoRA together. It gives None if the source can no longer be read."""
     from_source: frozenset[str] = frozenset()
     """The keys of the weights that `open_source` serves."""
 

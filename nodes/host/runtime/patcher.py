@@ -17,8 +17,10 @@ from torch import Tensor, nn
 
 from quant_core.errors import QuantError
 from quant_core.kernels.choice import warn_once
+from quant_core.layouts.merged import MERGED, base_of, factors_of
+from quant_core.tensor import as_parameter, is_packed, unwrap, wrap
 
-from .adapters import Merger, Patch, build_adapter, merged, merged_shape, pair_values
+from .adapters import Merger, Patch, build_adapter, lora_patch, merged, merged_shape, pair_values
 from .contents import state_for_stock_save
 from .generating import prepare_to_generate
 from .layers import HostLayer, PackedBank, PackedLinear, Widened, is_linear
@@ -366,11 +368,22 @@ def open_tree(patcher: Any) -> Tree:
     return tree
 
 
+def _detach_saved_loras(tree: Tree) -> dict[str, list[Patch]]:
+    """Take out the LoRAs that a file held beside its weights. As patches, they run as they did before it was saved."""
+    patches = {}
+    for key, layer in packed_layers(tree.model).items():
+        if is_packed(layer.weight) and (weight := unwrap(layer.weight)).layout == MERGED:
+            patches[key] = [lora_patch(*factors_of(weight))]
+            layer.weight = as_parameter(wrap(base_of(weight)))
+    return patches
+
+
 def derive(patcher: Any, tree: Tree, patches: dict[str, list[Patch]], origin: Origin, in_place: bool = False) -> Any:
     """A patcher like the given one over the tree. It keeps nothing of the old tree alive.
 
     With `in_place` no tensor is copied, which is safe only if the given patcher is never used again.
     """
+    saved = _detach_saved_loras(tree)
     # A text encoder's hooks stay applied after it has run.
     tree.settle(
         patcher.offload_device, in_place or not patcher.is_clip, not in_place and patcher.load_device.type == "cpu"
@@ -380,7 +393,7 @@ def derive(patcher: Any, tree: Tree, patches: dict[str, list[Patch]], origin: Or
     new.size, new.parent = 0, None
     new.hook_backup, new.cached_hook_patches, new.current_hooks = {}, {}, None
     new.clone_base_uuid, new.patches_uuid = uuid.uuid4(), uuid.uuid4()
-    new.patches = {key: list(value) for key, value in patches.items()}
+    new.patches = {key: [*saved.get(key, ()), *patches.get(key, ())] for key in saved | patches}
     new.object_patches = tree.rebound(new.object_patches)
     vars(new).update(_redirected_patches(new, patcher.model, tree, new))
     base = new.__class__ = _unmixed(type(new))

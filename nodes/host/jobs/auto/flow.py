@@ -15,13 +15,14 @@ from quant_core.planning import Rule
 from quant_core.planning.allocation import too_small
 from quant_core.planning.automatic import choose, without_data
 from quant_core.store.entry import Entry
+from quant_core.support.vocabulary import with_inputs
 
 from ...progress import announce, progress
 from ..calibrate import keep_calibration, mapped_calibration
 from ..packing import Weights, pack
 from ..quantize import attach, make_room
 from ..source_rounding import round_from_source_when_saved
-from ..survey import require_unchanged, survey
+from ..survey import Survey, require_unchanged, survey
 from .copies import rules_of, with_runnable
 from .estimate import claim_ram
 from .job import Job, Request, describe_job, rules_in
@@ -33,6 +34,7 @@ _IMPROVEMENTS = (Redo.EFFORT, Redo.RAM, Redo.TIME)
 _EVICTED = "This result's calibration is no longer in the cache. Turn recalibrate on for one run."
 
 
+@with_inputs("size_gb")
 def auto_quantize(request: Request) -> tuple[Any, Report, Any]:
     """The quantized patcher, its report, and its calibration."""
     with progress(0):
@@ -155,8 +157,7 @@ def _attach(job: Job, weights: Weights, calibration: Calibration | None) -> tupl
     result, report = attach(found, plan, weights, found.patcher.load_device)
     if 0 < request.size < report.size:  # LoRAs lie beside layers that stayed as they were.
         raise too_small(request.size, report.size)
-    if result.patches:
-        round_from_source_when_saved(result, found, plan, job.source.weights_key, calibration)
+    round_from_source_when_saved(result, found, plan, calibration, Survey.weights_key, job.source.weights_key)
     report.storage = job.results.storage
     report.warnings[:0] = [*request.subject.warnings(), *weights.notes["warnings"]]
     return result, report

@@ -118,12 +118,29 @@ def _with_unbalanced_in_float(source: Source, rules: Sequence[Rule]) -> tuple[Mo
     return replace(source.model, layers=layers), protected.warnings[len(plan.warnings) :]
 
 
+def _for_stock_loader(model: Model, blank: Calibration) -> Model:
+    """The model without the layers that ComfyUI's own loader would misread."""
+    misread = {name for name, record in blank.layers.items() if record.needs_own_loader}
+    layers = [
+        replace(layer, skip_reason=Reason.STOCK_LOADER) if layer.name in misread and not layer.skip_reason else layer
+        for layer in model.layers
+    ]
+    if misread and all(layer.skip_reason for layer in layers):
+        raise QuantError(
+            "Load CLIP reads no quantized layer of this text encoder. Turn stock_formats_only off, and open the saved "
+            "file with Load Prequantized Text Encoder."
+        )
+    return replace(model, layers=layers)
+
+
 def describe_job(request: Request, keep_adapters: bool = True) -> Job:
     subject, stock_only, given = request.subject, request.stock_formats_only, request.calibration
     source, device = Source.of(subject.patcher, keep_adapters), subject.patcher.load_device
     has_data = subject.can_run or given is not None
     has_effects = any(record.probes for record in given.layers.values()) if given else subject.can_run
     model, warnings = (source.model, []) if has_effects else _with_unbalanced_in_float(source, request.rules)
+    if stock_only:
+        model = _for_stock_loader(model, source.blank)
     offered = offer(device, has_format_of if stock_only else None)
     menu = auto_menu(model, request.rules, offered, source.may_stay, has_data, stock_only)
     menu = replace(menu, base=replace(menu.base, warnings=[*menu.base.warnings, *warnings]))

@@ -4,7 +4,6 @@ A calibration serves the same weights under other LoRAs, prompts, sizes and sche
 large change in what the layers see calls for a new one, and that is found by comparing signatures.
 """
 
-import logging
 import math
 import uuid
 from collections.abc import Mapping, Sequence
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 
 from quant_core.calibration.record import spread
-from quant_core.errors import first_line
+from quant_core.errors import first_line, logger
 from quant_core.pipeline.history import Redo
 
 from ..calibrate import RUN_TIME_PATCHES
@@ -95,7 +94,7 @@ def of_patches(model: Any, short_run: Sampling) -> list[list[float]]:
     try:
         before, after = (parts_of(short_run.run(each)["samples"])[0].flatten() for each in (plain, patched))
     except Exception as error:  # A patch may hold a mask of its own size, or the model may need a picture.
-        logging.warning("Quant Core: the effect of the model's patches was not measured (%s).", first_line(error))
+        logger.warning("Quant Core: the effect of the model's patches was not measured (%s).", first_line(error))
         return [prediction, [0.0] * _LATENT_VALUES]
     before, after = _sampled(before, _LATENT_VALUES), _sampled(after, _LATENT_VALUES)
     return [prediction, ((after - before) / before.norm().clamp(min=1e-9)).tolist()]

@@ -6,7 +6,6 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -24,7 +23,7 @@ from ...progress import Progress
 from ...runtime.model import family_of
 from ...runtime.origin import origin_of
 from ...text_encoders import with_patcher
-from ..calibrate import record_encoding, record_sampling
+from ..calibrate import record_encoding, record_sampling, shipped
 from ..keys import is_merge, key_of
 from ..sampling import Sampling
 from . import baselines, latents, signature
@@ -46,11 +45,6 @@ _EXPERT = re.compile(r"(?i)(?<![a-z])(?:high|low)(?![a-z]|[ _-]?(?:v?ram|res|qua
 _HELD_OUT_SEED = 1000
 _SMALL = Resolution(256, 256, 5)
 _BEYOND_TEXT = re.compile("concat_|reference_latents$|vace_|clip_vision_output|control$")
-
-
-@functools.cache
-def shipped(name: str) -> list[str]:
-    return (Path(__file__).parents[3] / "prompts" / f"{name}.txt").read_text("utf-8").splitlines()
 
 
 @dataclass(frozen=True)
@@ -293,7 +287,9 @@ class DiffusionSubject:
             else:
                 positives, source = [self.positive] * runs, "your prompt"
             samplings = self._runs(positives, 1)
-            made = record_sampling(patcher, samplings, recorder, True, show)
+            is_blank = not any(part.any() for part in latents.parts_of(samplings[0].latent_image["samples"]))
+            is_public = self.positive is None and self.negative is None and is_blank
+            made = record_sampling(patcher, samplings, recorder, True, show, is_public)
         shape = " x ".join(map(str, latents.parts_of(samplings[0].latent_image["samples"])[0].shape[2:]))
         steps = samplings[0].step_count
         return made, f"{source}, in {runs} {'runs' if runs > 1 else 'run'} of {steps} steps on a latent of {shape}"
