@@ -83,7 +83,7 @@ def test_a_nan_in_a_tensor_that_stays_in_float_is_reported(flux, folder, key):
     assert "NaN" not in host.quantize_with_report(flux)[1]
 
 
-@pytest.mark.parametrize("name", ENCODERS)
+@pytest.mark.parametrize("name", [name for name in ENCODERS if name != "jina"])  # Load CLIP cannot open it alone.
 @pytest.mark.quick("clip_l")
 def test_the_layers_that_stock_formats_only_allows_open_in_load_clip(name, folder, monkeypatch):
     source = small_encoder(name, folder, monkeypatch)
