@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from .calibration import Calibration
-from .calibration.effect import Effects
+from .calibration.effect import Effects, safe_choices
 from .config import MixedQuantizeConfig, QuantizeConfig
 from .errors import QuantError, format_size, some
 from .families import family_named
@@ -109,8 +109,9 @@ def fit_to_memory(
     if isinstance(formats, str) or not formats:
         raise QuantError(f"formats must be a list of methods, such as ['w4a8', 'int8'], not {formats!r}.")
     offered = [form if isinstance(form, Rule) else Rule(form) for form in (*formats, *reserve)]
-    menu = Menu.of(_float_source(calibration), Recipe(INT8, rules), offered)
-    menu = menu.only(lambda name, choice: name not in in_float or choice.rule.method == KEEP).avoiding(reserve, budget)
+    menu, device = Menu.of(_float_source(calibration), Recipe(INT8, rules), offered), usable(compute_device) or CPU
+    menu = menu.only(lambda name, choice: name not in in_float or choice.rule.method == KEEP)
+    menu = safe_choices(menu, calibration, device).avoiding(reserve, budget)
     if coarse := [name for name in menu.choices if 0 < calibration.layers[name].stand_in_bits < 8]:
         raise QuantError(
             f"The calibrated model was already quantized to fewer than 8 bits ({some(coarse, 2)}), so it cannot tell "
@@ -118,7 +119,7 @@ def fit_to_memory(
             "still serves the nodes that quantize."
         )
     menu.require_fit(budget, advice)
-    effects = Effects(calibration, menu.choices, usable(compute_device) or CPU)
+    effects = Effects(calibration, menu.choices, device)
     chosen = menu.weighed(effects, advance).allocate(budget)
 
     warnings = [*drawbacks(menu.plan({name: choice.rule for name, choice in chosen.items()}).work), *effects.warnings]

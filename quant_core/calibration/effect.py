@@ -21,11 +21,11 @@ from ..kernels import multiply, rounds_input
 from ..layouts import ROTATION, decode
 from ..packed import Packed
 from ..planning import Layer, Rule
-from ..planning.allocation import Choice
-from ..planning.formats import typical_noise
+from ..planning.allocation import Choice, Menu
+from ..planning.formats import W3A8, typical_noise
 from ..planning.plan import KEEP
 from ..registry import method_options
-from ..solvers.error_feedback import UnusableStatistics, regularized, share_left
+from ..solvers.error_feedback import Hessian, UnusableStatistics, regularized, share_left
 from ..support.devices import on_device_or_cpu
 from .record import SAMPLE_ROWS, SAMPLE_TOKENS, Calibration, LayerRecord
 
@@ -81,7 +81,7 @@ def _rounding_noise(
         if (key := (id(record.inputs.stored), rotation, device)) not in calibration.trials:
             calibration.trials[key] = 1.0
             with contextlib.suppress(UnusableStatistics):
-                calibration.trials[key] = share_left(record.inputs, rotation, device)
+                calibration.trials[key] = share_left(record.inputs, rotation, device, record.tokens)
         noise *= calibration.trials[key]
     if not weight_only:
         noise += _activation_noise(record, packed)
@@ -96,6 +96,28 @@ def rounding_noise(
         trial = functools.partial(_rounding_noise, calibration, name, method, weight_only)
         calibration.trials[key] = on_device_or_cpu(trial, device)[0]
     return calibration.trials[key]
+
+
+def _is_usable(inputs: Hessian, device: torch.device) -> bool:
+    try:
+        regularized(inputs, device)
+    except UnusableStatistics:
+        return False
+    return True
+
+
+def safe_choices(menu: Menu, calibration: Calibration, device: torch.device) -> Menu:
+    """The menu without 3 bits for the layers that would be rounded without data, which loses too much."""
+
+    def has_statistics(name: str) -> bool:
+        record = calibration.layers.get(name)
+        if record is None or (inputs := record.inputs) is None:
+            return False
+        if (key := (id(inputs.stored), "usable")) not in calibration.trials:
+            calibration.trials[key] = on_device_or_cpu(functools.partial(_is_usable, inputs), device)[0]
+        return bool(calibration.trials[key])
+
+    return menu.only(lambda name, choice: choice.rule.method != W3A8.method or has_statistics(name))
 
 
 def _one_token_layers(calibration: Calibration) -> set[str]:

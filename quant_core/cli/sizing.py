@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..calibration import Calibration, LayerRecord
-from ..calibration.effect import Effects
+from ..calibration.effect import Effects, safe_choices
 from ..calibration.record import sample_rows
 from ..checkpoints.opening import packed_if_fp8
 from ..layouts.affine import BLOCK_FP8
@@ -62,12 +62,14 @@ def plan_for_size(
     menu = menu.only(
         lambda name, c: c.rule.method == KEEP or c.rule in formats if name in file.own_names else c.rule == recipe.main
     )
-    menu.require_fit(budget)
     free = [layer for layer in file.layers if layer.name in menu.choices and layer.name in file.own_names]
     lost = {x.name: noise for x in file.layers if x.name in file.own_names and (noise := _noise_in(file.stored(x)))}
     weighed = dict.fromkeys([*free, *(x for x in file.layers if x.name in lost and not x.skip_reason)])
     records = {x.name: LayerRecord(x, 0, None if x.is_table else sample_rows(file.weight_of(x))) for x in weighed}
-    effects = Effects(calibration.applied_to(Calibration(records, 0, file.family.name)), records, device)
+    applied = calibration.applied_to(Calibration(records, 0, file.family.name))
+    menu = safe_choices(menu, applied, device)
+    menu.require_fit(budget)
+    effects = Effects(applied, records, device)
     menu = menu.weighed(
         lambda layer, choices: effects(layer, choices) if layer.name in records else [*choices], advance
     )

@@ -1,7 +1,8 @@
 """The allocator: which format each layer gets, so that a model fits a size with the least noise in its output.
 
 Auto Quantize, Fit to Memory and `--size-gb` all use it. The problem is a multiple-choice knapsack, and the solution is
-the greedy one by marginal gain (Fox, 1966, "Discrete optimization via marginal analysis").
+the greedy one by marginal gain (Fox, 1966, "Discrete optimization via marginal analysis"). The effects are estimates,
+so that solution has to beat the uniform plan of its size by a margin.
 """
 
 import heapq
@@ -16,6 +17,8 @@ from .model import Model
 from .plan import KEEP, Decision, Layer, Plan, Reason, Recipe, Rule, decide
 
 _DEPENDS_ON_METHOD = (None, Reason.UNFIT, Reason.WIDTH_IS_READ, Reason.SCALED_FP8)
+_MARGIN = 1.2
+"""A mixed plan seems better than it is, since it takes bits from the layers whose effects were underestimated."""
 
 
 @dataclass(frozen=True)
@@ -123,9 +126,36 @@ def _best_upgrade(choices: Sequence[Choice], now: Choice, room: int) -> tuple[fl
     return max(gains, key=lambda gain: gain[0], default=None)
 
 
+def total_effect(chosen: Mapping[str, Choice]) -> float:
+    return sum(choice.effect for choice in chosen.values())
+
+
+def _smallest(choices: Sequence[Choice]) -> Choice:
+    return min(choices, key=lambda choice: (choice.size, choice.effect))
+
+
+def _uniform(menu: Mapping[str, Sequence[Choice]], method: str) -> dict[str, Choice]:
+    """The method for every layer that can take it, and the smallest choice for the others."""
+    return {
+        name: _smallest([choice for choice in choices if choice.rule.method == method] or choices)
+        for name, choices in menu.items()
+    }
+
+
 def allocate(menu: Mapping[str, Sequence[Choice]], budget: int) -> dict[str, Choice]:
-    # Every layer starts with its smallest choice.
-    chosen = {name: min(choices, key=lambda choice: (choice.size, choice.effect)) for name, choices in menu.items()}
+    """No layer gets less than in the best uniform plan that fits, unless that is clearly better."""
+    mixed = _upgraded(menu, {name: _smallest(choices) for name, choices in menu.items()}, budget)
+    methods = sorted({choice.rule.method for choices in menu.values() for choice in choices})
+    plans = (_uniform(menu, method) for method in methods)
+    fitting = [plan for plan in plans if sum(choice.size for choice in plan.values()) <= budget]
+    if not fitting:
+        return mixed
+    even = _upgraded(menu, min(fitting, key=total_effect), budget)
+    return mixed if _MARGIN * total_effect(mixed) < total_effect(even) else even
+
+
+def _upgraded(menu: Mapping[str, Sequence[Choice]], start: Mapping[str, Choice], budget: int) -> dict[str, Choice]:
+    chosen = dict(start)
     room = budget - sum(choice.size for choice in chosen.values())
     upgrades: list[tuple[float, str, Choice]] = []
 

@@ -28,6 +28,8 @@ _MORE_DAMPING = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
 """Shares of the diagonal that are added in turn while the factorisation fails, as rounding errors can make it."""
 _COLUMNS = 32
 """Columns between two matrix products, and the longest group for which every candidate scale is tried with feedback."""
+_HUGE_TOKEN = 2
+"""In an estimate of the error, no token counts for more than this many times the median power."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,10 @@ class UnusableStatistics(Exception):
     """GPTQ cannot use a Hessian. The argument is the `Rounding` that says why."""
 
 
+def _shrinkage(inputs: Hessian) -> float:
+    return min(0.5, 0.3 * math.sqrt(inputs.side / inputs.samples))
+
+
 def regularized(inputs: Hessian, device: torch.device) -> Tensor:
     """Correlations from few samples are partly chance, and a solver that trusts them does worse on new inputs."""
     covariance = inputs.copy_on(device)
@@ -83,7 +89,7 @@ def regularized(inputs: Hessian, device: torch.device) -> Tensor:
     size = power.sqrt()
     if covariance.shape[1] > 1 and (covariance.abs() >= 0.9999 * size[:, :, None] * size[:, None]).all():
         raise UnusableStatistics(Rounding.INPUTS_ALIKE)
-    shrinkage = min(0.5, 0.3 * math.sqrt(covariance.shape[1] / inputs.samples))
+    shrinkage = _shrinkage(inputs)
     # A few inputs can hold most of the power. Measured by those, the damping would drown out all the others.
     typical = power.median().clamp(min=_DAMPING)
     damping = _DAMPING * (power * typical).sqrt().maximum(typical)
@@ -126,10 +132,28 @@ def _factors(covariance: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @without_tf32()
-def share_left(inputs: Hessian, rotation: int, device: torch.device) -> float:
-    """The share of white rounding noise that GPTQ cannot take up, and that so reaches the layer's output."""
+def share_left(inputs: Hessian, rotation: int, device: torch.device, tokens: Tensor | None = None) -> float:
+    """The share of white rounding noise that GPTQ cannot take up, and that so reaches the layer's output.
+
+    The Hessian alone gives the mean over its tokens, weighted by their power. A few huge tokens can decide that mean,
+    and GPTQ fits those almost exactly. So with `tokens`, a sample of the inputs, the share is that of a typical one.
+    """
     covariance = _rotated(inputs, device, rotation)
-    return _factors(covariance, _order(covariance.diagonal(dim1=1, dim2=2), 1))[1].mean().item()
+    order = _order(covariance.diagonal(dim1=1, dim2=2), 1)
+    feedback, costs = _factors(covariance, order)
+    del covariance
+    if tokens is None or not tokens.any():
+        return costs.mean().item()
+    unit = inputs.copy_on(device).diagonal(dim1=1, dim2=2).mean().sqrt()
+    x = rotate(tokens[tokens.any(1)].to(device, torch.float32) / unit, rotation)
+    x = x.t().unflatten(0, order.shape).take_along_dim(order[..., None], 1)
+    errors = torch.linalg.solve_triangular(feedback.mT, x, upper=True, unitriangular=True).square()
+    # These tokens are in the Hessian. A token's leverage tells how much larger its error would be if it were not.
+    leverage = (1 - _shrinkage(inputs)) * (errors / costs[..., None]).sum(1)
+    power = x.square().sum((0, 1))
+    shares = (errors.sum(1) / (1 - leverage).clamp(min=_DAMPING)).sum(0) / power
+    weights = power.clamp(max=_HUGE_TOKEN * power.median())
+    return ((shares.clamp(max=1) * weights).nansum() / weights.sum()).item()
 
 
 def _round_columns(

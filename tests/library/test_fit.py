@@ -110,6 +110,31 @@ def test_the_allocation_is_within_one_layer_of_the_best(seed):
     assert best(budget) <= sum(choice.effect for choice in chosen) <= best(budget - 8 * 4)
 
 
+@pytest.mark.parametrize(("spread", "expected"), [(1, [5, 5]), (4.5, [5, 5]), (16, [4, 6])])
+def test_a_plan_leaves_the_uniform_rung_only_for_a_clear_gain(spread, expected):
+    """With a spread of 4.5, moving a bit from one layer to the other is predicted to gain only 0.3 dB."""
+    menu = {
+        name: [Choice(Rule(f"w{bits}a8"), bits, effect * 4.0**-bits) for bits in (4, 5, 6)]
+        for name, effect in (("a", 1), ("b", spread))
+    }
+    assert [choice.size for choice in allocate(menu, 10).values()] == expected
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_plan_is_never_predicted_to_be_worse_than_the_uniform_rung_that_fits(seed):
+    draw, rungs = random.Random(seed), (3, 4, 5, 6, 8)
+    layers = {name: (draw.choice([1, 3, 12]), draw.lognormvariate(0, 0.7)) for name in "abcde"}
+    menu = {
+        name: [Choice(Rule(str(bits)), weights * bits, weights * effect * 4.0**-bits) for bits in rungs]
+        for name, (weights, effect) in layers.items()
+    }
+    for uniform in zip(*menu.values(), strict=True):
+        size = sum(choice.size for choice in uniform)
+        chosen = allocate(menu, size).values()
+        assert sum(choice.size for choice in chosen) <= size
+        assert sum(choice.effect for choice in chosen) <= sum(choice.effect for choice in uniform)
+
+
 def test_formats_may_be_short_names(case):
     _, calibration = case
     fit = fit_to_memory(calibration, 65_000, formats=["w4a8", "int8"])

@@ -139,3 +139,34 @@ def test_the_estimate_of_a_format_is_close_to_what_gptq_leaves_on_new_inputs(rul
     change = decode(method.pack_calibrated(weight, torch.float32, calibration.layers["0"].inputs)[0]) - weight
     measured = (x @ change.t()).square().sum() / x.square().mean(1).sum() / weight.square().sum()
     assert 0.5 < rounding_noise(calibration, "0", method, CPU, True) / measured < 2
+
+
+@pytest.mark.parametrize(("count", "huge"), [(8192, 100), (768, 1)], ids=["a few huge tokens", "few tokens"])
+def test_the_estimate_is_that_of_a_new_and_typical_token(count, huge):
+    """Like the end of a text in T5, every 32nd token has a massive activation that the layer's others lack."""
+    mixing = torch.randn(512, 512) / torch.arange(1, 513)[:, None] ** 0.7
+    seen = torch.randn(count, 512) @ mixing
+    seen[::32, :64] += (huge - 1) * torch.randn(64)
+    model, method = nn.Sequential(nn.Linear(512, 64)), Rule(RUNGS[4]).backend().config
+    calibration = calibrate(model, [seen], probes=0)
+    weight, x = model[0].weight.detach(), torch.randn(2048, 512) @ mixing
+    change = decode(method.pack_calibrated(weight, torch.float32, calibration.layers["0"].inputs)[0]) - weight
+    measured = (x @ change.t()).square().sum() / x.square().mean(1).sum() / weight.square().sum()
+    assert rounding_noise(calibration, "0", method, CPU, True) == pytest.approx(measured.item(), rel=0.3)
+
+
+@pytest.mark.parametrize("fault", ["never runs", "gets zeros", "gets one input"])
+def test_a_layer_without_statistics_gets_no_three_bits_and_the_smallest_size_counts_that(fault):
+    class Partly(Parallel):
+        def forward(self, x):
+            if fault == "never runs":
+                return self.blocks[0](x)
+            return self.blocks[0](x) + self.blocks[1](torch.full_like(x, 0 if fault == "gets zeros" else 1e-3))
+
+    model = Partly((1, 1))
+    calibration = calibrate(model, batches())
+    three, four = (Rule(RUNGS[bits]).backend().config.weight_bytes(256, 256) for bits in (3, 4))
+    fit = fit_to_memory(calibration, three + four, formats=LADDER)
+    assert [choice.rule.method for choice in fit.choices.values()] == [RUNGS[3], RUNGS[4]]
+    with pytest.raises(QuantError, match="smallest"):
+        fit_to_memory(calibration, three + four - 1, formats=LADDER)

@@ -1,7 +1,9 @@
 """Auto Quantize and Auto Quantize Text Encoder, in a real ComfyUI."""
 
+import math
 import re
 import shutil
+from dataclasses import replace
 from types import SimpleNamespace
 
 import auto
@@ -73,6 +75,20 @@ def test_a_size_is_used_and_never_exceeded_and_the_floor_is_named(flux, clip, ca
         auto.run(flux, size_gb=0.98 * floor / GIB, **inputs)
     suggested = re.search(r"size_gb of (\d\.\d{1,3}) ", str(refusal.value))[1]
     assert auto.run(flux, size_gb=float(suggested), **inputs).model.model_size() > 0.98 * floor
+
+
+@pytest.mark.parametrize("measured", [True, False])
+def test_a_layer_without_statistics_gets_no_three_bits(flux, clip, measured):
+    inputs = host.sampler_inputs((1, 16, 16, 16), positive=auto.encoded(clip))
+    made = host.run("Calibrate", model=flux, measure_effect=measured, **inputs)[0]
+    unseen = next(name for name in made.layers if name.endswith("txt_mlp.0"))
+    blank = replace(made.layers[unseen], inputs=None, tokens=None, sensitivity=0.0)
+    calibration, floor = replace(made, layers={**made.layers, unseen: blank}), size_at(flux, 3)
+    with pytest.raises(QuantError, match="statistics"):
+        auto.run(flux, size_gb=floor / GIB, calibration=calibration)
+    one_more_bit = math.prod(blank.layer.shape) // 8
+    methods = auto.run(flux, size_gb=(floor + one_more_bit + 100) / GIB, calibration=calibration).methods
+    assert [name.endswith("txt_mlp.0") for name, method in methods.items() if method == W4A8] == [True]
 
 
 def test_with_too_little_memory_it_stops_at_the_floor(flux, clip, monkeypatch):

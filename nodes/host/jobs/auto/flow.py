@@ -8,7 +8,7 @@ from typing import Any
 from comfy_execution.graph_utils import ExecutionBlocker
 
 from quant_core.calibration import Calibration, Recorder
-from quant_core.calibration.effect import Effects
+from quant_core.calibration.effect import Effects, safe_choices
 from quant_core.pipeline.history import Redo, Run
 from quant_core.pipeline.report import Report
 from quant_core.planning import Rule
@@ -110,13 +110,16 @@ def _plan(job: Job, title: str, calibration: Calibration | None) -> tuple[dict[s
     announce(f"Choosing each layer's format. {title}.")
     warnings = list(calibration.warnings if calibration else ())
     applied = calibration and calibration.applied_to(job.source.blank)
+    menu = safe_choices(job.menu, applied, job.source.patcher.load_device) if applied else job.menu
+    if job.request.size:
+        menu.require_fit(job.request.size, "Layers that the calibration has no statistics for need 4 bits or more.")
     if applied and any(record.probes for record in applied.layers.values()):
-        effects = Effects(applied, job.menu.choices, job.source.patcher.load_device)
-        with progress(len(job.menu.choices)) as advance:
-            menu = job.menu.weighed(effects, lambda share: advance())
+        effects = Effects(applied, menu.choices, job.source.patcher.load_device)
+        with progress(len(menu.choices)) as advance:
+            menu = menu.weighed(effects, lambda share: advance())
         warnings += effects.warnings
     else:
-        menu = without_data(job.menu)
+        menu = without_data(menu)
         if calibration:
             warnings.append("the calibration holds no measure of the layers' effect, so they all count alike.")
     chosen = choose(menu, job.budget, job.timing)
