@@ -13,7 +13,7 @@ import comfy_host
 import torch
 from quality_plot import Curves, draw_quality
 
-PARTS = ("diffusion", "t5", "llm", "flux", "widths")
+PARTS = ("diffusion", "t5", "llm", "flux", "widths", "targets")
 PLANS = (4.0, 4.5, 5.5, 6.5)
 """In bits for each weight."""
 FEWER_PROMPTS = (4, 16, 64)
@@ -96,6 +96,14 @@ def _llm(nodes: Any, output: Path) -> tuple[str, Curves]:
     return subject.title, _formats(subject) | _plans(subject, PLANS[:3])
 
 
+def _targets(nodes: Any) -> None:
+    targets = module("quality_targets")
+    _heading("Target", "Measured", "Wanted", "")
+    print(*targets.of_pictures(module("quality_diffusion").Diffusion()), sep="\n", flush=True)
+    print(*targets.of_text("T5-base", module("quality_text").Encoder(nodes), targets.T5_W4A8), sep="\n", flush=True)
+    print(*targets.of_text("SmolLM2", module("quality_llm").Decoder(), targets.SMOLLM_W4A8), sep="\n", flush=True)
+
+
 def _flux(nodes: Any) -> None:
     file = module("devtools.demo_scene").trained_model(module("devtools.environment").prepare())
     results = module("quality_pictures").measure(nodes, file)
@@ -128,6 +136,8 @@ def main() -> None:
         for name, measure in {"diffusion": _diffusion, "t5": _t5, "llm": _llm}.items():
             if name in options.only:
                 draw_quality(*measure(nodes, options.output), options.output / f"quality_{name}.png")
+        if "targets" in options.only:
+            _targets(nodes)
         if "flux" in options.only:
             _flux(nodes)
         if "widths" in options.only:

@@ -84,9 +84,15 @@ class Subject:
     def bits(self, size: int) -> float:
         return 8 * size / sum(weight.numel() for weight in self.weights.values())
 
+    def size(self, bits: float) -> int:
+        """Bits are counted as a rung's are, without the scales of the rows, so that 4.5 is exactly W4A8's size."""
+        rung = Rule(RUNGS[4]).backend().config
+        at_four_bits = sum(rung.weight_bytes(*weight.shape) for weight in self.weights.values())
+        return at_four_bits + round((bits - 4.5) / self.bits(1))
+
     def budget(self, bits: float) -> int:
         """The bytes of the whole model, if the layers under test have these bits."""
-        return self.calibration.size - sum(map(true_bytes, self.weights.values())) + int(bits / self.bits(1))
+        return self.calibration.size - sum(map(true_bytes, self.weights.values())) + self.size(bits)
 
 
 class LibrarySubject(Subject):

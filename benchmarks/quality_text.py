@@ -115,7 +115,7 @@ class Encoder(Subject):
         rules = self._run("FitToMemory", calibration=self.calibration, **inputs)[0]
         clip = self._quantized(RUNGS[4], self.calibration, rules)
         point = self._point(label, clip)
-        if point.bits > bits:
+        if point.bits > self.bits(self.size(bits)):
             raise SystemExit(f"Fit to Memory took {point.bits} bits a weight, and was allowed {bits}.")
         if self._point(label, self._reloaded(clip)) != point:
             raise SystemExit("The encoder gave another output after it was saved and loaded again.")
