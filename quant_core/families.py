@@ -35,6 +35,40 @@ _GENERIC_RULE = r"(.*[._])?(\w*embed\w*|time|timestep|guidance|head|final|router
 
 
 @dataclass(frozen=True)
+class Mlp:
+    """The names of two Linear layers, with SiLU between them."""
+
+    first: str
+    second: str
+
+
+@dataclass(frozen=True)
+class Modulation:
+    """The layers whose input is SiLU of the sum of a few embeddings, of which the timestep's is always one."""
+
+    network: str
+    """The name of ComfyUI's class for which this holds."""
+    layers: str
+    time: Mlp
+    """It takes the cosines and then the sines of a timestep from 0 to 1, times `scale`."""
+    scale: float = 1000.0
+    guidance: Mlp | None = None
+    """It takes the guidance in the same way. A model of the family may lack this part, and those below."""
+    pooled: Mlp | None = None
+    """It takes CLIP-L's pooled output."""
+    table: str = ""
+    """An Embedding, one of whose rows is added."""
+
+    def includes(self, name: str) -> bool:
+        return re.fullmatch(rf"(.*\.)?({self.layers})", name) is not None
+
+    @property
+    def embedder_keys(self) -> list[str]:
+        names = [name for mlp in (self.time, self.guidance, self.pooled) if mlp for name in (mlp.first, mlp.second)]
+        return [f"{name}.{part}" for name in (*names, self.table) if name for part in ("weight", "bias")]
+
+
+@dataclass(frozen=True)
 class Family:
     """The texts are regular expressions. Those for layers match whole components of a dotted name."""
 
@@ -62,6 +96,8 @@ class Family:
     """If it also comes as two models for high and low noise, the sigma at which the second takes over."""
     layers_without_picture: str = r"(?i)mod|adaln|time|emb|norm|guidance|lm_head|txt_|add_[qkv]_proj|to_add_out"
     """Part of the name of each layer that sees only the timestep, a pooled vector or the prompt's few tokens."""
+    modulation: Modulation | None = None
+    """Only where those layers are a large part of the model, and so worth a sweep."""
     latents: Callable[[int, int, int], Sequence[tuple[int, ...]]] | None = None
     """For video with sound: the shapes of both latents, from the frames and the latent's height and width."""
     without_caches: Mapping[str, Any] = field(default_factory=dict, hash=False)
@@ -160,6 +196,13 @@ FAMILIES = (
         keep=_FLUX_KEEP,
         widths_read=(*_FLUX_WIDTHS, "latent_in", "cond_in"),
         encoders=_T5,
+        modulation=Modulation(
+            "Flux",
+            r"(img_mod|txt_mod|modulation)\.lin|final_layer\.adaLN_modulation\.1",
+            time=Mlp("time_in.in_layer", "time_in.out_layer"),
+            guidance=Mlp("guidance_in.in_layer", "guidance_in.out_layer"),
+            pooled=Mlp("vector_in.in_layer", "vector_in.out_layer"),
+        ),
     ),
     Family(
         "Qwen Image 2.1",
@@ -178,6 +221,12 @@ FAMILIES = (
         harmed_by=_W4A4,
         encoders=("text_encoders.qwen25_7b",),
         cfg=3.0,
+        modulation=Modulation(
+            "QwenImageTransformer2DModel",
+            r"(img_mod|txt_mod)\.1|norm_out\.linear",
+            time=Mlp("time_text_embed.timestep_embedder.linear_1", "time_text_embed.timestep_embedder.linear_2"),
+            table="time_text_embed.addition_t_embedding",
+        ),
     ),
     Family(
         "Wan 2.x",
@@ -251,6 +300,12 @@ FAMILIES = (
         encoders=("text_encoders.qwen3vl_32b",),
         usage=VIDEO,
         latents=_h3_latents,
+        modulation=Modulation(
+            "MiniMaxH3Model",
+            r"adaln_proj\.linear",
+            time=Mlp("time_embedder.proj_in", "time_embedder.proj_out"),
+            scale=1.0,
+        ),
     ),
     Family(
         "Anima",

@@ -1,16 +1,19 @@
 """What is particular to a CLIP object: its encoders, their files, and ComfyUI's way of telling them apart."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import comfy.model_management
 import comfy.sd
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
 from quant_core.errors import QuantError
+
+_PROMPTS_AT_ONCE = 16
 
 
 def encoders_of(model: nn.Module) -> dict[str, Any]:
@@ -26,6 +29,23 @@ def with_patcher(clip: Any, patcher: Any) -> Any:
     new = clip.clone()
     new.patcher, new.cond_stage_model = patcher, patcher.model
     return new
+
+
+def pooled_outputs(clip: Any, texts: Sequence[str]) -> Tensor | None:
+    """CLIP-L's pooled output for each text, without running the far larger encoder beside it. None without CLIP-L."""
+    encoder, device = encoders_of(clip.cond_stage_model).get("clip_l"), clip.patcher.load_device
+    if encoder is None:
+        return None
+    rows = [[token for token, *_ in clip.tokenize(text)["l"][0]] for text in texts]
+    clip.load_model(clip.tokenize(texts[0]))
+    encoder.reset_clip_options()
+    encoder.set_clip_options({"execution_device": device})
+    pooled = []
+    for start in range(0, len(rows), _PROMPTS_AT_ONCE):
+        comfy.model_management.throw_exception_if_processing_interrupted()
+        with comfy.model_management.cuda_device_context(device):
+            pooled.append(encoder.encode(rows[start : start + _PROMPTS_AT_ONCE])[1].cpu())
+    return torch.cat(pooled)
 
 
 def tokenizer_state(clip: Any, encoder: str) -> dict[str, Tensor]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..comfy_format.prefixes import without_wrapper
 from ..errors import QuantError, format_size, printable_lines, some
 from ..layouts import decode_rows
-from ..pipeline.loop import InputsOf, WeightOf
+from ..pipeline.loop import NOT_COVERED, InputsOf, WeightOf
 from ..pipeline.wording import summarize as summarize
 from ..planning import Layer, Plan
 from ..solvers.error_feedback import Hessian
@@ -89,6 +89,8 @@ class Calibration:
     """The prompts and the sampling that Auto Quantize made it with, in words."""
     public_twin: "Callable[[], Calibration | None] | None" = None
     """Calibrates the same model on prompts that are not private, if that is still possible. It is saved instead."""
+    is_partial: bool = False
+    """The model was never run, so only the layers that were swept have statistics."""
     trials: dict[Any, float] = field(default_factory=dict, init=False)
     """Fit to Memory's results for each layer and method, which do not depend on the budget."""
     known: dict[str, str] = field(default_factory=dict, init=False)
@@ -113,7 +115,7 @@ class Calibration:
         layers = {decision.layer.name: decision.layer for decision in plan.work if not decision.layer.is_table}
         shapes = {name: layer.shape for name, layer in layers.items()}
         records = self.match_shapes(shapes, lambda name: sample_rows(weight_of(layers[name], None), shapes[name]))
-        return lambda layer: records[layer.name].inputs
+        return lambda layer: records[layer.name].inputs or (NOT_COVERED if self.is_partial else None)
 
     def applied_to(self, blank: "Calibration") -> "Calibration":
         """These statistics with the layers and sample rows of `blank`, which may hold the model in another format."""

@@ -145,6 +145,8 @@ class Automatic:
     """The number of layers with a LoRA that was not rounded in."""
     calibrated_on: str = ""
     """Empty without a calibration."""
+    swept: int = 0
+    """The number of quantized modulation layers whose statistics come from a sweep."""
     scope: Scope | None = None
     """None unless Auto Quantize made the calibration."""
     run: Run = field(default_factory=Run)

@@ -20,6 +20,9 @@ from .measure import check_finite, weight_error
 WeightOf = Callable[[Layer, torch.device | None], Tensor]
 """A layer's weight, float or packed. It may be left where it is; the device is for any work that making it takes."""
 InputsOf = Callable[[Layer], Hessian | None]
+"""None for a layer that saw no input."""
+NOT_COVERED = Hessian(torch.empty(0, 0, 0, device="cpu"), 0)
+"""For a layer that the calibration was not meant for. It is packed as if there were no calibration."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ def _pack(
     values = as_source(weight_of(layer, device), device)
     if measure:
         check_finite(layer.name, values)
-    inputs_of = None if layer.is_table else inputs_of
+    inputs_of = None if layer.is_table or (inputs_of and inputs_of(layer) is NOT_COVERED) else inputs_of
     if not isinstance(backend, PackedBackend):
         weight, rounding = _by_own_layer(backend, values, layer.dtype), Rounding.NOT_CALIBRATED if inputs_of else None
     elif inputs_of:

@@ -189,6 +189,8 @@ def auto_headlines(report: "Report", auto: Automatic) -> list[str]:
 
 def auto_facts(auto: Automatic) -> list[str]:
     lines = [f"Calibrated on {auto.calibrated_on}."] if auto.calibrated_on else []
+    if auto.swept:
+        lines.append(f"{auto.swept} modulation layers were fitted to a sweep of all timesteps.")
     if auto.run.redone:
         lines.append(f"It calibrated again, because {auto.run.redone}.")
     if auto.adapters:

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..errors import Wording
-from .allocation import Choice, Menu, by_size_alone
+from .allocation import Choice, Menu, Weigh, by_size_alone
 from .formats import INT8, NF4, RUNGS, UNROTATED_INT8, W3A8, W5A8, W6A8, Offer
 from .model import Model
-from .plan import KEEP, Recipe, Rule
+from .plan import KEEP, Recipe, Rule, decide
 from .speed import Timing
 
 Chosen = Mapping[str, Choice]
@@ -40,6 +40,17 @@ def auto_menu(
     return menu.only(is_sensible)
 
 
+def with_more_choices(menu: Menu, model: Model, names: Collection[str], rules: Sequence[Rule]) -> Menu:
+    """The menu in which the named layers may also get these formats."""
+    choices = dict(menu.choices)
+    for layer in (decision.layer for decision in menu.base.decisions if decision.layer.name in names):
+        known = [choice.rule for choice in choices[layer.name]]
+        tried = [(rule, decide(layer, rule)) for rule in rules if rule not in known]
+        added = [Choice(rule, model.weight_bytes(decision)) for rule, decision in tried if decision.backend]
+        choices[layer.name] = [*choices[layer.name], *added]
+    return replace(menu, choices=choices)
+
+
 def all_int8(menu: Menu) -> Chosen:
     """Rotated int8 for each layer that it improves."""
     return {
@@ -48,12 +59,10 @@ def all_int8(menu: Menu) -> Chosen:
     }
 
 
-def without_data(menu: Menu) -> Menu:
+def without_data(menu: Menu, weigh: Weigh = by_size_alone) -> Menu:
     """The menu weighed by the layers' sizes, without float and unrotated int8, which only a measurement can justify."""
     int8 = all_int8(menu)
-    return menu.only(lambda name, c: c == int8[name] or (c.rule.method != KEEP and c.rule.is_rotated)).weighed(
-        by_size_alone
-    )
+    return menu.only(lambda name, c: c == int8[name] or (c.rule.method != KEEP and c.rule.is_rotated)).weighed(weigh)
 
 
 def _noise(chosen: Chosen) -> float:

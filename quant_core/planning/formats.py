@@ -35,6 +35,11 @@ class Offer:
     withheld: tuple[Rule, ...]
     """Rungs of the ladder that the host would not open."""
 
+    @property
+    def for_timestep_layers(self) -> list[Rule]:
+        """The formats that need statistics. A layer that sees only the timestep has those without any calibration."""
+        return [rule for rule in (*self.formats, *self.reserve) if rule == W3A8]
+
 
 def has_kernel(rule: Rule, device: torch.device) -> bool:
     """Whether the device multiplies the format natively. No timing has a say, so that noise cannot change a plan."""

@@ -23,6 +23,8 @@ from ..support.precision import without_tf32
 from .grids import Grid, Rounded
 from .scale_search import best_qparams, search, search_qparams
 
+EVERY_INPUT = 1 << 40
+"""The number of samples of a Hessian that covers every input that its layer can get, and so is not shrunk."""
 _DAMPING = 0.01
 _MORE_DAMPING = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
 """Shares of the diagonal that are added in turn while the factorisation fails, as rounding errors can make it."""

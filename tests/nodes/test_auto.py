@@ -55,7 +55,12 @@ def test_a_model_that_fits_gets_int8(flux, clip):
     result = auto.run(flux)
     assert 8 < result.bits < 8.3 and result.spare > 0 and result.stock and not result.on_card
     assert result.error is None and "Connect clip" in result.text and "Connect clip" in result.calibration.message
-    assert distance(result.model, host.quantize(flux), clip) == 0
+    plain, wanted = loras.block_weights(host.quantize(flux)), loras.block_weights(result.model)
+    assert all(
+        torch.equal(plain[key].dequantize(), wanted[key].dequantize())
+        == ("mod.lin" not in key and "modulation" not in key)
+        for key in plain
+    )
     assert distance(host.load_stock(host.save(result.model)), result.model, clip) < 0.02
 
 

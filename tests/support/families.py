@@ -7,6 +7,7 @@ import host
 
 # isort: split
 import comfy.model_detection
+import comfy.model_patcher
 import comfy.nested_tensor
 import comfy.utils
 import torch
@@ -163,6 +164,20 @@ def model_on_meta(family):
         config = comfy.model_detection.model_config_from_unet(skeleton, "", metadata=family.metadata)
     config.set_inference_dtype(torch.bfloat16, None)
     return config.get_model({}, device="meta")
+
+
+def narrow_qwen_image(**config):
+    """ComfyUI detects Qwen-Image only at its full width, so this one is built from a configuration."""
+    config = {
+        "image_model": "qwen_image",
+        "num_layers": 1,
+        "num_attention_heads": 2,
+        "joint_attention_dim": 256,
+    } | config
+    model = model_on_meta(Family("Qwen-Image", {}, config=config))
+    model.diffusion_model.load_state_dict(random_weights(model.diffusion_model, torch.float32), assign=True)
+    model.diffusion_model.dtype, cpu = torch.float32, torch.device("cpu")
+    return comfy.model_patcher.ModelPatcher(model, cpu, cpu)
 
 
 def random_weights(module, dtype=torch.bfloat16):

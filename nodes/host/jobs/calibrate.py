@@ -18,6 +18,7 @@ from quant_core.calibration import Calibration, Recorder, load_calibration
 from quant_core.calibration.file import write_calibration
 from quant_core.calibration.record import spread
 from quant_core.calibration.recorder import PROBES
+from quant_core.calibration.sweep import with_sweep
 from quant_core.calibration.widths import least_bytes
 from quant_core.errors import QuantError
 from quant_core.pipeline.history import Storage
@@ -32,6 +33,7 @@ from ..progress import Progress, announce, progress
 from ..runtime.fusion import every_layer_called
 from ..runtime.model import component_of, compute_dtype, family_of, root_of
 from ..runtime.patcher import CALLBACK_KEY
+from ..runtime.timesteps import embedder_of
 from ..text_encoders import encoders_of
 from .keys import joined, key_of
 from .privacy import TokenCounts
@@ -222,6 +224,8 @@ class Request:
             announce("Calibrating")
             started = time.time()
             calibration = record(Recorder(blank, self.earlier, self.memory, steps))
+            if (embedder := embedder_of(patcher, patcher.patches)) and embedder.sees_only_time:
+                calibration = with_sweep(calibration, embedder)
             require_unchanged(patcher, weights)
             return keep_calibration(calibration, results, key, name, started, {}), results.storage
 

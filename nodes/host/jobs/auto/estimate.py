@@ -169,9 +169,12 @@ def work_for(
         resident, copy_bits = 0, 0.0
 
     sides = block_widths(widths, memory)
-    solving = sum(sides[width] * (per_column + 3 * width * sides[width] * per_product) for width in widths)
+    modulation = model.family.modulation if model.family else None
+    swept = [layer.shape[1] for layer in model.layers if modulation and modulation.includes(layer.name)]
+    solved = [(width, sides[width]) for width in widths] if asked.can_run else [(width, width) for width in swept]
+    solving = sum(side * (per_column + 3 * width * side * per_product) for width, side in solved)
     sampling = call * (load.calls * (runs + 2) + _PROBE_CALLS)
     scope = Scope(load.effort, runs, load.runs, memory, wanted, wanted_ram, subject is not asked, copy_bits)
     calibrating = Estimate(ram, activations, memory + int(copy_bits / bits_per_byte), sampling)
-    quantizing = Estimate(packing_ram, packing, size, sum(counts) * per_weight + (solving if asked.can_run else 0))
+    quantizing = Estimate(packing_ram, packing, size, sum(counts) * per_weight + solving)
     return Work(model, subject, room, scope, resident, free, calibrating, quantizing)

@@ -8,12 +8,11 @@ from typing import Any
 from comfy_execution.graph_utils import ExecutionBlocker
 
 from quant_core.calibration import Calibration, Recorder
-from quant_core.calibration.effect import Effects, safe_choices
+from quant_core.calibration.sweep import with_sweep
 from quant_core.pipeline.history import Redo, Run
 from quant_core.pipeline.report import Report
 from quant_core.planning import Rule
 from quant_core.planning.allocation import too_small
-from quant_core.planning.automatic import choose, without_data
 from quant_core.store.entry import Entry
 from quant_core.support.vocabulary import with_inputs
 
@@ -23,7 +22,8 @@ from ..packing import Weights, pack
 from ..quantize import attach, make_room
 from ..source_rounding import round_from_source_when_saved
 from ..survey import Survey, require_unchanged, survey
-from .copies import rules_of, with_runnable
+from .choosing import choose_rules
+from .copies import with_runnable
 from .estimate import claim_ram
 from .job import Job, Request, describe_job, rules_in
 from .measuring import summary
@@ -51,11 +51,12 @@ def auto_quantize(request: Request) -> tuple[Any, Report, Any]:
                 if run.calibrated:
                     calibration, made = _calibrate(job, title)
                 started = time.time()
-                chosen, warnings = _plan(job, title, calibration)
+                announce(f"Choosing each layer's format. {title}.")
+                chosen, warnings = choose_rules(job, swept := job.swept(calibration))
                 notes = {"calibration": made, "warnings": warnings}
-                weights = _quantize(job, title, chosen, calibration, started, notes)
+                weights = _quantize(job, title, chosen, swept, started, notes)
                 job.results.discard(outdated)
-        result, report = _attach(job, weights, calibration)
+        result, report = _attach(job, weights, job.swept(calibration))
         report.auto = summary(job, run, result, report, weights)
     announce("Done")
     return result, report, calibration or ExecutionBlocker(_EVICTED if job.calibrates else _NOT_CALIBRATED)
@@ -99,31 +100,11 @@ def _calibrate(job: Job, title: str) -> tuple[Calibration, dict[str, Any]]:
             made, data = subject.record(model, recorder, scope.runs, show)
         return replace(made, origin=data)
 
-    calibration, key = with_runnable(job, record), job.calibration_key
+    pooled, key = subject.pooled_outputs(), job.calibration_key
+    calibration = with_sweep(with_runnable(job, record), source.embedder, pooled)
     require_unchanged(source.patcher, source.weights_key)
     made = {"key": key, "data": calibration.origin, "scope": asdict(scope), "signature": job.signature}
     return keep_calibration(calibration, job.results, key, source.name, started, {"calibration": made}), made
-
-
-def _plan(job: Job, title: str, calibration: Calibration | None) -> tuple[dict[str, Rule], list[str]]:
-    """The rule for each free layer, and warnings."""
-    announce(f"Choosing each layer's format. {title}.")
-    warnings = list(calibration.warnings if calibration else ())
-    applied = calibration and calibration.applied_to(job.source.blank)
-    menu = safe_choices(job.menu, applied, job.source.patcher.load_device) if applied else job.menu
-    if job.request.size:
-        menu.require_fit(job.request.size, "Layers that the calibration has no statistics for need 4 bits or more.")
-    if applied and any(record.probes for record in applied.layers.values()):
-        effects = Effects(applied, menu.choices, job.source.patcher.load_device)
-        with progress(len(menu.choices)) as advance:
-            menu = menu.weighed(effects, lambda share: advance())
-        warnings += effects.warnings
-    else:
-        menu = without_data(menu)
-        if calibration:
-            warnings.append("the calibration holds no measure of the layers' effect, so they all count alike.")
-    chosen = choose(menu, job.budget, job.timing)
-    return rules_of(chosen), warnings
 
 
 def _quantize(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from quant_core.calibration import Calibration
+from quant_core.calibration.sweep import with_sweep
 from quant_core.errors import QuantError
 from quant_core.pipeline.history import Redo, Scope
 from quant_core.pipeline.imbalance import protect_unbalanced
@@ -21,6 +22,7 @@ from quant_core.store.folder import Store
 from ...detection import has_format_of
 from ...files.store import Results, cache_store
 from ...runtime.model import compute_dtype
+from ...runtime.timesteps import embedder_patches
 from ..calibrate import calibration_key
 from ..keys import joined, key_of
 from .estimate import Work, free_ram, measured_speeds, room_for, work_for
@@ -75,11 +77,31 @@ class Job:
         return joined(self.source.key, self.request.subject.key())
 
     @property
+    def timestep_layers(self) -> list[str]:
+        """The free layers that see only the timestep, so that a sweep covers every input that they can get."""
+        embedder = self.source.embedder
+        return (
+            list(filter(embedder.modulation.includes, self.menu.choices))
+            if embedder and embedder.sees_only_time
+            else []
+        )
+
+    def swept(self, calibration: Calibration | None) -> Calibration | None:
+        """The statistics to round with: the calibration's if there is one, and a sweep of the modulation layers."""
+        if self.source.embedder is None or (self.calibrates and calibration is None):  # It has left the store.
+            return calibration
+        return with_sweep(calibration or replace(self.source.blank, is_partial=True), self.source.embedder)
+
+    @property
     def result_key(self) -> str | None:
         """It holds what the user asked for, and nothing that an update of ComfyUI or of a library could change."""
         request, taken = self.request, {*self.menu.choices, *(d.layer.name for d in self.menu.base.work)}
         rules = [[rule.method, rule.options, str(rule.targets), str(rule.excludes)] for rule in request.rules]
-        rounded_in = {name: patches for name, patches in self.source.rounded_in.items() if name in taken}
+        rounded_in: dict[str, Any] = {
+            name: patches for name, patches in self.source.rounded_in.items() if name in taken
+        }
+        if self.source.embedder and self.source.embedder.sees_only_time:  # The codes are fitted to its output.
+            rounded_in["embedder"] = list(embedder_patches(self.source.patcher, self.source.patcher.patches).items())
         size = "int8" if self.budget >= self.menu.size_of(all_int8(self.menu)) else request.size
         data = self.calibration_key if self.calibrates else key_of(calibration_key(request.calibration))
         return joined(self.source.key, data, key_of(size, rules, request.stock_formats_only, rounded_in))
@@ -95,6 +117,8 @@ class Job:
 
     def takes_result(self, notes: Mapping[str, Any]) -> bool:
         methods = {name: {choice.rule.method for choice in choices} for name, choices in self.menu.choices.items()}
+        for name in self.timestep_layers:
+            methods[name].update(rule.method for rule in self.offer.for_timestep_layers)
         if notes["plan"].keys() != methods.keys() or self.objection(notes):
             return False
         if any(method not in methods[name] for name, (method, _) in notes["plan"].items()):

@@ -115,6 +115,7 @@ def _fast_share(job: Job, result: Any, report: Report) -> float:
 
 def summary(job: Job, run: Run, result: Any, report: Report, weights: Weights) -> Automatic:
     request, room, made = job.request, job.work.room, weights.notes["calibration"]
+    embedder = job.source.embedder
     auto = Automatic(
         run=run,
         on_card=room.is_card,
@@ -125,6 +126,7 @@ def summary(job: Job, run: Run, result: Any, report: Report, weights: Weights) -
         coarse=job.source.coarse,
         adapters=len(result.patches),
         calibrated_on=made["data"] if made else "the calibration that is connected" if request.calibration else "",
+        swept=sum(map(embedder.modulation.includes, weights.outcomes)) if embedder else 0,
         scope=Scope(**made["scope"]) if made else None,
     )
     if job.signature and weights.outcomes:

@@ -11,6 +11,7 @@ import torch
 
 from quant_core.calibration import Calibration
 from quant_core.calibration.record import spread
+from quant_core.calibration.sweep import Embedder
 from quant_core.layouts.integer import INT8
 from quant_core.pipeline.measure import relative_error
 from quant_core.planning import Layer, Reason, Rule, formats
@@ -21,6 +22,7 @@ from quant_core.tensor import is_packed, to_float, true_bytes, unwrap
 
 from ...runtime.adapters import Patch, merged, pair_values
 from ...runtime.model import compute_dtype
+from ...runtime.timesteps import embedder_of
 from ..keys import is_merge, joined, key_of
 from ..survey import Survey, survey
 
@@ -36,6 +38,8 @@ class Source:
     model: Model
     """In it, the layers of 8 bits may be rounded again."""
     blank: Calibration
+    embedder: Embedder | None
+    """With its LoRAs, if the model has modulation layers that can be swept."""
     may_stay: frozenset[str]
     """The layers of 8 bits that int8 would make neither smaller nor faster."""
     coarse: tuple[str, ...]
@@ -74,6 +78,7 @@ class Source:
             name=found.name,
             model=replace(found.model, layers=layers),
             blank=found.blank_calibration(),
+            embedder=embedder_of(patcher, patcher.patches),
             may_stay=frozenset(may_stay),
             coarse=tuple(coarse),
             rounded_in={layer.name: patches for layer in layers if (patches := found.rounded_in(layer.name))},

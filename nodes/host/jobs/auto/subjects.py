@@ -22,7 +22,7 @@ from quant_core.support.devices import is_out_of_memory
 from ...progress import Progress
 from ...runtime.model import family_of
 from ...runtime.origin import origin_of
-from ...text_encoders import with_patcher
+from ...text_encoders import pooled_outputs, with_patcher
 from ..calibrate import record_encoding, record_sampling, shipped
 from ..keys import is_merge, key_of
 from ..sampling import Sampling
@@ -36,6 +36,8 @@ _PICTURE_TOKENS = 4800
 """A latent with more tokens, or a longer schedule, gets fewer prompts."""
 _JOINED = (1, 3, 5)
 """Prompts are joined, so that the text layers see long ones too, and more words for the same time."""
+_POOLED_PER_RUN = 20
+"""The prompts whose pooled output is swept, for each run that the effort allows. At the normal effort that is all."""
 _ENCODER_TOKENS = 256
 _TYPICAL_ENCODER = 6 << 30
 _FIXED_PROMPT = (
@@ -89,6 +91,9 @@ class Subject(Protocol):
 
     def smaller(self) -> "Subject | None":
         """The same with less work in each call, if the user has not set that."""
+
+    def pooled_outputs(self) -> Tensor | None:
+        """Those of many prompts, if the model's modulation layers see them and there is an encoder to make them."""
 
     def record(self, patcher: Any, recorder: Recorder, runs: int, show: Progress) -> tuple[Calibration, str]:
         """The calibration, and what it was made on."""
@@ -274,6 +279,13 @@ class DiffusionSubject:
                 "model's, and connect the positive and the latent_image that its sampler gets."
             ) from error
 
+    def pooled_outputs(self) -> Tensor | None:
+        modulation, every = family_of(self.patcher).modulation, shipped("calibration")
+        if self.clip is None or modulation is None or modulation.pooled is None:
+            return None
+        picked = sorted(spread(len(every), _POOLED_PER_RUN * EFFORTS[self.effort][0]))
+        return pooled_outputs(self.clip, [every[index] for index in picked])
+
     def record(self, patcher: Any, recorder: Recorder, runs: int, show: Progress) -> tuple[Calibration, str]:
         with self._advising():
             if self.positive is None:
@@ -345,6 +357,9 @@ class EncoderSubject:
         return Workload(len(self._texts), 1, tokens, math.inf if self.prompts else EFFORTS["normal"][1])
 
     def smaller(self) -> None:
+        return None
+
+    def pooled_outputs(self) -> None:
         return None
 
     def record(self, patcher: Any, recorder: Recorder, runs: int, show: Progress) -> tuple[Calibration, str]:
