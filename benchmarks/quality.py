@@ -13,7 +13,7 @@ import comfy_host
 import torch
 from quality_plot import Curves, draw_quality
 
-PARTS = ("diffusion", "t5", "llm", "flux", "widths", "targets")
+PARTS = ("diffusion", "t5", "llm", "flux", "widths", "modulation", "targets")
 PLANS = (4.0, 4.5, 5.5, 6.5)
 """In bits for each weight."""
 FEWER_PROMPTS = (4, 16, 64)
@@ -121,10 +121,22 @@ def _widths(nodes: Any) -> None:
             _row(subject.method(f"1/{parts} of the width", four_bits, narrowed(subject.calibration, parts)))
 
 
+def _modulation(nodes: Any) -> None:
+    print("\nA narrow Qwen-Image: the error of W3A8 modulation layers, and Auto Quantize at the size of W4A8")
+    _heading("Embedder", "Calibrated", "Swept", "Error at 3.5 bits", "Modulation, bits", "Others, bits", "dB")
+    for is_smooth in (False, True):
+        for row in module("quality_modulation").rows(nodes, is_smooth):
+            print(f"| {' | '.join(row)} |", flush=True)
+    print("\nQwen-Image at its real shapes and the size of W4A8, computed and not measured")
+    _heading("Modulation", "Modulation, bits", "Others, bits")
+    for label, own, others in module("plans").beside_modulation(nodes):
+        print(f"| {label} | {own:.1f} | {others:.1f} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--only", nargs="+", choices=PARTS, default=PARTS, help="all but flux download a model, 1.3 GB together")
+    add("--only", nargs="+", choices=PARTS, default=PARTS, help="diffusion, t5, llm and widths download 1.3 GB")
     add("--output", type=Path, default=comfy_host.ROOT / "benchmark_output", metavar="FOLDER")
     options = parser.parse_args()
     options.output.mkdir(parents=True, exist_ok=True)
@@ -142,6 +154,8 @@ def main() -> None:
             _flux(nodes)
         if "widths" in options.only:
             _widths(nodes)
+        if "modulation" in options.only:
+            _modulation(nodes)
     print(f"\nThe images are in {options.output}")
 
 

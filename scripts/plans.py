@@ -86,6 +86,27 @@ def rows(nodes: Any, names: Any = CASES, cards: Any = CARDS, rams: Any = RAMS) -
     return found
 
 
+def beside_modulation(nodes: Any) -> list[tuple[str, float, float]]:
+    """For Qwen-Image at the size of W4A8: a format for its modulation layers, their bits, and those of the others."""
+    from quant_core.planning import Names, Recipe, Rule, automatic, formats
+
+    model = _described(nodes["QuantCoreAutoQuantize"].__module__.rpartition(".")[0], CASES["Qwen-Image"])[1]
+    budget, names = model.size_under(model.plan(Recipe(formats.W4A8))), Names.parse("img_mod, txt_mod")
+    rules = {"W4A8": Rule(formats.W4A8.method, {}, names), "W3A8": Rule(formats.W3A8.method, {}, names)}
+    rules |= {f"Rank {rank}": Rule(formats.LOW_RANK, {"rank": rank}, names) for rank in (256, 128, 64)}
+
+    def bits(decisions: Any) -> float:
+        return 8 * sum(map(model.weight_bytes, decisions)) / sum(math.prod(d.layer.shape) for d in decisions)
+
+    found = []
+    for label, rule in rules.items():
+        menu = automatic.auto_menu(model, [rule], formats.Offer(formats.LADDER, (), ()), (), True, False)
+        chosen = automatic.without_data(menu).allocate(budget)
+        work = menu.plan({name: choice.rule for name, choice in chosen.items()}).work
+        found.append((label, bits([d for d in work if d.claimed]), bits([d for d in work if not d.claimed])))
+    return found
+
+
 def _described(pack: str, case: Case) -> tuple[Any, Any]:
     import comfy.model_detection
     from comfy.model_patcher import ModelPatcher

@@ -1,6 +1,6 @@
 """Backends: adapters for the libraries behind the methods. Importing a module registers its methods."""
 
-from . import bitsandbytes, comfy_kitchen, compressed_tensors, fouroversix, ladder, torchao  # noqa: F401
+from . import bitsandbytes, comfy_kitchen, compressed_tensors, fouroversix, ladder, low_rank, torchao  # noqa: F401
 from .base import BackendConfig, QuantBackend
 from .packed import GridMethod, Method, PackedBackend
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..checkpoints import state
 from ..comfy_format.modules import has_bias
-from ..errors import UnavailableError
+from ..errors import QuantError, UnavailableError
 from ..layers import QuantLinear
 from ..packed import Packed
 from ..registry import QUANT_BACKENDS, register_quant_method
@@ -48,6 +48,8 @@ class Method(BackendConfig):
     """The nearest method that runs everywhere."""
     takes_calibration: ClassVar[bool] = False
     """Given a calibration, `solve_with` gets the error feedback solver."""
+    requires_calibration: ClassVar[bool] = False
+    """It is fitted to a layer's inputs, and cannot pack a weight without them."""
 
     def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
         """Pack a matrix without changing it. `dtype` is the one that the result presents."""
@@ -75,6 +77,14 @@ class Method(BackendConfig):
     def drawback(self, columns: int) -> str:
         """What a layer of this many inputs loses that others do not, for a warning."""
         return ""
+
+    def objection(self, inputs: Hessian | None) -> str | None:
+        """Why the method cannot pack a layer that has these statistics, or none, and what would help."""
+        return None
+
+    def require_statistics(self, layer: str, inputs: Hessian | None) -> None:
+        if objection := self.objection(inputs):
+            raise QuantError(f"{self.name} cannot take {layer}: {objection}")
 
     def pack(self, weight: Tensor, dtype: torch.dtype) -> Packed:
         return self._pack(search if getattr(self, "scale_search", False) else None, weight, dtype)
@@ -171,7 +181,8 @@ class PackedBackend(QuantBackend):
     """Of its methods in a list, which starts with those that ComfyUI can open."""
 
     def capabilities(self) -> dict[str, bool]:
-        return super().capabilities() | {"is_serializable": True, "is_differentiable": True, "is_compileable": True}
+        always = dict.fromkeys(("is_serializable", "is_differentiable", "is_compileable"), True)
+        return always | {"requires_calibration": getattr(self.config, "requires_calibration", False)}
 
     def validate_environment(self) -> None:
         if self.library:

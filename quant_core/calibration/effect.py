@@ -26,6 +26,7 @@ from ..planning.formats import W3A8, typical_noise
 from ..planning.plan import KEEP
 from ..registry import method_options
 from ..solvers.error_feedback import Hessian, UnusableStatistics, regularized, share_left
+from ..solvers.principal import output_power
 from ..support.devices import on_device_or_cpu
 from .record import SAMPLE_ROWS, SAMPLE_TOKENS, Calibration, LayerRecord
 
@@ -75,6 +76,11 @@ def _rounding_noise(
 ) -> float:
     record = calibration.layers[name]
     rows = _trial_rows(record).to(device)
+    if method.requires_calibration:
+        method.require_statistics(name, record.inputs)
+        assert record.inputs is not None
+        errors = decode(method.pack_calibrated(rows, torch.float32, record.inputs)[0]) - rows
+        return (output_power(errors, record.inputs) / rows.square().sum()).nan_to_num(0, 0).item()
     packed = method.pack(rows, torch.float32)
     noise, rotation = (decode(packed) - rows).square().sum(), packed.settings.get(ROTATION, 0)
     if record.inputs and method.takes_calibration:

@@ -7,6 +7,7 @@ from . import (  # noqa: F401
     grouped_integer,
     integer,
     integer_on_gpu,
+    low_rank,
     merged,
     stacked,
     torchao,

@@ -114,5 +114,9 @@ def kitchen_mxfp8_product(device: torch.device) -> str | None:
     return microscaled_product(device) or compiled_kitchen("quantize_mxfp8", device)
 
 
+def everywhere(device: torch.device) -> str | None:
+    return None
+
+
 def nowhere(device: torch.device) -> str | None:
     return "a kernel of its own"

@@ -1,6 +1,19 @@
 """Layouts: how packed bytes stand for a matrix. Importing a module registers its layouts."""
 
-from . import affine, bank, bitsandbytes, float8, gguf, integer, merged, microscaled, narrow_int8, stacked, torchao  # noqa: F401
+from . import (  # noqa: F401
+    affine,
+    bank,
+    bitsandbytes,
+    float8,
+    gguf,
+    integer,
+    low_rank,
+    merged,
+    microscaled,
+    narrow_int8,
+    stacked,
+    torchao,
+)
 from .base import (
     LAYOUTS,
     OLDEST_HOST,

@@ -15,7 +15,7 @@ from ..solvers.error_feedback import Hessian, Rounding
 from ..support.cancel import check_cancel
 from ..support.devices import on_device_or_cpu
 from ..tensor import as_parameter, wrap
-from .measure import check_finite, weight_error
+from .measure import check_finite, fitted_error, weight_error
 
 WeightOf = Callable[[Layer, torch.device | None], Tensor]
 """A layer's weight, float or packed. It may be left where it is; the device is for any work that making it takes."""
@@ -67,6 +67,9 @@ def _pack(
     elif inputs_of:
         packed, rounding = backend.config.pack_calibrated(values, layer.dtype, inputs_of(layer))
         weight = wrap(packed)
+        if measure and backend.config.requires_calibration and (inputs := inputs_of(layer)):
+            # Such a method drops most of the weight on purpose, so the weight's own error would say nothing.
+            return weight, Outcome(fitted_error(values, weight, inputs), rounding)
     else:
         weight, rounding = wrap(backend.config.pack(values, layer.dtype)), None
     return weight, Outcome(weight_error(values, weight) if measure else None, rounding)
@@ -79,6 +82,9 @@ def run(
 
     With `measure`, each weight is checked for NaN first, and its error is measured afterwards.
     """
+    for decision in plan.work:
+        if isinstance(decision.backend, PackedBackend) and decision.backend.config.requires_calibration:
+            decision.backend.config.require_statistics(decision.layer.name, inputs_of and inputs_of(decision.layer))
     for decision in plan.work:
         check_cancel()
         job = functools.partial(_pack, decision, weight_of, inputs_of, measure)

@@ -6,13 +6,16 @@ import torch
 from torch import Tensor
 
 from ..errors import QuantError, some
-from ..layouts import decode
+from ..layouts import decode, decode_rows
 from ..layouts.slabs import TILE, slabs
+from ..solvers.error_feedback import Hessian
+from ..solvers.principal import output_power
 from ..support.cancel import check_cancel
 from ..support.vocabulary import input_name
 from ..tensor import is_packed, is_plain, to_float, unwrap
 
 _PIECE = 1 << 22
+_OUTPUTS_MEASURED = 128
 
 
 def _extremes(tensor: Tensor) -> Tensor:
@@ -58,6 +61,14 @@ def weight_error(original: Tensor, weight: Tensor) -> float:
         return relative_error(original, to_float(weight, torch.float32))
     pieces = slabs(unwrap(weight), max(1, _PIECE // weight.shape[1] // TILE) * TILE)
     return _error(zip(original.split([piece.shape[0] for piece in pieces]), map(decode, pieces), strict=True))
+
+
+def fitted_error(original: Tensor, weight: Tensor, inputs: Hessian) -> float:
+    """The error of a sample of the layer's outputs on these inputs, as a share of their norm."""
+    rows = torch.arange(0, len(original), max(1, len(original) // _OUTPUTS_MEASURED), device=original.device)
+    wanted = original[rows].float()
+    noise = output_power(decode_rows(unwrap(weight), rows, torch.float32) - wanted, inputs)
+    return (noise / output_power(wanted, inputs)).nan_to_num(0, 0).sqrt().item()
 
 
 def relative_error(wanted: Tensor, got: Tensor) -> float:

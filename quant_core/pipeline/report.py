@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..layouts import label
 from ..planning import Plan
+from ..planning.formats import LOW_RANK
 from ..tensor import is_packed, true_bytes, unwrap
 from . import wording
 from .floats import Amount, Cause, account, beyond_linears, cause_of
@@ -86,6 +87,8 @@ class Report:
         self.amend({name: {"error": outcome.error, "note": outcome.note} for name, outcome in outcomes.items()})
         roundings = [outcome.rounding for outcome in outcomes.values() if outcome.rounding]
         self.facts[:0] = [wording.preset_line(plan), *([wording.summarize(roundings)] if roundings else [])]
+        if any(decision.method == LOW_RANK for decision in plan.work):
+            self.facts.append(f"The error of a {LOW_RANK} layer is that of its output, on the calibration's inputs.")
         self.warnings += plan.all_warnings
         self.size_before = size_before
         self.surprises += wording.little_done(plan)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from ..errors import Wording
 from .allocation import Choice, Menu, Weigh, by_size_alone
-from .formats import INT8, NF4, RUNGS, UNROTATED_INT8, W3A8, W5A8, W6A8, Offer
+from .formats import INT8, LOW_RANK, NF4, RUNGS, UNROTATED_INT8, W3A8, W5A8, W6A8, Offer
 from .model import Model
 from .plan import KEEP, Recipe, Rule, decide
 from .speed import Timing
@@ -71,7 +71,7 @@ def _noise(chosen: Chosen) -> float:
 
 def _candidates(menu: Menu, budget: int, timing: Timing) -> list[Chosen]:
     """The best plan of the formats that have a kernel; the same with each rung that has none; and with all rungs."""
-    fast = {KEEP, INT8.method, *timing.fast_methods}
+    fast = {KEEP, INT8.method, LOW_RANK, *timing.fast_methods}
     slow = [rule.method for rule in RUNGS if rule.method not in fast]
     allowed = [fast, *({*fast, method} for method in slow), *([{*fast, *slow}] if len(slow) > 1 else [])]
     menus = [menu.with_methods(methods) for methods in allowed]
@@ -87,12 +87,17 @@ def _best_of_the_fast(menu: Menu, plans: Sequence[Chosen], timing: Timing) -> Ch
 def choose(menu: Menu, budget: int, timing: Timing) -> Chosen:
     """The plan for a size, from a weighed menu."""
     int8 = all_int8(menu)
+    noise, size = _noise(int8), menu.size_of(int8) - menu.fixed
+    harmed = {name for name, c in int8.items() if c.effect * size > noise * max(0.02 * size, 4 * c.size)}
+    if budget >= menu.size_of(int8):
+        menu = menu.only(lambda name, c: c.rule.method != LOW_RANK)
+    elif any(c.rule.method == LOW_RANK for choices in menu.choices.values() for c in choices):
+        # It can free more bytes than int8 takes for all other layers. To spend those on float would slow every step.
+        menu = menu.only(lambda name, c: c.rule.method != KEEP or name in harmed or c == int8[name])
     mixed = _best_of_the_fast(menu, _candidates(menu, min(budget, menu.size_of(int8)), timing), timing)
     if budget < menu.size_of(int8):
         return mixed
     # Where int8 fits it is preferred, as every loader opens it. A layer gets float only if it stands out by its noise.
-    noise, size = _noise(int8), menu.size_of(int8) - menu.fixed
-    harmed = {name for name, c in int8.items() if c.effect > noise * max(0.02, 4 * c.size / size)}
     plain = menu.only(
         lambda name, c: c == int8[name] or (name in harmed and c.rule.method in (KEEP, INT8.method))
     ).allocate(budget)

@@ -14,6 +14,8 @@ INT8 = Rule(DEFAULT_METHOD)
 UNROTATED_INT8 = Rule(DEFAULT_METHOD, {"convrot": False})
 """For layers that rotation harms."""
 NVFP4, NF4 = (Rule(method, {"scale_search": True}) for method in ("fouroversix_nvfp4", "bitsandbytes_nf4"))
+LOW_RANK = "low_rank"
+RANKS = tuple(Rule(LOW_RANK, {"rank": rank}) for rank in (8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512))
 
 LADDER = (*RUNGS, INT8, UNROTATED_INT8)
 """All of these run on the int8 product."""
@@ -34,11 +36,13 @@ class Offer:
     """Formats that save no time on the device."""
     withheld: tuple[Rule, ...]
     """Rungs of the ladder that the host would not open."""
+    fitted: tuple[Rule, ...] = ()
+    """Formats that serve only a layer whose every input is known."""
 
     @property
     def for_timestep_layers(self) -> list[Rule]:
         """The formats that need statistics. A layer that sees only the timestep has those without any calibration."""
-        return [rule for rule in (*self.formats, *self.reserve) if rule == W3A8]
+        return [rule for rule in (*self.formats, *self.reserve) if rule == W3A8] + list(self.fitted)
 
 
 def has_kernel(rule: Rule, device: torch.device) -> bool:
@@ -54,4 +58,5 @@ def offer(device: torch.device, host_opens: Callable[[Rule], bool] | None = None
     fast = tuple(rule for rule in allowed if has_kernel(rule, device))
     formats = fast or tuple(rule for rule in allowed if rule is not NF4)
     reserve = tuple(rule for rule in allowed if rule not in formats)
-    return Offer(formats, reserve, tuple(rule for rule in RUNGS if rule not in allowed))
+    withheld = tuple(rule for rule in RUNGS if rule not in allowed)
+    return Offer(formats, reserve, withheld, RANKS if host_opens is None else ())

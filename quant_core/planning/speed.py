@@ -12,7 +12,7 @@ from functools import cached_property
 
 from ..families import GENERIC
 from .allocation import Choice
-from .formats import W3A8, W4A8, W5A8, W6A8
+from .formats import LOW_RANK, W3A8, W4A8, W5A8, W6A8
 from .model import Model
 from .plan import KEEP, Layer
 
@@ -84,7 +84,7 @@ class Timing:
         for name, choice in chosen.items():
             if choice.rule.method in self.fast_methods:
                 operations -= self._products.get(name, 0) * (1 - 1 / _FAST_KERNEL_GAIN)
-            elif choice.rule.method != KEEP:
+            elif choice.rule.method not in (KEEP, LOW_RANK):
                 traffic += self._weights.get(name, 0) * _EXPANSION_BYTES.get(choice.rule.method, _DECODING_BYTES)
         flops, bandwidth = self.room.flops_and_bandwidth
         return max(operations / flops + traffic / bandwidth, self.streamed(size) / STREAMED_BYTES_A_SECOND)

@@ -9,7 +9,7 @@ from comfy_kitchen.tensor import QuantizedTensor
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
-from toy import NEED_A_GPU, Toy, bits_of, error, quantized_layer
+from toy import LOW_RANK, NEED_A_GPU, Toy, bits_of, error, quantized_layer, quantized_model, suited_to
 
 from quant_core import QUANT_METHODS, QuantError, QuantizeConfig, estimate_size
 from quant_core.kernels import choice, describe_kernel
@@ -71,7 +71,7 @@ def stored(weight):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_output_is_close_to_the_float_layers(method, dtype):
-    layer, x = nn.Linear(256, 96).to(dtype), torch.randn(2, 3, 7, 256).to(dtype)
+    layer, x = nn.Linear(256, 96).to(dtype), suited_to(method, torch.randn(2, 3, 7, 256)).to(dtype)
     packed = quantized_layer(method, layer)
     assert isinstance(packed, nn.Linear) and isinstance(packed.weight, QuantizedTensor)
     assert (packed.weight.dtype, packed.weight.shape, packed.weight.requires_grad) == (dtype, (96, 256), False)
@@ -81,7 +81,8 @@ def test_output_is_close_to_the_float_layers(method, dtype):
 
 
 def test_a_flux_sized_layer_takes_its_share_of_bf16(method):
-    layer = nn.Linear(3072, 3072, bias=False, dtype=torch.bfloat16)
+    width = 512 if method == LOW_RANK else 3072  # Its eigenvectors would take long.
+    layer = nn.Linear(width, 3072, bias=False, dtype=torch.bfloat16)
     estimate = estimate_size(nn.Sequential(layer), QuantizeConfig(method))
     packed = quantized_layer(method, layer)
     held = sum(tensor.untyped_storage().nbytes() for tensor in stored(packed.weight))
@@ -92,7 +93,7 @@ def test_a_flux_sized_layer_takes_its_share_of_bf16(method):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_a_saved_state_fills_empty_shells(method, dtype, tmp_path):
     config, x = QuantizeConfig(method), torch.randn(5, 256).to(dtype)
-    model = config.quantize_model(Toy().to(dtype))
+    model = quantized_model(config, method, Toy().to(dtype))
     tensors, metadata = config.flatten_state_dict(model.state_dict())
     save_file(tensors, tmp_path / "model.safetensors", metadata)
 
@@ -119,8 +120,9 @@ def test_a_change_of_dtype_leaves_the_packed_bytes(method):
 
 def test_dequantized_layers_carry_the_rounding_error(method):
     config, model = QuantizeConfig(method, mode="dequant_once"), Toy()
+    model.blocks[0].up.weight.data = suited_to(method, model.blocks[0].up.weight.data)
     original = model.blocks[0].up.weight.clone()
-    config.dequantize_model(config.quantize_model(model), torch.float32)
+    config.dequantize_model(quantized_model(config, method, model), torch.float32)
     layer = model.blocks[0].up
     assert type(layer) is nn.Linear and type(layer.weight) is nn.Parameter
     assert 0 < error(layer.weight, original) < {3: 0.2, 4: 0.2, 5: 0.05, 6: 0.03, 8: 0.04}[bits_of(method)]
@@ -169,16 +171,19 @@ def test_an_all_zero_weight_stays_zero(method):
 def test_the_source_layer_is_not_changed(method):
     layer = nn.Linear(256, 96)
     before = layer.weight.clone()
-    packed = QuantizeConfig(method).backend.create_quantized_linear(layer, None, None)
+    backend = QuantizeConfig(method).backend
+    packed = (
+        quantized_layer(method, layer) if method == LOW_RANK else backend.create_quantized_linear(layer, None, None)
+    )
     assert torch.equal(layer.weight, before) and packed.bias is not layer.bias
 
 
 @pytest.mark.parametrize("shape", [(50, 100), (33, 80), (48, 144), (160, 96)])
 def test_an_odd_shape_works_or_stays_in_float(method, shape, caplog):
-    layer, x = nn.Linear(shape[1], shape[0]), torch.randn(3, shape[1])
+    layer, x = nn.Linear(shape[1], shape[0]), suited_to(method, torch.randn(3, shape[1]))
     config = QuantizeConfig(method)
     estimate = estimate_size(nn.Sequential(layer), config)
-    model = config.quantize_model(nn.Sequential(layer))
+    model = quantized_model(config, method, nn.Sequential(layer))
     assert estimate == sum(tensor.nbytes for tensor in model.state_dict().values())
     if model[0] is layer:
         assert "needs a multiple of" in caplog.text

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from toy import DATA, quantized_layer
+from toy import DATA, LOW_RANK, quantized_layer
 
 from quant_core import (
     QUANT_METHODS,
@@ -42,7 +42,7 @@ def quantize(source, *arguments):
     return main(["quantize", str(source), str(source.with_name("out.safetensors")), *map(str, arguments)])
 
 
-@pytest.mark.parametrize("method", QUANT_METHODS)
+@pytest.mark.parametrize("method", [name for name in QUANT_METHODS if name != LOW_RANK])
 def test_every_method_gives_the_librarys_weights(source, method, capsys):
     layer, original = torch.nn.Linear(256, 256, dtype=torch.bfloat16), load_file(source)
     layer.weight.data = original["blocks.1.b.weight"]

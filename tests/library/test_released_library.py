@@ -67,8 +67,11 @@ def test_a_saved_file_opens_both_ways_and_saves_the_same_tensors(method):
     assert all(torch.equal(*(t[key].flatten().view(torch.uint8) for t in (again, stored))) for key in stored)
 
 
-def test_every_backend_has_a_saved_file():
-    assert {quant_core.QUANT_METHODS[name].backend for name in SAVED} == set(quant_core.QUANT_BACKENDS)
+def test_every_released_backend_has_a_saved_file():
+    saved, released = (
+        {quant_core.QUANT_METHODS[name].backend for name in names} for names in (SAVED, INTERFACE["methods"])
+    )
+    assert saved == released
 
 
 def test_a_pickled_model():

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from toy import METHODS, RUNGS, error, is_four_bit, quantized_layer
+from toy import LOW_RANK, METHODS, RUNGS, error, is_four_bit, quantized_layer
 
 from quant_core import QUANT_METHODS, QuantizeConfig
 from quant_core.layouts import decode
@@ -28,7 +28,7 @@ VARIANTS = [
     ("compressed_tensors_fp8", {"strategy": "block"}),
     ("comfy_kitchen_int8_w8a8", {"convrot": False, "per_channel": False}),
 ]
-CASES = [(name, {}) for name in QUANT_METHODS] + VARIANTS
+CASES = [(name, {}) for name in QUANT_METHODS if name != LOW_RANK] + VARIANTS
 SEARCHING = [case for case in CASES if "scale_search" in [option.name for option in method_options(case[0])]]
 CALIBRATING = [case for case in CASES if build_backend(case[0], {}).config.takes_calibration]
 

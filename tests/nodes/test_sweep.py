@@ -60,12 +60,14 @@ def test_a_model_that_is_only_derived_from_the_family_is_not_swept():
     assert embedder_of(model) is None and auto.run(model, **QWEN).swept == 0
 
 
-def test_without_clip_the_modulation_gets_3_bits_with_less_error_than_4_bits_had():
+def test_without_clip_the_modulation_gets_3_bits_with_less_error_than_4_bits_had(monkeypatch):
+    monkeypatch.setattr("quant_core.planning.formats.RANKS", ())
     model, rules = smooth_qwen(), host.rules(("txt_mlp, attn", "keep"))
     plain = host.quantize(model, "comfy_kitchen_int4_w4a8", rules=rules)
     result = auto.run(model, size_gb=plain.model_size() / GIB, rules=rules, **QWEN)
     assert result.swept == 2 and result.size <= plain.model_size() and "no input" not in result.text
     assert result.methods["transformer_blocks.0.img_mlp.net.2"] not in (W3A8, "comfy_kitchen_int4_w4a8")
+    assert {result.methods[name] for name in QWEN_MODULATION} == {W3A8}
     assert layer_error(result.model, model) < 0.6 * layer_error(plain, model)
     assert auto.run(model, size_gb=plain.model_size() / GIB, rules=rules, **QWEN).is_hit
 

@@ -19,6 +19,7 @@ from .adapters import build_adapter, merged, merged_dtype, merged_shape
 from .layers import is_linear
 from .model import compute_dtype
 from .origin import RoundWith, origin_of
+from .timesteps import require_fitted_inputs
 from .tree import Original, Tree
 
 
@@ -36,6 +37,7 @@ class Contents:
     """A module's tensors as they will be saved. A patched one is only computed when its turn comes."""
 
     def __init__(self, patcher: Any, module: nn.Module, prefix: str) -> None:
+        require_fitted_inputs(patcher, patcher.patches)
         self._patcher, self._prefix, self._origin = patcher, prefix, origin_of(patcher)
         self._originals = _with_settings(module.state_dict(), patcher.object_patches, prefix)
         self.linears = [name for name, layer in module.named_modules() if is_linear(layer)]

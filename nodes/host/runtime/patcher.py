@@ -27,6 +27,7 @@ from .layers import HostLayer, PackedBank, PackedLinear, Widened, is_linear
 from .model import component_of, compute_dtype
 from .origin import Origin
 from .redirect import Stuck, redirected
+from .timesteps import require_fitted_inputs
 from .tree import Original, Tree
 from .watch import watch_adapters
 
@@ -116,6 +117,7 @@ class PackedPatcher(ModelPatcher):
         """Give each packed layer its adapter. Returns the memory that they need while the model runs."""
         dtype = compute_dtype(self)
         if not self._is_bound():
+            require_fitted_inputs(self, self._all_patches or self.patches)
             self._unbind()
             for key, layer in packed_layers(self.model).items():
                 patches = self._patches_of(key)
@@ -253,6 +255,9 @@ class PackedPatcher(ModelPatcher):
         cache = self.__dict__.setdefault("_hook_adapters", {})
         which = (self.patches_uuid, *((key, patch[0], id(patch[1])) for key in hooked for patch in hooked[key]))
         if which not in cache:
+            require_fitted_inputs(
+                self, {key: self._patches_of(key) + hooked.get(key, []) for key in {*self.patches, *hooked}}
+            )
             if len(cache) >= _CACHED_HOOK_SETS:
                 cache.clear()
             dtype = compute_dtype(self)
@@ -348,6 +353,7 @@ def _redirected_patches(holder: Any, old_model: nn.Module, tree: Tree, new_patch
 
 def open_tree(patcher: Any) -> Tree:
     """A copy of the patcher's tree. Refuses a patcher whose patches would go on calling the original."""
+    require_fitted_inputs(patcher, patcher.patches)  # In a copy they would be merged, and could no longer be checked.
     tree = Tree(Original.of(patcher))
     cause = ""
     if "torch_compile_kwargs" in patcher.model_options:

@@ -3,15 +3,24 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from quant_core.calibration.sweep import Embedder
+from torch import Tensor
+
+from quant_core.calibration.sweep import Embedder, timesteps
+from quant_core.errors import QuantError
 from quant_core.families import Modulation
+from quant_core.layouts.low_rank import LOW_RANK
+from quant_core.layouts.merged import base_of
 from quant_core.support.devices import CPU
+from quant_core.tensor import is_packed, unwrap
 
 from .adapters import Patch, merged
 from .model import family_of, root_of
 from .tree import Original
 
 Patches = Mapping[str, Sequence[Patch]]
+_TIMESTEPS_CHECKED = 256
+_MOST_DROPPED = 0.01
+"""What a patch may add to the part of their input that low-rank layers drop. It is about the error of int8."""
 
 
 def _modulation_of(patcher: Any) -> Modulation | None:
@@ -37,3 +46,36 @@ def embedder_of(patcher: Any, patches: Patches) -> Embedder | None:
         tensor = original.true_tensor(prefix + key, present[key])
         tensors[key] = merged(prefix + key, tensor, patches.get(prefix + key, []), CPU)
     return Embedder(modulation, tensors) if f"{modulation.time.second}.weight" in tensors else None
+
+
+def _fewest_directions(patcher: Any, modulation: Modulation) -> Tensor | None:
+    """The directions of the input that the thinnest of the low-rank modulation layers keeps, if there is one."""
+    weights = (
+        base_of(unwrap(weight))
+        for key, weight in patcher.model.named_parameters()
+        if is_packed(weight) and modulation.includes(key.removesuffix(".weight"))
+    )
+    return min((weight.parts["down"] for weight in weights if weight.layout == LOW_RANK), key=len, default=None)
+
+
+def require_fitted_inputs(patcher: Any, patches: Patches) -> None:
+    """Refuse patches on the time embedder whose effect the low-rank layers would drop."""
+    modulation = _modulation_of(patcher)
+    if modulation is None or not embedder_patches(patcher, patches):
+        return
+    if (kept := _fewest_directions(patcher, modulation)) is None:
+        return
+    directions = kept.to(CPU).float()
+
+    def dropped_power(patches: Patches) -> float:
+        if (embedder := embedder_of(patcher, patches)) is None:
+            return 0.0
+        inputs = embedder.inputs(timesteps(_TIMESTEPS_CHECKED))
+        return ((inputs - inputs @ directions.T @ directions).square().sum() / inputs.square().sum()).item()
+
+    if (added := dropped_power(patches) - dropped_power({})) > _MOST_DROPPED**2:
+        raise QuantError(
+            "A LoRA or a merge changes the time embedder, and this model's low_rank layers were fitted without it. "
+            f"They would drop {added**0.5:.0%} of their input, and with it much of that change. Put it before "
+            "Auto Quantize, on the float model, or quantize that model with stock_formats_only on."
+        )

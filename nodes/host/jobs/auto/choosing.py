@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from quant_core.backends import PackedBackend
 from quant_core.calibration import Calibration
-from quant_core.calibration.effect import Effects, rounding_noise
+from quant_core.calibration.effect import Effects, rounding_noise, safe_choices
 from quant_core.planning import Layer, Rule
 from quant_core.planning.allocation import Choice, Menu, by_size_alone
 from quant_core.planning.automatic import choose, with_more_choices, without_data
-from quant_core.planning.formats import typical_noise
+from quant_core.planning.formats import LOW_RANK, W4A8, typical_noise
+from quant_core.solvers.principal import components_of
 
 from ...progress import progress
 from .copies import rules_of
@@ -17,6 +18,20 @@ from .job import Job
 
 _MODULATION_WEIGHT = 4
 """Without measured effects, a modulation layer's error counts this many times, as it is the same in all tokens."""
+
+
+def _for_timestep_layers(job: Job, calibration: Calibration | None) -> list[Rule]:
+    """Their further formats, without any rank that would lose more of their input than 4 bits lose of a weight."""
+    rules = job.offer.for_timestep_layers
+    if calibration is None or not job.timestep_layers or not job.offer.fitted:
+        return rules
+    inputs = calibration.layers[job.timestep_layers[0]].inputs  # They all share it.
+    components = inputs and components_of(inputs)
+
+    def is_close(rank: int) -> bool:
+        return components is not None and components.missed(rank) ** 2 <= typical_noise(W4A8)
+
+    return [rule for rule in rules if rule.method != LOW_RANK or is_close(rule.options["rank"])]
 
 
 def _without_effects(job: Job, menu: Menu, calibration: Calibration | None) -> Menu:
@@ -40,7 +55,11 @@ def choose_rules(job: Job, calibration: Calibration | None) -> tuple[dict[str, R
     """The rule for each free layer, and warnings."""
     warnings = list(calibration.warnings if calibration else ())
     applied = calibration and calibration.applied_to(job.source.blank)
-    menu = with_more_choices(job.menu, job.source.model, job.timestep_layers, job.offer.for_timestep_layers)
+    menu = with_more_choices(job.menu, job.source.model, job.timestep_layers, _for_timestep_layers(job, applied))
+    if applied:
+        menu = safe_choices(menu, applied, job.source.patcher.load_device)
+    if job.request.size:
+        menu.require_fit(job.request.size, "Layers that the calibration has no statistics for need 4 bits or more.")
     with progress(len(menu.choices)) as advance:
         if applied and any(record.probes for record in applied.layers.values()):
             effects = Effects(applied, menu.choices, job.source.patcher.load_device)
