@@ -88,7 +88,7 @@ def choose(menu: Menu, budget: int, timing: Timing) -> Chosen:
     """The plan for a size, from a weighed menu."""
     int8 = all_int8(menu)
     noise, size = _noise(int8), menu.size_of(int8) - menu.fixed
-    harmed = {name for name, c in int8.items() if c.effect * size > noise * max(0.02 * size, 4 * c.size)}
+    harmed = {name for name, c in int8.items() if c.effect > noise * max(0.02, 4 * c.size / size)}
     if budget >= menu.size_of(int8):
         menu = menu.only(lambda name, c: c.rule.method != LOW_RANK)
     elif any(c.rule.method == LOW_RANK for choices in menu.choices.values() for c in choices):

@@ -65,6 +65,14 @@ def test_a_lora_on_the_embedder_is_fitted_before_the_node_and_refused_after_it()
     assert layer_error(loras.apply(result, lora, 0.01), loras.apply(model, lora, 0.01)) < 0.01
 
 
+def test_quantize_model_follows_an_embedder_lora_that_its_calibration_lacks():
+    model = smooth_qwen()
+    calibration = host.calibrate(model, latent=(1, 16, 1, 8, 8), measure_effect=False, steps=1)
+    patched = loras.apply(model, embedder_lora(QWEN_TIME, 0.3))
+    result = host.quantize(patched, LOW_RANK, target_modules="img_mod, txt_mod", calibration=calibration)
+    assert layer_error(result, patched) < 0.01
+
+
 def test_a_hook_lora_on_the_embedder_is_refused_too():
     result, tensors = only_low_rank(smooth_qwen()), embedder_lora(QWEN_TIME, 0.3)
     hooks = comfy.hooks.create_hook_lora(load_file(host.folder_paths.get_full_path("loras", tensors)), 1.0, 0.0)

@@ -11,10 +11,12 @@ from comfy_kitchen.tensor import QuantizedTensor
 
 from quant_core.calibration import Calibration
 from quant_core.calibration.record import sample_rows
+from quant_core.calibration.sweep import with_sweep
 from quant_core.errors import QuantError, format_size
 from quant_core.pipeline.imbalance import protect_unbalanced
 from quant_core.pipeline.report import Report
 from quant_core.planning import Names, Plan, Recipe
+from quant_core.planning.formats import LOW_RANK
 from quant_core.planning.model import Model
 from quant_core.solvers.error_feedback import Rounding
 from quant_core.store.folder import Store
@@ -33,6 +35,7 @@ from ..runtime.adapters import Patch, merged, merged_dtype
 from ..runtime.layers import packed_layer
 from ..runtime.model import compute_dtype
 from ..runtime.patcher import derive
+from ..runtime.timesteps import embedder_of
 from ..runtime.tree import Tree
 from .keys import joined, key_of
 from .packing import Weights, lazy_float_layers, pack
@@ -137,6 +140,9 @@ def quantize(
     plan.require_work()
     plan = protect_unbalanced(plan, lambda layer: sample_rows(found.unpatched(layer)))
     warnings = _check_budget(found.model, recipe, plan)
+    if calibration and not found.origin.lazy_files and any(decision.method == LOW_RANK for decision in plan.work):
+        # The calibration may be of a fine-tune, or lack a LoRA on the time embedder, and so hold another curve.
+        calibration = with_sweep(calibration, embedder_of(patcher, patcher.patches))
     announce(f"Quantizing {len(plan.work)} layers")
     with progress(0):
         methods = [[d.layer.name, d.method, repr(d.backend and d.backend.config), d.layer.dtype] for d in plan.work]

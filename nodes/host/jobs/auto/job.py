@@ -80,11 +80,9 @@ class Job:
     def timestep_layers(self) -> list[str]:
         """The free layers that see only the timestep, so that a sweep covers every input that they can get."""
         embedder = self.source.embedder
-        return (
-            list(filter(embedder.modulation.includes, self.menu.choices))
-            if embedder and embedder.sees_only_time
-            else []
-        )
+        if embedder is None or not embedder.sees_only_time:
+            return []
+        return [name for name in self.menu.choices if embedder.modulation.includes(name)]
 
     def swept(self, calibration: Calibration | None) -> Calibration | None:
         """The statistics to round with: the calibration's if there is one, and a sweep of the modulation layers."""
