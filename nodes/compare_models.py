@@ -1,5 +1,6 @@
 """Compare Models."""
 
+import json
 from typing import Any
 
 from comfy_api.latest import io
@@ -7,7 +8,7 @@ from comfy_api.latest import io
 from .host.jobs.compare import compare
 from .host.jobs.sampling import Sampling
 from .ui import inputs
-from .ui.panel import comparison_ui
+from .ui.comparison import comparison_ui
 
 
 class CompareModels(io.ComfyNode):
@@ -27,15 +28,25 @@ class CompareModels(io.ComfyNode):
                     "vae", optional=True, tooltip="Without it, the pictures are rough previews of the latent."
                 ),
                 inputs.sigmas_input(),
+                io.Int.Input(
+                    "seeds",
+                    default=1,
+                    min=1,
+                    max=16,
+                    optional=True,
+                    tooltip="How many seeds to sample, counting up from seed. One picture can mislead.",
+                ),
             ],
             outputs=[
                 io.String.Output("report", tooltip="Size, speed, error by noise level, the worst layers and PSNR."),
                 io.Image.Output(tooltip="The reference's picture, the model's, and their difference, side by side."),
+                io.String.Output("figures", tooltip="The report's figures, as JSON."),
             ],
             has_intermediate_output=True,
         )
 
     @classmethod
-    def execute(cls, reference: Any, model: Any, vae: Any = None, **sampling: Any) -> io.NodeOutput:
-        comparison = compare(reference, model, Sampling(**sampling), vae)
-        return io.NodeOutput(str(comparison), comparison.sheet(), ui=comparison_ui(comparison))
+    def execute(cls, reference: Any, model: Any, vae: Any = None, seeds: int = 1, **sampling: Any) -> io.NodeOutput:
+        comparison = compare(reference, model, Sampling(**sampling), vae, seeds)
+        figures = json.dumps(comparison.data(), indent=1)
+        return io.NodeOutput(str(comparison), comparison.sheet(), figures, ui=comparison_ui(comparison))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +21,16 @@ class Run:
     size: int
     seconds_per_step: float
     pictures: Tensor
-    """[count, height, width, channels], from 0 to 1."""
+    """[count, height, width, channels], from 0 to 1. Each seed has an equal share of them, in order."""
+
+
+def _psnr(reference: Tensor, pictures: Tensor) -> float:
+    error = (reference.double() - pictures).square().mean().item()
+    return -10 * math.log10(error) if error else math.inf
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
 
 
 @dataclass(frozen=True)
@@ -32,11 +42,27 @@ class Comparison:
     layer_errors: Mapping[str, float]
     """The relative error of each layer's output, from the reference's input to that layer."""
     notes: Sequence[str] = ()
+    seeds: Sequence[int] = (0,)
 
     @property
     def psnr(self) -> float:
-        error = (self.reference.pictures.double() - self.model.pictures).square().mean().item()
-        return -10 * math.log10(error) if error else math.inf
+        return _psnr(self.reference.pictures, self.model.pictures)
+
+    def by_seed(self) -> list[tuple[int, Tensor, Tensor]]:
+        """Each seed, with the reference's pictures and the model's."""
+        before, after = (run.pictures.chunk(len(self.seeds)) for run in (self.reference, self.model))
+        return list(zip(self.seeds, before, after, strict=True))
+
+    def data(self) -> dict[str, Any]:
+        """The figures for `json.dumps`. Sizes are in bytes, errors are shares, and an infinite PSNR is None."""
+        runs = {"reference": self.reference, "model": self.model}
+        return {
+            **{name: {"size": run.size, "seconds_per_step": run.seconds_per_step} for name, run in runs.items()},
+            "psnr": _finite(self.psnr),
+            "seeds": [{"seed": seed, "psnr": _finite(_psnr(*pictures))} for seed, *pictures in self.by_seed()],
+            "steps": [{"sigma": sigma, "error": _finite(error)} for sigma, error in self.step_errors],
+            "layers": {name: _finite(error) for name, error in self.layer_errors.items()},
+        }
 
     def sheet(self) -> Tensor:
         difference = (self.reference.pictures - self.model.pictures).abs_().mul_(DIFFERENCE_GAIN).clamp_(max=1)
@@ -45,12 +71,14 @@ class Comparison:
 
     def __str__(self) -> str:
         before, after = self.reference, self.model
+        seeds = [f"  seed {seed}: {_psnr(*pictures):.1f} dB" for seed, *pictures in self.by_seed()]
         lines = [
             f"Size: {format_size(before.size)} for the reference, {format_size(after.size)} for the model "
             f"({after.size / before.size:.0%})",
             f"Time per step: {before.seconds_per_step:.3g} s for the reference, "
             f"{after.seconds_per_step:.3g} s for the model",
             f"PSNR: {self.psnr:.1f} dB" if self.psnr != math.inf else "PSNR: infinite, as the pictures are the same",
+            *(seeds if len(seeds) > 1 and self.psnr != math.inf else ()),
             f"Picture: the reference, the model, and their difference times {DIFFERENCE_GAIN}",
             *self.notes,
             "",

@@ -12,7 +12,6 @@ from typing import Any
 from comfy_api.latest import io
 
 from quant_core.calibration import Calibration
-from quant_core.comparison import Comparison
 from quant_core.errors import format_size
 from quant_core.pipeline.history import Storage
 from quant_core.pipeline.report import Report, Row
@@ -21,7 +20,7 @@ from quant_core.pipeline.wording import storage_facts, storage_warnings
 from .layer_map import layer_map, layer_rules
 
 
-def _tile(title: str, value: str, detail: str, meaning: str) -> dict[str, str]:
+def tile(title: str, value: str, detail: str, meaning: str) -> dict[str, str]:
     return {"title": title, "value": value, "detail": detail, "meaning": meaning}
 
 
@@ -30,13 +29,13 @@ def _tiles(report: Report) -> list[dict[str, str]]:
     share = f"{report.size / before:.0%} of {format_size(before)}" if before else "in memory"
     bits = report.packed_bits()
     tiles = [
-        _tile(
+        tile(
             "Size",
             format_size(report.size),
             share,
             "The memory that the weights take, scales included, against what the input takes there.",
         ),
-        _tile(
+        tile(
             "Bits per weight",
             f"{bits or report.bits():.2f}",
             f"{report.bits():.2f} overall",
@@ -45,13 +44,13 @@ def _tiles(report: Report) -> list[dict[str, str]]:
     ]
     if report.auto and report.auto.error:  # It takes the place of the weights' error, which would mislead.
         meaning = "How far the output is from the input model's, on a prompt that the calibration did not see."
-        tiles.append(_tile("Output error", f"{report.auto.error.value:.1%}", "measured", meaning))
+        tiles.append(tile("Output error", f"{report.auto.error.value:.1%}", "measured", meaning))
     elif errors := report.errors():
         meaning = "How far rounding moved the weights, on average. About 1% is usual at 8 bits, and 9% at 4 bits."
-        tiles.append(_tile("Weight error", f"{errors[0]:.2%}", f"{errors[1]:.2%} at worst", meaning))
+        tiles.append(tile("Weight error", f"{errors[0]:.2%}", f"{errors[1]:.2%} at worst", meaning))
     if report.stock is not None:
         value, detail = ("Opens it", "once saved") if report.stock else ("No", "needs this pack")
-        tiles.append(_tile("Stock ComfyUI", value, detail, "Whether the saved file opens without Quant Core."))
+        tiles.append(tile("Stock ComfyUI", value, detail, "Whether the saved file opens without Quant Core."))
     return tiles
 
 
@@ -83,23 +82,10 @@ def _drawn(report: Report) -> dict[str, Any]:
 
 
 def report_ui(report: Report) -> dict[str, list[str]]:
-    return _ui(str(report), _drawn(report))
+    return panel_ui(str(report), _drawn(report))
 
 
-def comparison_ui(comparison: Comparison) -> dict[str, list[str]]:
-    before, after, psnr = comparison.reference, comparison.model, comparison.psnr
-    share = f"{after.size / before.size:.0%} of {format_size(before.size)}"
-    seconds, against = f"{after.seconds_per_step:.3g} s", f"against {before.seconds_per_step:.3g} s"
-    likeness = (f"{psnr:.1f} dB", "higher is closer") if math.isfinite(psnr) else ("Infinite", "the same picture")
-    tiles = [
-        _tile("Size", format_size(after.size), share, "The memory that the weights take, against the reference."),
-        _tile("Time per step", seconds, against, "The model's against the reference's, without loading."),
-        _tile("PSNR", *likeness, "How alike the two pictures are. 6 dB more is half the difference."),
-    ]
-    return _ui(str(comparison), {"tiles": tiles})
-
-
-def _ui(text: str, drawn: dict[str, Any]) -> dict[str, list[str]]:
+def panel_ui(text: str, drawn: dict[str, Any]) -> dict[str, list[str]]:
     # As a string, because ComfyUI's queue counts every dictionary in a node's output as a file that it made.
     return {"text": [text], "quant_core_report": [json.dumps(drawn)]}
 

@@ -1,14 +1,15 @@
 // A node's report: the figures, the map and the text, or just its text and its files.
-import { api } from "../../../scripts/api.js";
 import { byError, byMethod } from "./colours.js";
 import { copyButton, make } from "./dom.js";
 import { LayerMap } from "./map.js";
+import { addressOf, sliderParts } from "./slider.js";
 
 const LINE_HEIGHT = 15;
 const LINE_LENGTH = 75;
 const FIXED_LINE_LENGTH = 60;
 const TALLEST_MAP = 280;
 const TALLEST_TEXT = 360;
+const BELOW_SLIDER = 190;
 
 function heightOf(lines, length = LINE_LENGTH) {
   return LINE_HEIGHT * lines.reduce((sum, line) => sum + Math.max(1, Math.ceil(line.length / length)), 0);
@@ -22,9 +23,9 @@ function textView(text, style = "") {
   return make("pre", { class: `qc-text ${style}`, tabindex: 0, "aria-label": "Report" }, text);
 }
 
-function downloadLink({ filename, subfolder, type }) {
-  const href = api.apiURL(`/view?${new URLSearchParams({ filename, subfolder, type })}`);
-  return make("a", { href, download: filename, title: filename }, `Download ${filename}`);
+function downloadLink(file) {
+  const { filename } = file;
+  return make("a", { href: addressOf(file), download: filename, title: filename }, `Download ${filename}`);
 }
 
 function mapViews(report, text) {
@@ -61,7 +62,9 @@ function reportParts(report, text) {
   const tiles = make("div", { class: "qc-tiles" }, ...report.tiles.map(tile));
   if (!report.layers?.length) {
     const { parts, height } = textParts(text, []);
-    return { parts: [tiles, ...parts], height: 65 + height };
+    if (!report.pairs) return { parts: [tiles, ...parts], height: 65 + height };
+    const slider = sliderParts(report.pairs);
+    return { parts: [tiles, ...slider.parts, ...parts], height: 65 + slider.height + Math.min(height, BELOW_SLIDER) };
   }
   const notes = [
     ...report.warnings.map((warning) => make("li", { class: "qc-warning" }, `Warning: ${warning}`)),

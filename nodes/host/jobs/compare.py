@@ -1,20 +1,23 @@
 """Sample two models from the same seed, and measure where they part.
 
-Each model samples once on its own, for its picture and its time. The second then goes along the first one's path, so
-that an error at one step or layer is its own and not inherited. The two never have to be loaded together.
+Each model samples every seed on its own, for its pictures and its time. The second then goes along the first one's
+path, so that an error at one step or layer is its own and not inherited. The two never have to be loaded together.
 """
 
 import functools
+import math
 import statistics
 import time
-from collections.abc import Mapping
+import weakref
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import comfy.model_management
 import torch
 from comfy.patcher_extension import WrappersMP
+from PIL import Image
 from torch import Tensor, nn
 
 import nodes
@@ -27,12 +30,15 @@ from ..describe import listed_layers
 from ..progress import announce
 from ..runtime.fusion import every_layer_called
 from ..runtime.model import component_of, root_of
+from .keys import key_of
 from .sampling import Sampling, step_of
 
 _KEY = "quant_core_compare"
 _STEPS_SAMPLED = 3
 _TOKENS = 16
 """Of each layer's input, at each of those steps."""
+_LayerSamples = dict[str, dict[int, tuple[Tensor, Tensor]]]
+"""A layer's inputs and outputs, by its name and by the step."""
 
 
 @dataclass
@@ -75,8 +81,8 @@ class Trace:
 class _Layers:
     """A few of the reference's inputs and outputs for each layer, and the model's outputs for the same inputs."""
 
-    def __init__(self) -> None:
-        self._samples: dict[str, dict[int, tuple[Tensor, Tensor]]] = {}
+    def __init__(self, samples: _LayerSamples) -> None:
+        self.samples = samples
         self.errors: dict[str, float] = {}
 
     def keep(self, trace: Trace, name: str, layer: nn.Module, args: Any, output: Tensor) -> None:
@@ -85,12 +91,12 @@ class _Layers:
                 args[0].flatten(0, -2) if args[0].ndim > 1 else args[0][None],
                 output.reshape(-1, output.shape[-1]),
             )
-            if trace.step not in self._samples.setdefault(name, {}) and len(x) == len(output):
+            if trace.step not in self.samples.setdefault(name, {}) and len(x) == len(output):
                 tokens = sorted(spread(len(x), _TOKENS))
-                self._samples[name][trace.step] = (x[tokens].cpu(), output[tokens].cpu())
+                self.samples[name][trace.step] = (x[tokens].cpu(), output[tokens].cpu())
 
     def check(self, trace: Trace, name: str, layer: nn.Module, args: Any, output: Tensor) -> None:
-        if args and (samples := self._samples.pop(name, None)):
+        if args and (samples := self.samples.pop(name, None)):
             x, wanted = (torch.cat(parts) for parts in zip(*samples.values(), strict=True))
             if (x.shape[1], wanted.shape[1]) == (args[0].shape[-1], output.shape[-1]):
                 self.errors[name] = relative_error(wanted, layer.forward(x.to(args[0])).float().cpu())
@@ -123,32 +129,101 @@ def _preview(patcher: Any, samples: Tensor) -> Tensor:
     return ((colours + 1) / 2).clamp_(0, 1)
 
 
-def _pictures(patcher: Any, latent: Mapping[str, Any], vae: Any) -> Tensor:
+def pictures_of(patcher: Any, latent: Mapping[str, Any], vae: Any) -> Tensor:
     comfy.model_management.throw_exception_if_processing_interrupted()
     if vae is None:
         return _preview(patcher, latent["samples"])
     return nodes.VAEDecode().decode(vae, latent)[0].float().cpu()
 
 
-def compare(reference: Any, model: Any, sampling: Sampling, vae: Any) -> Comparison:
+def middle_picture(pictures: Tensor) -> Image.Image:
+    """The one picture that stands for a batch or a video."""
+    return Image.fromarray((pictures[len(pictures) // 2].clamp(0, 1) * 255).round().byte().numpy())
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """A model's run from one seed."""
+
+    trace: Trace
+    latent: Mapping[str, Any]
+    layers: _LayerSamples
+
+
+def _sample(name: str, patcher: Any, sampling: Sampling, keeps_layers: bool = False) -> _Sample:
+    trace, layers = Trace(), _Layers({})
+    latent = _watched(patcher, sampling, trace, layers.keep) if keeps_layers else trace.run(patcher, sampling)
+    if not all(prediction.isfinite().all() for _, prediction in trace.predictions):
+        raise QuantError(f"The {name} gives NaN or infinite values. Try it in KSampler, or choose another method.")
+    return _Sample(trace, latent, layers.samples)
+
+
+@dataclass
+class _Remembered:
+    """The samples of a reference under the settings that it was last compared with."""
+
+    key: object
+    sampling: Sampling
+    """Held so that no other object takes an id that is in the key."""
+    samples: dict[tuple[int, bool], _Sample]
+    """By the seed, and by whether the layers were kept."""
+
+
+_remembered: weakref.WeakKeyDictionary[Any, _Remembered] = weakref.WeakKeyDictionary()
+"""By the reference's patcher. A node that changes a model gives a new patcher, and the old one's entry goes with it."""
+
+
+def _earlier_samples(reference: Any, sampling: Sampling) -> dict[tuple[int, bool], _Sample]:
+    # A prompt with a ControlNet has no digest, but ComfyUI hands over the same object for as long as it is unchanged.
+    settings = [key_of(value) or id(value) for name, value in vars(sampling).items() if name != "seed"]
+    key = (reference.patches_uuid, settings)
+    if reference not in _remembered or _remembered[reference].key != key:
+        _remembered[reference] = _Remembered(key, sampling, {})
+    return _remembered[reference].samples
+
+
+def _run_of(patcher: Any, samples: Sequence[_Sample], vae: Any) -> Run:
+    seconds = statistics.median_low(sample.trace.seconds_per_step() for sample in samples)
+    return Run(patcher.model_size(), seconds, torch.cat([pictures_of(patcher, s.latent, vae) for s in samples]))
+
+
+def _step_errors(traces: Sequence[Trace]) -> list[tuple[float, float]]:
+    """The root mean square over the seeds. An adaptive sampler may take more steps for one seed than for another."""
+    steps = zip(*(trace.errors for trace in traces), strict=False)
+    return [(step[0][0], math.sqrt(statistics.fmean(error**2 for _, error in step))) for step in steps]
+
+
+def compare(reference: Any, model: Any, sampling: Sampling, vae: Any, seed_count: int = 1) -> Comparison:
+    """It takes the sampling's seed and those that follow it. The layers are compared on the first."""
     if type(reference.model) is not type(model.model) or _layers(reference).keys() != _layers(model).keys():
         raise QuantError("The two models have different layers. Compare a model with a quantized copy of itself.")
-    first, second, layers = Trace(), Trace(), _Layers()
-    announce("1 of 3: sampling the reference")
-    latents = [_watched(reference, sampling, first, layers.keep)]
-    announce("2 of 3: sampling the model")
-    latents.append(second.run(model, sampling))
-    announce("3 of 3: the model on the reference's path")
-    led = Trace(first.predictions)
-    _watched(model, sampling, led, layers.check)
-    runs = []
-    for name, patcher, trace, latent in zip(
-        ("reference", "model"), (reference, model), (first, second), latents, strict=True
-    ):
-        if not all(prediction.isfinite().all() for _, prediction in trace.predictions):
-            raise QuantError(f"The {name} gives NaN or infinite values. Try it in KSampler, or choose another method.")
-        runs.append(Run(patcher.model_size(), trace.seconds_per_step(), _pictures(patcher, latent, vae)))
+    if seed_count < 1:
+        raise QuantError(f"seeds is {seed_count}, so nothing would be sampled. Give 1 or more.")
+    seeds = [(sampling.seed + index) % 2**64 for index in range(seed_count)]
+
+    def started(stage: str, seed: int) -> Sampling:
+        announce(stage if seed_count == 1 else f"{stage}, seed {seeds.index(seed) + 1} of {seed_count}")
+        return replace(sampling, seed=seed)
+
+    known, wanted = _earlier_samples(reference, sampling), [(seed, seed == seeds[0]) for seed in seeds]
+    for unwanted in known.keys() - set(wanted):
+        del known[unwanted]
+    reused = len(known)
+    for seed, is_first in (each for each in wanted if each not in known):
+        known[seed, is_first] = _sample("reference", reference, started("1 of 3: the reference", seed), is_first)
+    before = [known[each] for each in wanted]
+    after = [_sample("model", model, started("2 of 3: the model", seed)) for seed in seeds]
+
+    led, layers = [Trace(sample.trace.predictions) for sample in before], _Layers(dict(before[0].layers))
+    stage = "3 of 3: the model on the reference's path"
+    _watched(model, started(stage, seeds[0]), led[0], layers.check)
+    for seed, trace in zip(seeds[1:], led[1:], strict=True):
+        trace.run(model, started(stage, seed))
+
     notes = [] if vae is not None else ["No VAE: the pictures, and so the PSNR, are of a rough preview of the latent."]
     if not layers.errors:
         notes.append("Layers were not compared, as a model is compiled.")
-    return Comparison(runs[0], runs[1], led.errors, layers.errors, notes)
+    if reused:
+        notes.append("The reference is unchanged, so its samples and its time are from an earlier run.")
+    runs = _run_of(reference, before, vae), _run_of(model, after, vae)
+    return Comparison(*runs, _step_errors(led), layers.errors, notes, seeds)
