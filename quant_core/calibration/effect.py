@@ -32,6 +32,7 @@ from .record import SAMPLE_ROWS, SAMPLE_TOKENS, Calibration, LayerRecord
 
 _JITTER = 0.1
 _LARGEST_BATCH = 64
+_SLAB_ROWS = 1024
 
 
 def _noise(*shape: int) -> Tensor:
@@ -124,6 +125,21 @@ def safe_choices(menu: Menu, calibration: Calibration, device: torch.device) -> 
         return bool(calibration.trials[key])
 
     return menu.only(lambda name, choice: choice.rule.method != W3A8.method or has_statistics(name))
+
+
+def measured_noise(record: LayerRecord, source: Tensor, packed: Packed, weight_only: bool) -> tuple[float, float]:
+    """The power of the error in a finished layer's output, and that of the output, for inputs of unit power."""
+    assert record.inputs is not None
+    covariance = record.inputs.copy_on(source.device)
+    covariance /= covariance.diagonal(dim1=1, dim2=2).mean()
+
+    def output_power(matrix: Tensor) -> float:
+        """The trace of `W H W.T`, for a block diagonal Hessian `H`."""
+        slabs = (rows.unflatten(1, covariance.shape[:2]).transpose(0, 1) for rows in matrix.split(_SLAB_ROWS))
+        return sum((slab @ covariance).mul_(slab).sum().item() for slab in slabs)
+
+    noise = max(0.0, output_power(decode(packed) - source))
+    return noise + (0.0 if weight_only else float(_activation_noise(record, packed))), output_power(source)
 
 
 def _one_token_layers(calibration: Calibration) -> set[str]:

@@ -43,6 +43,7 @@ from ..support.vocabulary import with_inputs
 from ..version import VERSION
 from . import inspect_file, quantize_file
 from .file_plan import FileModel
+from .output_error import OutputMeter
 from .sizing import plan_for_size
 from .terminal import as_json, progress_bar
 
@@ -204,6 +205,7 @@ def _quantize(options: argparse.Namespace) -> None:
     plan, notes = _plan(options, model, model.typed(recipe), calibration, facts, reading)
     quantize_file.require_work(model, plan)
     inputs_of = quantize_file.calibrated_inputs(model, plan, calibration)
+    meter = OutputMeter(model, plan, calibration) if calibration else None
     facts["calibrated"] = quantize_file.is_calibrated(model, plan, inputs_of)
     output, outcomes, warnings = model.output(plan, facts), dict[str, Outcome](), list[str]()
     if options.dry_run:
@@ -214,10 +216,12 @@ def _quantize(options: argparse.Namespace) -> None:
         output = model.output(plan, facts)
         with reading.step() as advance:
             outcomes, warnings = quantize_file.write(
-                model, plan, output, options.output, inputs_of, device, options.force, advance
+                model, plan, output, options.output, inputs_of, meter, device, options.force, advance
             )
     report = quantize_file.report_on(model, plan, output, outcomes)
     report.facts[:0], report.warnings[:0] = notes + supplied, warnings
+    if meter:
+        meter.add_to(report)
     if options.rules and not recipe.rules:
         report.surprises.insert(0, f"{options.rules.name} holds no rule, so it had no effect. Write one a line.")
     origin = {"version": VERSION, **facts, "oldest_comfyui": output.loader.oldest_host()}

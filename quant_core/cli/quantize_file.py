@@ -24,6 +24,7 @@ from ..sources.llama_cpp import ARCHITECTURE
 from ..support.devices import CPU
 from ..tensor import as_parameter, is_packed, to_float, true_bytes
 from .file_plan import FileModel, Output
+from .output_error import OutputMeter
 
 
 def require_work(model: FileModel, plan: Plan) -> None:
@@ -68,6 +69,7 @@ def write(
     output: Output,
     path: Path,
     inputs_of: InputsOf | None,
+    meter: OutputMeter | None,
     device: torch.device,
     overwrite: bool,
     advance: Callable[[float], object],
@@ -83,6 +85,8 @@ def write(
             inputs = inputs_of if decision.layer.name in model.own_names else None
             [result] = run(replace(plan, decisions=[decision]), model.weight_of, inputs, device)
             outcomes[decision.layer.name], value = result.outcome, as_parameter(result.weight, CPU)
+            if meter:
+                meter.measure(decision.layer, result.weight)
         else:
             value = to_float(model.opened.value(key), form.dtype) if key in decoded else model.opened.value(key)
             if is_damaged(key, value):

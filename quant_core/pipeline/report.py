@@ -28,13 +28,29 @@ class Row:
     method: str = ""
     """Empty for a layer in float."""
     error: float | None = None
+    """Of the weight, as a share of its norm."""
     note: str = ""
+    output_error: float | None = None
+    """Of the layer's output, on a calibration's inputs."""
 
     def outcome(self) -> str:
         if not self.method:
             return f"float: {self.note}" if self.note else "float"
-        error = "" if self.error is None else f"error {self.error:.2%}"
-        return ", ".join(part for part in (self.method, error, self.note) if part)
+        error = "" if self.error is None else f"weight error {self.error:.2%}"
+        output_error = "" if self.output_error is None else f"output error {self.output_error:.2%}"
+        return ", ".join(part for part in (self.method, output_error, error, self.note) if part)
+
+
+@dataclass(frozen=True)
+class OutputErrors:
+    """The errors in the layers' outputs, on a calibration's inputs."""
+
+    mean: float
+    """The root mean square over all layers that the calibration saw."""
+    worst: float
+    worst_layer: str
+    predicted: float | None
+    """In the model's output, if the calibration measured each layer's effect on that."""
 
 
 def method_of(weight: Any) -> str:
@@ -62,6 +78,7 @@ class Report:
     """Where the result is not what the settings suggest."""
     storage: Storage = field(default_factory=Storage)
     auto: Automatic | None = None
+    output_errors: OutputErrors | None = None
 
     @classmethod
     def of(cls, weights: Mapping[str, Tensor | None], tensors: Collection[Tensor]) -> "Report":
@@ -115,10 +132,11 @@ class Report:
         return [*auto, *self.warnings, *wording.storage_warnings(self.storage)]
 
     def data(self) -> dict[str, Any]:
-        """The report for `json.dumps`. Sizes are in bytes, and errors are shares of a weight's norm."""
+        """The report for `json.dumps`. Sizes are in bytes, and errors are shares of a norm."""
         totals = {name: getattr(self, name) for name in ("size", "size_before", "parameters", "stock")}
         totals |= {"bits": self.bits(), "packed_bits": self.packed_bits()}
         totals |= zip(("mean_error", "worst_error"), self.errors() or (None, None), strict=False)
+        totals["output_error"] = self.output_errors and asdict(self.output_errors)
         texts = {"headlines": self.headlines(), "facts": self.notes(), "warnings": self.all_warnings()}
         methods = Counter(row.method or "float" for row in self.rows)
         return {**totals, "methods": dict(methods), **texts, "layers": [asdict(row) for row in self.rows]}

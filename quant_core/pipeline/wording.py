@@ -225,6 +225,22 @@ def auto_warnings(auto: Automatic) -> list[str]:
     return [*(_scope_warnings(auto.scope) if auto.scope else ()), *(coarse if auto.coarse else ()), *failure]
 
 
+def _error_lines(report: "Report") -> list[str]:
+    lines = []
+    if outputs := report.output_errors:
+        lines.append(
+            f"Layer output error: {outputs.mean:.2%} on average, {outputs.worst:.2%} at worst ({outputs.worst_layer}), "
+            "on the calibration's inputs"
+        )
+        if outputs.predicted:
+            lines.append(f"Model output error: {outputs.predicted:.2%}, predicted from those and each layer's effect")
+    if errors := report.errors():
+        mean, worst, name = errors
+        caveat = ". It does not rank files: a calibration moves weights further to keep the outputs." if outputs else ""
+        lines.append(f"Weight error: {mean:.2%} on average, {worst:.2%} at worst ({name}){caveat}")
+    return lines
+
+
 def report_text(report: "Report") -> str:
     size = format_size(report.size)
     if report.size_before:
@@ -239,9 +255,7 @@ def report_text(report: "Report") -> str:
         f"Bits per weight: {bits}",
         f"Layers: {', '.join([*counts, f'{len(report.rows) - len(report.packed)} in float'])}",
     ]
-    if errors := report.errors():
-        mean, worst, name = errors
-        lines.append(f"Weight error: {mean:.2%} on average, {worst:.2%} at worst ({name})")
+    lines += _error_lines(report)
     lines += [*report.notes(), *(f"Warning: {warning}" for warning in report.all_warnings()), ""]
     width = max((len(row.name) for row in report.rows), default=0)
     return printable_lines(lines + [f"{row.name:<{width}}  {row.outcome()}" for row in report.rows])

@@ -40,7 +40,7 @@ def test_the_quantized_model_samples_and_the_float_one_is_untouched(flux, method
 
     name = "double_blocks.0.img_mlp.0"
     weights = [m.model.diffusion_model.get_submodule(name).weight for m in (model, flux)]
-    assert f"{method}, error {error(weights[0].dequantize(), weights[1]):.2%}" in line_for(report, name)
+    assert f"{method}, weight error {error(weights[0].dequantize(), weights[1]):.2%}" in line_for(report, name)
 
 
 @pytest.mark.parametrize("method", METHODS)
