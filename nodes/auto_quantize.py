@@ -6,7 +6,7 @@ from comfy_api.latest import io
 
 from .host.jobs.auto.flow import auto_quantize
 from .host.jobs.auto.job import Request
-from .host.jobs.auto.subjects import EFFORTS, DiffusionSubject
+from .host.jobs.auto.subjects import DiffusionSubject
 from .ui import inputs
 from .ui.panel import with_report
 
@@ -50,14 +50,7 @@ class AutoQuantize(io.ComfyNode):
                 inputs.rules_input("Rules to keep. Only the layers that they leave free are planned."),
                 inputs.Calibration.Input("calibration", optional=True, tooltip="One to use in place of its own."),
                 inputs.auto_cache_input(),
-                io.Combo.Input(
-                    "effort",
-                    list(EFFORTS),
-                    default="normal",
-                    optional=True,
-                    advanced=True,
-                    tooltip="How many prompts it samples to calibrate: up to 3, 12 or 32.",
-                ),
+                inputs.effort_input(),
                 inputs.auto_stock_input(),
                 io.Int.Input(
                     "steps",

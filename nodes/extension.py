@@ -22,6 +22,7 @@ from .load_calibration import LoadCalibration
 from .load_prequantized import LoadPrequantized
 from .load_prequantized_text_encoder import LoadPrequantizedTextEncoder
 from .mixed_quant_rules import MixedQuantRules
+from .publish import Publish
 from .quantize_model import QuantizeModel
 from .quantize_text_encoder import QuantizeTextEncoder
 from .save_calibration import SaveCalibration
@@ -57,4 +58,5 @@ class QuantCoreExtension(ComfyExtension):
             FitToMemory,
             CompareModels,
             CheckMachine,
+            Publish,
         ]

@@ -15,10 +15,12 @@ from devtools.server import running_server
 from interface.browser import Interface, opened_interface
 from interface.stand_ins import ENCODER_LAYERS, point_at_stand_ins, save_stand_ins, use_host, write_stand_ins
 from interface.stored import store_new_nodes
-from interface.templates import TEMPLATES
+from interface.templates import PUBLISH, TEMPLATES
 from PIL import Image, ImageOps
 
 FOLDER = REPOSITORY / "example_workflows"
+API_WORKFLOW = FOLDER / "api" / "publish.json"
+"""In a folder of its own, since ComfyUI would list it as a template."""
 THUMBNAIL = (512, 512)
 
 
@@ -28,6 +30,9 @@ def write_template(interface: Interface, name: str) -> None:
     del workflow["id"]  # Random, and the interface gives an opened template a new one.
     workflow["extra"] |= {"ds": {"scale": 0.7, "offset": [130, 200]}, "quant_core_template": True}
     (FOLDER / f"{name}.json").write_text(json.dumps(workflow, indent=1) + "\n", encoding="utf-8")
+    if name == PUBLISH:
+        API_WORKFLOW.parent.mkdir(exist_ok=True)
+        API_WORKFLOW.write_text(json.dumps(interface.call("exported")["prompt"], indent=1) + "\n", encoding="utf-8")
 
     ours = [node["id"] for node in interface.call("nodes") if node["type"].startswith("QuantCore")]
     point_at_stand_ins(interface, ENCODER_LAYERS)

@@ -81,6 +81,13 @@ class ModelLoader(_RunningLoader):
         return detect(_stored_forms(self.tensors), self._metadata) == detect(self.tensors, self._metadata)
 
 
+class ReleasedModelLoader(ModelLoader):
+    """The newest release's, for a file that goes to other people. An older one fails with the name of the format."""
+
+    def has(self, form: ComfyFormat) -> bool:
+        return form.since is not None
+
+
 class EncoderLoader(_RunningLoader):
     def __init__(self, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> None:
         super().__init__(TEXT_ENCODER, tensors)

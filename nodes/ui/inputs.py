@@ -17,6 +17,8 @@ from quant_core.planning import Names, Rule
 from quant_core.planning.plan import KEEP
 from quant_core.registry import QUANT_METHODS, Option, QuantMethodSpec, build_backend, method_options
 
+from ..host.jobs.auto.subjects import EFFORTS
+
 CATEGORY = "quantization"
 Rules = io.Custom("QUANT_RULES")
 Calibration = io.Custom("QUANT_CALIBRATION")
@@ -193,6 +195,11 @@ def auto_size_input() -> Any:
 def auto_cache_input() -> Any:
     tooltip = "From Quantized Model Cache, so that its limit is set first. The result is cached without it too."
     return Cache.Input("cache", optional=True, tooltip=tooltip)
+
+
+def effort_input() -> Any:
+    tooltip = "How many prompts it samples to calibrate: up to 3, 12 or 32."
+    return io.Combo.Input("effort", list(EFFORTS), default="normal", optional=True, advanced=True, tooltip=tooltip)
 
 
 def auto_stock_input() -> Any:

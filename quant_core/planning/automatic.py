@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from ..errors import Wording
 from .allocation import Choice, Menu, Weigh, by_size_alone
-from .formats import INT8, LOW_RANK, NF4, RUNGS, UNROTATED_INT8, W3A8, W5A8, W6A8, Offer
+from .formats import INT8, LOW_RANK, NF4, RUNGS, UNROTATED_INT8, W3A8, W4A8, W5A8, W6A8, Offer
 from .model import Model
 from .plan import KEEP, Recipe, Rule, decide
 from .speed import Timing
@@ -57,6 +57,13 @@ def all_int8(menu: Menu) -> Chosen:
         name: next((c for c in choices if c.rule.method == INT8.method and c.rule.is_rotated), choices[0])
         for name, choices in menu.choices.items()
     }
+
+
+def size_for_bits(menu: Menu, bits: float) -> int:
+    """The size at which the layers that can go below int8 have this many bits for each weight, on average."""
+    narrowable = {name for name, choices in menu.choices.items() if any(c.rule.method == W4A8.method for c in choices)}
+    weights = sum(math.prod(d.layer.shape) for d in menu.base.decisions if d.layer.name in narrowable)
+    return max(menu.smallest, menu.size_of(all_int8(menu)) - int((8 - bits) * weights / 8))
 
 
 def without_data(menu: Menu, weigh: Weigh = by_size_alone) -> Menu:

@@ -45,6 +45,11 @@ class Offer:
         return [rule for rule in (*self.formats, *self.reserve) if rule == W3A8] + list(self.fitted)
 
 
+def offer_for_publishing(bits: float) -> Offer:
+    """The formats that a released ComfyUI opens. A file of 8 bits is int8 alone, so that the oldest opens it too."""
+    return Offer((INT8, UNROTATED_INT8) if bits == 8 else (W4A8, W6A8, INT8, UNROTATED_INT8), (), ())
+
+
 def has_kernel(rule: Rule, device: torch.device) -> bool:
     """Whether the device multiplies the format natively. No timing has a say, so that noise cannot change a plan."""
     backend = rule.backend()

@@ -9,6 +9,7 @@ Column = dict[str, Node]
 PANEL_WIDTH = 480
 # The files and the sampler of ComfyUI's own Z-Image Turbo blueprint.
 MODEL, ENCODER, VAE = "z_image_turbo_bf16.safetensors", "qwen_3_4b.safetensors", "ae.safetensors"
+GGUF = "z_image_turbo-Q4_K_M.gguf"
 SAMPLER = {"seed": 1, "steps": 8, "cfg": 1.0, "sampler_name": "res_multistep", "scheduler": "simple"}
 SCENE = {"positive": ["positive", 0], "negative": ["negative", 0], "latent_image": ["latent", 0]}
 PROMPT = "A red lighthouse on a rocky coast at sunset, photograph"

@@ -7,15 +7,17 @@ import json
 import sys
 from pathlib import Path
 
+import gguf
 import torch
 from devtools import workflows
 from devtools.server import Server
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from . import families, graphs
 from .browser import Interface
 
 MODEL, ENCODER, VAE = "small_flux.safetensors", "clip_l.safetensors", "tiny_vae.safetensors"
+GGUF = "small_flux-Q4_0.gguf"
 ENCODER_LAYERS = "layers.0.self_attn"
 _TEXT_WIDTH = 768
 _FITTED_SHARE = 0.48
@@ -25,6 +27,7 @@ _REPLACED: dict[object, object] = {
     graphs.MODEL: MODEL,
     graphs.ENCODER: ENCODER,
     graphs.VAE: VAE,
+    graphs.GGUF: GGUF,
     families.WAN_HIGH: MODEL,
     families.WAN_LOW: MODEL,
     families.WAN_ENCODER: ENCODER,
@@ -81,12 +84,24 @@ def write_flux(path: Path, double_blocks: int, single_blocks: int, width: int = 
     _write(config.get_model({}, device="meta").diffusion_model, path)
 
 
+def _write_gguf(source: Path, path: Path) -> None:
+    writer = gguf.GGUFWriter(path, "flux")
+    for key, tensor in load_file(source).items():
+        kind = gguf.GGMLQuantizationType["Q4_0" if tensor.ndim == 2 and "_blocks." in key else "F32"]
+        writer.add_tensor(key, gguf.quantize(tensor.float().numpy(), kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def write_stand_ins(models: Path, blocks: int) -> None:
     import comfy.clip_model
     import comfy.ops
     import comfy.taesd.taesd
 
     write_flux(models / "diffusion_models" / MODEL, blocks, blocks)
+    _write_gguf(models / "diffusion_models" / MODEL, models / "diffusion_models" / GGUF)
     settings = json.loads(Path(comfy.ops.__file__).with_name("sd1_clip_config.json").read_text(encoding="utf-8"))
     encoder = comfy.clip_model.CLIPTextModel(settings, torch.bfloat16, "meta", comfy.ops.manual_cast)
     _write(encoder, models / "text_encoders" / ENCODER)
@@ -123,7 +138,7 @@ def point_at_stand_ins(interface: Interface, encoder_layers: str = "") -> None:
         values |= {name: value for name, value in _SET.items() if name in node["values"]}
         if node["type"] == "QuantCoreQuantizeTextEncoder":
             values["target_modules"] = encoder_layers
-        if node["type"] == "QuantCoreAutoQuantize":
+        if node["type"] in ("QuantCoreAutoQuantize", "QuantCorePublish"):
             interface.call("feed", _SMALL_LATENT, [(node["id"], "latent_image")])
         if node["type"] == "QuantCoreAutoQuantizeTextEncoder":
             values["prompts"] = "a boat\na fox in the snow"

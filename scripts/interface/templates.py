@@ -1,8 +1,8 @@
 """The workflows in `example_workflows/`. `python scripts/dev.py templates` builds them in the real interface."""
 
 from . import families
-from .graphs import MODEL as MODEL_FILE
 from .graphs import (
+    GGUF,
     PANEL_WIDTH,
     SAMPLER,
     SCENE,
@@ -19,9 +19,11 @@ from .graphs import (
     ours,
     prompt,
 )
+from .graphs import MODEL as MODEL_FILE
 
 FOUR_BITS = "comfy_kitchen_int4_w4a8"
 SAVED = "quantized_00001_.safetensors"
+PUBLISH = "Publish a set"
 _FILES = """
 
 **Files.** This is set up for [Z-Image Turbo](https://huggingface.co/Comfy-Org/z_image_turbo). For another model, choose
@@ -96,24 +98,74 @@ sampler, and keeps its full strength."""
         note(
             """## See what a method costs
 
-Press **Run**. Compare Models samples the float model and the quantized one from the same seed. The picture shows the
-first, the second, and their difference.
+Press **Run**. Compare Models samples the float model and the quantized one from the same seeds. The saved pictures
+show the first, the second, and their difference.
 
 - **PSNR** says how alike the two are. Higher is closer.
 - **Time per step** says whether the method is faster on this machine.
 - **Worst layers** are those to give more bits, with Mixed Quant Rules.
 
-Then choose another **method**, and run again."""
+Drag the line over the picture on the node. Then choose another **method**, and run again: the float model is not
+sampled a second time."""
             + _FILES
         ),
         loaders(),
         prompt() | {"vae": load_vae(), "quantize": ours("QuantizeModel", model=["model", 0])},
         {
             "compare": ours(
-                "CompareModels", reference=["model", 0], model=["quantize", 0], vae=["vae", 0], **SCENE, **SAMPLER
+                "CompareModels",
+                reference=["model", 0],
+                model=["quantize", 0],
+                vae=["vae", 0],
+                **SCENE,
+                **SAMPLER,
+                seeds=2,
             )
         },
         {"picture": node("SaveImage", (700, 340), images=["compare", 1], filename_prefix="quant_core_comparison")},
+    ],
+    "Compare with a GGUF": [
+        note(
+            """## Is it better than the file that you have?
+
+Choose the float model in Load Diffusion Model, and your GGUF of the same model in Load Prequantized. Another pack's
+loader does as well. Press **Run**.
+
+Auto Quantize measures its result and your file on the same prompts. Its report says which is closer to the float model,
+with the size and the seconds a step of each. The models are on the card one at a time.
+
+To compare at the same size, set **size_gb** to your file's."""
+            + _FILES
+        ),
+        loaders() | {"gguf": ours("LoadPrequantized", model_name=GGUF)},
+        prompt() | {"quantize": ours("AutoQuantize", model=["model", 0], clip=["clip", 0], compare_with=["gguf", 0])},
+        *generate("quantize"),
+    ],
+    PUBLISH: [
+        note(
+            """## A folder that is ready to upload
+
+Give the set a **name**, and press **Run**. The node calibrates once, and writes files of 8, 6.5 and 4.5 bits that
+ComfyUI's own loader opens, with a model card and a sheet of pictures. They go to `output/diffusion_models`, in a folder
+of that name.
+
+After Cancel, press **Run** again: it goes on where it stopped. It overwrites nothing and uploads nothing.
+
+For another model, also change **base_model** and **license**, which go into the card."""
+            + _FILES
+        ),
+        loaders() | {"vae": load_vae()},
+        {
+            "publish": ours(
+                "Publish",
+                model=["model", 0],
+                clip=["clip", 0],
+                vae=["vae", 0],
+                name="z-image-turbo",
+                base_model="Tongyi-MAI/Z-Image-Turbo",
+                license="apache-2.0",
+            )
+        },
     ],
     "Mixed rules": [
         note(

@@ -1,8 +1,9 @@
 """Fit to Memory and Compare Models, in a real ComfyUI."""
 
+import json
 import re
+from pathlib import Path
 
-import comfy.sd
 import families
 import host
 import latent_preview
@@ -10,6 +11,7 @@ import loras
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from toy import error
 
 from quant_core import QuantError
@@ -22,7 +24,11 @@ def fit(calibration, size, **inputs):
 
 
 def compare(reference, model, **inputs):
-    return host.run("CompareModels", reference=reference, model=model, **host.sampler_inputs(seed=3, **inputs)).result
+    return compared(reference, model, **inputs).result[:2]
+
+
+def compared(reference, model, seed=3, **inputs):
+    return host.run("CompareModels", reference=reference, model=model, **host.sampler_inputs(seed=seed, **inputs))
 
 
 def percentages(report, heading):
@@ -90,6 +96,42 @@ def test_the_comparison_agrees_with_ksampler(flux):
     assert worst == "double_blocks.0.img_mlp.2" and 0.06 < largest < 0.12 and second < 0.02
 
 
+def test_several_seeds_give_what_each_gives_alone_and_their_figures_as_data(flux):
+    model = host.quantize(flux, FOUR_BITS)
+    output, alone = compared(flux, model, seeds=2), [compared(flux.clone(), model, seed=seed) for seed in (3, 4)]
+    figures, single = json.loads(output[2]), [json.loads(each[2]) for each in alone]
+    assert torch.equal(output[1], torch.cat([each[1] for each in alone]))
+    left, middle, _ = output[1].chunk(3, dim=2)
+    psnrs = (-10 * (left - middle).square().mean((1, 2, 3)).log10()).tolist()
+    assert figures["seeds"] == [{"seed": 3 + index, "psnr": pytest.approx(psnrs[index])} for index in range(2)]
+    errors = [each["steps"][0]["error"] for each in single]
+    assert figures["steps"][0]["error"] == pytest.approx(np.sqrt(np.mean(np.square(errors))))
+    assert figures["model"]["size"] == model.model_size() and figures["layers"] == single[0]["layers"]
+    pair = json.loads(output.ui["quant_core_report"][0])["pairs"][1]
+    for name, picture in (("reference", left[1]), ("model", middle[1])):
+        with Image.open(Path(host.folder_paths.get_temp_directory(), pair[name]["filename"])) as shown:
+            assert (torch.from_numpy(np.array(shown)) - 255 * picture).abs().max() <= 0.51
+
+
+def test_only_a_reference_or_settings_that_have_changed_are_sampled_again(flux):
+    int8, narrow, calls = host.quantize(flux), host.quantize(flux, FOUR_BITS), []
+    styled, wanted = loras.apply(flux, loras.make(flux)), compared(flux.clone(), narrow)
+
+    def steps_of_the_reference(reference=flux, model=int8, **inputs):
+        calls.clear()
+        with flux.model.diffusion_model.img_in.register_forward_hook(lambda *_: calls.append(1)):
+            outputs.append(compared(reference, model, **inputs))
+        return len(calls)
+
+    outputs = []
+    assert [steps_of_the_reference(), steps_of_the_reference(model=narrow)] == [2, 0]
+    assert torch.equal(outputs[1][1], wanted[1])
+    assert json.loads(outputs[1][2])["layers"] == json.loads(wanted[2])["layers"]
+    assert [steps_of_the_reference(seeds=2), steps_of_the_reference(seed=9)] == [2, 2]
+    assert steps_of_the_reference(seed=9, positive=host.conditioning(guidance=2.0)) == 2
+    assert [steps_of_the_reference(steps=3), steps_of_the_reference(styled, steps=3)] == [3, 3]
+
+
 @pytest.mark.parametrize("sampler", ["euler_ancestral", "heun"])
 def test_a_model_equals_itself(flux, sampler):
     report, sheet = compare(flux, flux, sampler_name=sampler, cfg=2.0)
@@ -107,10 +149,7 @@ def test_video_frames_and_offloading(folder):
 
 
 def test_with_a_vae(flux):
-    config = {"double_z": True, "z_channels": 16, "resolution": 64, "in_channels": 3, "out_ch": 3, "ch": 32}
-    config |= {"ch_mult": [1, 1, 1, 1], "num_res_blocks": 1, "attn_resolutions": [], "dropout": 0.0}
-    vae = comfy.sd.VAE({}, config={"params": {"embed_dim": 16, "ddconfig": config}})
-    vae.first_stage_model.load_state_dict(families.random_weights(vae.first_stage_model, torch.float32))
+    vae = families.small_vae()
     report, sheet = compare(flux, host.quantize(flux), vae=vae)
     with torch.inference_mode():
         assert torch.equal(sheet[:, :, :64], host.stock.VAEDecode().decode(vae, {"samples": host.sample(flux)})[0])

@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import sys
+import uuid
 from pathlib import Path
 
 import pytest
@@ -154,12 +155,45 @@ def test_a_template_runs_reports_and_offers_its_files(interface, name):
         for each in reporting:
             panel = interface.panel(each["id"])
             expect(panel.locator(".qc-tiles, .qc-text").first).to_be_visible()
+            if each["links"].get("compare_with"):
+                expect(panel).to_contain_text("the model in compare_with")
+            if each["type"] == "QuantCorePublish":
+                with interface.page.expect_download() as download:
+                    panel.get_by_role("link", name="README.md").click()
+                assert "base_model_relation: quantized" in download.value.path().read_text("utf-8")
             if "Save" in each["type"]:
                 with interface.page.expect_download() as download:
                     panel.get_by_role("link").click()
                 folder = Path(each["values"]["filename_prefix"]).parent
                 saved = interface.server.base / "output" / folder / download.value.suggested_filename
                 assert download.value.path().read_bytes() == saved.read_bytes()
+
+
+def test_the_slider_follows_the_pointer_and_the_keys_over_each_seeds_pictures(either):
+    page = either.page
+    either.call("open", json.loads((FOLDER / "Compare with the original.json").read_text("utf-8")), str(uuid.uuid4()))
+    stand_ins.point_at_stand_ins(either)
+    either.run()
+    before = next(each for each in either.call("nodes") if each["type"] == "QuantCoreCompareModels")
+    panel = either.panel(before["id"])
+    slider, reference = panel.get_by_role("slider"), panel.get_by_alt_text("The reference's picture")
+    expect(reference).to_have_js_property("naturalWidth", 64)
+    expect(panel.get_by_alt_text("The model's picture")).to_have_js_property("naturalWidth", 64)
+    box = slider.bounding_box()
+    assert box["width"] == pytest.approx(box["height"], abs=2) and box["width"] > 300
+
+    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + 100)
+    page.mouse.down()
+    page.mouse.move(box["x"] + box["width"] / 4, box["y"] + 120, steps=3)
+    page.mouse.up()
+    expect(reference).to_have_css("clip-path", "inset(0px 75% 0px 0px)")
+    page.keyboard.press("ArrowRight")
+    expect(reference).to_have_css("clip-path", "inset(0px 74% 0px 0px)")
+    first = reference.get_attribute("src")
+    panel.get_by_role("button", name="Seed 2").click()
+    expect(reference).not_to_have_attribute("src", first)
+    after = next(each for each in either.call("nodes") if each["id"] == before["id"])
+    assert after["box"][:2] == before["box"][:2]  # Dragging the slider does not drag the node.
 
 
 def test_a_map_of_a_thousand_layers_explains_each_and_copies_names_for_rules(either):

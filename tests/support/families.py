@@ -9,6 +9,7 @@ import host
 import comfy.model_detection
 import comfy.model_patcher
 import comfy.nested_tensor
+import comfy.sd
 import comfy.utils
 import torch
 from safetensors.torch import save_file
@@ -231,3 +232,11 @@ def to_diffusers(tensors):
             value = tensors[key].narrow(*offset) if offset else tensors[key]
             converted[name] = (change[0](value) if change else value).clone()
     return converted
+
+
+def small_vae():
+    config = {"double_z": True, "z_channels": 16, "resolution": 64, "in_channels": 3, "out_ch": 3, "ch": 32}
+    config |= {"ch_mult": [1, 1, 1, 1], "num_res_blocks": 1, "attn_resolutions": [], "dropout": 0.0}
+    vae = comfy.sd.VAE({}, config={"params": {"embed_dim": 16, "ddconfig": config}})
+    vae.first_stage_model.load_state_dict(random_weights(vae.first_stage_model, torch.float32))
+    return vae

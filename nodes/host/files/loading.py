@@ -89,7 +89,10 @@ def _build(opened: Opened, lazy: bool) -> tuple[Any, list[str]]:
 
 
 def load_model(name: str) -> tuple[Any, Report]:
-    path = model_path("diffusion_models", name)
+    return load_model_at(model_path("diffusion_models", name))
+
+
+def load_model_at(path: Path) -> tuple[Any, Report]:
     patcher, metadata, facts = _build_model(path, open_model, lazy=False)
     patcher = finish(patcher, [path], metadata)
     report = describe(patcher)

@@ -19,7 +19,7 @@ from quant_core.comfy_format.stock_loader import StockLoader
 from quant_core.errors import QuantError, format_size, some
 from quant_core.layouts.integer import GROUPED_INT4
 
-from ..detection import EncoderLoader, ModelLoader, builds
+from ..detection import EncoderLoader, ModelLoader, ReleasedModelLoader, builds
 from ..progress import announce, progress
 from ..runtime.contents import Contents
 from ..runtime.model import component_of, root_of
@@ -143,8 +143,10 @@ class Written:
     """Whether ComfyUI builds the same model from the file."""
 
 
-def write_model(patcher: Any, model: nn.Module, targets: Iterable[Path]) -> Written:
-    """Write a copy of the patcher's tree under the first of the targets that is free."""
+def write_model(
+    patcher: Any, model: nn.Module, targets: Iterable[Path], read_by: type[ModelLoader] = ModelLoader, **facts: Any
+) -> Written:
+    """Write a copy of the patcher's tree under the first of the targets that is free. `facts` go into its header."""
     root, prefix = root_of(model)
     contents, origin = Contents(patcher, root, prefix), origin_of(patcher)
     metadata = origin.metadata
@@ -154,10 +156,10 @@ def write_model(patcher: Any, model: nn.Module, targets: Iterable[Path]) -> Writ
     inner = next((p for p in ("", "core.") if builds(_prefixed(p, contents.forms) | markers, metadata, config)), None)
     forms = _prefixed(inner or "", contents.forms)
     outer = protective_prefix(forms)
-    loader = ModelLoader(forms, metadata, outer)
+    loader = read_by(forms, metadata, outer)
     names = {key: outer + (inner or "") + key for key in contents.forms}
     with progress(len(names)) as advance:
-        path = _write(targets, contents, names, markers, metadata, loader, advance, _header(origin, contents))
+        path = _write(targets, contents, names, markers, metadata, loader, advance, _header(origin, contents) | facts)
     return Written(path, contents, loader, inner is not None)
 
 
@@ -174,6 +176,16 @@ def save_model(patcher: Any, filename_prefix: str) -> Saved:
     stock = written.loader.component.stock_loader if written.builds and written.loader.opens else ""
     lines += whereabouts(Kind.MODEL, path, filename_prefix, stock)
     return Saved([path], lines + _unsaved(patcher, model, (root_of(model)[1],)))
+
+
+def save_for_others(patcher: Any, path: Path, facts: Mapping[str, Any]) -> list[str]:
+    """Save a model for the newest ComfyUI, even if this one lacks its formats. Gives warnings."""
+    model = _quantized_tree(patcher, "ModelSave")
+    written = write_model(patcher, model, [path], ReleasedModelLoader, **facts)
+    if not written.builds:
+        path.unlink()
+        raise QuantError("ComfyUI would not build this same model from a saved file, so it cannot be published.")
+    return _unsaved(patcher, model, (root_of(model)[1],))
 
 
 def save_text_encoders(clip: Any, filename_prefix: str) -> Saved:

@@ -12,8 +12,16 @@ from quant_core.pipeline.imbalance import protect_unbalanced
 from quant_core.pipeline.wording import way_to_go_lower
 from quant_core.planning import Reason, Recipe, Rule
 from quant_core.planning.allocation import Menu
-from quant_core.planning.automatic import ABOVE_INT8, DefaultSize, Limit, all_int8, auto_menu, default_size
-from quant_core.planning.formats import INT8, Offer, has_kernel, offer
+from quant_core.planning.automatic import (
+    ABOVE_INT8,
+    DefaultSize,
+    Limit,
+    all_int8,
+    auto_menu,
+    default_size,
+    size_for_bits,
+)
+from quant_core.planning.formats import INT8, Offer, has_kernel, offer, offer_for_publishing
 from quant_core.planning.model import Model
 from quant_core.planning.plan import KEEP
 from quant_core.planning.speed import Timing
@@ -46,6 +54,8 @@ class Request:
     recalibrate: bool = False
     compare_with: Any = None
     """Another patcher of the same model, to be measured on the same prompts."""
+    bits_to_publish: float = 0.0
+    """In place of `size`, for a file that others will run. This device then has no say, and LoRAs are rounded in."""
 
     def __post_init__(self) -> None:
         if self.compare_with is not None and type(self.compare_with.model) is not type(self.subject.patcher.model):
@@ -101,6 +111,7 @@ class Job:
         if self.source.embedder and self.source.embedder.sees_only_time:  # The codes are fitted to its output.
             rounded_in["embedder"] = list(embedder_patches(self.source.patcher, self.source.patcher.patches).items())
         size = "int8" if self.budget >= self.menu.size_of(all_int8(self.menu)) else request.size
+        size = f"{request.bits_to_publish} bits" if request.bits_to_publish else size
         data = self.calibration_key if self.calibrates else key_of(calibration_key(request.calibration))
         return joined(self.source.key, data, key_of(size, rules, request.stock_formats_only, rounded_in))
 
@@ -157,22 +168,27 @@ def _for_stock_loader(model: Model, blank: Calibration) -> Model:
 
 def describe_job(request: Request, keep_adapters: bool = True) -> Job:
     subject, stock_only, given = request.subject, request.stock_formats_only, request.calibration
-    source, device = Source.of(subject.patcher, keep_adapters), subject.patcher.load_device
+    bits, device = request.bits_to_publish, subject.patcher.load_device
+    source = Source.of(subject.patcher, keep_adapters and not bits)
+    if bits:  # Whether fp8 is as fast as int8 here says nothing of other people's cards.
+        source = replace(source, may_stay=source.may_stay - {x.name for x in source.model.layers if x.is_fp8})
     has_data = subject.can_run or given is not None
     has_effects = any(record.probes for record in given.layers.values()) if given else subject.can_run
     model, warnings = (source.model, []) if has_effects else _with_unbalanced_in_float(source, request.rules)
-    if stock_only:
+    if stock_only or bits:
         model = _for_stock_loader(model, source.blank)
-    offered = offer(device, has_format_of if stock_only else None)
+    offered = offer_for_publishing(bits) if bits else offer(device, has_format_of if stock_only else None)
     menu = auto_menu(model, request.rules, offered, source.may_stay, has_data, stock_only)
     menu = replace(menu, base=replace(menu.base, warnings=[*menu.base.warnings, *warnings]))
 
     room = room_for(model, subject)
-    fast = [rule.method for rule in offered.formats if has_kernel(rule, device) and not subject.patcher.is_clip]
+    fast = [r.method for r in offered.formats if bits or (has_kernel(r, device) and not subject.patcher.is_clip)]
     timing, int8 = Timing(model, room, subject.working()[1], fast), all_int8(menu)
     changes_layers = menu.base.work or any(choice.rule.method != KEEP for choice in int8.values())
     largest = int(menu.size_of(int8) * (ABOVE_INT8 if has_effects and changes_layers else 1))
-    if request.size:
+    if bits:
+        default, budget = None, largest if bits == 8 else size_for_bits(menu, bits)
+    elif request.size:
         menu.require_fit(request.size, way_to_go_lower(bool(source.coarse), stock_only, has_data))
         if menu.smallest + source.adapter_bytes > request.size:  # The LoRAs fit only if they are rounded in.
             return describe_job(request, keep_adapters=False)

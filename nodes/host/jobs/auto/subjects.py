@@ -193,6 +193,11 @@ class DiffusionSubject:
         negative = negative or nodes.ConditioningZeroOut().zero_out(positives[0])[0]
         return [self._sampling(positive, negative, first_seed + index) for index, positive in enumerate(positives)]
 
+    def held_out(self, count: int) -> list[Sampling]:
+        """Runs on prompts that the calibration does not see. The pictures in `positive` go with the new words."""
+        texts = shipped("held_out")[:count]
+        return self._runs([self._with_users_pictures(_encoded(self.clip, text)) for text in texts], _HELD_OUT_SEED)
+
     def key(self) -> str | None:
         """Pictures and ControlNets in `positive` reach layers that a text alone does not."""
         return key_of(sorted(filter(_BEYOND_TEXT.match, self._extras)))
@@ -310,11 +315,10 @@ class DiffusionSubject:
         count = len(baselines.STEPS_OF_EACH_PROMPT)
         with self._advising():
             if self.clip is None:
-                positives, data = [self.positive] * count, f"your own prompt with {count} seeds"
-            else:  # The pictures that came with the user's prompt go with the new words.
-                positives = [self._with_users_pictures(_encoded(self.clip, t)) for t in shipped("held_out")[:count]]
-                data = f"{count} prompts"
-            return baselines.SamplingBaseline(reference, self._runs(positives, _HELD_OUT_SEED)), data
+                runs, data = self._runs([self.positive] * count, _HELD_OUT_SEED), f"your own prompt with {count} seeds"
+            else:
+                runs, data = self.held_out(count), f"{count} prompts"
+            return baselines.SamplingBaseline(reference, runs), data
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,173 @@
+"""Check the folder and the disk, run Auto Quantize for each size that is not there yet, and describe the files."""
+
+import gc
+import re
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import comfy.model_management
+
+from quant_core.calibration import Calibration
+from quant_core.checkpoints.origin import source_of
+from quant_core.errors import QuantError, cut, format_size, some
+from quant_core.pipeline.report import Report
+from quant_core.planning.automatic import size_for_bits
+
+from ...files.saving import Saved, save_for_others
+from ...files.store import cache_store
+from ...progress import announce, progress
+from ...runtime.origin import origin_of
+from ..auto.flow import auto_quantize
+from ..auto.job import Job, Request, describe_job
+from ..auto.subjects import DiffusionSubject
+from ..calibrate import calibration_key
+from ..keys import joined, key_of
+from .card import Card, error_of, loader_of, repository_in
+from .folder import CARD, ENTRY, Folder, ModelFile, Record, label_of
+from .sheet import PROMPTS, write_sheet
+
+DEFAULT_SIZES = "int8, 6.5, 4.5"
+
+
+@dataclass(frozen=True)
+class Publication:
+    subject: DiffusionSubject
+    name: str
+    sizes: Sequence[float]
+    """In bits for each weight, from the largest down."""
+    base_model: str = ""
+    licence: str = ""
+    vae: Any = None
+    calibration: Calibration | None = None
+
+    def request(self, bits: float) -> Request:
+        return Request(self.subject, 0, calibration=self.calibration, bits_to_publish=bits)
+
+
+def parse_sizes(text: str) -> list[float]:
+    words = ["8" if word == "int8" else word for word in re.findall(r"[^,;\s]+", text.lower())]
+    if not words or not all(re.fullmatch(r"\d(\.\d\d?)?", word) and 4.5 <= float(word) <= 8 for word in words):
+        raise QuantError(
+            f"sizes is {cut(text, 80)!r}. Give bits for each weight from 4.5 to 8, such as {DEFAULT_SIZES}. "
+            "ComfyUI's own loader opens nothing smaller."
+        )
+    return sorted(set(map(float, words)), reverse=True)
+
+
+def _key(publication: Publication, job: Job) -> str:
+    """A model with a patch that has no digest cannot be told from others, so its set is never resumed."""
+    subject, patches = publication.subject, sorted(job.source.patcher.patches.items())
+    settings = key_of(patches, subject.effort, subject.sigmas, calibration_key(publication.calibration))
+    return joined(job.source.key, subject.key(), settings) or uuid.uuid4().hex
+
+
+def _require_room(folder: Folder, job: Job, missing: Sequence[float]) -> None:
+    """The cache holds the calibration, and one size at a time."""
+    sizes = [size_for_bits(job.menu, bits) for bits in missing]
+    calibration = job.work.calibrating.disk if job.calibrates else 0
+    folder.require_room(sum(sizes), max(sizes) + calibration, cache_store().folder)
+
+
+def _source_entry(job: Job) -> dict[str, Any]:
+    """The header's entry for the source's name and hash, if the model came from one file or folder."""
+    paths = origin_of(job.source.patcher).paths
+    if len(paths) != 1 or not paths[0].exists():
+        return {}
+    announce("Hashing the source")
+    with progress(0):
+        return {"source": source_of(paths[0], lambda share: None)}
+
+
+def _make_file(request: Request, job: Job, path: Path, key: str, facts: Mapping[str, Any]) -> tuple[Report, Any]:
+    """Gives Auto Quantize's report and calibration."""
+    result, report, calibration = auto_quantize(request)
+    assert report.auto is not None
+    error, scale, bits = report.auto.error, report.auto.scale, report.packed_bits() or report.bits()
+    if report.auto.error_failure:
+        raise QuantError(f"{path.name} was not saved, as it could not be measured: {report.auto.error_failure}")
+    measured = (error.value, error.against_copy) if error else (None, False)
+    record = Record(key, bits, *measured, result.load_device.type, asdict(scale) if scale else None)
+    announce(f"Saving {path.name}")
+    unsaved = save_for_others(result, path, {**facts, ENTRY: asdict(record)})
+    report.warnings += [line.removeprefix("Warning: ") for line in unsaved]
+
+    # The file now holds the result, so its entry in the cache would only take the disk that the next size needs.
+    entries = [entry.name for entry in origin_of(result).entries if entry not in origin_of(job.source.patcher).entries]
+    comfy.model_management.unload_model_and_clones(result, all_devices=True)
+    del result
+    gc.collect()
+    job.results.discard([entry for entry in job.results.entries() if entry.name in entries])
+    return report, calibration
+
+
+def _make_files(publication: Publication, job: Job, folder: Folder, missing: Sequence[float], key: str) -> list[str]:
+    """Gives warnings."""
+    facts, lines = _source_entry(job), []
+    for bits in missing:
+        announce(f"File {missing.index(bits) + 1} of {len(missing)}: {label_of(bits)}")
+        # The calibration is held until the next size has found it, so that the cache cannot evict it meanwhile.
+        report, calibration = _make_file(publication.request(bits), job, folder.model_path(bits), key, facts)
+        lines += [f"Warning: {warning}" for warning in report.all_warnings()]
+        if any(subject == "calibration" for subject, _, _ in report.storage.refusals):  # It may not be found again.
+            publication = replace(publication, calibration=calibration)
+    return list(dict.fromkeys(lines))
+
+
+def _advice(publication: Publication, card: Card, card_path: Path) -> list[str]:
+    lines = []
+    if card_path.name != CARD:
+        lines.append(f"Warning: {CARD} differs from the new card, and was left as it is. See {card_path.name}.")
+    if not card.base_model:
+        lines.append("Without base_model, Hugging Face cannot list the set on the source's page.")
+    if not card.licence:
+        lines.append("The source's file names no licence. Give it in license, and check that it allows sharing.")
+    if card.sheet and (publication.subject.positive is not None or publication.subject.latent_image is not None):
+        lines.append(f"A picture in positive or latent_image shows in {card.sheet}. Look at it before you upload.")
+    return lines
+
+
+def publish(publication: Publication) -> Saved:
+    folder, base_model = Folder.named(publication.name), repository_in(publication.base_model)
+    subject, sizes = publication.subject, publication.sizes
+    with progress(0):
+        announce("Reading the model")
+        job = describe_job(publication.request(min(sizes)))
+        if job.source.coarse:
+            raise QuantError(
+                f"{some(job.source.coarse, 2)} have fewer than 8 bits already, so the files would not be what their "
+                "names say. Load the float model or one of 8 bits."
+            )
+        key, missing = _key(publication, job), [bits for bits in sizes if not folder.model_path(bits).exists()]
+        folder.require_own(key)
+        if missing:
+            _require_room(folder, job, missing)
+        notes = _make_files(publication, job, folder, missing, key) if missing else []
+        files = {label_of(bits): ModelFile.read(folder.model_path(bits)) for bits in sizes}
+        sheet = folder.sheet_path(sizes)
+        if publication.vae is not None and not sheet.exists():
+            samplings = subject.held_out(PROMPTS)
+            write_sheet(sheet, job, samplings, files, publication.vae)
+
+    source = job.source.patcher
+    card = Card(
+        title=publication.name,
+        files=list(files.values()),
+        base_model=base_model,
+        given_licence=publication.licence,
+        is_patched=bool(source.patches or origin_of(source).merged),
+        sampling_bytes=subject.working()[0],
+        sheet=sheet.name if sheet.exists() else "",
+    )
+    card_path = folder.write_card(str(card))
+    lines = [f"The set is in {folder}. Nothing was uploaded."]
+    for file in card.files:
+        size = format_size(file.path.stat().st_size)
+        lines.append(f"{file.path.name}: {size}, output error {error_of(file)}. {loader_of(file)}.")
+    if kept := [label_of(bits) for bits in sizes if bits not in missing]:
+        lines.append(f"Kept from an earlier run: {', '.join(kept)}.")
+    announce("Done")
+    paths = [card_path, *([sheet] if card.sheet else []), *(file.path for file in card.files)]
+    return Saved(paths, [*lines, *_advice(publication, card, card_path), *notes])
