@@ -14,6 +14,7 @@ from playwright.sync_api import ConsoleMessage, Locator, Page, sync_playwright
 
 NO_BROWSER = "This needs Chromium or Chrome. Install one, or set QUANT_CORE_CHROMIUM to its program."
 TIMEOUT_MS = 120_000
+_LONGEST_RUN_MS = 600_000
 _SETTINGS = {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False, "Comfy.Graph.CanvasInfo": False}
 _ONLY_THE_GRAPH = ".p-toast, .z-999, .selection-toolbox, .node-tooltip { opacity: 0 }"
 
@@ -48,7 +49,7 @@ class Interface:
         answer = queued.value.json()
         if "error" in answer or answer["node_errors"]:
             raise DevError(f"ComfyUI refused the workflow: {answer}")
-        if failure := self.call("finishRun", TIMEOUT_MS):
+        if failure := self.call("finishRun", _LONGEST_RUN_MS):
             raise DevError(failure)
 
     def choose(self, node: int, widget: str, label: str) -> None:

@@ -101,7 +101,8 @@ class Card:
     def _scale(self) -> str:
         scales = [Scale(**file.record.scale) for file in self.files if file.record.scale]
         others = {f"ComfyUI's own rounding to {scale.stock_format}": scale.stock for scale in scales}
-        others |= {"another seed": scale.another_seed for scale in scales if scale.another_seed}
+        if scales and scales[0].another_seed:
+            others["another seed"] = scales[0].another_seed
         figures = "; ".join(f"{name} gives {error:.1%}" for name, error in others.items())
         return f" For scale, {figures}." if figures else ""
 
@@ -113,7 +114,8 @@ class Card:
             "- **Bits** are for each weight of the quantized layers, scales included. Small or sensitive layers stay "
             "in float.\n"
             f"- **Output error** is how far a step's prediction is from that of {against}, on prompts or seeds that "
-            f"the calibration did not see. Lower is closer. It was measured with Quant Core on {device}.{self._scale()}\n"
+            f"the calibration did not see. Lower is closer. It was measured with Quant Core on {device}."
+            f"{self._scale()}\n"
             "- **Cards** are counted from the file's size and the room that sampling needs, and were not tried. On a "
             "smaller card ComfyUI streams the rest from RAM. On NVIDIA cards, int8 has a fast kernel from the RTX 20 "
             "series on, and w4a8 and w6a8 from the RTX 30 series on."
