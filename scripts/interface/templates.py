@@ -145,27 +145,18 @@ To compare at the same size, set **size_gb** to your file's."""
         note(
             """## A folder that is ready to upload
 
-Give the set a **name**, and press **Run**. The node calibrates once, and writes files of 8, 6.5 and 4.5 bits that
+Give the set a **name**. For the card, give the source's repository on Hugging Face as **base_model**, and its
+**license**. Then press **Run**.
+
+The node calibrates once, and writes files of 8, 6.5 and 4.5 bits that
 ComfyUI's own loader opens, with a model card and a sheet of pictures. They go to `output/diffusion_models`, in a folder
 of that name.
 
-After Cancel, press **Run** again: it goes on where it stopped. It overwrites nothing and uploads nothing.
-
-For another model, also change **base_model** and **license**, which go into the card."""
+After Cancel, press **Run** again: it goes on where it stopped. It overwrites nothing and uploads nothing."""
             + _FILES
         ),
         loaders() | {"vae": load_vae()},
-        {
-            "publish": ours(
-                "Publish",
-                model=["model", 0],
-                clip=["clip", 0],
-                vae=["vae", 0],
-                name="z-image-turbo",
-                base_model="Tongyi-MAI/Z-Image-Turbo",
-                license="apache-2.0",
-            )
-        },
+        {"publish": ours("Publish", model=["model", 0], clip=["clip", 0], vae=["vae", 0])},
     ],
     "Mixed rules": [
         note(
@@ -229,9 +220,9 @@ Load and Quantize then makes the calibrated model one layer at a time. Quantized
 start."""
             + _FILES
         ),
+        {"cache": ours("DiskCache")},
         {
             "clip": load_encoder(),
-            "cache": node("QuantCoreDiskCache"),
             "noted": ours("LoadCalibration", calibration_name="calibration_00001_.safetensors"),
         },
         prompt()

@@ -32,7 +32,7 @@ def quantize(capsys, name, flags):
 
 def test_it_is_the_real_error_and_ranks_files_that_weight_error_does_not(inputs, capsys):
     source, reports, real = load_file("model.safetensors"), {}, {}
-    for name, method in (("better", "bitsandbytes_nf4"), ("worse", "torchao_int4_w4a8")):
+    for name, method in (("better", "w5a8 --option float_activations=true"), ("worse", "torchao_fp8_w8a16")):
         reports[name] = json.loads(quantize(capsys, name, f"--json --method {method}"))
         assert main(f"dequantize {name}.safetensors {name}-float.safetensors --dtype float32".split()) == 0
         weights = load_file(f"{name}-float.safetensors")

@@ -166,6 +166,21 @@ def test_a_model_that_is_larger_than_ram_is_calibrated_on_a_copy(folder, clip, p
     assert auto.distance(host.load_prequantized(f"set/{NAMES[2]}"), model, clip) < 0.2
 
 
+@pytest.mark.slow
+def test_an_int8_source_gives_a_set_and_no_figure_for_the_file_that_is_unchanged(flux, clip, published, work):
+    publish(host.load_prequantized(host.save(host.quantize(flux))), clip, sizes="8, 5.5")
+    rows = [line.split(" | ") for line in card_in(published)[1].splitlines() if ".safetensors]" in line]
+    assert [float(row[2]) for row in rows] == pytest.approx([8, 5.5], abs=0.2) and work.count("_calibrate") == 1
+    assert ["%" in row[4] for row in rows] == [False, True]
+
+
+@pytest.mark.slow
+def test_it_calibrates_once_even_if_no_cache_has_room(flux, clip, work, monkeypatch):
+    monkeypatch.setattr("quant_core.store.folder.DISK_RESERVE", 1 << 60)
+    publish(flux, clip, sizes="8, 4.5")
+    assert work == ["_calibrate", "_quantize", "_quantize"]
+
+
 def test_a_name_stays_text(flux, clip, folder):
     publish(flux, clip, name="../<img src=x> [a](b)\n---\n%year% | é", sizes="8", license="x\nbase_model: y")
     (made,) = (path for path in (folder / "diffusion_models").iterdir() if path.is_dir())

@@ -127,7 +127,7 @@ def test_auto_quantize_names_its_stages_and_opens_its_report_with_one_line(eithe
     either.call("open", template, f"auto {either.page.evaluate('LiteGraph.vueNodesMode')}")
     stand_ins.point_at_stand_ins(either)
     (number,) = (each["id"] for each in either.call("nodes") if each["type"] == "QuantCoreAutoQuantize")
-    either.call("setValues", number, {"cfg": 1 + either.page.evaluate("LiteGraph.vueNodesMode")})
+    either.call("setValues", number, {"recalibrate": True, "cfg": 1 + either.page.evaluate("LiteGraph.vueNodesMode")})
     before = either.call("exported")
     either.page.evaluate("said = []; app.api.addEventListener('progress_text', (e) => said.push(e.detail.text))")
     either.run()

@@ -22,12 +22,13 @@ from ...progress import announce, progress
 from ...runtime.origin import origin_of
 from ..auto.flow import auto_quantize
 from ..auto.job import Job, Request, describe_job
+from ..auto.latents import parts_of
 from ..auto.subjects import DiffusionSubject
 from ..calibrate import calibration_key
 from ..keys import joined, key_of
 from .card import Card, error_of, loader_of, repository_in
 from .folder import CARD, ENTRY, Folder, ModelFile, Record, label_of
-from .sheet import PROMPTS, write_sheet
+from .sheet import write_sheet
 
 DEFAULT_SIZES = "int8, 6.5, 4.5"
 
@@ -124,7 +125,9 @@ def _advice(publication: Publication, card: Card, card_path: Path) -> list[str]:
         lines.append("Without base_model, Hugging Face cannot list the set on the source's page.")
     if not card.licence:
         lines.append("The source's file names no licence. Give it in license, and check that it allows sharing.")
-    if card.sheet and (publication.subject.positive is not None or publication.subject.latent_image is not None):
+    latent = publication.subject.latent_image
+    has_picture = latent is not None and any(part.any() for part in parts_of(latent["samples"]))
+    if card.sheet and (has_picture or publication.subject.positive is not None):
         lines.append(f"A picture in positive or latent_image shows in {card.sheet}. Look at it before you upload.")
     return lines
 
@@ -148,8 +151,7 @@ def publish(publication: Publication) -> Saved:
         files = {label_of(bits): ModelFile.read(folder.model_path(bits)) for bits in sizes}
         sheet = folder.sheet_path(sizes)
         if publication.vae is not None and not sheet.exists():
-            samplings = subject.held_out(PROMPTS)
-            write_sheet(sheet, job, samplings, files, publication.vae)
+            write_sheet(sheet, job, files, publication.vae)
 
     source = job.source.patcher
     card = Card(

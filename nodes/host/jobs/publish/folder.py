@@ -95,7 +95,7 @@ class Folder:
         """Raise unless every model file that is there belongs to the set with this key."""
         if self.path.exists() and not self.path.is_dir():
             raise QuantError(f"{self} is a file, and was left as it is. Give another name.")
-        for path in sorted(self.path.glob("*.safetensors")):
+        for path in sorted(self.path.glob("[!.]*.safetensors")):
             entry = ModelFile.read(path).header.get(ENTRY)
             if not isinstance(entry, dict) or entry.get("key") != key:
                 raise QuantError(

@@ -14,11 +14,12 @@ from ...files.loading import load_model_at
 from ...progress import announce
 from ..auto.copies import with_runnable
 from ..auto.job import Job
+from ..auto.subjects import DiffusionSubject
 from ..compare import middle_picture, pictures_of
 from ..sampling import Sampling
 from .folder import ModelFile
 
-PROMPTS = 3
+_PROMPTS = 3
 _LONGEST_SIDE = 768
 _NARROWEST_COLUMN = 192
 _HEADING, _GAP = 40, 4
@@ -52,9 +53,11 @@ def _laid_out(columns: Mapping[str, Sequence[Image.Image]]) -> Image.Image:
     return sheet
 
 
-def write_sheet(path: Path, job: Job, samplings: Sequence[Sampling], files: Mapping[str, ModelFile], vae: Any) -> None:
+def write_sheet(path: Path, job: Job, files: Mapping[str, ModelFile], vae: Any) -> None:
     """`files` are by their headings. The sheet has no metadata, so it carries no workflow."""
     announce("Sampling the source's pictures")
+    assert isinstance(job.work.subject, DiffusionSubject)
+    samplings = job.work.subject.held_out(_PROMPTS)
     if any(file.record.against_copy for file in files.values()):
         columns = {"source's copy": with_runnable(job, lambda copy: _column(copy, samplings, vae))}
     else:
