@@ -26,7 +26,9 @@ def with_stand_ins():
     inputs["CLIPLoader"] |= {"clip_name": stand_ins.ENCODER, "type": "stable_diffusion"}
     inputs["QuantCorePublish"] |= {"name": "small", "effort": "quick", "latent_image": ["99", 0]}
     latent = graphs.node("EmptySD3LatentImage", width=64, height=64, batch_size=1)
-    return prompt | {"99": {key: latent[key] for key in ("class_type", "inputs")}}
+    inputs["QuantCorePublish"]["sigmas"] = ["98", 0]
+    added = {"98": graphs.node("ManualSigmas", sigmas="1, 0"), "99": latent}
+    return prompt | {number: {key: node[key] for key in ("class_type", "inputs")} for number, node in added.items()}
 
 
 @pytest.mark.slow
