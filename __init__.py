@@ -26,7 +26,7 @@ def _load_library() -> None:
 
 def comfy_entrypoint() -> Any:
     try:
-        importlib.import_module(".nodes.host.version", __name__).require_supported_host()
+        importlib.import_module(".nodes.host.version_check", __name__).require_supported_host()
         _load_library()
         return importlib.import_module(".nodes.extension", __name__).QuantCoreExtension()
     except Exception:

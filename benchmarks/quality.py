@@ -35,7 +35,7 @@ def _places(points: Sequence[Any]) -> list[tuple[float, float]]:
 
 def _formats(subject: Any) -> Curves:
     """Each format on all layers."""
-    shared, calibration = module("quality_subject"), subject.calibration
+    shared, calibration = module("quality_model"), subject.calibration
     print(f"\n{subject.title}, in dB\n{calibration}")
     _heading("Method", "Bits", *subject.columns)
 
@@ -69,7 +69,7 @@ def _plans(subject: Any, sizes: Sequence[float], suffix: str = "") -> Curves:
 
 
 def _diffusion(nodes: Any, output: Path) -> tuple[str, Curves]:
-    subject, shared = module("quality_diffusion").Diffusion(), module("quality_subject")
+    subject, shared = module("quality_diffusion").Diffusion(), module("quality_model")
     curves = _formats(subject) | _plans(subject, PLANS[:3])
     subject.draw_sheet(("ComfyUI's NVFP4", "W3A8, calibrated", "W4A8, calibrated"), output / "diffusion.png")
     subject.include_shortcuts()
@@ -81,7 +81,7 @@ def _diffusion(nodes: Any, output: Path) -> tuple[str, Curves]:
 
 
 def _t5(nodes: Any, output: Path) -> tuple[str, Curves]:
-    subject, four_bits = module("quality_text").Encoder(nodes), module("quality_subject").RUNGS[4]
+    subject, four_bits = module("quality_text").Encoder(nodes), module("quality_model").RUNGS[4]
     curves = _formats(subject) | _plans(subject, PLANS)
     for bits in PLANS[2:]:
         _row(subject.fitted_as_by_position(f"Plan for {bits} bits, of W4A8 and int8", bits))
@@ -113,7 +113,7 @@ def _flux(nodes: Any) -> None:
 
 
 def _widths(nodes: Any) -> None:
-    narrowed, four_bits = module("quality_widths").narrowed, module("quality_subject").RUNGS[4]
+    narrowed, four_bits = module("quality_widths").narrowed, module("quality_model").RUNGS[4]
     for subject in (module("quality_text").Encoder(nodes), module("quality_diffusion").Diffusion()):
         print(f"\n{subject.title}, in dB")
         _heading("W4A8, with blocks of", "Bits", *subject.columns)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from demo_pack import sheet
 from diffusers import DDIMScheduler, UNet2DModel
-from quality_subject import LibrarySubject
+from quality_model import LibraryModelUnderTest
 from torch import Tensor, nn
 
 MODEL = "google/ddpm-cifar10-32"
@@ -44,7 +44,7 @@ class OverPatches(nn.Module):
         return self.linear(patches).permute(0, 3, 1, 2).contiguous()
 
 
-class Diffusion(LibrarySubject):
+class Diffusion(LibraryModelUnderTest):
     title = "DDPM of CIFAR-10: PSNR of its pictures"
     columns = ("PSNR",)
 

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from quality_subject import LibrarySubject, prompts, prose, signal_to_noise
+from quality_model import LibraryModelUnderTest, prompts, prose, signal_to_noise
 from torch import Tensor, nn
 from transformers import AutoModel, AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-class Decoder(LibrarySubject):
+class Decoder(LibraryModelUnderTest):
     title = "SmolLM2-135M: signal to noise of its output"
     columns = ("Prompts", "Prose")
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from demo_pack import codec, sheet
-from demo_pack.subjects import SIDE, SUBJECTS
+from demo_pack.drawings import SIDE, SUBJECTS
 from demo_pack.train import PROMPT_WIDTH
 
 CALIBRATED_ON, TESTED_ON = ("house", "boat"), ("flower", "fish")

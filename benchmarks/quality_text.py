@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from huggingface_hub import hf_hub_download
-from quality_subject import INT8, RUNGS, Point, Rounding, Subject, prompts, prose, signal_to_noise
+from quality_model import INT8, RUNGS, ModelUnderTest, Point, Rounding, prompts, prose, signal_to_noise
 from torch import Tensor
 
 import quant_core
@@ -32,7 +32,7 @@ def _linears(clip: Any) -> dict[str, Tensor]:
     return {name: module.weight for name, module in modules if hasattr(module, "in_features")}
 
 
-class Encoder(Subject):
+class Encoder(ModelUnderTest):
     title = "T5-base: signal to noise of its output"
     columns = ("Prompts", "Prose")
 

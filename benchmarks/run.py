@@ -61,7 +61,7 @@ def main() -> None:
     if "solver" in parts:
         module("solver").launches_per_column(methods, device)
     if "packing" in parts:
-        module("packing").packing_cost(methods, device, rounds)
+        module("quantizing_cost").packing_cost(methods, device, rounds)
     if "lora" in parts:
         module("block").lora_cost(device, dtype, tokens, rounds)
     if "lycoris" in parts:

@@ -5,8 +5,8 @@ from typing import Any
 from comfy_api.latest import io
 
 from .host.jobs.auto.flow import auto_quantize
-from .host.jobs.auto.job import Request
-from .host.jobs.auto.subjects import DiffusionSubject
+from .host.jobs.auto.job import AutoRequest
+from .host.jobs.auto.runners import DiffusionRunner
 from .ui import inputs
 from .ui.panel import with_report
 
@@ -101,6 +101,8 @@ class AutoQuantize(io.ComfyNode):
         compare_with: Any = None,
         **sampling: Any,
     ) -> io.NodeOutput:
-        size, subject = inputs.size_or_zero(size_gb), DiffusionSubject(model, **sampling)
-        request = Request(subject, size, rules or (), calibration, cache, stock_formats_only, recalibrate, compare_with)
+        size, runner = inputs.size_or_zero(size_gb), DiffusionRunner(model, **sampling)
+        request = AutoRequest(
+            runner, size, rules or (), calibration, cache, stock_formats_only, recalibrate, compare_with
+        )
         return with_report(*auto_quantize(request))

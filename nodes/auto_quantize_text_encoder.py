@@ -7,8 +7,8 @@ from comfy_api.latest import io
 from quant_core.calibration import Calibration
 
 from .host.jobs.auto.flow import auto_quantize
-from .host.jobs.auto.job import Request
-from .host.jobs.auto.subjects import EncoderSubject
+from .host.jobs.auto.job import AutoRequest
+from .host.jobs.auto.runners import EncoderRunner
 from .host.jobs.calibrate import with_public_twin
 from .host.text_encoders import with_patcher
 from .ui import inputs
@@ -59,8 +59,8 @@ class AutoQuantizeTextEncoder(io.ComfyNode):
         stock_formats_only: bool = False,
         recalibrate: bool = False,
     ) -> io.NodeOutput:
-        size, subject = inputs.size_or_zero(size_gb), EncoderSubject(clip, inputs.lines_of(prompts))
-        request = Request(subject, size, rules or (), None, cache, stock_formats_only, recalibrate)
+        size, runner = inputs.size_or_zero(size_gb), EncoderRunner(clip, inputs.lines_of(prompts))
+        request = AutoRequest(runner, size, rules or (), None, cache, stock_formats_only, recalibrate)
         patcher, report, calibration = auto_quantize(request)
         if isinstance(calibration, Calibration):
             calibration = with_public_twin(calibration, clip)

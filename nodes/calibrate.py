@@ -6,7 +6,7 @@ from comfy_api.latest import io
 
 from quant_core.calibration.recorder import MEMORY
 
-from .host.jobs.calibrate import Request
+from .host.jobs.calibrate import CalibrationRequest
 from .host.jobs.sampling import Sampling
 from .ui import inputs
 from .ui.panel import with_calibration
@@ -43,5 +43,7 @@ class Calibrate(io.ComfyNode):
         measure_effect: bool = True,
         **sampling: Any,
     ) -> io.NodeOutput:
-        request = Request(calibration, inputs.gib_to_bytes("statistics_gb", statistics_gb), cache, measure_effect)
+        request = CalibrationRequest(
+            calibration, inputs.gib_to_bytes("statistics_gb", statistics_gb), cache, measure_effect
+        )
         return with_calibration(*request.for_model(model, Sampling(**sampling)))

@@ -6,7 +6,7 @@ from comfy_api.latest import io
 
 from quant_core.calibration.recorder import MEMORY
 
-from .host.jobs.calibrate import Request
+from .host.jobs.calibrate import CalibrationRequest
 from .ui import inputs
 from .ui.panel import with_calibration
 
@@ -52,5 +52,7 @@ class CalibrateTextEncoder(io.ComfyNode):
         cache: Any = None,
         measure_effect: bool = True,
     ) -> io.NodeOutput:
-        request = Request(calibration, inputs.gib_to_bytes("statistics_gb", statistics_gb), cache, measure_effect)
+        request = CalibrationRequest(
+            calibration, inputs.gib_to_bytes("statistics_gb", statistics_gb), cache, measure_effect
+        )
         return with_calibration(*request.for_text_encoder(clip, inputs.lines_of(prompts)))

@@ -8,7 +8,7 @@ from comfy_api.latest import io
 from .host.jobs.compare import compare
 from .host.jobs.sampling import Sampling
 from .ui import inputs
-from .ui.comparison import comparison_ui
+from .ui.comparison_panel import comparison_ui
 
 
 class CompareModels(io.ComfyNode):

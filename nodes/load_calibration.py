@@ -5,10 +5,10 @@ from comfy_api.latest import io
 from quant_core import load_calibration
 
 from .host.files.model_files import fingerprint, model_names, model_path
-from .host.files.outputs import Kind
+from .host.files.outputs import OutputKind
 from .ui import inputs
 
-FOLDER = Kind.CALIBRATION
+FOLDER = OutputKind.CALIBRATION
 
 
 class LoadCalibration(io.ComfyNode):

@@ -2,8 +2,8 @@
 
 from comfy_api.latest import io
 
-from .host.files.loading import load_model
 from .host.files.model_files import fingerprint, model_names
+from .host.files.model_loading import load_model
 from .ui import inputs
 from .ui.panel import with_report
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from .host.jobs.auto.subjects import DiffusionSubject
+from .host.jobs.auto.runners import DiffusionRunner
 from .host.jobs.publish.flow import DEFAULT_SIZES, Publication, parse_sizes, publish
 from .ui import inputs
 
@@ -68,8 +68,8 @@ class Publish(io.ComfyNode):
         license: str = "",
         **sampling: Any,
     ) -> io.NodeOutput:
-        subject = DiffusionSubject(model, clip, **sampling)
-        publication = Publication(subject, name, parse_sizes(sizes), base_model, license, vae, calibration)
+        runner = DiffusionRunner(model, clip, **sampling)
+        publication = Publication(runner, name, parse_sizes(sizes), base_model, license, vae, calibration)
         return io.NodeOutput(ui=publish(publication).ui())
 
     @classmethod

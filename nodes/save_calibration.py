@@ -11,8 +11,8 @@ from quant_core.calibration.privacy import without_prompts
 from quant_core.errors import format_size
 
 from .host.files.model_files import first_copy_of, new_names, whereabouts
-from .host.files.outputs import Kind
-from .host.files.saving import Saved
+from .host.files.outputs import OutputKind
+from .host.files.patcher_saving import SaveResult
 from .host.progress import announce, progress
 from .ui import inputs, written
 
@@ -32,15 +32,15 @@ def _what_was_left_out(calibration: Calibration, shared: Calibration) -> list[st
     ]
 
 
-def _write(calibration: Any, prefix: str) -> Saved:
-    folder, names = Path(folder_paths.get_output_directory()), new_names(Kind.CALIBRATION, prefix)
+def _write(calibration: Any, prefix: str) -> SaveResult:
+    folder, names = Path(folder_paths.get_output_directory()), new_names(OutputKind.CALIBRATION, prefix)
     announce("Saving")
     with progress(1):
         shared = without_prompts(calibration)
         path = first_copy_of(save_calibration(shared, names))
     saved = f"Saved {path.relative_to(folder).as_posix()} ({format_size(path.stat().st_size)})."
-    return Saved(
-        [path], [saved, *_what_was_left_out(calibration, shared), *whereabouts(Kind.CALIBRATION, path, prefix)]
+    return SaveResult(
+        [path], [saved, *_what_was_left_out(calibration, shared), *whereabouts(OutputKind.CALIBRATION, path, prefix)]
     )
 
 

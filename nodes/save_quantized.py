@@ -4,7 +4,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from .host.files.saving import save_model
+from .host.files.patcher_saving import save_model
 from .ui import inputs, written
 
 DEFAULT_PREFIX = "diffusion_models/quantized"

@@ -17,7 +17,7 @@ _LAST_BITS = 5e-5
 
 
 @dataclass(frozen=True)
-class Run:
+class SampledModel:
     size: int
     seconds_per_step: float
     pictures: Tensor
@@ -35,8 +35,8 @@ def _finite(value: float) -> float | None:
 
 @dataclass(frozen=True)
 class Comparison:
-    reference: Run
-    model: Run
+    reference: SampledModel
+    model: SampledModel
     step_errors: Sequence[tuple[float, float]]
     """The noise level, and the relative error of the model's prediction from the reference's input."""
     layer_errors: Mapping[str, float]

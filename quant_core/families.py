@@ -20,7 +20,7 @@ class Resolution:
 
 
 @dataclass(frozen=True)
-class Usage:
+class TypicalUsage:
     """The resolution and the number of steps to calibrate with, and the resolution that people then sample at."""
 
     calibrating: Resolution
@@ -28,9 +28,9 @@ class Usage:
     sampling: Resolution
 
 
-PICTURES = Usage(Resolution(768, 768), 8, Resolution(1024, 1024))
-SMALL_PICTURES = Usage(Resolution(512, 512), 8, Resolution(768, 768))
-VIDEO = Usage(Resolution(640, 384, 17), 6, Resolution(832, 480, 81))
+PICTURES = TypicalUsage(Resolution(768, 768), 8, Resolution(1024, 1024))
+SMALL_PICTURES = TypicalUsage(Resolution(512, 512), 8, Resolution(768, 768))
+VIDEO = TypicalUsage(Resolution(640, 384, 17), 6, Resolution(832, 480, 81))
 _GENERIC_RULE = r"(.*[._])?(\w*embed\w*|time|timestep|guidance|head|final|router|adapters?)([._].*)?|gates?"
 
 
@@ -89,7 +89,7 @@ class Family:
     """Tensors of which GGUF drops a first side of 1, by the number of sides that are left."""
     gguf_convolutions: str = ""
     """Linear weights that stable-diffusion.cpp stores as convolutions of 1 x 1."""
-    usage: Usage | None = PICTURES
+    usage: TypicalUsage | None = PICTURES
     """None if it makes neither pictures nor video."""
     cfg: float = 1.0
     expert_boundary: float = 0.0

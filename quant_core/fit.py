@@ -12,7 +12,7 @@ from .config import MixedQuantizeConfig, QuantizeConfig
 from .errors import QuantError, format_size, some
 from .families import family_named
 from .planning import Names, Recipe, Rule
-from .planning.allocation import Choice, Menu
+from .planning.allocation import Choice, LayerChoices
 from .planning.formats import INT8, STOCK_FORMATS
 from .planning.model import Model
 from .planning.plan import KEEP, drawbacks
@@ -85,7 +85,7 @@ def _as_rules(chosen: Mapping[str, Choice], budget: int) -> list[Rule]:
 def _float_source(calibration: Calibration) -> Model:
     """The calibrated model. Where a quantized layer stood in for a float one, the plan is for the float one."""
     records = calibration.layers.values()
-    layers = [record.layer.as_source() if record.layer.is_stand_in else record.layer for record in records]
+    layers = [record.layer.as_source() if record.layer.is_already_quantized else record.layer for record in records]
     return Model(layers, {r.layer.name: r.size for r in records}, calibration.size, family_named(calibration.preset))
 
 
@@ -109,10 +109,13 @@ def fit_to_memory(
     if isinstance(formats, str) or not formats:
         raise QuantError(f"formats must be a list of methods, such as ['w4a8', 'int8'], not {formats!r}.")
     offered = [form if isinstance(form, Rule) else Rule(form) for form in (*formats, *reserve)]
-    menu, device = Menu.of(_float_source(calibration), Recipe(INT8, rules), offered), usable(compute_device) or CPU
+    menu, device = (
+        LayerChoices.of(_float_source(calibration), Recipe(INT8, rules), offered),
+        usable(compute_device) or CPU,
+    )
     menu = menu.only(lambda name, choice: name not in in_float or choice.rule.method == KEEP)
     menu = safe_choices(menu, calibration, device).avoiding(reserve, budget)
-    if coarse := [name for name in menu.choices if 0 < calibration.layers[name].stand_in_bits < 8]:
+    if coarse := [name for name in menu.choices if 0 < calibration.layers[name].quantized_bits < 8]:
         raise QuantError(
             f"The calibrated model was already quantized to fewer than 8 bits ({some(coarse, 2)}), so it cannot tell "
             "what rounding costs its float source. Calibrate the float model or an int8 copy of it. This calibration "
@@ -127,6 +130,6 @@ def fit_to_memory(
         warnings.append(
             f"to fit, layers get {some(sorted(slow))}, which saves memory here but not time. {advice}".strip()
         )
-    if any(record.layer.is_stand_in for record in calibration.layers.values()):
+    if any(record.layer.is_already_quantized for record in calibration.layers.values()):
         warnings.append("the calibrated model was already quantized. Use these rules on its float source.")
     return Fit((*rules, *_as_rules(chosen, budget)), menu.size_of(chosen), chosen, budget, warnings)

@@ -32,7 +32,7 @@ SIZES = {"cpu": (2048, 1024), "other": (3072, 4096)}
 
 
 @dataclass(frozen=True)
-class Finding:
+class MethodCheck:
     method: str
     kernel: str = ""
     fault: str | None = None
@@ -53,7 +53,7 @@ class Finding:
         return f"{self.method}: {speed}, {self.fault or 'agrees with the decoder'}\n    {kernel}".rstrip()
 
 
-def _try(method: str, weight: Tensor, x: Tensor) -> Finding:
+def _try(method: str, weight: Tensor, x: Tensor) -> MethodCheck:
     backend = build_backend(method, {})
     assert isinstance(backend, PackedBackend)
     packed = on_device_or_cpu(lambda on: backend.config.pack(weight.to(on), x.dtype), x.device)[0].to(x.device)
@@ -65,7 +65,9 @@ def _try(method: str, weight: Tensor, x: Tensor) -> Finding:
     ]
     plain, own = measurements.seconds(jobs, x.device, rounds=5)
     is_fallback = choice.chosen_kernel(packed, x.device, x.dtype, len(x)).is_fallback
-    return Finding(method, describe_kernel(packed, x.device, x.dtype, tokens=len(x)), fault, plain / own, is_fallback)
+    return MethodCheck(
+        method, describe_kernel(packed, x.device, x.dtype, tokens=len(x)), fault, plain / own, is_fallback
+    )
 
 
 def _facts(device: torch.device, host: str, folder: Path) -> list[str]:
@@ -84,7 +86,7 @@ def _facts(device: torch.device, host: str, folder: Path) -> list[str]:
     ]
 
 
-def advice(findings: list[Finding]) -> list[str]:
+def advice(findings: list[MethodCheck]) -> list[str]:
     """The method with the least loss at each size, unless it is slow here and the other one is not."""
     speeds = {finding.method: 0 if finding.fault else finding.speed for finding in findings}
     fast = {finding.method for finding in findings if finding.kernel_speed >= FAST_FROM}
@@ -119,7 +121,7 @@ def check_machine(
             with torch.no_grad():
                 findings.append(_try(method, weight, x))
         except Exception as error:  # That is what the user came to find out.
-            findings.append(Finding(method, fault=f"failed with {first_line(error)}"))
+            findings.append(MethodCheck(method, fault=f"failed with {first_line(error)}"))
         if not choice.is_plain_forced():
             for name in (method, "comfy_kitchen_nvfp4") if method == NVFP4 else (method,):
                 remember_speed(name, device, findings[-1].kernel_speed)

@@ -10,9 +10,9 @@ from pathlib import Path
 from devtools import REPOSITORY, say
 from devtools.demo_scene import DEMO_MODEL_SIZE, trained_model
 from devtools.environment import Environment, state_folder
-from devtools.files import link_file
+from devtools.links_and_locks import link_file
 from devtools.server import running_server
-from interface import stand_ins
+from interface import small_models
 from interface.browser import Interface, opened_interface
 from interface.graphs import SAMPLER, SCENE, node, ours
 from PIL import Image
@@ -60,7 +60,7 @@ def panel_picture(interface: Interface) -> bytes:
     interface.set_theme("light")
     rules = ours("MixedQuantRules", target_modules="*_mlp", method="comfy_kitchen_int4_w4a8")
     columns = [
-        {"model": node("UNETLoader", unet_name=stand_ins.MODEL), "rules": rules},
+        {"model": node("UNETLoader", unet_name=small_models.MODEL), "rules": rules},
         {"quantize": ours("QuantizeModel", model=["model", 0], rules=["rules", 0])},
         {"text": node("PreviewAny", source=["quantize", 1])},
     ]
@@ -73,11 +73,11 @@ def panel_picture(interface: Interface) -> bytes:
 def main() -> None:
     argparse.ArgumentParser(prog="dev.py screenshots", description=__doc__).parse_args()
     environment = Environment(Path(sys.executable), Path(os.environ["COMFYUI_ROOT"]), state_folder())
-    stand_ins.use_host(environment.host)
+    small_models.use_host(environment.host)
     with tempfile.TemporaryDirectory() as temporary:
         base = Path(temporary)
         models = base / "models" / "diffusion_models"
-        stand_ins.write_flux(models / stand_ins.MODEL, 19, 38)
+        small_models.write_flux(models / small_models.MODEL, 19, 38)
         link_file(models / DEMO_MODEL, trained_model(environment))
         with (
             running_server(environment, base, base / "server.log", cpu=True) as server,

@@ -13,7 +13,13 @@ from devtools import REPOSITORY, say
 from devtools.environment import Environment, state_folder
 from devtools.server import running_server
 from interface.browser import Interface, opened_interface
-from interface.stand_ins import ENCODER_LAYERS, point_at_stand_ins, save_stand_ins, use_host, write_stand_ins
+from interface.small_models import (
+    ENCODER_LAYERS,
+    point_at_small_models,
+    save_small_models,
+    use_host,
+    write_small_models,
+)
 from interface.stored import store_new_nodes
 from interface.templates import PUBLISH, TEMPLATES
 from PIL import Image, ImageOps
@@ -35,7 +41,7 @@ def write_template(interface: Interface, name: str) -> None:
         API_WORKFLOW.write_text(json.dumps(interface.call("exported")["prompt"], indent=1) + "\n", encoding="utf-8")
 
     ours = [node["id"] for node in interface.call("nodes") if node["type"].startswith("QuantCore")]
-    point_at_stand_ins(interface, ENCODER_LAYERS)
+    point_at_small_models(interface, ENCODER_LAYERS)
     interface.run()
     with Image.open(io.BytesIO(interface.picture(ours))) as picture:
         background: Any = picture.convert("RGB").getpixel((0, 0))
@@ -56,9 +62,9 @@ def main() -> None:
     FOLDER.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as temporary:
         base = Path(temporary)
-        write_stand_ins(base / "models", blocks=4)
+        write_small_models(base / "models", blocks=4)
         with running_server(environment, base, base / "server.log", cpu=True) as server:
-            save_stand_ins(server, ENCODER_LAYERS)
+            save_small_models(server, ENCODER_LAYERS)
             with opened_interface(server, {"width": 2200, "height": 1400}) as interface:
                 store_new_nodes(interface)
                 for name in names:

@@ -49,29 +49,29 @@ CASES = {
 def rows(nodes: Any, names: Any = CASES, cards: Any = CARDS, rams: Any = RAMS) -> list[dict[str, Any]]:
     """`nodes` is ComfyUI's table of nodes, with the pack loaded."""
     pack = nodes["QuantCoreAutoQuantize"].__module__.rpartition(".")[0]
-    estimate, subjects = (importlib.import_module(f"{pack}.host.jobs.auto.{name}") for name in ("estimate", "subjects"))
+    estimate, runners = (importlib.import_module(f"{pack}.host.jobs.auto.{name}") for name in ("estimate", "runners"))
     from quant_core.planning import automatic, formats, speed
 
-    offer = formats.Offer((formats.W4A8, formats.W6A8, formats.INT8), (formats.W3A8, formats.W5A8), ())
+    offer = formats.OfferedFormats((formats.W4A8, formats.W6A8, formats.INT8), (formats.W3A8, formats.W5A8), ())
     found = []
     for name in names:
         case = CASES[name]
         patcher, model = _described(pack, case)
         references = {"reference_latents": [torch.empty(1, 16, 1, 128, 128, device="meta")] * case.references}
-        subject = subjects.DiffusionSubject(
+        runner = runners.DiffusionRunner(
             patcher, clip=object(), positive=[[None, references]] if case.references else None
         )
         with mock.patch("comfy.model_management.pytorch_attention_flash_attention", lambda: True):  # As on a card.
-            sampling_bytes, tokens = subject.working()
+            sampling_bytes, tokens = runner.working()
         menu = automatic.auto_menu(model, (), offer, (), True, False)
         weighed = automatic.without_data(menu)
         weights = sum(math.prod(layer.shape) for layer in model.layers if layer.name in menu.choices)
         for card, ram in itertools.product(cards, rams):
             room = estimate.room_on_card(card * GIB, ram * GIB, sampling_bytes, int(case.encoder_gb * GIB))
-            timing = speed.Timing(model, room, tokens, [rule.method for rule in offer.formats])
+            timing = speed.StepTimeModel(model, room, tokens, [rule.method for rule in offer.formats])
             size = menu.size_of(chosen := automatic.choose(weighed, automatic.default_size(menu, timing).size, timing))
             speeds = (2 / room.flops_and_bandwidth[0], *SOLVER_SECONDS)
-            work = estimate.work_for(model, subject, room, size, ram * GIB - estimate.SYSTEM_RAM, speeds)
+            work = estimate.work_for(model, runner, room, size, ram * GIB - estimate.SYSTEM_RAM, speeds)
             found.append(
                 {
                     "model": name,
@@ -100,7 +100,7 @@ def beside_modulation(nodes: Any) -> list[tuple[str, float, float]]:
 
     found = []
     for label, rule in rules.items():
-        menu = automatic.auto_menu(model, [rule], formats.Offer(formats.LADDER, (), ()), (), True, False)
+        menu = automatic.auto_menu(model, [rule], formats.OfferedFormats(formats.LADDER, (), ()), (), True, False)
         chosen = automatic.without_data(menu).allocate(budget)
         work = menu.plan({name: choice.rule for name, choice in chosen.items()}).work
         found.append((label, bits([d for d in work if d.claimed]), bits([d for d in work if not d.claimed])))
@@ -120,7 +120,7 @@ def _described(pack: str, case: Case) -> tuple[Any, Any]:
     network = patcher.model.diffusion_model
     layers = survey_linears(network)
     sizes = {layer.name: network.get_submodule(layer.name).weight.nbytes for layer in layers}
-    family = importlib.import_module(f"{pack}.host.runtime.model").family_of(patcher)
+    family = importlib.import_module(f"{pack}.host.runtime.model_facts").family_of(patcher)
     return patcher, Model(layers, sizes, sum(tensor.nbytes for tensor in network.state_dict().values()), family)
 
 

@@ -17,8 +17,8 @@ from quant_core.planning.formats import INT8
 from quant_core.tensor import is_packed, unwrap, wrap
 
 from .detection import EncoderLoader, ModelLoader
-from .runtime.layers import PackedLinear, is_linear
-from .runtime.model import component_of, compute_dtype, root_of
+from .runtime.host_layers import PackedLinear, is_linear
+from .runtime.model_facts import component_of, compute_dtype, root_of
 from .runtime.origin import origin_of
 from .text_encoders import encoders_of, file_keys
 

@@ -17,7 +17,7 @@ from quant_core.planning import Names, Rule
 from quant_core.planning.plan import KEEP
 from quant_core.registry import QUANT_METHODS, Option, QuantMethodSpec, build_backend, method_options
 
-from ..host.jobs.auto.subjects import EFFORTS
+from ..host.jobs.auto.runners import EFFORTS
 
 CATEGORY = "quantization"
 Rules = io.Custom("QUANT_RULES")

@@ -13,8 +13,8 @@ from comfy_api.latest import io
 
 from quant_core.calibration import Calibration
 from quant_core.errors import format_size
-from quant_core.pipeline.history import Storage
 from quant_core.pipeline.report import Report, Row
+from quant_core.pipeline.run_details import Storage
 from quant_core.pipeline.wording import storage_facts, storage_warnings
 
 from .layer_map import layer_map, layer_rules

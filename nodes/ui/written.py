@@ -5,14 +5,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..host.files.saving import Saved
+from ..host.files.patcher_saving import SaveResult
 
-_saved: weakref.WeakKeyDictionary[Any, dict[str, Saved]] = weakref.WeakKeyDictionary()
+_saved: weakref.WeakKeyDictionary[Any, dict[str, SaveResult]] = weakref.WeakKeyDictionary()
 """What was saved under each prefix, for each model or calibration that is still alive."""
 _prefixes: dict[Path, str] = {}
 
 
-def save(write: Callable[[Any, str], Saved], source: Any, prefix: str) -> Saved:
+def save(write: Callable[[Any, str], SaveResult], source: Any, prefix: str) -> SaveResult:
     earlier = _saved.setdefault(source, {})
     if prefix not in earlier or not all(path.exists() for path in earlier[prefix].files):
         earlier[prefix] = write(source, prefix)

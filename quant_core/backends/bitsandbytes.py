@@ -13,7 +13,7 @@ from ..layouts.codes import pack_nibbles
 from ..packed import Packed, shape_of
 from ..registry import register_quant_backend
 from ..solvers.by_slabs import slab_values
-from ..solvers.grids import Integers, Rounded, Table
+from ..solvers.grids import CodebookGrid, Integers, Rounded
 from ..solvers.scale_search import Solver, search_qparams
 from ..support.libraries import require
 from .base import option
@@ -58,7 +58,7 @@ class Nf4(Method):
         library = require("bitsandbytes.functional")
         table = library.get_4bit_type(self.quant_type, device=weight.device)
         values, order = table.sort(stable=True)
-        grid = Table(self.blocksize, values, signed=self.quant_type == "nf4")
+        grid = CodebookGrid(self.blocksize, values, signed=self.quant_type == "nf4")
         if self.compress_statistics:  # The scales are rounded together, so they are settled before any weight is.
             wanted = search_qparams(weight, grid)[0]
             offset = wanted.mean()

@@ -15,7 +15,7 @@ from ..kernels import hardware
 from ..layouts.low_rank import FACTOR_DTYPE, LOW_RANK
 from ..packed import Packed
 from ..registry import register_quant_backend
-from ..solvers.error_feedback import Hessian, Rounding
+from ..solvers.gptq import Hessian, Rounding
 from ..solvers.principal import MOST_RANK, components_of
 from ..support.precision import without_tf32
 from .base import option
@@ -72,7 +72,7 @@ class LowRank(Method):
 
     def pack_calibrated(self, weight: Tensor, dtype: torch.dtype, inputs: Hessian | None) -> tuple[Packed, Rounding]:
         self.require_statistics("this layer", inputs)
-        components = inputs and components_of(inputs)
+        components = components_of(inputs) if inputs else None
         assert components is not None
         down = components.directions[: self.rank].to(weight.device)
         with torch.no_grad(), without_tf32():

@@ -15,7 +15,7 @@ from ..errors import QuantError, UnavailableError
 from ..layers import QuantLinear
 from ..packed import Packed
 from ..registry import QUANT_BACKENDS, register_quant_method
-from ..solvers.error_feedback import Hessian, Rounding, UnusableStatistics, gptq
+from ..solvers.gptq import Hessian, Rounding, UnusableStatistics, gptq
 from ..solvers.grids import Grid, Rounded
 from ..solvers.scale_search import Solver, search
 from ..support.devices import CPU, Device, on_device_or_cpu, usable

@@ -21,18 +21,17 @@ from ..kernels import multiply, rounds_input
 from ..layouts import ROTATION, decode
 from ..packed import Packed
 from ..planning import Layer, Rule
-from ..planning.allocation import Choice, Menu
+from ..planning.allocation import Choice, LayerChoices
 from ..planning.formats import W3A8, typical_noise
 from ..planning.plan import KEEP
 from ..registry import method_options
-from ..solvers.error_feedback import Hessian, UnusableStatistics, regularized, share_left
+from ..solvers.gptq import Hessian, UnusableStatistics, regularized, share_left
 from ..solvers.principal import output_power
 from ..support.devices import on_device_or_cpu
 from .record import SAMPLE_ROWS, SAMPLE_TOKENS, Calibration, LayerRecord
 
 _JITTER = 0.1
 _LARGEST_BATCH = 64
-_SLAB_ROWS = 1024
 
 
 def _noise(*shape: int) -> Tensor:
@@ -43,7 +42,7 @@ def _trial_rows(record: LayerRecord) -> Tensor:
     """A stand-in's rows lie on a grid already, and the method that put them there would seem to lose nothing."""
     assert record.rows is not None
     rows = record.rows.float().nan_to_num(0, 0, 0)
-    return rows * (1 + _JITTER * _noise(*rows.shape)) if record.layer.is_stand_in else rows
+    return rows * (1 + _JITTER * _noise(*rows.shape)) if record.layer.is_already_quantized else rows
 
 
 def _trial_tokens(record: LayerRecord) -> Tensor:
@@ -113,7 +112,7 @@ def _is_usable(inputs: Hessian, device: torch.device) -> bool:
     return True
 
 
-def safe_choices(menu: Menu, calibration: Calibration, device: torch.device) -> Menu:
+def safe_choices(menu: LayerChoices, calibration: Calibration, device: torch.device) -> LayerChoices:
     """The menu without 3 bits for the layers that would be rounded without data, which loses too much."""
 
     def has_statistics(name: str) -> bool:
@@ -130,16 +129,10 @@ def safe_choices(menu: Menu, calibration: Calibration, device: torch.device) -> 
 def measured_noise(record: LayerRecord, source: Tensor, packed: Packed, weight_only: bool) -> tuple[float, float]:
     """The power of the error in a finished layer's output, and that of the output, for inputs of unit power."""
     assert record.inputs is not None
-    covariance = record.inputs.copy_on(source.device)
-    covariance /= covariance.diagonal(dim1=1, dim2=2).mean()
-
-    def output_power(matrix: Tensor) -> float:
-        """The trace of `W H W.T`, for a block diagonal Hessian `H`."""
-        slabs = (rows.unflatten(1, covariance.shape[:2]).transpose(0, 1) for rows in matrix.split(_SLAB_ROWS))
-        return sum((slab @ covariance).mul_(slab).sum().item() for slab in slabs)
-
-    noise = max(0.0, output_power(decode(packed) - source))
-    return noise + (0.0 if weight_only else float(_activation_noise(record, packed))), output_power(source)
+    noise = output_power(decode(packed) - source, record.inputs).item()
+    if not weight_only:
+        noise += float(_activation_noise(record, packed))
+    return noise, output_power(source, record.inputs).item()
 
 
 def _one_token_layers(calibration: Calibration) -> set[str]:

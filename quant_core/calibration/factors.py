@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..solvers.error_feedback import Hessian
+from ..solvers.gptq import Hessian
 
 
 class FactoredHessian(Hessian):

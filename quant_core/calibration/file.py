@@ -18,7 +18,7 @@ from torch import Tensor
 from ..checkpoints.files import write_file
 from ..errors import QuantError, first_line
 from ..planning import Layer, Reason
-from ..solvers.error_feedback import Hessian
+from ..solvers.gptq import Hessian
 from ..sources import open_source
 from ..sources.safetensors import read_only
 from .factors import FactoredHessian
@@ -66,7 +66,7 @@ def write_calibration(
     for name, record in calibration.layers.items():
         samples = record.inputs.samples if record.inputs else 0
         measured = {"samples": samples, "sensitivity": record.sensitivity, "probes": record.probes}
-        measured |= {"most_tokens": record.most_tokens, "stand_in_bits": record.stand_in_bits}
+        measured |= {"most_tokens": record.most_tokens, "stand_in_bits": record.quantized_bits}
         measured |= {flag: getattr(record, flag) for flag in _RECORD_FLAGS}
         layers.append({"layer": _written(record.layer), "size": record.size, **measured})
         if record.rows is not None:

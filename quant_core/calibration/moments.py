@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..solvers.error_feedback import Hessian
+from ..solvers.gptq import Hessian
 from ..support.devices import CPU, on_device_or_cpu
 from ..support.precision import without_tf32
 from .record import SAMPLE_TOKENS, LayerRecord
@@ -19,7 +19,7 @@ _GOLDEN = 0.6180339887
 
 
 @dataclass(frozen=True)
-class Pace:
+class SummingSchedule:
     waiting_bytes: int = 0
     """For each column. Short inputs wait in RAM until they fill this, as they are smaller than their covariance."""
     share: float = 1.0
@@ -43,8 +43,8 @@ def _products(x: Tensor, side: int, device: torch.device) -> Tensor:
     return to_triangles(total).to("cpu")
 
 
-class Moments:
-    def __init__(self, side: int, pace: Pace, turn: int, earlier: LayerRecord | None = None) -> None:
+class HessianAccumulator:
+    def __init__(self, side: int, pace: SummingSchedule, turn: int, earlier: LayerRecord | None = None) -> None:
         """Inputs with another `turn` leave out other calls."""
         self._side, self._pace, self._turn = side, pace, turn
         self._total: Tensor | None = None
@@ -78,7 +78,7 @@ class Moments:
         if waiting:
             self._sum(torch.cat(waiting))
 
-    def copy(self) -> "Moments":
+    def copy(self) -> "HessianAccumulator":
         other = copy.copy(self)
         other._total, other._waiting = None if self._total is None else self._total.clone(), list(self._waiting)
         return other

@@ -13,7 +13,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..solvers.error_feedback import Hessian
+from ..solvers.gptq import Hessian
 from ..support.cancel import check_cancel
 from ..support.devices import CPU
 from .factors import FactoredHessian

@@ -17,7 +17,7 @@ from ..layouts import decode_rows
 from ..pipeline.loop import NOT_COVERED, InputsOf, WeightOf
 from ..pipeline.wording import summarize as summarize
 from ..planning import Layer, Plan
-from ..solvers.error_feedback import Hessian
+from ..solvers.gptq import Hessian
 from ..tensor import is_packed, unwrap
 
 SAMPLE_ROWS, SAMPLE_TOKENS = 32, 16
@@ -57,7 +57,7 @@ class LayerRecord:
     """A random sample of the inputs, on which Fit to Memory tries the rounding of activations."""
     most_tokens: int = 0
     """In one call of the layer."""
-    stand_in_bits: float = 0.0
+    quantized_bits: float = 0.0
     """For each weight, if the layer stood in for its float source. 0 if it did not, or if that was not noted."""
     is_public: bool = False
     """Whether `inputs` and `tokens` may be shared as they are, since no user's prompt can be read from them."""
@@ -68,10 +68,10 @@ class LayerRecord:
 def blank_record(layer: Layer, weight: Tensor, size: int) -> LayerRecord:
     """A record without statistics, for a weight of `size` bytes. A quantized weight stands in for its float source."""
     rows = None if layer.is_table or not all(layer.shape) else sample_rows(weight, layer.shape)
-    if not layer.is_stand_in:
+    if not layer.is_already_quantized:
         return LayerRecord(layer, size, rows)
     count = math.prod(layer.shape)
-    return LayerRecord(layer, count * weight.dtype.itemsize, rows, stand_in_bits=8 * size / count)
+    return LayerRecord(layer, count * weight.dtype.itemsize, rows, quantized_bits=8 * size / count)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..errors import QuantError, first_line, format_size, logger, some
 from ..support.cancel import check_cancel
 from ..support.vocabulary import input_name
-from .moments import Moments, Pace
+from .moments import HessianAccumulator, SummingSchedule
 from .perturbation import measure_by_noise
 from .record import Calibration, LayerRecord
 from .sensitivity import WeightAccess, measure_sensitivity, own_weight, without_outliers
@@ -62,11 +62,11 @@ class Recorder:
         taken = statistics_bytes(widths, distinct, self._sides)
         share = max(_TURN, _FEWEST_TURNS / self._steps) if self._steps and taken > _LARGE else 1
         left = self._memory * (1 + WAITING_SHARE) - taken
-        self._pace = Pace(int(left / max(1, sum(distinct))), share)
+        self._pace = SummingSchedule(int(left / max(1, sum(distinct))), share)
 
-    def _new_moments(self, name: str, earlier: LayerRecord | None = None) -> Moments:
+    def _new_moments(self, name: str, earlier: LayerRecord | None = None) -> HessianAccumulator:
         self._turns += 1
-        return Moments(self._sides[self._widths[name]], self._pace, self._turns, earlier)
+        return HessianAccumulator(self._sides[self._widths[name]], self._pace, self._turns, earlier)
 
     @property
     def nbytes(self) -> int:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..errors import QuantError
-from .moments import Moments
+from .moments import HessianAccumulator
 
 _MOST_TOKENS = 16384
 """Of one call. A video has several times as many, and they are much alike."""
@@ -41,7 +41,7 @@ def _sampled(x: Tensor, seed: int) -> Tensor:
 @dataclass(eq=False)
 class Group:
     names: set[str]
-    moments: Moments | None
+    moments: HessianAccumulator | None
     """None if only the groups are wanted."""
     calls: int = 0
     latest: tuple[int, Tensor | None] | None = None
@@ -50,12 +50,12 @@ class Group:
 
 
 class Groups:
-    def __init__(self, new_moments: Callable[[str], Moments | None]) -> None:
+    def __init__(self, new_moments: Callable[[str], HessianAccumulator | None]) -> None:
         self._new_moments = new_moments
         self._of: dict[str, Group] = {}
         self._by_first_input: dict[int, Group] = {}
 
-    def add(self, names: Iterable[str], moments: Moments | None) -> Group:
+    def add(self, names: Iterable[str], moments: HessianAccumulator | None) -> Group:
         group = Group(set(names), moments)
         self._of.update(dict.fromkeys(group.names, group))
         return group

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..families import Mlp, Modulation
-from ..solvers.error_feedback import EVERY_INPUT, Hessian
+from ..solvers.gptq import EVERY_INPUT, Hessian
 from ..support.cancel import check_cancel
 from .record import SAMPLE_TOKENS, Calibration
 

@@ -14,9 +14,9 @@ from ..comfy_format.ltx_config import supplied_config
 from ..comfy_format.prefixes import KEY_PREFIXES, behind
 from ..errors import QuantError
 from ..sources import companions
-from .opening import Opened, naming
+from .opening import OpenedFile, naming
 
-Open = Callable[[Path], Opened]
+Open = Callable[[Path], OpenedFile]
 _PARTS = {
     "LTX": ("connectors", ("video_connector.", "audio_connector.")),
     "Anima and Cosmos Predict2": ("text_conditioner", ("",)),
@@ -24,7 +24,7 @@ _PARTS = {
 """By family, the pipeline's folder that holds the rest of ComfyUI's model, and the beginnings of those keys."""
 
 
-def _with_part(opened: Opened, prefix: str, path: Path, family: str, open_part: Open) -> Opened:
+def _with_part(opened: OpenedFile, prefix: str, path: Path, family: str, open_part: Open) -> OpenedFile:
     name, wanted = _PARTS.get(family, ("", ()))
     folder = companions.part_beside(path, name) if name else None
     if folder is None or any(key.startswith(f"{prefix}{name}.") for key in opened.tensors):
@@ -71,7 +71,7 @@ def _model_prefix(tensors: Mapping[str, Tensor]) -> str:
     return ""
 
 
-def completed(opened: Opened, path: Path, open_part: Open) -> tuple[Opened, list[str]]:
+def completed(opened: OpenedFile, path: Path, open_part: Open) -> tuple[OpenedFile, list[str]]:
     """Also gives what the report should say of it. The checkpoint's own keys keep their names."""
     with naming(opened.name):
         prefix = _model_prefix(opened.tensors)

@@ -27,7 +27,7 @@ from ..sources.llama_cpp import ARCHITECTURE
 from ..tensor import is_packed, to_float, unwrap, wrap
 from . import files, state
 from .metadata import carried_over
-from .opening import Opened, packed_if_fp8
+from .opening import OpenedFile, packed_if_fp8
 from .parts import part_file
 
 Progress = Callable[[float], object]
@@ -42,14 +42,14 @@ def _for_comfyui(weight: Packed) -> Packed | None:
 
 
 @dataclass(frozen=True)
-class Target:
+class ConversionTarget:
     dialect: Dialect
     move: Callable[[Packed], Packed | None]
 
 
 TARGETS = {
-    "comfyui": Target(COMFYUI, _for_comfyui),
-    "compressed-tensors": Target(COMPRESSED_TENSORS, to_compressed_tensors),
+    "comfyui": ConversionTarget(COMFYUI, _for_comfyui),
+    "compressed-tensors": ConversionTarget(COMPRESSED_TENSORS, to_compressed_tensors),
 }
 
 
@@ -64,7 +64,7 @@ def _decoded(key: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
     return cast
 
 
-def dequantize(opened: Opened, path: Path, dtype: torch.dtype, overwrite: bool, advance: Progress) -> None:
+def dequantize(opened: OpenedFile, path: Path, dtype: torch.dtype, overwrite: bool, advance: Progress) -> None:
     weights = {key: packed_if_fp8(value) for key, value in opened.tensors.items()}
     forms = {k: torch.empty(w.shape, dtype=dtype, device="meta") if is_packed(w) else w for k, w in weights.items()}
 
@@ -77,7 +77,7 @@ def dequantize(opened: Opened, path: Path, dtype: torch.dtype, overwrite: bool, 
     files.write_file(path, forms, carried_over(opened.metadata), final, overwrite=overwrite)
 
 
-def _moved(target: Target, weight: Tensor) -> Packed | None:
+def _moved(target: ConversionTarget, weight: Tensor) -> Packed | None:
     packed = unwrap(weight)
     moved = target.move(packed)
     return moved if moved is None or moved is packed else replace(moved, method="", options={})
@@ -88,7 +88,7 @@ def _on_meta(weight: Packed) -> Packed:
 
 
 def _guarded(
-    opened: Opened, forms: dict[str, Tensor], dialect: Dialect, origin: Mapping[str, Any]
+    opened: OpenedFile, forms: dict[str, Tensor], dialect: Dialect, origin: Mapping[str, Any]
 ) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The file's tensors and its header entries, with what stops a stock loader that would misread it."""
     model = identify(forms)
@@ -110,7 +110,7 @@ def _guarded(
 
 
 def convert(
-    opened: Opened, path: Path, dialect: str, overwrite: bool, advance: Progress, config: Path | None = None
+    opened: OpenedFile, path: Path, dialect: str, overwrite: bool, advance: Progress, config: Path | None = None
 ) -> None:
     """Store every quantized layer in the dialect, with the same codes and scales, or refuse.
 

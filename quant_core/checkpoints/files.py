@@ -38,7 +38,7 @@ def write_tensor(file: IO[bytes], tensor: Tensor) -> None:
             file.write(piece.cpu().numpy().data)
 
 
-class Outline(NamedTuple):
+class FileOutline(NamedTuple):
     head: bytes
     table: dict[str, Any]
     size: int
@@ -46,7 +46,9 @@ class Outline(NamedTuple):
     metadata: dict[str, str]
 
 
-def lay_out(state_dict: Mapping[str, Tensor], metadata: Mapping[str, str], dialect: Dialect | None = None) -> Outline:
+def lay_out(
+    state_dict: Mapping[str, Tensor], metadata: Mapping[str, str], dialect: Dialect | None = None
+) -> FileOutline:
     """What a file will be, from the forms of its tensors."""
     forms, entries = {}, {"format": "pt", **metadata}
     for key, value in state_dict.items():
@@ -64,7 +66,7 @@ def lay_out(state_dict: Mapping[str, Tensor], metadata: Mapping[str, str], diale
     entries = state.finished(list(forms), entries)
     text = json.dumps({"__metadata__": entries, **table}).encode()
     text += b" " * (-(8 + len(text)) % ALIGNMENT)
-    return Outline(len(text).to_bytes(8, "little") + text, table, 8 + len(text) + size, entries)
+    return FileOutline(len(text).to_bytes(8, "little") + text, table, 8 + len(text) + size, entries)
 
 
 def write_file(

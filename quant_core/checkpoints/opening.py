@@ -26,7 +26,7 @@ Location = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
-class Opened:
+class OpenedFile:
     name: str
     tensors: dict[str, Tensor]
     """A quantized layer has one packed tensor, under `<layer>.weight`."""
@@ -42,7 +42,7 @@ class Opened:
     def value(self, key: str) -> Tensor:
         return self.deferred[key]() if key in self.deferred else self.tensors[key]
 
-    def reshaped(self, shapes: Mapping[str, tuple[int, ...]]) -> "Opened":
+    def reshaped(self, shapes: Mapping[str, tuple[int, ...]]) -> "OpenedFile":
         def value(key: str) -> Tensor:
             return self.value(key).reshape(shapes[key])
 
@@ -66,7 +66,7 @@ def open_checkpoint(
     headers_only: bool = False,
     reader: Reader | None = None,
     between: Callable[[], object] | None = None,
-) -> Opened:
+) -> OpenedFile:
     """With `fast`, layers from another program move into ComfyUI's layouts where they fit.
 
     With `between`, which is called after each layer, a weight that had to be rearranged is not held, but is deferred.
@@ -89,7 +89,7 @@ def _is_copy(weight: Packed) -> bool:
     return weight.layout != FP8 and not all(map(is_mapped, large))
 
 
-def _open(name: str, source: Source, fast: bool, between: Callable[[], object] | None) -> Opened:
+def _open(name: str, source: Source, fast: bool, between: Callable[[], object] | None) -> OpenedFile:
     deferred: dict[str, Callable[[], Tensor]] = {}
     is_moved = fast and state.HEADER not in source.metadata  # Our own files must give the outputs that they gave.
 
@@ -114,7 +114,7 @@ def _open(name: str, source: Source, fast: bool, between: Callable[[], object] |
         foreign.refuse_strays(tensors, any(key.endswith("scaled_fp8") for key in source.tensors))
         origin = state.read_origin(source.metadata)
     deferred |= {key: make for key, make in source.deferred.items() if key in tensors and key not in dialects}
-    return Opened(name, tensors, state.without_quantization(source.metadata), dialects, origin, deferred)
+    return OpenedFile(name, tensors, state.without_quantization(source.metadata), dialects, origin, deferred)
 
 
 def packed_if_fp8(weight: Tensor) -> Tensor:

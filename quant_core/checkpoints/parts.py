@@ -27,7 +27,7 @@ class NotWritten(QuantError):
 
 
 @dataclass
-class Part:
+class PartialFile:
     file: BinaryIO
     path: Path
     """Its own name, once it has that."""
@@ -74,7 +74,7 @@ def _publish(temporary: Path, names: Iterator[Path]) -> Path:
 
 
 @contextlib.contextmanager
-def part_file(names: Path | Iterable[Path], size: int, overwrite: bool = False) -> Iterator[Part]:
+def part_file(names: Path | Iterable[Path], size: int, overwrite: bool = False) -> Iterator[PartialFile]:
     """A file of about `size` bytes, which ends under the first free one of `names`. They share a folder."""
     candidates = iter([names] if isinstance(names, Path) else names)
     first = next(candidates)
@@ -88,7 +88,7 @@ def part_file(names: Path | Iterable[Path], size: int, overwrite: bool = False) 
         _OPEN.add(temporary)
         try:
             with temporary.open("xb") as file:
-                yield (part := Part(file, first))
+                yield (part := PartialFile(file, first))
                 file.flush()
                 os.fsync(file.fileno())
             part.path = (

@@ -20,11 +20,11 @@ from ..calibration import Calibration, load_calibration
 from ..calibration.record import sample_rows
 from ..checkpoints import convert
 from ..checkpoints.completing import completed
-from ..checkpoints.opening import Opened, open_checkpoint
-from ..checkpoints.origin import source_of
+from ..checkpoints.opening import OpenedFile, open_checkpoint
 from ..checkpoints.parts import remove_parts_on_sigterm
+from ..checkpoints.provenance import source_of
 from ..comfy_format.backends import backends_of_comfyui
-from ..comfy_format.shapes import true_shapes
+from ..comfy_format.gguf_shapes import true_shapes
 from ..errors import QuantError, format_size, printable
 from ..kernels import measurements
 from ..machine import check_machine
@@ -76,11 +76,11 @@ class _Reading:
     def of(cls, *paths: Path | None) -> "_Reading":
         return cls(SourceFiles(file for path in paths if path for file in with_companions(path)))
 
-    def open(self, source: Path, fast: bool = False) -> Opened:
+    def open(self, source: Path, fast: bool = False) -> OpenedFile:
         opened = open_checkpoint(source, fast, reader=read_only, between=self.files.release_pages)
         return opened.reshaped(true_shapes(opened.tensors))
 
-    def open_for_comfyui(self, source: Path, fast: bool = False) -> tuple[Opened, list[str]]:
+    def open_for_comfyui(self, source: Path, fast: bool = False) -> tuple[OpenedFile, list[str]]:
         """With the tokenizer, the config and the other parts that ComfyUI expects inside the file."""
         return completed(self.open(source, fast), source, lambda part: self.open(part, fast))
 

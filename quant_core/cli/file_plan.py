@@ -11,7 +11,7 @@ from torch import Tensor
 from ..backends import Method, PackedBackend
 from ..checkpoints import files, state
 from ..checkpoints.metadata import carried_over
-from ..checkpoints.opening import Opened
+from ..checkpoints.opening import OpenedFile
 from ..comfy_format.all_in_one import encoders_in
 from ..comfy_format.identity import ReleasedLoader, identify
 from ..comfy_format.prefixes import PATCHER
@@ -51,7 +51,7 @@ def _is_foreign(weight: Tensor) -> bool:
 
 
 @dataclass(frozen=True)
-class Output:
+class PlannedFile:
     """A file before it is written. Its header goes first, so this must hold for the tensors that come."""
 
     forms: dict[str, Tensor]
@@ -70,7 +70,7 @@ class Output:
 class FileModel:
     """A checkpoint's layers. Those of the model go by their own names, and those of its text encoders by their keys."""
 
-    def __init__(self, opened: Opened, requantize: bool = False) -> None:
+    def __init__(self, opened: OpenedFile, requantize: bool = False) -> None:
         self.opened, self.requantize = opened, requantize
         self.identity = model = identify(opened.tensors)
         if kind := model.other_kind(opened.tensors):
@@ -100,7 +100,7 @@ class FileModel:
         return self.opened.value(self.keys[layer.name])
 
     def _as_source(self, layer: Layer) -> Layer:
-        is_free = self.requantize and (layer.is_stand_in or _is_foreign(self.stored(layer)))
+        is_free = self.requantize and (layer.is_already_quantized or _is_foreign(self.stored(layer)))
         return replace(layer.as_source(), is_fp8=False) if is_free else layer
 
     def typed(self, recipe: Recipe) -> Recipe:
@@ -130,7 +130,9 @@ class FileModel:
     def finished(self, plan: Plan) -> Plan:
         """The plan without the work that the file does not need, and with the command's own advice."""
         decisions = [
-            replace(d, detail="already quantized; --requantize would take it") if d.reason is Reason.STAND_IN else d
+            replace(d, detail="already quantized; --requantize would take it")
+            if d.reason is Reason.ALREADY_QUANTIZED
+            else d
             for d in map(self._unless_done, plan.decisions)
         ]
         return replace(plan, decisions=decisions)
@@ -142,7 +144,7 @@ class FileModel:
             return None
         return torch.empty(weight.shape, dtype=weight.dtype, device="meta")
 
-    def output(self, plan: Plan, facts: Mapping[str, Any]) -> Output:
+    def output(self, plan: Plan, facts: Mapping[str, Any]) -> PlannedFile:
         """`facts` go into the header."""
         packed = {}
         for decision in plan.work:
@@ -161,4 +163,4 @@ class FileModel:
             if layer.name in self.own_names and not (layer.skip_reason or layer.is_table)
         ]
         contents, entries = state.guarded(forms, loader, linears, **facts)
-        return Output(forms, list(decoded), loader, contents, carried_over(self.opened.metadata) | entries)
+        return PlannedFile(forms, list(decoded), loader, contents, carried_over(self.opened.metadata) | entries)

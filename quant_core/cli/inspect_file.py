@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from ..checkpoints.opening import Opened, packed_if_fp8
+from ..checkpoints.opening import OpenedFile, packed_if_fp8
 from ..errors import format_size, printable_lines
 from ..layouts import label
 from ..tensor import is_packed, true_bytes, unwrap
 
 
-def contents(opened: Opened) -> dict[str, Any]:
+def contents(opened: OpenedFile) -> dict[str, Any]:
     tensors = {key: packed_if_fp8(value) for key, value in opened.tensors.items()}
     layers = [
         {

@@ -23,7 +23,7 @@ from ..planning import Plan, Reason
 from ..sources.llama_cpp import ARCHITECTURE
 from ..support.devices import CPU
 from ..tensor import as_parameter, is_packed, to_float, true_bytes
-from .file_plan import FileModel, Output
+from .file_plan import FileModel, PlannedFile
 from .output_error import OutputMeter
 
 
@@ -31,7 +31,7 @@ def require_work(model: FileModel, plan: Plan) -> None:
     name = model.opened.name
     if plan.work:
         return
-    if not model.requantize and any(d.reason in (Reason.STAND_IN, Reason.SCALED_FP8) for d in plan.decisions):
+    if not model.requantize and any(d.reason in (Reason.ALREADY_QUANTIZED, Reason.SCALED_FP8) for d in plan.decisions):
         raise QuantError(f"{name} is already quantized. Pass --requantize to round it again, or use its float source.")
     if any(decision.reason is Reason.FITS for decision in plan.decisions):
         raise QuantError(f"{name} fits in that size as it is, so there is nothing to quantize. Give a smaller size.")
@@ -66,7 +66,7 @@ def is_calibrated(model: FileModel, plan: Plan, inputs_of: InputsOf | None) -> b
 def write(
     model: FileModel,
     plan: Plan,
-    output: Output,
+    output: PlannedFile,
     path: Path,
     inputs_of: InputsOf | None,
     meter: OutputMeter | None,
@@ -99,7 +99,7 @@ def write(
     return outcomes, damage_warnings(damaged)
 
 
-def _rounded_again(model: FileModel, plan: Plan, output: Output) -> list[str]:
+def _rounded_again(model: FileModel, plan: Plan, output: PlannedFile) -> list[str]:
     again = [d.layer for d in plan.work if is_packed(model.stored(d.layer)) and not d.layer.is_fp8]
     if not again:
         return []
@@ -112,7 +112,7 @@ def _rounded_again(model: FileModel, plan: Plan, output: Output) -> list[str]:
     return lines
 
 
-def _encoder_facts(model: FileModel, plan: Plan, output: Output) -> list[str]:
+def _encoder_facts(model: FileModel, plan: Plan, output: PlannedFile) -> list[str]:
     names = [d.layer.name for d in plan.work]
     taken = [e.prefix for e in model.encoders if any(name.startswith(e.prefix) for name in names)]
     lines = [f"Text encoders that are quantized too: {some(p.split('.')[1] for p in taken)}."] if taken else []
@@ -123,7 +123,7 @@ def _encoder_facts(model: FileModel, plan: Plan, output: Output) -> list[str]:
     return lines
 
 
-def report_on(model: FileModel, plan: Plan, output: Output, outcomes: Mapping[str, Outcome]) -> Report:
+def report_on(model: FileModel, plan: Plan, output: PlannedFile, outcomes: Mapping[str, Outcome]) -> Report:
     weights = {layer.name: output.forms[model.keys[layer.name]] for layer in model.layers}
     report = Report.of(weights, output.forms.values())
     report.stock = output.loader.opens
@@ -139,7 +139,7 @@ def report_on(model: FileModel, plan: Plan, output: Output, outcomes: Mapping[st
             "the source has no part for pictures, so neither has the file. Load Prequantized Text Encoder takes "
             "that part from the model's mmproj file."
         )
-    if left_as_is := sum(d.reason is Reason.STAND_IN for d in plan.decisions):
+    if left_as_is := sum(d.reason is Reason.ALREADY_QUANTIZED for d in plan.decisions):
         report.warnings.append(
             f"{left_as_is} layers are already quantized, and are copied. --requantize would take them."
         )

@@ -15,7 +15,7 @@ from ..layouts.affine import BLOCK_FP8
 from ..layouts.float8 import FP8
 from ..layouts.microscaled import MXFP8
 from ..planning import Plan, Recipe, Rule
-from ..planning.allocation import Menu
+from ..planning.allocation import LayerChoices
 from ..planning.formats import W4A8, typical_noise
 from ..planning.model import Model
 from ..planning.plan import KEEP
@@ -57,7 +57,7 @@ def plan_for_size(
     advance: Callable[[float], None],
 ) -> tuple[Plan, float]:
     """The plan, and its predicted noise. `recipe.main` says which layers are free. The budget includes the header."""
-    menu = Menu.of(_described(file, file.plan(recipe, device), facts), recipe, [*formats, recipe.main])
+    menu = LayerChoices.of(_described(file, file.plan(recipe, device), facts), recipe, [*formats, recipe.main])
     # The calibration knows nothing of an all-in-one checkpoint's encoders, so they get the main method.
     menu = menu.only(
         lambda name, c: c.rule.method == KEEP or c.rule in formats if name in file.own_names else c.rule == recipe.main

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from .identity import Identity, identify
+from .identity import ModelIdentity, identify
 from .prefixes import CHECKPOINT, behind
 
 _ENCODER = re.compile(r"((?:text_encoders|cond_stage_model|conditioner\.embedders)(?:\.\w+)?)\.(?:transformer|model)\.")
 
 
-def encoders_in(tensors: Mapping[str, Tensor], model: Identity) -> tuple[list[Identity], list[str]]:
+def encoders_in(tensors: Mapping[str, Tensor], model: ModelIdentity) -> tuple[list[ModelIdentity], list[str]]:
     """The encoders that may be quantized, and the prefixes of the others."""
     names = {match[0]: match[1] for match in map(_ENCODER.match, tensors) if match and model.prefix == CHECKPOINT}
     readable = model.family.encoders if model.family else ()

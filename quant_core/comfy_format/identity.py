@@ -29,7 +29,7 @@ _QWEN_35_RENAMED = "model.layers.0.linear_attn.A_log"
 
 
 @dataclass(frozen=True)
-class Identity:
+class ModelIdentity:
     prefix: str
     """In front of the model's keys. Other keys, such as an all-in-one checkpoint's VAE, are not the model's."""
     family: families.Family | None
@@ -58,7 +58,7 @@ def _has(keys: Collection[str], prefix: str, mark: str) -> bool:
     return any(map(re.compile(f"{re.escape(prefix)}(?:{mark})").match, keys))
 
 
-def identify(tensors: Mapping[str, Tensor]) -> Identity:
+def identify(tensors: Mapping[str, Tensor]) -> ModelIdentity:
     present = [prefix for prefix in KEY_PREFIXES if any(key.startswith(prefix) for key in tensors)]
     # Where no family confirms it, any other beginning may be part of the model's own names.
     sure = next((prefix for prefix in present if prefix in (CHECKPOINT, PATCHER)), "")
@@ -74,13 +74,13 @@ def identify(tensors: Mapping[str, Tensor]) -> Identity:
     if family is families.TEXT_ENCODER:  # gpt-oss's router is no Linear.
         names = [name for name in names if not name.endswith(".mlp.router")]
     names.sort(key=lambda name: [part.zfill(12) if part.isdigit() else part for part in name.split(".")])
-    return Identity(prefix, family, any(naming_of(behind(p, tensors)) for p in present), names)
+    return ModelIdentity(prefix, family, any(naming_of(behind(p, tensors)) for p in present), names)
 
 
 class ReleasedLoader(StockLoader):
     """The newest release's loader, judged by the keys. An older one fails with the name of a format it lacks."""
 
-    def __init__(self, identity: Identity, tensors: Mapping[str, Tensor], architecture: str = "") -> None:
+    def __init__(self, identity: ModelIdentity, tensors: Mapping[str, Tensor], architecture: str = "") -> None:
         """`architecture` is llama.cpp's name for an encoder that came without its vision tower."""
         is_model = identity.component is DIFFUSION_MODEL
         super().__init__(identity.component, tensors, stock_prefix(tensors) if is_model else "")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import Damaged
-from ..layouts import Scale
+from ..layouts import ScaleSpec
 from ..packed import Packed
 from ..registry import insert_by_priority
 from ..support.limits import MARKER_BYTES
@@ -19,7 +19,7 @@ UNMARKED_INT8 = (
     "it is int8 with scales, but no marker or config.json says whether it was rotated, which its values cannot show",
     "Load it with the node pack that made it and save it again with markers, or quantize the float model",
 )
-_ONE_VALUE = Scale()
+_ONE_VALUE = ScaleSpec()
 
 
 @dataclass
@@ -61,7 +61,7 @@ class Checkpoint:
             raise ValueError(f"{key} is {tensor.dtype} where one byte a value is needed")
         return tensor.view(torch.uint8).reshape(shape or tensor.shape)
 
-    def take_scale(self, key: str, needed: Scale = _ONE_VALUE) -> Tensor:
+    def take_scale(self, key: str, needed: ScaleSpec = _ONE_VALUE) -> Tensor:
         """For a scale that has to be rearranged. Any other goes into the `Packed` as it is, and is checked there."""
         return needed.checked(key.rpartition(".")[2], self.take(key))
 

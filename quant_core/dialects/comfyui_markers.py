@@ -11,7 +11,7 @@ from ..comfy_format.guard import HEADER
 from ..comfy_format.prefixes import tails
 from ..errors import Unreadable
 from ..layouts.float8 import DTYPES
-from ..layouts.scales import Scale
+from ..layouts.scales import ScaleSpec
 from .base import UNMARKED_INT8, Checkpoint, json_tensor
 
 Marker = dict[str, Any]
@@ -33,7 +33,7 @@ _REMARKS |= {"name", "comment", "version", "source", "tool", "producer", "quanti
 def _apply_scale(checkpoint: Checkpoint, prefix: str, name: str) -> None:
     """For what cannot stay packed: a convolution, or a layer that a converter left in float and still gave a scale."""
     weight, scale = checkpoint.tensors[prefix + "weight"], checkpoint.take(prefix + name)
-    scale = Scale.by_row(scale, len(weight)).checked(prefix + name, scale)
+    scale = ScaleSpec.by_row(scale, len(weight)).checked(prefix + name, scale)
     for unused in ("scale_input", "input_scale", "comfy_quant"):
         checkpoint.tensors.pop(prefix + unused, None)
     if not scale.is_meta and not scale.isfinite().all():

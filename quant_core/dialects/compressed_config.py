@@ -7,7 +7,7 @@ from typing import Any
 
 from ..comfy_format.prefixes import tails
 from ..errors import Unreadable
-from ..support.patterns import Bounded
+from ..support.patterns import TimeLimitedPattern
 from .base import endings
 
 HEADER = "quantization_config"
@@ -48,7 +48,7 @@ class Schemes:
         patterns = sorted(target for target in self._owners if target.startswith("re:"))
         if len(patterns) > _MOST_PATTERNS:
             raise ValueError(f"its config has {len(patterns)} regular expressions, and the limit is {_MOST_PATTERNS}")
-        self._patterns = {target: Bounded(target.removeprefix("re:"), target) for target in patterns}
+        self._patterns = {target: TimeLimitedPattern(target.removeprefix("re:"), target) for target in patterns}
         by_class = [group for target, group in self._owners.items() if re.fullmatch("[A-Z][A-Za-z0-9]*", target)]
         # If no target fits, the keys were renamed; what every group agrees on still holds.
         self._others = by_class or (groups if len(groups) == 1 else [])

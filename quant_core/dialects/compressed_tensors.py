@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..errors import Unreadable
-from ..layouts import Scale, moves
+from ..layouts import ScaleSpec, moves
 from ..layouts.affine import AFFINE, BLOCK_FP8, pack_bits, unpack_bits
 from ..layouts.codes import fp8_to_float, pack_nibbles, round_up, unswizzle
 from ..layouts.float8 import DTYPES
@@ -86,7 +86,7 @@ def _read_blocks(checkpoint: Checkpoint, prefix: str, scheme: Mapping[str, Any],
         raise Unreadable(f"it is compressed-tensors with {bits} bits, which Quant Core does not read")
     block = _block(arguments, shape, scale)
     counts = tuple(math.ceil(side / size) for side, size in zip(shape, block, strict=True))
-    parts = {"scale": Scale(counts, "float").checked("weight_scale", scale)}
+    parts = {"scale": ScaleSpec(counts, "float").checked("weight_scale", scale)}
     if data.is_floating_point() and data.element_size() > 1:
         dtype, top = (torch.float8_e4m3fn, 448) if is_fp8 else (torch.int8, 1 << bits - 1)
         data = codes_or_weights(data, dtype, top, parts["scale"].abs().max())
@@ -150,7 +150,7 @@ def _read_microscaled(
         raise ValueError(f"its scales of shape {tuple(scale.shape)} do not fit, or weight_global_scale is missing")
     if not is_nvfp4 and scale.is_floating_point() and not scale.is_meta and scale.float().min() >= _LEAST_E8M0_BYTE:
         scale = scale if (data_bytes := as_codes(scale, torch.uint8)) is None else data_bytes
-    blocks = Scale((rows, columns // group), kind).checked("weight_scale", scale)
+    blocks = ScaleSpec((rows, columns // group), kind).checked("weight_scale", scale)
     if (
         not arguments
         and data.dtype != torch.uint8

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..layouts import Scale
+from ..layouts import ScaleSpec
 from ..layouts.codes import e2m1_to_float, fp8_to_float, round_up, swizzle, unswizzle
 from ..layouts.microscaled import MXFP4
 from ..layouts.moves import nvfp4
@@ -45,7 +45,7 @@ def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
     # Half of NVFP4's scales would pass for MXFP4's, so their type decides. Only NVFP4 has a use for its amax.
     stored_as, largest = (
         checkpoint.tensors.get(prefix + _SCALES),
-        checkpoint.take_scale(prefix + _AMAX, Scale((), "float")),
+        checkpoint.take_scale(prefix + _AMAX, ScaleSpec((), "float")),
     )
     is_nvfp4 = (
         largest.dtype == torch.float32
@@ -53,7 +53,7 @@ def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
         else stored_as.dtype != torch.float8_e8m0fnu
     )
     group, kind = (16, "e4m3") if is_nvfp4 else (32, "e8m0")
-    scales = checkpoint.take_scale(prefix + _SCALES, Scale((padded_rows, padded_columns // group), kind))
+    scales = checkpoint.take_scale(prefix + _SCALES, ScaleSpec((padded_rows, padded_columns // group), kind))
     count, stored = math.ceil(columns / group), padded_columns // group
     blocks = (unswizzle(scales, padded_rows, stored) if swizzled else scales.view(padded_rows, stored))[:rows, :count]
     codes = codes[:rows, : count * group // 2]

@@ -3,7 +3,7 @@
 import torch
 
 from ..layouts import moves
-from ..layouts.scales import Scale
+from ..layouts.scales import ScaleSpec
 from ..packed import Packed
 from .base import UNSTATED_DTYPE, Checkpoint, Dialect, Stored, register_dialect
 
@@ -19,7 +19,7 @@ def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
     if codes.dtype != torch.uint8 or codes.ndim != 2 or codes.shape[1] % 8:
         raise ValueError(f"a weight of {codes.dtype} and shape {tuple(codes.shape)} is not NVFP4")
     rows, columns = len(codes), 2 * codes.shape[1]
-    blocks = checkpoint.take_scale(prefix + "weight_scale", Scale((rows, columns // 16), "e4m3"))
+    blocks = checkpoint.take_scale(prefix + "weight_scale", ScaleSpec((rows, columns // 16), "e4m3"))
     optional = {"input_scale": prefix + "input_scale", "pre_scale": prefix + "pre_quant_scale"}
     parts = {name: checkpoint.take(key) for name, key in optional.items() if key in checkpoint.tensors}
     like, scale = (

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from ..dialects.base import float_dtype
 from ..errors import QuantError, some
 from .config import QuantMethod, SharedConfig
-from .folders import SavedFolder, flattened, open_folder
-from .loading import Opening, Quantizing
 from .quantizer import SharedQuantizer
+from .receivers import FloatWeightReceiver, SavedWeightReceiver
+from .saved_folder import SavedFolder, flattened, open_folder
 
 if is_transformers_available():  # A pipeline's text encoders are models of transformers.
     importlib.import_module(".transformers", __package__)
@@ -52,7 +52,7 @@ class QuantCoreQuantizer(SharedQuantizer, DiffusersQuantizer):
     ) -> None:
         if self._folder is None:
             kept = [name for name, _ in model.named_modules() if {*name.split(".")} & {*keep_in_fp32_modules}]
-            self._start(Quantizing(model, self.quantization_config, kept))
+            self._start(FloatWeightReceiver(model, self.quantization_config, kept))
             return
         expected = model.state_dict()
         if strays := [key for key in self._folder.packed if key not in expected]:
@@ -60,7 +60,7 @@ class QuantCoreQuantizer(SharedQuantizer, DiffusersQuantizer):
                 f"The model has no place for the quantized {some(strays)}. Check that the folder belongs to this "
                 "model, and that any LoRA was fused and unloaded before it was saved."
             )
-        self._start(Opening(model, self._folder.packed))
+        self._start(SavedWeightReceiver(model, self._folder.packed))
 
     def get_special_dtypes_update(self, model: nn.Module, torch_dtype: torch.dtype) -> dict[str, Any]:
         """For device_map="auto". accelerate reads only the `itemsize` of these, and no real dtype has the true one."""
@@ -70,12 +70,12 @@ class QuantCoreQuantizer(SharedQuantizer, DiffusersQuantizer):
 
     def maybe_update_state_dict(self, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
         """Take the quantized layers out of a shard. With a disk in its device_map, diffusers would keep them float."""
-        if isinstance(self.loading, Opening) and self._folder is not None:
+        if isinstance(self.loading, SavedWeightReceiver) and self._folder is not None:
             for key in list(self.loading.waiting):
                 self.loading.take(key)
             floats = self._folder.floats
             return {floats[key]: value for key, value in state_dict.items() if key in floats}
-        if isinstance(self.loading, Quantizing):
+        if isinstance(self.loading, FloatWeightReceiver):
             sizes = self.loading.sizes
             for key in filter(sizes.__contains__, state_dict):
                 self.loading.take(key, state_dict[key])
@@ -89,7 +89,7 @@ class QuantCoreQuantizer(SharedQuantizer, DiffusersQuantizer):
 
     def create_quantized_param(self, *args: Any, **kwargs: Any) -> Any:
         """Only `from_single_file` comes this way, as it renames its tensors after `maybe_update_state_dict`."""
-        assert isinstance(self.loading, Quantizing)
+        assert isinstance(self.loading, FloatWeightReceiver)
         _, value, key, device, *_ = args
         self.loading.device_map = {"": device}
         self.loading.take(key, value)

@@ -9,12 +9,12 @@ from ..dialects.base import dtype_name
 from ..layers import ModuleSlots, QuantLinear
 from ..tensor import as_parameter, to_float
 from .config import SharedConfig
-from .loading import Loading
+from .receivers import WeightReceiver
 
 
 class SharedQuantizer:
     quantization_config: Any
-    loading: Loading | None = None
+    loading: WeightReceiver | None = None
     """Only while `from_pretrained` runs."""
     is_trainable = True
     """With adapters. The quantized weights themselves are frozen."""
@@ -28,7 +28,7 @@ class SharedQuantizer:
             if self.loading is not None:
                 self.loading.device_map = device_map
 
-    def _start(self, loading: Loading) -> None:
+    def _start(self, loading: WeightReceiver) -> None:
         self.loading = loading
         self.validate_environment(device_map=self._device_map)
 

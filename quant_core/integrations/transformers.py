@@ -21,9 +21,9 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from ..errors import QuantError
 from ..tensor import is_packed
 from .config import QuantMethod, SharedConfig
-from .folders import flattened, open_folder
-from .loading import Opening, Quantizing
 from .quantizer import SharedQuantizer
+from .receivers import FloatWeightReceiver, SavedWeightReceiver
+from .saved_folder import flattened, open_folder
 
 _PART = "quant_core_part"
 """While a folder is opened, every tensor of a packed weight goes by this name."""
@@ -48,7 +48,7 @@ class _Step(ConversionOps):
 class _Quantize(_Step):
     def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
         quantizer, left = self.hf_quantizer, {}
-        assert isinstance(quantizer.loading, Quantizing)
+        assert isinstance(quantizer.loading, FloatWeightReceiver)
         for key, given in input_dict.items():
             value = given[0] if isinstance(given, list) else given
             if key not in quantizer.loading.sizes or quantizer.loading.device_of(key) == "disk":
@@ -67,7 +67,7 @@ class _Quantize(_Step):
 
 class _Open(_Step):
     def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
-        assert isinstance(self.hf_quantizer.loading, Opening)
+        assert isinstance(self.hf_quantizer.loading, SavedWeightReceiver)
         self.hf_quantizer.loading.take(kwargs["full_layer_name"])
         kwargs["missing_keys"].discard(kwargs["full_layer_name"])
         return {}
@@ -107,7 +107,7 @@ class QuantCoreQuantizer(SharedQuantizer, HfQuantizer):
         self._shards = checkpoint_files
         if not self.pre_quantized:
             tied = [key.removesuffix(".weight") for pair in model.all_tied_weights_keys.items() for key in pair]
-            self._start(Quantizing(model, self.quantization_config, _kept_in_float(model), tied))
+            self._start(FloatWeightReceiver(model, self.quantization_config, _kept_in_float(model), tied))
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
         if hasattr(model, "hf_quantizer"):  # The model is loaded, and these are for an adapter.
@@ -122,7 +122,9 @@ class QuantCoreQuantizer(SharedQuantizer, HfQuantizer):
         names = _renamed(keys, [*self._renamings], base_model_prefix=model.base_model_prefix, meta_state_dict=expected)
         names |= {key: key for key, name in names.items() if name not in expected and key in expected}
         self._start(
-            Opening(model, {names[key]: value for key, value in folder.packed.items() if names[key] in expected})
+            SavedWeightReceiver(
+                model, {names[key]: value for key, value in folder.packed.items() if names[key] in expected}
+            )
         )
         table = {stored: names[key] for stored, key in folder.floats.items()}
         table |= {stored: names[key].removesuffix("weight") + _PART for stored, key in folder.parts.items()}

@@ -20,7 +20,7 @@ from .check import CannotTell, disagreement
 from .decoded import decoded_product, in_slabs, spare_bytes
 
 logger = logging.getLogger("quant_core")
-NATIVE, STAND_IN, DECODING = 10, 20, 30
+NATIVE, SUBSTITUTE, DECODING = 10, 20, 30
 """Priorities: a library's own product, the same sums in plain torch, and a faster way to decode."""
 PLAIN_SWITCH = "QUANT_CORE_PLAIN"
 """With this environment variable at 1, every layer is decoded and multiplied in float."""

@@ -15,7 +15,7 @@ from ..layouts.integer import INT8, ROTATED_INT4
 from ..layouts.narrow_int8 import NARROW_INT8, as_int8
 from ..packed import Packed
 from .activations import CACHED_VALUES, round_tokens
-from .choice import STAND_IN, Kernel, register_kernel
+from .choice import SUBSTITUTE, Kernel, register_kernel
 from .decoded import slab_rows
 from .onednn import INPUT_BITS, missing_onednn, seven_bit_product
 from .two_parts import SUFFIX, in_two_parts
@@ -126,10 +126,10 @@ def _unrounded_on_a_cpu(weight: Packed, device: torch.device) -> bool:
 
 
 for _layout in (INT8, NARROW_INT8):
-    register_kernel(_layout, Kernel("integer product" + SUFFIX, _unrounded, _unrounded_on_a_cpu, priority=STAND_IN))
+    register_kernel(_layout, Kernel("integer product" + SUFFIX, _unrounded, _unrounded_on_a_cpu, priority=SUBSTITUTE))
 
 for _layout, _bits in ((INT8, 8), (NARROW_INT8, 8), (ROTATED_INT4, 4)):
-    _kernel = functools.partial(Kernel, applies=_on_a_cpu, rounds_input=True, priority=STAND_IN)
+    _kernel = functools.partial(Kernel, applies=_on_a_cpu, rounds_input=True, priority=SUBSTITUTE)
     _exact, _emulated = (functools.partial(_run, product, _bits) for product in (integer_product, float_product))
     register_kernel(_layout, _kernel("integer product", _exact, missing_support=lambda device: missing_vnni()))
     register_kernel(

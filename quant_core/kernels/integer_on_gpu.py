@@ -16,7 +16,7 @@ from ..layouts.narrow_int8 import NARROW_INT8
 from ..packed import Packed
 from ..support.devices import is_out_of_memory
 from .activations import round_tokens
-from .choice import STAND_IN, Kernel, register_kernel
+from .choice import SUBSTITUTE, Kernel, register_kernel
 from .decoded import spare_bytes
 from .integer import int8_codes, integer_product
 
@@ -73,7 +73,7 @@ for _layout, _bits in ((INT8, 8), (NARROW_INT8, 8), (ROTATED_INT4, 4)):
             _missing_product,
             rounds_input=True,
             emulates=_layout != INT8,
-            priority=STAND_IN,
+            priority=SUBSTITUTE,
             must_win_timing=True,
         ),
     )

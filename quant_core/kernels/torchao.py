@@ -12,7 +12,7 @@ from ..layouts.torchao import TORCHAO, rounds_input, to_parts
 from ..packed import Packed
 from ..support.devices import missing_capability, nvidia_capability
 from ..support.libraries import is_installed, require
-from .choice import NATIVE, STAND_IN, Kernel, multiply, register_kernel
+from .choice import NATIVE, SUBSTITUTE, Kernel, multiply, register_kernel
 from .decoded import is_large
 from .integer import FloatSums, missing_vnni
 
@@ -106,5 +106,7 @@ def _dynamic_int8(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
 
 register_kernel(
     GROUPED_INT4,
-    Kernel("torchao 8da4w emulation", _dynamic_int8, _on_a_cpu, _missing_torchao, rounds_input=True, priority=STAND_IN),
+    Kernel(
+        "torchao 8da4w emulation", _dynamic_int8, _on_a_cpu, _missing_torchao, rounds_input=True, priority=SUBSTITUTE
+    ),
 )

@@ -29,7 +29,7 @@ from .base import (
     rotation_of,
     with_checked_scales,
 )
-from .scales import Scale
+from .scales import ScaleSpec
 
 __all__ = [
     "LAYOUTS",
@@ -38,7 +38,7 @@ __all__ = [
     "Axis",
     "ComfyFormat",
     "Layout",
-    "Scale",
+    "ScaleSpec",
     "comfy_format_of",
     "decode",
     "decode_rows",

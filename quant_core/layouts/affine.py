@@ -13,7 +13,7 @@ from ..packed import Packed
 from .base import ROTATION, Axis, Layout, register_layout
 from .codes import fp8_to_float, round_up
 from .rotation import rotate
-from .scales import Scale
+from .scales import ScaleSpec
 
 
 def pack_bits(values: Tensor, bits: int) -> Tensor:
@@ -75,9 +75,9 @@ def _int8(weight: Packed) -> Tensor:
     return rotate(scale_blocks(weight.codes.float(), weight), weight.settings[ROTATION])
 
 
-def _scales(weight: Packed) -> dict[str, Scale]:
+def _scales(weight: Packed) -> dict[str, ScaleSpec]:
     counts = (-(-side // block) for side, block in zip(weight.shape, weight.settings["block"], strict=True))
-    return {"scale": Scale(tuple(counts), "float")}
+    return {"scale": ScaleSpec(tuple(counts), "float")}
 
 
 _layout = partial(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..packed import Packed
-from .scales import Scale
+from .scales import ScaleSpec
 
 OLDEST_HOST = (0, 30)
 ROTATION = "group"
@@ -78,7 +78,7 @@ class Layout:
     """ComfyUI's format stores the codes under `weight`, but with fewer columns than the matrix has."""
     comfy_format: Callable[[Packed], ComfyFormat | None] | None = None
     """In place of `comfy_formats`, for a layout that holds another."""
-    scales: Callable[[Packed], Mapping[str, Scale]] = lambda weight: {}
+    scales: Callable[[Packed], Mapping[str, ScaleSpec]] = lambda weight: {}
     """What each part that is a scale must be, for `with_checked_scales`. A weight need not have them all."""
 
     def is_shared(self, part: str) -> bool:
@@ -96,8 +96,10 @@ def register_layout(layout: Layout) -> str:
 def with_checked_scales(packed: Packed) -> Packed:
     """Takes the scales as a file stores them. Raises ValueError for one of the wrong type or shape."""
     layout = LAYOUTS[packed.layout]
-    needed = {name: Scale((packed.shape[-1],), "float") for name in layout.input_factors}
-    needed |= {name: Scale(packed.parts[name].shape, "float") for name in layout.input_scales if name in packed.parts}
+    needed = {name: ScaleSpec((packed.shape[-1],), "float") for name in layout.input_factors}
+    needed |= {
+        name: ScaleSpec(packed.parts[name].shape, "float") for name in layout.input_scales if name in packed.parts
+    }
     needed |= layout.scales(packed)
     parts = {name: needed[name].checked(name, part) if name in needed else part for name, part in packed.parts.items()}
     return replace(packed, parts=parts)

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..packed import Packed
 from .base import Layout, register_layout
 from .codes import nibbles_to_float
-from .scales import Scale
+from .scales import ScaleSpec
 
 BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 
@@ -55,12 +55,12 @@ def _split(weight: Packed, rows: int) -> list[Packed]:
     ]
 
 
-def _scales(weight: Packed) -> dict[str, Scale]:
+def _scales(weight: Packed) -> dict[str, ScaleSpec]:
     blocks = -(-weight.shape[0] * weight.shape[1] // weight.settings["blocksize"])
     if "nested_blocksize" not in weight.settings:
-        return {"quant_map": Scale((16,)), "absmax": Scale((blocks,))}
-    nested = Scale((-(-blocks // weight.settings["nested_blocksize"]),))
-    return {"quant_map": Scale((16,)), "nested_absmax": nested, "nested_quant_map": Scale((256,))}
+        return {"quant_map": ScaleSpec((16,)), "absmax": ScaleSpec((blocks,))}
+    nested = ScaleSpec((-(-blocks // weight.settings["nested_blocksize"]),))
+    return {"quant_map": ScaleSpec((16,)), "nested_absmax": nested, "nested_quant_map": ScaleSpec((256,))}
 
 
 BNB_4BIT = register_layout(
@@ -78,6 +78,6 @@ BNB_INT8 = register_layout(
         _llm_int8,
         by_row=True,
         label="LLM.int8",
-        scales=lambda weight: {"absmax": Scale(weight.shape[:1])},
+        scales=lambda weight: {"absmax": ScaleSpec(weight.shape[:1])},
     )
 )

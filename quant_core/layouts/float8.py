@@ -6,7 +6,7 @@ from torch import Tensor
 from ..packed import Packed
 from .base import ComfyFormat, Layout, register_layout
 from .codes import fp8_to_float
-from .scales import Scale
+from .scales import ScaleSpec
 
 DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 
@@ -40,7 +40,10 @@ FP8 = register_layout(
         _fp8,
         by_row=True,
         is_fp8=lambda weight: True,
-        scales=lambda weight: {"scale": Scale.by_row(weight.parts["scale"], weight.shape[0]), "input_scale": Scale()},
+        scales=lambda weight: {
+            "scale": ScaleSpec.by_row(weight.parts["scale"], weight.shape[0]),
+            "input_scale": ScaleSpec(),
+        },
         input_scales=("input_scale",),
         comfy_formats=(_format("float8_e4m3fn", "e4m3"), _format("float8_e5m2", "e5m2")),
     )

@@ -9,7 +9,7 @@ from ..packed import Packed
 from .base import ROTATION, ComfyFormat, Layout, register_layout
 from .codes import scale_groups, unpack_int4
 from .rotation import rotate
-from .scales import Scale
+from .scales import ScaleSpec
 
 
 def _int8(weight: Packed) -> Tensor:
@@ -34,7 +34,10 @@ INT8 = register_layout(
     _rotated(
         "int8",
         _int8,
-        scales=lambda weight: {"scale": Scale.by_row(weight.parts["scale"], weight.shape[0]), "input_scale": Scale()},
+        scales=lambda weight: {
+            "scale": ScaleSpec.by_row(weight.parts["scale"], weight.shape[0]),
+            "input_scale": ScaleSpec(),
+        },
         comfy_formats=(_format("int8_tensorwise", "TensorWiseINT8Layout"),),
     )
 )
@@ -42,7 +45,7 @@ ROTATED_INT4 = register_layout(
     _rotated(
         "rotated_int4",
         _rotated_int4,
-        scales=lambda weight: {"scale": Scale(weight.shape[:1]), "input_scale": Scale()},
+        scales=lambda weight: {"scale": ScaleSpec(weight.shape[:1]), "input_scale": ScaleSpec()},
         comfy_formats=(_format("convrot_w4a4", "TensorCoreConvRotW4A4Layout"),),
         changes_stock_width=True,
     )

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..errors import Damaged
 from ..packed import Packed
 from .base import Layout, register_layout
-from .scales import Scale
+from .scales import ScaleSpec
 
 FACTOR_DTYPE = torch.float16
 
@@ -35,6 +35,6 @@ LOW_RANK = register_layout(
         shared_parts=("down",),
         check=_check,
         label=lambda weight: f"two factors of rank {weight.codes.shape[1]}",
-        scales=lambda weight: {"down": Scale((weight.codes.shape[-1], weight.shape[1]), "float")},
+        scales=lambda weight: {"down": ScaleSpec((weight.codes.shape[-1], weight.shape[1]), "float")},
     )
 )

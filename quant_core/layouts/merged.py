@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..packed import Packed
 from .base import LAYOUTS, Layout, decode, label, register_layout
-from .scales import Scale
+from .scales import ScaleSpec
 from .slabs import slabs
 
 _FACTORS = "merged"
@@ -103,9 +103,9 @@ def _change(weight: Packed) -> Tensor:
     return up.float() @ down.float()
 
 
-def _scales(weight: Packed) -> dict[str, Scale]:
+def _scales(weight: Packed) -> dict[str, ScaleSpec]:
     base, rank = base_of(weight), len(weight.parts[_FACTORS])
-    return {**LAYOUTS[base.layout].scales(base), _FACTORS: Scale((rank, sum(weight.shape)), "float")}
+    return {**LAYOUTS[base.layout].scales(base), _FACTORS: ScaleSpec((rank, sum(weight.shape)), "float")}
 
 
 MERGED: str = register_layout(

@@ -9,7 +9,7 @@ from ..errors import Unreadable
 from ..packed import Packed
 from .base import Axis, ComfyFormat, Layout, register_layout
 from .codes import e2m1_to_float, fp8_to_float, scale_groups, unswizzle
-from .scales import Scale
+from .scales import ScaleSpec
 
 _SAMPLED_SCALES = 1 << 16
 _TELLING_COUNT = 8
@@ -79,10 +79,10 @@ def _check(kind: str, block_bytes: int, magnitude_bits: int, weight: Packed) -> 
         )
 
 
-def _tiled(per_byte: int, group: int, kind: str, weight: Packed) -> dict[str, Scale]:
+def _tiled(per_byte: int, group: int, kind: str, weight: Packed) -> dict[str, ScaleSpec]:
     rows, width = weight.codes.shape
-    blocks = Scale.swizzled(rows, width * per_byte // group, kind)
-    return {"block_scale": blocks, "scale": Scale(), "input_scale": Scale()}
+    blocks = ScaleSpec.swizzled(rows, width * per_byte // group, kind)
+    return {"block_scale": blocks, "scale": ScaleSpec(), "input_scale": ScaleSpec()}
 
 
 _swizzled = partial(Layout, axis=lambda weight, part: Axis(swizzled=True), input_scales=("input_scale",))
@@ -125,6 +125,6 @@ MXFP4 = register_layout(
         by_row=True,
         byte_scales=partial(_scales, "e8m0"),
         check=partial(_check, "e8m0", 16, 0x77),
-        scales=lambda weight: {"block_scale": Scale((len(weight.codes), weight.codes.shape[1] // 16), "e8m0")},
+        scales=lambda weight: {"block_scale": ScaleSpec((len(weight.codes), weight.codes.shape[1] // 16), "e8m0")},
     )
 )

@@ -15,7 +15,7 @@ from ..packed import Packed
 from .base import LAYOUTS, Axis, ComfyFormat, Layout, register_layout
 from .codes import byte_values, fp8_to_float, scale_groups, table_for
 from .integer import INT8
-from .scales import Scale
+from .scales import ScaleSpec
 
 PLANES = {3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2)}
 """The bits that each plane holds of a code, by the code's width."""
@@ -132,13 +132,15 @@ def _group_scales(weight: Packed) -> list[Tensor]:
     return [fp8_to_float(scales, "e4m3")] if scales.dtype == torch.uint8 else []
 
 
-def _scales(weight: Packed) -> dict[str, Scale]:
+def _scales(weight: Packed) -> dict[str, ScaleSpec]:
     groups = weight.parts["group_scale"]
     return {
-        "scale": Scale(weight.shape[:1]),
-        "group_scale": Scale((weight.shape[0], groups.shape[-1]), "e4m3" if groups.element_size() == 1 else "float32"),
-        "codebook": Scale((1 << weight.settings["bits"],)),
-        "input_scale": Scale(),
+        "scale": ScaleSpec(weight.shape[:1]),
+        "group_scale": ScaleSpec(
+            (weight.shape[0], groups.shape[-1]), "e4m3" if groups.element_size() == 1 else "float32"
+        ),
+        "codebook": ScaleSpec((1 << weight.settings["bits"],)),
+        "input_scale": ScaleSpec(),
     }
 
 

@@ -12,7 +12,7 @@ BYTE_DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2, "e8m0": t
 
 
 @dataclass(frozen=True)
-class Scale:
+class ScaleSpec:
     """What one of a layout's scales must be."""
 
     shape: tuple[int, ...] = ()
@@ -20,11 +20,11 @@ class Scale:
     """`float32` is converted to that, and `float` keeps its own dtype. Those in `BYTE_DTYPES` are held as bytes."""
 
     @classmethod
-    def swizzled(cls, rows: int, blocks: int, kind: str) -> "Scale":
+    def swizzled(cls, rows: int, blocks: int, kind: str) -> "ScaleSpec":
         return cls((round_up(rows, 128), round_up(blocks, 4)), kind)
 
     @classmethod
-    def by_row(cls, stored: Tensor, rows: int) -> "Scale":
+    def by_row(cls, stored: Tensor, rows: int) -> "ScaleSpec":
         """One for each row, or else one for the matrix."""
         return cls(() if stored.numel() == 1 and rows > 1 else (rows, 1))
 

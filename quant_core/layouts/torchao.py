@@ -13,7 +13,7 @@ from torch import Tensor
 from ..packed import Packed
 from .base import Axis, Layout, register_layout
 from .codes import e2m1_to_float, fp8_to_float, scale_groups, unpack_int4, unswizzle
-from .scales import BYTE_DTYPES, Scale
+from .scales import BYTE_DTYPES, ScaleSpec
 
 
 def from_parts(
@@ -96,15 +96,15 @@ def _scales(weight: Packed) -> list[Tensor]:
     return [fp8_to_float(weight.parts[name], kind) for name, kind in weight.settings["fp8"].items() if name != "qdata"]
 
 
-def _needed_scales(weight: Packed) -> dict[str, Scale]:
+def _needed_scales(weight: Packed) -> dict[str, ScaleSpec]:
     data, (rows, columns) = weight.settings["_data"], weight.shape
-    needed = {name: Scale(part.shape, "float") for name, part in weight.parts.items() if name.endswith("scale")}
+    needed = {name: ScaleSpec(part.shape, "float") for name, part in weight.parts.items() if name.endswith("scale")}
     if weight.settings["_type"] in ("MXTensor", "NVFP4Tensor"):
         kind, blocks = "e8m0" if weight.settings["_type"] == "MXTensor" else "e4m3", columns // data["block_size"]
         if weight.settings["fp8"].get("scale") != kind:
             raise ValueError(f"its scale does not hold {kind} values")
         tiles = 32 * -(-rows // 128), 16 * -(-blocks // 4)
-        needed["scale"] = Scale(tiles if data["is_swizzled_scales"] else (rows, blocks), kind)
+        needed["scale"] = ScaleSpec(tiles if data["is_swizzled_scales"] else (rows, blocks), kind)
     return needed
 
 

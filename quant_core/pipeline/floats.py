@@ -18,7 +18,7 @@ _AS_ASKED = (Reason.KEPT, Reason.EXCLUDED, Reason.NOT_TARGETED)
 
 
 @dataclass(frozen=True)
-class Cause:
+class FloatReason:
     """Of some tensors' staying in float."""
 
     text: str
@@ -27,7 +27,7 @@ class Cause:
 
 
 @dataclass
-class Amount:
+class FloatTotal:
     count: int = 0
     weights: int = 0
     size: int = 0
@@ -36,37 +36,39 @@ class Amount:
         self.count, self.weights, self.size = self.count + 1, self.weights + weights, self.size + size
 
 
-def cause_of(decision: Decision) -> Cause:
+def cause_of(decision: Decision) -> FloatReason:
     if decision.reason is Reason.UNFIT:
-        return Cause(decision.note, decision.remedy)
+        return FloatReason(decision.note, decision.remedy)
     if decision.reason is Reason.PROTECTED:
         way = input_name("protect_sensitive") or "give a rule that names them"
-        return Cause("the preset protects them", f"To take them, at a cost in quality, {way}.")
+        return FloatReason("the preset protects them", f"To take them, at a cost in quality, {way}.")
     if decision.reason is Reason.UNBALANCED:
-        return Cause("their columns differ so much in size that rounding would harm the output")
+        return FloatReason("their columns differ so much in size that rounding would harm the output")
     if decision.reason in _AS_ASKED:
-        return Cause("the rules or the selection leave them out")
-    return Cause(decision.note)
+        return FloatReason("the rules or the selection leave them out")
+    return FloatReason(decision.note)
 
 
-def beyond_linears(tensors: Iterable[Tensor]) -> dict[Cause, Amount]:
+def beyond_linears(tensors: Iterable[Tensor]) -> dict[FloatReason, FloatTotal]:
     """The float weights that no method takes, told by their shapes. A table of positions has a first side of 1."""
-    found: dict[Cause, Amount] = {}
+    found: dict[FloatReason, FloatTotal] = {}
     for tensor in tensors:
         if tensor.ndim > 2 and tensor.shape[0] > 1 and not isinstance(tensor, QuantizedTensor):
             kind = _EXPERTS if tensor.ndim == 3 and min(tensor.shape[1:]) >= _LEAST_EXPERT_SIDE else _CONVOLUTIONS
-            cause = Cause(f"they are {kind}, and only Linear layers are quantized", is_linear=False)
-            found.setdefault(cause, Amount()).add(math.prod(tensor.shape), tensor.nbytes)
+            cause = FloatReason(f"they are {kind}, and only Linear layers are quantized", is_linear=False)
+            found.setdefault(cause, FloatTotal()).add(math.prod(tensor.shape), tensor.nbytes)
     return found
 
 
-def _line(cause: Cause, amount: Amount, weights: int, layers: int) -> str:
+def _line(cause: FloatReason, amount: FloatTotal, weights: int, layers: int) -> str:
     subject = f"{amount.count} of {layers} layers" if cause.is_linear else f"{amount.count} tensors"
     share = f"{amount.weights / weights:.0%} of the weights, {format_size(amount.size)}"
     return f"{subject} ({share}) are in float: {cause.text}. {cause.remedy}".rstrip()
 
 
-def account(causes: dict[Cause, Amount], whole: Amount, in_float: Amount) -> tuple[Sequence[str], Sequence[str]]:
+def account(
+    causes: dict[FloatReason, FloatTotal], whole: FloatTotal, in_float: FloatTotal
+) -> tuple[Sequence[str], Sequence[str]]:
     """The lines to open a report with, and those that can wait. `whole` counts the layers and all the weights."""
     weights = max(1, whole.weights)
     ranked = sorted(causes.items(), key=lambda item: -item[1].weights)

@@ -24,7 +24,7 @@ def _quantized_bytes(decision: Decision) -> int:
     return decision.backend.weight_bytes(decision.layer.shape, torch.bfloat16)
 
 
-class Allowance:
+class FloatAllowance:
     """The bytes that may be spent on leaving layers of this work in float, which is counted as 16 bits."""
 
     def __init__(self, work: Sequence[Decision]) -> None:
@@ -54,7 +54,7 @@ def protect_unbalanced(plan: Plan, rows_of: Callable[[Layer], Tensor | None]) ->
     )
     if not unbalanced:
         return plan
-    allowance = Allowance(plan.work)
+    allowance = FloatAllowance(plan.work)
     protected = {decision.layer.name for decision in unbalanced if allowance.spend_on(decision)}
     decisions = [
         replace(d, method="", backend=None, reason=Reason.UNBALANCED) if d.layer.name in protected else d

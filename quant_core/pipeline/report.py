@@ -14,9 +14,9 @@ from ..planning import Plan
 from ..planning.formats import LOW_RANK
 from ..tensor import is_packed, true_bytes, unwrap
 from . import wording
-from .floats import Amount, Cause, account, beyond_linears, cause_of
-from .history import Automatic, Storage
+from .floats import FloatReason, FloatTotal, account, beyond_linears, cause_of
 from .loop import Outcome
+from .run_details import AutoDetails, Storage
 
 
 @dataclass(frozen=True)
@@ -71,13 +71,13 @@ class Report:
     warnings: list[str] = field(default_factory=list)
     stock: bool | None = None
     """Whether ComfyUI opens the saved file without this pack. None if that is not known."""
-    causes: dict[Cause, Amount] = field(default_factory=dict)
+    causes: dict[FloatReason, FloatTotal] = field(default_factory=dict)
     """Why tensors are in float."""
-    in_float: Amount = field(default_factory=Amount)
+    in_float: FloatTotal = field(default_factory=FloatTotal)
     surprises: list[str] = field(default_factory=list)
     """Where the result is not what the settings suggest."""
     storage: Storage = field(default_factory=Storage)
-    auto: Automatic | None = None
+    auto: AutoDetails | None = None
     output_errors: OutputErrors | None = None
 
     @classmethod
@@ -113,10 +113,14 @@ class Report:
         self.causes = {cause: amount for cause, amount in self.causes.items() if not cause.is_linear}
         for decision in plan.decisions:
             if row := left.get(decision.layer.name):
-                self.causes.setdefault(cause_of(decision), Amount()).add(math.prod(row.shape), row.size)
+                self.causes.setdefault(cause_of(decision), FloatTotal()).add(math.prod(row.shape), row.size)
 
     def _floats(self) -> tuple[Sequence[str], Sequence[str]]:
-        return account(self.causes, Amount(len(self.rows), self.parameters), self.in_float) if self.packed else ([], [])
+        return (
+            account(self.causes, FloatTotal(len(self.rows), self.parameters), self.in_float)
+            if self.packed
+            else ([], [])
+        )
 
     def headlines(self) -> list[str]:
         """What to read first; and if much of the model is in float, how much, why, and what would help."""

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..backends.packed import COMPUTE_DTYPES
 from ..comfy_format.components import TOKEN_TABLES
-from ..comfy_format.identity import Identity
+from ..comfy_format.identity import ModelIdentity
 from ..comfy_format.modules import has_stock_forward
 from ..errors import QuantError
 from ..layouts.float8 import FP8, is_plain_fp8
@@ -101,7 +101,7 @@ def survey_linears(model: nn.Module) -> list[Layer]:
     return layers
 
 
-def survey_file(tensors: Mapping[str, Tensor], identity: Identity) -> list[Layer]:
+def survey_file(tensors: Mapping[str, Tensor], identity: ModelIdentity) -> list[Layer]:
     """With no modules to look at, a table is told from a Linear by its name and by having no bias."""
     layers, read = [], identity.widths_read()
     for name in identity.matrices:

@@ -8,10 +8,19 @@ from typing import TYPE_CHECKING
 from ..errors import format_size, printable_lines, some
 from ..families import TEXT_ENCODER
 from ..planning import Plan, Reason
-from ..planning.automatic import DefaultSize, Limit
-from ..solvers.error_feedback import Rounding
+from ..planning.automatic import DefaultSize, SizeLimit
+from ..solvers.gptq import Rounding
 from ..support.vocabulary import input_name
-from .history import Automatic, Estimate, Measured, OutputError, Place, Scale, Scope, Storage
+from .run_details import (
+    AutoDetails,
+    CalibrationScope,
+    Estimate,
+    MeasuredModel,
+    OutputError,
+    ReferenceErrors,
+    Storage,
+    StorageLocation,
+)
 
 if TYPE_CHECKING:
     from .report import Report
@@ -35,7 +44,7 @@ def preset_line(plan: Plan) -> str:
 
 def little_done(plan: Plan) -> list[str]:
     """What to say first about a plan that does much less than was asked."""
-    left = sum(decision.reason in (Reason.STAND_IN, Reason.SCALED_FP8) for decision in plan.decisions)
+    left = sum(decision.reason in (Reason.ALREADY_QUANTIZED, Reason.SCALED_FP8) for decision in plan.decisions)
     way = "Auto Quantize takes a model of 8 bits; for others, put Dequantize Once first."
     if flag := input_name("requantize"):
         way = f"{flag} would take them."
@@ -52,16 +61,19 @@ def little_done(plan: Plan) -> list[str]:
 
 def storage_facts(storage: Storage) -> list[str]:
     lines = [f"Removed the stored result {name} ({format_size(size)})." for name, size in storage.evicted]
-    if storage.place is Place.CACHE:
+    if storage.place is StorageLocation.CACHE:
         state = "loaded from the disk cache" if storage.found else "kept for the next start"
         return [f"Cache: {state}, as {storage.name}.", *lines]
-    if storage.place is Place.TEMP:
+    if storage.place is StorageLocation.TEMP:
         return [f"Kept: {'found again' if storage.found else 'written'} in {storage.place}.", *lines]
     return lines
 
 
 def storage_warnings(storage: Storage) -> list[str]:
-    costs = {Place.CACHE: "was not cached, and will be made again after a restart", Place.TEMP: "is held in RAM"}
+    costs = {
+        StorageLocation.CACHE: "was not cached, and will be made again after a restart",
+        StorageLocation.TEMP: "is held in RAM",
+    }
     return [f"the {subject} {costs[place]}. {cause}" for subject, place, cause in storage.refusals]
 
 
@@ -85,7 +97,7 @@ def way_to_go_lower(has_coarse_layers: bool, stock_formats_only: bool, is_calibr
     return "" if is_calibrated else "With clip connected it calibrates, and goes down to 3.5 bits."
 
 
-def _why_unchanged(report: "Report", auto: Automatic) -> str:
+def _why_unchanged(report: "Report", auto: AutoDetails) -> str:
     done = sum(row.error is not None for row in report.rows)
     if len(auto.coarse) > done:
         what = f"{len(auto.coarse)} layers were left alone" if done else "Nothing was changed"
@@ -99,7 +111,7 @@ def _why_unchanged(report: "Report", auto: Automatic) -> str:
     return "Nothing was changed, as the rules or the preset keep every layer. Give rules that keep fewer. "
 
 
-def _outcome(report: "Report", auto: Automatic) -> str:
+def _outcome(report: "Report", auto: AutoDetails) -> str:
     if auto.on_card:
         place = "left on the card" if auto.spare >= 0 else "will stream from RAM, with no room left on the card"
     else:
@@ -113,7 +125,7 @@ def _outcome(report: "Report", auto: Automatic) -> str:
     )
 
 
-def _error_line(auto: Automatic) -> str:
+def _error_line(auto: AutoDetails) -> str:
     if error := auto.error:
         reference = "a temporary, smaller copy of the input" if error.against_copy else "the input"
         unseen = "that the calibration did not see" if auto.scope else "of the pack's choice"
@@ -128,7 +140,7 @@ def _error_line(auto: Automatic) -> str:
     )
 
 
-def _scale_line(scale: Scale, error: OutputError) -> str:
+def _scale_line(scale: ReferenceErrors, error: OutputError) -> str:
     figures = f"ComfyUI's own {scale.stock_format} gives {scale.stock:.1%}"
     if scale.another_seed:
         figures += f", and another seed {scale.another_seed:.0%}"
@@ -144,8 +156,8 @@ def _scale_line(scale: Scale, error: OutputError) -> str:
     )
 
 
-def _comparison_line(own: Measured, other: Measured) -> str:
-    def figures(model: Measured) -> str:
+def _comparison_line(own: MeasuredModel, other: MeasuredModel) -> str:
+    def figures(model: MeasuredModel) -> str:
         return f"{model.error:.1%} at {format_size(model.size)} and {model.seconds_a_step:.3g} s a step"
 
     verdict = (
@@ -158,11 +170,11 @@ def _comparison_line(own: Measured, other: Measured) -> str:
     return f"{verdict} the model in compare_with: {figures(own)}, against {figures(other)}."
 
 
-def _trade(auto: Automatic, default: DefaultSize) -> str:
+def _trade(auto: AutoDetails, default: DefaultSize) -> str:
     """Why the default has its size. The times are counted from the model's shapes."""
-    if default.limit is Limit.RAM:
+    if default.limit is SizeLimit.RAM:
         return "A larger model would be closer to the original, but would not fit in RAM beside the text encoder."
-    if default.limit is Limit.SPEED:
+    if default.limit is SizeLimit.SPEED:
         return (
             f"int8 would be closer to the original, but streaming it would make a step about "
             f"{default.int8_step / default.step - 1:.0%} slower. Give a larger size_gb to take that trade."
@@ -175,7 +187,7 @@ def _trade(auto: Automatic, default: DefaultSize) -> str:
     return ""
 
 
-def auto_headlines(report: "Report", auto: Automatic) -> list[str]:
+def auto_headlines(report: "Report", auto: AutoDetails) -> list[str]:
     lines = [_why_unchanged(report, auto) + _outcome(report, auto)]
     if report.errors():
         scale = f" {_scale_line(auto.scale, auto.error)}" if auto.scale and auto.error else ""
@@ -187,7 +199,7 @@ def auto_headlines(report: "Report", auto: Automatic) -> list[str]:
     return lines
 
 
-def auto_facts(auto: Automatic) -> list[str]:
+def auto_facts(auto: AutoDetails) -> list[str]:
     lines = [f"Calibrated on {auto.calibrated_on}."] if auto.calibrated_on else []
     if auto.swept:
         lines.append(f"{auto.swept} modulation layers were fitted to a sweep of all timesteps.")
@@ -200,7 +212,7 @@ def auto_facts(auto: Automatic) -> list[str]:
     return lines
 
 
-def _scope_warnings(scope: Scope) -> list[str]:
+def _scope_warnings(scope: CalibrationScope) -> list[str]:
     lines = []
     if scope.is_narrowed:
         lines.append(
@@ -219,7 +231,7 @@ def _scope_warnings(scope: Scope) -> list[str]:
     return lines
 
 
-def auto_warnings(auto: Automatic) -> list[str]:
+def auto_warnings(auto: AutoDetails) -> list[str]:
     coarse = [f"{some(auto.coarse, 2)} have fewer than 8 bits already, and were not rounded again."]
     failure = [f"a further measurement failed: {auto.error_failure}"] if auto.error and auto.error_failure else []
     return [*(_scope_warnings(auto.scope) if auto.scope else ()), *(coarse if auto.coarse else ()), *failure]

@@ -34,7 +34,7 @@ Weigh = Callable[[Layer, Sequence[Choice]], list[Choice]]
 
 
 @dataclass(frozen=True)
-class Menu:
+class LayerChoices:
     """The choices for each layer that neither a rule nor the preset decides."""
 
     base: Plan
@@ -44,7 +44,9 @@ class Menu:
     """The bytes of everything else in the model."""
 
     @classmethod
-    def of(cls, model: Model, recipe: Recipe, formats: Sequence[Rule], for_tables: Sequence[Rule] = (INT8,)) -> "Menu":
+    def of(
+        cls, model: Model, recipe: Recipe, formats: Sequence[Rule], for_tables: Sequence[Rule] = (INT8,)
+    ) -> "LayerChoices":
         """The main rule of the recipe only says which layers are free. Each of them may also stay as it is."""
         base = model.plan(replace(recipe, main=replace(recipe.main, method=INT8.method, options={})))
         built = [replace(rule, built=rule.backend()) for rule in formats]
@@ -69,17 +71,17 @@ class Menu:
     def smallest(self) -> int:
         return self.fixed + sum(min(choice.size for choice in choices) for choices in self.choices.values())
 
-    def only(self, wanted: Callable[[str, Choice], bool]) -> "Menu":
+    def only(self, wanted: Callable[[str, Choice], bool]) -> "LayerChoices":
         """The menu with these choices alone. A layer that would be left with none keeps all that it has."""
         kept = {name: [c for c in choices if wanted(name, c)] or choices for name, choices in self.choices.items()}
         return replace(self, choices=kept)
 
-    def with_methods(self, methods: Collection[str]) -> "Menu":
+    def with_methods(self, methods: Collection[str]) -> "LayerChoices":
         """A token table is only looked up, so it keeps all its choices."""
         tables = {decision.layer.name for decision in self.base.decisions if decision.layer.is_table}
         return self.only(lambda name, choice: choice.rule.method in methods or name in tables)
 
-    def avoiding(self, slow: Collection[Rule], budget: int) -> "Menu":
+    def avoiding(self, slow: Collection[Rule], budget: int) -> "LayerChoices":
         """The menu without the slow formats, if the model can fit without them."""
         fast = self.only(lambda name, choice: choice.rule not in slow)
         return fast if fast.smallest <= budget else self
@@ -88,7 +90,7 @@ class Menu:
         if self.smallest > budget:
             raise too_small(budget, self.smallest, advice)
 
-    def weighed(self, weigh: Weigh, advance: Callable[[float], object] = lambda share: None) -> "Menu":
+    def weighed(self, weigh: Weigh, advance: Callable[[float], object] = lambda share: None) -> "LayerChoices":
         """The menu with the effect of each choice. `advance` is told what share of the work is done."""
         choices = {}
         for layer in (decision.layer for decision in self.base.decisions if decision.layer.name in self.choices):

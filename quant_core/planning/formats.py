@@ -30,7 +30,7 @@ def typical_noise(rule: Rule) -> float:
 
 
 @dataclass(frozen=True)
-class Offer:
+class OfferedFormats:
     formats: tuple[Rule, ...]
     reserve: tuple[Rule, ...]
     """Formats that save no time on the device."""
@@ -45,9 +45,9 @@ class Offer:
         return [rule for rule in (*self.formats, *self.reserve) if rule == W3A8] + list(self.fitted)
 
 
-def offer_for_publishing(bits: float) -> Offer:
+def offer_for_publishing(bits: float) -> OfferedFormats:
     """The formats that a released ComfyUI opens. A file of 8 bits is int8 alone, so that the oldest opens it too."""
-    return Offer((INT8, UNROTATED_INT8) if bits == 8 else (W4A8, W6A8, INT8, UNROTATED_INT8), (), ())
+    return OfferedFormats((INT8, UNROTATED_INT8) if bits == 8 else (W4A8, W6A8, INT8, UNROTATED_INT8), (), ())
 
 
 def has_kernel(rule: Rule, device: torch.device) -> bool:
@@ -57,11 +57,11 @@ def has_kernel(rule: Rule, device: torch.device) -> bool:
     return fast_on is not None and fast_on(device) is None and not is_plain_forced()
 
 
-def offer(device: torch.device, host_opens: Callable[[Rule], bool] | None = None) -> Offer:
+def offer(device: torch.device, host_opens: Callable[[Rule], bool] | None = None) -> OfferedFormats:
     """What has a kernel on the device or, where nothing has, everything. With `host_opens`, only what passes it."""
     allowed = (*LADDER, NVFP4, NF4) if host_opens is None else tuple(filter(host_opens, (*LADDER, NVFP4)))
     fast = tuple(rule for rule in allowed if has_kernel(rule, device))
     formats = fast or tuple(rule for rule in allowed if rule is not NF4)
     reserve = tuple(rule for rule in allowed if rule not in formats)
     withheld = tuple(rule for rule in RUNGS if rule not in allowed)
-    return Offer(formats, reserve, withheld, RANKS if host_opens is None else ())
+    return OfferedFormats(formats, reserve, withheld, RANKS if host_opens is None else ())

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from ..comfy_format.prefixes import CHECKPOINT, PATCHER
 from ..errors import QuantError, cut, nearest
-from ..support.patterns import Bounded
+from ..support.patterns import TimeLimitedPattern
 from .typed import DOT_OR_NOT, MOST_NAMES, QUOTES, ambiguous, names_in
 
 _FEW, _LONGEST_NAME = 16, 1000
@@ -19,7 +19,7 @@ _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b"))
 @dataclass(frozen=True)
 class Pattern:
     text: str
-    regex: re.Pattern[str] | Bounded
+    regex: re.Pattern[str] | TimeLimitedPattern
     prefix: str = ""
     """The name may also be typed with this in front."""
     parents: bool = False
@@ -35,7 +35,7 @@ def dotted_runs(name: str) -> set[str]:
 
 
 def _regular(line: str) -> Pattern:
-    return Pattern(line, Bounded(line.removeprefix("re:").strip(), line))
+    return Pattern(line, TimeLimitedPattern(line.removeprefix("re:").strip(), line))
 
 
 def _dotted(text: str, parents: bool) -> Pattern:
@@ -44,7 +44,7 @@ def _dotted(text: str, parents: bool) -> Pattern:
     body = ".*".join(map(re.escape, re.split(r"\*+", text))).replace(DOT_OR_NOT, r"\.?")
     whole = rf"(.*\.)?{body}" + (r"(\..*)?" if parents else "")
     shown = text.replace(DOT_OR_NOT, ".")
-    return Pattern(shown, re.compile(whole) if _is_plain(text) else Bounded(whole, shown), "", parents)
+    return Pattern(shown, re.compile(whole) if _is_plain(text) else TimeLimitedPattern(whole, shown), "", parents)
 
 
 def _is_plain(text: str) -> bool:
@@ -104,7 +104,9 @@ class Names:
         """The patterns by their text, so that a long list takes no search. None holds the wildcards and the `re:`."""
         index: dict[str | None, list[Pattern]] = {}
         for pattern in self.patterns:
-            index.setdefault(None if isinstance(pattern.regex, Bounded) else pattern.text, []).append(pattern)
+            index.setdefault(None if isinstance(pattern.regex, TimeLimitedPattern) else pattern.text, []).append(
+                pattern
+            )
         return index
 
     def _matching(self, name: str) -> Iterator[Pattern]:

@@ -34,7 +34,7 @@ class Reason(Wording):
     QUANTIZED = "it is already quantized"
     STOCK_LOADER = "Load CLIP would misread it if it were quantized, and stock_formats_only is on"
     HAS_LORA = "it has a LoRA beside it, which rounding again would fade"
-    STAND_IN = "already quantized; use Dequantize Once to start again"
+    ALREADY_QUANTIZED = "already quantized; use Dequantize Once to start again"
     SCALED_FP8 = "already quantized to fp8"
     KEPT = "kept"
     FITS = "the size allows it"
@@ -61,7 +61,7 @@ class Layer:
     """The one that its packed weight will present."""
 
     @property
-    def is_stand_in(self) -> bool:
+    def is_already_quantized(self) -> bool:
         """Quantized in a way that no method starts from, so that a plan for it is meant for its float source."""
         return self.is_quantized and not self.is_fp8
 
@@ -155,7 +155,7 @@ class Plan:
     def require_work(self) -> None:
         """Refuse a selection that leaves nothing, unless that is because the model is quantized or fits already."""
         if self.may_be_empty or any(
-            d.backend or d.reason in (Reason.STAND_IN, Reason.SCALED_FP8) for d in self.decisions
+            d.backend or d.reason in (Reason.ALREADY_QUANTIZED, Reason.SCALED_FP8) for d in self.decisions
         ):
             return
         groups: dict[str, list[str]] = {}
@@ -260,8 +260,8 @@ def make_plan(
     for layer in layers:
         index = claims.get(layer.name)
         rule, backend = (main, backends[-1]) if index is None else (rules[index], backends[index])
-        if layer.skip_reason or layer.is_stand_in:
-            decision = Decision(layer, reason=layer.skip_reason or Reason.STAND_IN)
+        if layer.skip_reason or layer.is_already_quantized:
+            decision = Decision(layer, reason=layer.skip_reason or Reason.ALREADY_QUANTIZED)
         elif main.excludes.matches(layer.name):
             decision = Decision(layer, reason=Reason.EXCLUDED, detail=f"excluded by {input_name('exclude_modules')}")
         elif backend is None:

@@ -26,7 +26,7 @@ _FAST_KERNEL_GAIN = 2
 
 
 @dataclass(frozen=True)
-class Room:
+class AvailableMemory:
     """Where a model can lie while it runs. It goes by whole memories, not by what is free, so it is always the same."""
 
     is_card: bool
@@ -52,9 +52,9 @@ def token_layers(model: Model) -> list[Layer]:
 
 
 @dataclass(frozen=True)
-class Timing:
+class StepTimeModel:
     model: Model
-    room: Room
+    room: AvailableMemory
     tokens: int
     fast_methods: Collection[str]
     """Those that have a kernel of their own on the device."""

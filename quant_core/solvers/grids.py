@@ -204,7 +204,7 @@ class ShiftedIntegers(Integers):
 
 
 @dataclass(frozen=True)
-class Table(Grid):
+class CodebookGrid(Grid):
     """Any levels from -1 to 1, under float32 scales."""
 
     values: Tensor

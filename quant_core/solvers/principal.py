@@ -8,15 +8,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..support.devices import CPU
 from ..support.precision import without_tf32
-from .error_feedback import Hessian
+from .gptq import Hessian
 
 MOST_RANK = 512
+_SLAB_ROWS = 1024
 _known = WeakIdKeyDictionary()
 """By the tensor that a Hessian is stored in. All modulation layers of a model share one."""
 
 
 @dataclass(frozen=True)
-class Components:
+class PrincipalComponents:
     directions: Tensor
     """Orthonormal rows, from the strongest down, and `MOST_RANK` of them at most."""
     powers: Tensor
@@ -27,14 +28,14 @@ class Components:
         return (self.powers[rank:].sum() / self.powers.sum()).sqrt().item()
 
 
-def _decomposed(covariance: Tensor) -> Components | None:
+def _decomposed(covariance: Tensor) -> PrincipalComponents | None:
     if not covariance.isfinite().all() or not covariance.trace() > 0:
         return None
     powers, vectors = torch.linalg.eigh(covariance.double())
-    return Components(vectors.T.flip(0)[:MOST_RANK].float(), powers.flip(0).clamp(min=0))
+    return PrincipalComponents(vectors.T.flip(0)[:MOST_RANK].float(), powers.flip(0).clamp(min=0))
 
 
-def components_of(inputs: Hessian) -> Components | None:
+def components_of(inputs: Hessian) -> PrincipalComponents | None:
     """Of a Hessian of one block, or None if it is zero or not finite. It takes float64, and so the CPU."""
     if inputs.stored not in _known:
         _known[inputs.stored] = _decomposed(inputs.copy_on(CPU)[0])
@@ -43,6 +44,8 @@ def components_of(inputs: Hessian) -> Components | None:
 
 @without_tf32()
 def output_power(matrix: Tensor, inputs: Hessian) -> Tensor:
-    """Summed over the matrix's rows, for inputs whose columns have a mean power of 1. The Hessian must be one block."""
-    covariance = inputs.covariance[0].to(matrix.device)
-    return ((matrix @ covariance) * matrix).sum().clamp(min=0) / covariance.diagonal().mean()
+    """The trace of `W H W.T`: the power of the matrix's output, for inputs whose columns have a mean power of 1."""
+    covariance = inputs.covariance.to(matrix.device)
+    slabs = (rows.unflatten(1, covariance.shape[:2]).transpose(0, 1) for rows in matrix.split(_SLAB_ROWS))
+    power = torch.stack([(slab @ covariance).mul_(slab).sum() for slab in slabs]).sum()
+    return power.clamp(min=0) / covariance.diagonal(dim1=1, dim2=2).mean()

@@ -21,7 +21,7 @@ from ..support import limits
 from ..support.libraries import require
 from . import llama_cpp
 from .base import Source, is_mapped, map_file, mapped
-from .gguf_header import Entry, Header
+from .gguf_header import Header, TensorInfo
 from .safetensors import MARKER
 
 _PLAIN = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -39,7 +39,7 @@ def _known_type(number: int) -> tuple[str, int, int] | None:
     return (known | newest).get(number)
 
 
-def _stored(file: mmap.mmap, start: int, name: str, entry: Entry, headers_only: bool) -> _Stored:
+def _stored(file: mmap.mmap, start: int, name: str, entry: TensorInfo, headers_only: bool) -> _Stored:
     if (known := _known_type(entry.type)) is None:
         raise Unreadable(
             f"{name} has GGUF's type number {entry.type}, which the gguf package does not know",
@@ -78,7 +78,9 @@ def _read_part(path: Path, headers_only: bool, writable: bool) -> tuple[dict[str
     return header.fields, stored
 
 
-def _tensors(name: str, kind: str, data: Tensor, shape: tuple[int, ...], fixes: llama_cpp.Fixes) -> dict[str, Tensor]:
+def _tensors(
+    name: str, kind: str, data: Tensor, shape: tuple[int, ...], fixes: llama_cpp.LlamaCppCorrections
+) -> dict[str, Tensor]:
     if kind in _PLAIN and name.endswith(TOKENIZERS):  # They are unsigned bytes, for which GGUF has no type.
         return {name: data.to(torch.uint8)}
     if kind in _PLAIN:  # A single value, such as a layer's scale, has no rows to put in order.
@@ -111,7 +113,7 @@ def _item(make: Callable[[], dict[str, Tensor]], key: str) -> Tensor:
 
 
 def _source(fields: Mapping[str, Any], stored: Mapping[str, _Stored], headers_only: bool, defer: bool) -> Source:
-    fixes = llama_cpp.Fixes(fields, {key: shape for key, (_, _, shape) in stored.items()})
+    fixes = llama_cpp.LlamaCppCorrections(fields, {key: shape for key, (_, _, shape) in stored.items()})
     tensors: dict[str, Tensor] = {}
     makers: dict[int, Callable[[], Tensor]] = {}  # By the form that stands for the tensor, since keys may yet change.
     for key, (kind, data, stored_shape) in stored.items():

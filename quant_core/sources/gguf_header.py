@@ -13,7 +13,7 @@ _STRING, _ARRAY = 8, 9
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorInfo:
     shape: tuple[int, ...]
     type: int
     offset: int
@@ -65,7 +65,7 @@ class Header:
             return [self._values(self._number("I"), self._number("Q"), nested=True)]
         raise Damaged("its header is damaged")
 
-    def _entry(self) -> Entry:
+    def _entry(self) -> TensorInfo:
         sides = [self._number("Q") for _ in range(min(self._number("I"), limits.DIMENSIONS + 1))]
         limits.check_shape("a tensor", sides)
-        return Entry(tuple(reversed(sides)), self._number("I"), self._number("Q"))
+        return TensorInfo(tuple(reversed(sides)), self._number("I"), self._number("Q"))

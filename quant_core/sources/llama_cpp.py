@@ -111,7 +111,7 @@ def _architecture(fields: Mapping[str, Any], keys: Collection[str]) -> str:
     return "gemma2" if fitting[0] == "gemma3" and "blk.0.attn_q_norm.weight" not in keys else fitting[0]
 
 
-class Fixes:
+class LlamaCppCorrections:
     """The corrections for one file. Only a file with llama.cpp's names went through its converter, and needs them.
 
     Image and video models keep their names, as do encoders that other tools have written.

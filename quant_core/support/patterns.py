@@ -15,7 +15,7 @@ _COUNT = re.compile(r"\{(\d{1,20})")
 
 
 @dataclass(unsafe_hash=True)
-class Bounded:
+class TimeLimitedPattern:
     """A pattern in the syntax of `re`. Messages quote it as `shown`."""
 
     pattern: str

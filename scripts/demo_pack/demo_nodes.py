@@ -9,7 +9,7 @@ import torch
 from comfy_api.latest import ComfyExtension, io
 
 from . import codec
-from .subjects import SUBJECTS
+from .drawings import SUBJECTS
 
 CATEGORY = "quantization/demo"
 # What the host's model families call the width of their text input.

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from . import codec, subjects
+from . import codec, drawings
 
 WIDTH = 256
 PROMPT_WIDTH = 64
@@ -97,7 +97,7 @@ def train(model: nn.Module, steps: int) -> None:
 
     # Selects the host's differentiable rotary embedding.
     comfy.model_management.in_training = True
-    latents = codec.encode(subjects.draw_all())
+    latents = codec.encode(drawings.draw_all())
     text, pooled = codec.embed(range(len(latents)), PROMPT_WIDTH, PROMPT_WIDTH)
     matrices: list[nn.Parameter] = []
     others: list[nn.Parameter] = []

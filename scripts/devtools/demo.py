@@ -15,7 +15,7 @@ from pathlib import Path
 from . import DevError, say, workflows
 from .demo_scene import SUBFOLDER, run_tool, set_scene
 from .environment import Environment
-from .files import exclusive
+from .links_and_locks import exclusive
 from .server import Outputs, Server, running_server
 from .workflows import Scene
 

@@ -7,7 +7,7 @@ from . import REPOSITORY, DevError
 
 # The endings that ComfyUI's loaders list.
 MODEL_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pt", ".pt2", ".pth", ".bin", ".pkl")
-# What demo_pack/subjects.py draws. That module needs torch, so it cannot be imported here.
+# What demo_pack/drawings.py draws. That module needs torch, so it cannot be imported here.
 SUBJECTS = ("house", "boat", "flower", "fish")
 
 

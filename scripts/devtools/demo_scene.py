@@ -9,7 +9,7 @@ from pathlib import Path
 from . import REPOSITORY, DevError, say
 from .demo_options import SUBJECTS
 from .environment import Environment
-from .files import exclusive, link_file, remove
+from .links_and_locks import exclusive, link_file, remove
 from .workflows import Scene
 
 SCRIPTS = REPOSITORY / "scripts"

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import REPOSITORY, DevError, say
-from .files import exclusive
 from .host import chosen_host, host_requirements, pinned_host
+from .links_and_locks import exclusive
 
 TORCH = ("torch==2.14.1", "torchvision==0.29.1")
 # PyPI's Windows builds of torch have no CUDA.

@@ -15,7 +15,7 @@ from typing import Any
 
 from . import REPOSITORY, DevError
 from .environment import Environment
-from .files import link_folder, remove
+from .links_and_locks import link_folder, remove
 
 ADDRESS = "127.0.0.1"
 START_TIMEOUT = 600

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from . import REPOSITORY, DevError, say
 from .environment import TORCH, Environment
-from .files import exclusive
+from .links_and_locks import exclusive
 
 PYTHON = "3.11"
 """From 3.12 on, Python asks WMI for the platform, and Wine's hangs."""

@@ -1,6 +1,6 @@
 """The workflows in `example_workflows/`. `python scripts/dev.py templates` builds them in the real interface."""
 
-from . import families
+from . import family_templates
 from .graphs import (
     GGUF,
     PANEL_WIDTH,
@@ -49,8 +49,8 @@ Put LoRAs before the node to merge them in, or after it to change them freely.""
         prompt() | {"quantize": ours("AutoQuantize", model=["model", 0], clip=["clip", 0])},
         *generate("quantize"),
     ],
-    "Wan 2.2 video": families.WAN,
-    "SDXL checkpoint": families.SDXL,
+    "Wan 2.2 video": family_templates.WAN,
+    "SDXL checkpoint": family_templates.SDXL,
     "Check this machine": [
         note(
             """## Which methods are fast here?

@@ -114,7 +114,7 @@ def test_a_calibration_of_a_four_bit_model_rounds_but_does_not_plan(method, tmp_
 
 
 @pytest.mark.parametrize("bits", [4.7, 8.2])
-def test_an_int8_stand_in_predicts_for_its_float_source(bits):
+def test_an_int8_copy_predicts_for_its_float_source(bits):
     model = Parallel()
     calibration = calibrate(QuantizeConfig(INT8).quantize_model(copy.deepcopy(model)), batches())
     fit = fit_to_memory(calibration, budget(model, bits), formats=LADDER)

@@ -58,7 +58,7 @@ def test_the_timing_of_a_fallback_is_not_taken_for_the_kernels(small, monkeypatc
 def test_the_advice_follows_the_speeds():
     def advice(**speeds):
         return " ".join(
-            machine.advice([machine.Finding(name, speed=speeds.get(name, 2.0)) for name in machine.METHODS])
+            machine.advice([machine.MethodCheck(name, speed=speeds.get(name, 2.0)) for name in machine.METHODS])
         )
 
     assert f"use {INT8}, 2.0 times" in advice() and "slower" not in advice()

@@ -13,8 +13,8 @@ from quant_core import QUANT_METHODS, QuantizeConfig
 from quant_core.layouts import decode
 from quant_core.layouts.codes import E2M1_VALUES
 from quant_core.registry import build_backend, method_options
-from quant_core.solvers.error_feedback import Hessian, gptq, regularized
-from quant_core.solvers.grids import Integers, Nvfp4Grid, Table
+from quant_core.solvers.gptq import Hessian, gptq, regularized
+from quant_core.solvers.grids import CodebookGrid, Integers, Nvfp4Grid
 from quant_core.solvers.narrow_grid import NarrowGrid
 from quant_core.support.precision import without_tf32
 from quant_core.tensor import wrap
@@ -249,7 +249,7 @@ def test_a_scale_of_zero_harms_no_other_block_of_its_row():
     weight, inputs = heavy_tailed(8, 64), inputs_of(activations(64)[0])
     weight[:, :32] = 0
     scales = weight.view(-1, 32).abs().amax(1)
-    rounded = gptq(inputs, weight, Table(32, torch.linspace(-1, 1, 255), signed=False), qparams=scales[None])
+    rounded = gptq(inputs, weight, CodebookGrid(32, torch.linspace(-1, 1, 255), signed=False), qparams=scales[None])
     assert error(rounded.levels * scales.view(8, 2).repeat_interleave(32, dim=1), weight) < 0.05
 
 

@@ -157,7 +157,7 @@ def test_the_time_left_follows_the_measured_steps(stages, monkeypatch):
 
 
 def test_the_held_out_prompts_are_not_calibrated_on():
-    shipped = host.pack_module("host.jobs.auto.subjects").shipped
+    shipped = host.pack_module("host.jobs.auto.runners").shipped
     assert len(set(shipped("calibration"))) > 200 and not set(shipped("held_out")) & set(shipped("calibration"))
 
 
@@ -343,10 +343,10 @@ def test_blocks_of_an_encoder_past_the_one_that_is_used_get_the_fewest_bits(clip
     clip.cond_stage_model.clip_l.options_default = ("hidden", -2, True)  # As in SDXL.
     rules = host.rules(("token_embedding", "keep"))
     size = host.run("QuantizeTextEncoder", clip=clip, method={"method": W4A8}, rules=rules)[0].patcher.model_size()
-    subject = host.pack_module("host.jobs.auto.subjects")
+    runner = host.pack_module("host.jobs.auto.runners")
     encode = comfy.sd1_clip.SDClipModel.forward
     with pytest.MonkeyPatch.context() as patch:  # Without the pooled output, which the last block does make.
         patch.setattr(comfy.sd1_clip.SDClipModel, "forward", lambda *args: (encode(*args)[0], None))
-        inputs = {"prompts": "\n".join(subject.shipped("calibration")[:4]), "rules": rules, "size_gb": size / GIB}
+        inputs = {"prompts": "\n".join(runner.shipped("calibration")[:4]), "rules": rules, "size_gb": size / GIB}
         report = host.run("AutoQuantizeTextEncoder", clip=clip, **inputs)[1]
     assert set(re.findall(r"layers\.1\.\S+ +comfy_kitchen_int(\d)", report)) == {"3"}

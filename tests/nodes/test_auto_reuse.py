@@ -17,8 +17,8 @@ from comfy_extras import nodes_model_advanced, nodes_model_merging
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from quant_core.pipeline.history import Redo
-from quant_core.planning.speed import Room
+from quant_core.pipeline.run_details import RecalibrationReason
+from quant_core.planning.speed import AvailableMemory
 from quant_core.store import digests
 
 
@@ -98,23 +98,25 @@ def test_an_edit_model_with_a_patch_is_found_again_for_another_picture(flux, cli
 
 def test_a_size_that_allows_int8_does_not_get_a_slightly_smaller_default(flux, monkeypatch):
     room = int(0.93 * size_at(flux, 8))
-    monkeypatch.setattr(host.pack_module("host.jobs.auto.job"), "room_for", lambda *_: Room(False, GIB, room))
+    monkeypatch.setattr(
+        host.pack_module("host.jobs.auto.job"), "room_for", lambda *_: AvailableMemory(False, GIB, room)
+    )
     assert auto.run(flux).bits < 8 < auto.run(flux, size_gb=100.0).bits
 
 
 def test_another_kind_of_prediction_or_a_finished_latent_is_noticed(flux, clip):
-    module, subjects = (host.pack_module(f"host.jobs.auto.{name}") for name in ("signature", "subjects"))
+    module, runners = (host.pack_module(f"host.jobs.auto.{name}") for name in ("signature", "runners"))
 
     def signature(model=flux, **inputs):
-        return subjects.DiffusionSubject(model, clip, **inputs).signature()
+        return runners.DiffusionRunner(model, clip, **inputs).signature()
 
     eps, v = (
         nodes_model_advanced.ModelSamplingDiscrete().patch(flux, kind, False)[0] for kind in ("eps", "v_prediction")
     )
-    assert module.difference(signature(eps), signature(v)) is Redo.PATCHES
+    assert module.difference(signature(eps), signature(v)) is RecalibrationReason.PATCHES
     late = {"sigmas": torch.tensor([0.3, 0.0])}
     finished = signature(**late, latent_image={"samples": torch.randn(1, 16, 8, 8)})
-    assert module.difference(signature(**late), finished) is Redo.LATENT
+    assert module.difference(signature(**late), finished) is RecalibrationReason.LATENT
 
 
 def test_the_workflows_nodes_are_known_again_after_a_tweak(monkeypatch):
@@ -207,10 +209,10 @@ def test_what_would_make_the_model_worse_calibrates_again_and_says_why(flux, fol
     )
     good = run()
     for cause, change in (
-        (Redo.ENCODER, {"clip": auto.load_clip(folder / "clip" / "wrong.safetensors")}),
-        (Redo.SIGMAS, {"sigmas": torch.tensor([1.0, 0.95, 0.875])}),
-        (Redo.PATCHES, {"model": with_post_cfg(flux, 3.0)}),
-        (Redo.LORAS, {"model": loras.apply(flux, loras.make(flux, size=0.2), 5.0), "size_gb": 0.0}),
+        (RecalibrationReason.ENCODER, {"clip": auto.load_clip(folder / "clip" / "wrong.safetensors")}),
+        (RecalibrationReason.SIGMAS, {"sigmas": torch.tensor([1.0, 0.95, 0.875])}),
+        (RecalibrationReason.PATCHES, {"model": with_post_cfg(flux, 3.0)}),
+        (RecalibrationReason.LORAS, {"model": loras.apply(flux, loras.make(flux, size=0.2), 5.0), "size_gb": 0.0}),
     ):
         changed, back = run(**change), run()
         assert changed.calibrated_now and changed.redone == cause and cause in changed.text
@@ -224,12 +226,14 @@ def test_the_experts_of_one_schedule_differ_and_a_shift_does_not(flux):
         times = torch.linspace(1, 0, steps + 1)
         sigmas = shift * times / (1 + (shift - 1) * times)
         parts = sigmas[: steps // 2 + 1], sigmas[steps // 2 :]
-        return [{Redo.SIGMAS.name: signature.of_sigmas(flux, part)} for part in parts]
+        return [{RecalibrationReason.SIGMAS.name: signature.of_sigmas(flux, part)} for part in parts]
 
     for shift, steps in ((8, 20), (5, 21), (5, 4), (3, 5), (1, 20)):
         (high, low), (other_high, other_low) = experts(5, 20), experts(shift, steps)
         assert signature.difference(high, other_high) is signature.difference(low, other_low) is None
-        assert signature.difference(high, other_low) is signature.difference(low, other_high) is Redo.SIGMAS
+        assert (
+            signature.difference(high, other_low) is signature.difference(low, other_high) is RecalibrationReason.SIGMAS
+        )
 
 
 @pytest.mark.parametrize("loader", [host.load_stock, host.load_prequantized])
@@ -254,7 +258,9 @@ def test_a_narrowed_calibration_is_redone_when_there_is_clearly_more_ram(run, ke
     del narrow
     host.management.unload_all_models()
     full = run()
-    assert full.redone == Redo.RAM and full.scope["memory"] > 1.25 * names[1] and "redone" not in full.text
+    assert (
+        full.redone == RecalibrationReason.RAM and full.scope["memory"] > 1.25 * names[1] and "redone" not in full.text
+    )
     assert names[0] in dict(full.storage["evicted"]) and len(list(kept.glob("*.safetensors"))) == 2
 
 
@@ -262,13 +268,13 @@ def test_a_calibration_that_was_cut_short_is_redone_and_so_is_one_that_is_asked_
     with monkeypatch.context() as patch:
         patch.setattr(host.pack_module("host.jobs.auto.job"), "measured_speeds", lambda *_: (1.0, 0.0, 0.0))
         assert run().scope["runs"] == 1 and run().is_hit
-    assert run().redone == Redo.TIME and run().is_hit
-    assert run(recalibrate=True).redone == Redo.ASKED and run().is_hit
+    assert run().redone == RecalibrationReason.TIME and run().is_hit
+    assert run(recalibrate=True).redone == RecalibrationReason.ASKED and run().is_hit
     with monkeypatch.context() as patch, pytest.raises(NameError):
         patch.delattr(host.pack_module("host.jobs.auto.flow"), "pack")
         run(recalibrate=True)
     assert run().is_hit  # The old result stays until its replacement exists.
-    assert run(effort="normal", steps=1).redone == Redo.EFFORT and run().is_hit
+    assert run(effort="normal", steps=1).redone == RecalibrationReason.EFFORT and run().is_hit
 
 
 def test_deleted_files_leave_no_figure_behind_and_a_result_outlasts_its_calibration(run, kept, monkeypatch):

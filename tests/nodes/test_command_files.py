@@ -25,10 +25,10 @@ from safetensors.torch import load_file, save_file
 from toy import error
 
 from quant_core import save_calibration
-from quant_core.checkpoints.opening import Opened
+from quant_core.checkpoints.opening import OpenedFile
 from quant_core.cli import main
 from quant_core.cli.file_plan import FileModel
-from quant_core.comfy_format.shapes import true_shapes
+from quant_core.comfy_format.gguf_shapes import true_shapes
 from quant_core.dialects.base import json_tensor
 from quant_core.errors import QuantError
 from quant_core.families import FAMILIES as TABLE
@@ -238,4 +238,4 @@ def test_a_model_whose_loader_reads_no_markers_is_refused(build, loader, prefix)
     with torch.device("meta"):
         tensors = {prefix + key: value for key, value in build().state_dict().items()}
     with pytest.raises(QuantError, match=loader):
-        FileModel(Opened("m.safetensors", tensors, {}, {}))
+        FileModel(OpenedFile("m.safetensors", tensors, {}, {}))

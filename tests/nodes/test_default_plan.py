@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from quant_core.cli import main
 from quant_core.planning import Layer, automatic, formats
 from quant_core.planning.model import Model
-from quant_core.planning.speed import Room, Timing
+from quant_core.planning.speed import AvailableMemory, StepTimeModel
 
 GIB = 2**30
 spec = importlib.util.spec_from_file_location("plans", host.ROOT / "scripts" / "plans.py")
@@ -50,8 +50,10 @@ def test_the_guides_table_is_what_the_planner_gives():
 def planner(tokens, card_room, fast=(formats.W4A8, formats.W6A8, formats.INT8)):
     layers = [Layer(f"blocks.{i}.linear", (8192, 8192)) for i in range(160)]  # 10 GiB in int8.
     model = Model(layers, {layer.name: 2 * 8192**2 for layer in layers}, 20 * GIB, None)
-    menu = automatic.auto_menu(model, (), formats.Offer(formats.LADDER, (), ()), (), True, False)
-    return menu, Timing(model, Room(True, 12 * GIB, card_room * GIB, 64 * GIB), tokens, [rule.method for rule in fast])
+    menu = automatic.auto_menu(model, (), formats.OfferedFormats(formats.LADDER, (), ()), (), True, False)
+    return menu, StepTimeModel(
+        model, AvailableMemory(True, 12 * GIB, card_room * GIB, 64 * GIB), tokens, [rule.method for rule in fast]
+    )
 
 
 def test_streaming_that_does_not_hide_costs_bits_but_never_below_4_5():
@@ -122,16 +124,16 @@ def test_a_calibrated_default_measures_effects_although_int8_fits(unbalanced, fo
 
 @pytest.mark.parametrize("runs", [1, 3, 12, 32])
 def test_every_effort_asks_for_lettering_faces_and_hands(flux, runs, monkeypatch):
-    subjects, texts = host.pack_module("host.jobs.auto.subjects"), []
-    monkeypatch.setattr(subjects, "_encoded", lambda clip, text: texts.append(text) or host.conditioning())
-    monkeypatch.setattr(subjects, "record_sampling", lambda *_: None)
-    subjects.DiffusionSubject(flux, clip=object()).record(flux, None, runs, print)
+    runners, texts = host.pack_module("host.jobs.auto.runners"), []
+    monkeypatch.setattr(runners, "_encoded", lambda clip, text: texts.append(text) or host.conditioning())
+    monkeypatch.setattr(runners, "record_sampling", lambda *_: None)
+    runners.DiffusionRunner(flux, clip=object()).record(flux, None, runs, print)
     covering = [text for text in texts if '"' in text and "face" in text and re.search("hand|finger", text)]
     assert len(covering) >= runs / 3
 
 
 def test_wan_gets_its_experts_sigmas_and_a_cfg_of_1_with_a_lora(folder):
-    subject = host.pack_module("host.jobs.auto.subjects").DiffusionSubject
+    runner = host.pack_module("host.jobs.auto.runners").DiffusionRunner
     path = (
         folder
         / "diffusion_models"
@@ -145,18 +147,18 @@ def test_wan_gets_its_experts_sigmas_and_a_cfg_of_1_with_a_lora(folder):
     ):
         path.with_name(f"{name}.safetensors").hardlink_to(path)
         wan = host.load_stock(f"{name}.safetensors")
-        sigmas = subject(wan, clip=object())._sampling([None], None, 0).sigmas
+        sigmas = runner(wan, clip=object())._sampling([None], None, 0).sigmas
         assert (None if sigmas is None else sigmas[[0, -1]].tolist()) == ends
     lora = loras.write({"diffusion_model.blocks.0.ffn.0.diff_b": torch.ones(512)})
-    assert [subject(model, clip=object()).workload().calls for model in (wan, loras.apply(wan, lora))] == [12, 6]
+    assert [runner(model, clip=object()).workload().calls for model in (wan, loras.apply(wan, lora))] == [12, 6]
 
 
 def test_reference_pictures_count_and_chroma_is_not_said_to_take_a_picture(flux):
-    subject = host.pack_module("host.jobs.auto.subjects").DiffusionSubject
+    runner = host.pack_module("host.jobs.auto.runners").DiffusionRunner
     edit = host.conditioning(reference_latents=[torch.zeros(1, 16, 128, 128)])
-    assert subject(flux, positive=edit).workload().tokens == 48 * 48 + 64 * 64
+    assert runner(flux, positive=edit).workload().tokens == 48 * 48 + 64 * 64
     shapes = families.flux_shapes() | {"distilled_guidance_layer.norms.0.weight": (5120,)}
     chroma = type(flux)(
         families.model_on_meta(families.Family("Chroma", shapes)), flux.load_device, flux.offload_device
     )
-    assert subject(chroma, clip=object()).warnings() == []
+    assert runner(chroma, clip=object()).warnings() == []

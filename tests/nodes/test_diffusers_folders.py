@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from quant_core import iter_dequantized
 from quant_core.calibration import save_calibration
 from quant_core.checkpoints.completing import completed
-from quant_core.checkpoints.opening import Opened, open_checkpoint
+from quant_core.checkpoints.opening import OpenedFile, open_checkpoint
 from quant_core.cli import main
 from quant_core.comfy_format.diffusers_names import assemblies, naming_of
 from quant_core.errors import QuantError
@@ -218,7 +218,7 @@ def test_minimax_gets_the_frequencies_that_diffusers_computes(folder):
 def meta_completed(folder, tensors, config=None):
     """What a folder gains, for models that are too large to write whole."""
     write_folder(folder, {"a": torch.ones(1)}, config)
-    return completed(Opened("m", dict(tensors), {}, {}), folder, open_checkpoint)[0].tensors
+    return completed(OpenedFile("m", dict(tensors), {}, {}), folder, open_checkpoint)[0].tensors
 
 
 def test_settings_in_diffusers_configs_reach_comfyui(folder):

@@ -66,12 +66,12 @@ def test_rules_are_refused_for_a_model_that_they_would_leave_over_budget(flux):
     rules, _ = fit(host.calibrate(narrow), 4 << 20)
     with pytest.raises(QuantError, match=r"these rules for 4\.00 MiB, but this model would take"):
         host.run("LoadAndQuantize", model_name="flux.safetensors", method=method, rules=rules)
-    stand_in, budget = host.quantize(flux), host.quantize(flux, FOUR_BITS).model_size() + 500_000
-    rules, _ = fit(host.calibrate(stand_in), budget)
+    int8_copy, budget = host.quantize(flux), host.quantize(flux, FOUR_BITS).model_size() + 500_000
+    rules, _ = fit(host.calibrate(int8_copy), budget)
     model = host.run("LoadAndQuantize", model_name="flux.safetensors", method=method, rules=rules)[0]
     assert 0.95 * budget < model.model_size() <= budget
     with pytest.raises(QuantError, match="quantized already"):
-        host.quantize(stand_in, rules=rules)
+        host.quantize(int8_copy, rules=rules)
 
 
 def test_the_comparison_agrees_with_ksampler(flux):

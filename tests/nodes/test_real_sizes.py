@@ -94,9 +94,9 @@ def test_auto_quantize_does_not_refuse_a_real_video_on_12_gb(shapes, latent, tok
     skeleton |= {"blocks.0.ffn.0.weight": (inner, width), "patch_embedding.weight": (width, channels, 1, 2, 2)}
     model = families.model_on_meta(families.Family("Wan 2.x", skeleton))
     patcher = ModelPatcher(model, torch.device("cpu"), torch.device("cpu"))
-    estimate, subjects = (host.pack_module(f"host.jobs.auto.{name}") for name in ("estimate", "subjects"))
+    estimate, runners = (host.pack_module(f"host.jobs.auto.{name}") for name in ("estimate", "runners"))
     layers = {n: layer for n, layer in model.diffusion_model.named_modules() if isinstance(layer, torch.nn.Linear)}
     described = Model([survey_layer(name, None, layer) for name, layer in layers.items()], {}, 0, None)
-    subject = subjects.DiffusionSubject(patcher, clip=object(), latent_image={"samples": empty(*latent)})
-    assert subject.workload().tokens == tokens and bool(subject.warnings()) == takes_picture
-    assert estimate._step_fits(described, subject, estimate.Room(True, 12 * GIB, 0))
+    runner = runners.DiffusionRunner(patcher, clip=object(), latent_image={"samples": empty(*latent)})
+    assert runner.workload().tokens == tokens and bool(runner.warnings()) == takes_picture
+    assert estimate._step_fits(described, runner, estimate.AvailableMemory(True, 12 * GIB, 0))

@@ -100,7 +100,7 @@ def test_flux_gains_on_other_prompts_and_guidances(folder, with_clip, monkeypatc
 
     def run(model):
         for text, guidance in zip(
-            host.pack_module("host.jobs.auto.subjects").shipped("held_out"), (1.0, 2.7, 30.0), strict=False
+            host.pack_module("host.jobs.auto.runners").shipped("held_out"), (1.0, 2.7, 30.0), strict=False
         ):
             host.sample(model, positive=nodes_flux.FluxGuidance.execute(auto.encoded(clip, text), guidance)[0], steps=3)
 

@@ -3,7 +3,7 @@ import math
 
 import numpy as np
 import torch
-from demo_pack import codec, sheet, subjects
+from demo_pack import codec, drawings, sheet
 from devtools import demo_options
 from devtools.demo_scene import run_tool
 from PIL import Image
@@ -11,13 +11,13 @@ from safetensors.torch import load_file
 
 
 def test_the_command_line_knows_the_subjects():
-    assert tuple(subjects.SUBJECTS) == demo_options.SUBJECTS
+    assert tuple(drawings.SUBJECTS) == demo_options.SUBJECTS
 
 
 def test_the_latent_fits_flux_and_keeps_the_pictures():
-    pictures = subjects.draw_all()
+    pictures = drawings.draw_all()
     latent = codec.encode(pictures)
-    assert latent.shape == (len(subjects.SUBJECTS), 16, 16, 16)
+    assert latent.shape == (len(drawings.SUBJECTS), 16, 16, 16)
     assert sheet.psnr(pictures.numpy() * 255, codec.decode(latent).numpy() * 255) > 25
 
 

@@ -14,7 +14,7 @@ import torch
 from comfy_config.config_parser import extract_node_configuration
 from devtools import REPOSITORY, workflows
 from devtools.environment import Environment, _interpreter
-from devtools.files import link_file, link_folder
+from devtools.links_and_locks import link_file, link_folder
 from devtools.server import running_server
 from safetensors.torch import load_file
 

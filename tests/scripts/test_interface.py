@@ -15,7 +15,7 @@ import pytest
 from devtools import REPOSITORY, DevError
 from devtools.environment import Environment
 from devtools.server import running_server
-from interface import stand_ins
+from interface import small_models
 from interface.browser import NO_BROWSER, find_chromium, opened_interface
 from interface.graphs import node, ours
 from interface.stored import STORED
@@ -24,7 +24,7 @@ from playwright.sync_api import expect
 
 FOLDER = REPOSITORY / "example_workflows"
 RENDERERS = {"classic": False, "vue": True}
-ENCODER_LAYERS = stand_ins.ENCODER_LAYERS
+ENCODER_LAYERS = small_models.ENCODER_LAYERS
 MARKUP = "<img src=x onerror=window.injected=1>"
 HOSTS_OWN = re.compile(
     r"404 .*(/user\.css|/api/userdata)"  # A new user has none of these files.
@@ -47,11 +47,11 @@ def base(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def opened(real_host, base):
-    stand_ins.use_host(real_host)
-    stand_ins.write_stand_ins(base / "models", blocks=2)
-    stand_ins.write_flux(base / "models" / "diffusion_models" / "deep.safetensors", 80, 70, width=128)
+    small_models.use_host(real_host)
+    small_models.write_small_models(base / "models", blocks=2)
+    small_models.write_flux(base / "models" / "diffusion_models" / "deep.safetensors", 80, 70, width=128)
     with running_server(Environment(Path(sys.executable), real_host, base), base, base / "log", cpu=True) as server:
-        stand_ins.save_stand_ins(server, ENCODER_LAYERS)
+        small_models.save_small_models(server, ENCODER_LAYERS)
         with opened_interface(server, {"width": 1300, "height": 1200}) as interface:
             yield interface
 
@@ -74,7 +74,7 @@ def either(request, interface):
 
 def quantizing(interface, **inputs):
     columns = [
-        {"model": node("UNETLoader", unet_name=stand_ins.MODEL)},
+        {"model": node("UNETLoader", unet_name=small_models.MODEL)},
         {"quantize": ours("QuantizeModel", model=["model", 0], **inputs)},
         {"text": node("PreviewAny", source=["quantize", 1])},
     ]
@@ -125,7 +125,7 @@ def test_no_wire_of_a_template_has_a_node_in_its_way(name):
 def test_auto_quantize_names_its_stages_and_opens_its_report_with_one_line(either):
     template = json.loads((FOLDER / "Auto Quantize.json").read_text("utf-8"))
     either.call("open", template, f"auto {either.page.evaluate('LiteGraph.vueNodesMode')}")
-    stand_ins.point_at_stand_ins(either)
+    small_models.point_at_small_models(either)
     (number,) = (each["id"] for each in either.call("nodes") if each["type"] == "QuantCoreAutoQuantize")
     either.call("setValues", number, {"recalibrate": True, "cfg": 1 + either.page.evaluate("LiteGraph.vueNodesMode")})
     before = either.call("exported")
@@ -147,7 +147,7 @@ def test_a_template_runs_reports_and_offers_its_files(interface, name):
     for vue in RENDERERS.values():
         interface.set_renderer(vue)
         interface.call("open", json.loads((FOLDER / f"{name}.json").read_text("utf-8")), f"{name} {vue}")
-        stand_ins.point_at_stand_ins(interface, ENCODER_LAYERS)
+        small_models.point_at_small_models(interface, ENCODER_LAYERS)
         interface.run()
         nodes = interface.call("nodes")
         reporting = [each for each in nodes if each["type"].startswith("QuantCore") and each["type"] not in SILENT]
@@ -172,7 +172,7 @@ def test_a_template_runs_reports_and_offers_its_files(interface, name):
 def test_the_slider_follows_the_pointer_and_the_keys_over_each_seeds_pictures(either):
     page = either.page
     either.call("open", json.loads((FOLDER / "Compare with the original.json").read_text("utf-8")), str(uuid.uuid4()))
-    stand_ins.point_at_stand_ins(either)
+    small_models.point_at_small_models(either)
     either.run()
     before = next(each for each in either.call("nodes") if each["type"] == "QuantCoreCompareModels")
     panel = either.panel(before["id"])
@@ -270,8 +270,8 @@ def test_both_auto_nodes_run_and_show_their_stage_on_every_run(interface):
     links = {"model": ["model", 0], "clip": ["encoder", 0], "latent_image": ["latent", 0]}
     columns = [
         {
-            "model": node("UNETLoader", unet_name=stand_ins.MODEL),
-            "clip": node("CLIPLoader", clip_name=stand_ins.ENCODER, type="stable_diffusion"),
+            "model": node("UNETLoader", unet_name=small_models.MODEL),
+            "clip": node("CLIPLoader", clip_name=small_models.ENCODER, type="stable_diffusion"),
             "latent": node("EmptySD3LatentImage", width=64, height=64),
             "rest": rest,
         },
@@ -344,7 +344,7 @@ def test_a_file_that_has_gone_is_named_on_its_loader(interface, base):
 
 def test_a_prefix_takes_another_nodes_value_and_its_file_downloads(interface):
     columns = [
-        {"model": node("UNETLoader", unet_name=stand_ins.MODEL)},
+        {"model": node("UNETLoader", unet_name=small_models.MODEL)},
         {"quantize": ours("QuantizeModel", model=["model", 0])},
         {"save": ours("SaveQuantized", model=["quantize", 0], filename_prefix="a..%Quantize Model.compute_device%")},
     ]

@@ -13,17 +13,17 @@ import pytest
 from devtools import REPOSITORY
 from devtools.environment import Environment
 from devtools.server import running_server
-from interface import graphs, stand_ins
+from interface import graphs, small_models
 
 COMFY = shutil.which(os.environ.get("QUANT_CORE_COMFY_CLI", "comfy"))
 WITHOUT_NETWORK = dict.fromkeys(["DO_NOT_TRACK", "COMFY_NO_UPDATE_CHECK", "COMFY_KNOWLEDGE_DISABLE"], "1")
 
 
-def with_stand_ins():
+def with_small_models():
     prompt = json.loads((REPOSITORY / "example_workflows" / "api" / "publish.json").read_text("utf-8"))
     inputs = {node["class_type"]: node["inputs"] for node in prompt.values()}
-    inputs["UNETLoader"]["unet_name"], inputs["VAELoader"]["vae_name"] = stand_ins.MODEL, stand_ins.VAE
-    inputs["CLIPLoader"] |= {"clip_name": stand_ins.ENCODER, "type": "stable_diffusion"}
+    inputs["UNETLoader"]["unet_name"], inputs["VAELoader"]["vae_name"] = small_models.MODEL, small_models.VAE
+    inputs["CLIPLoader"] |= {"clip_name": small_models.ENCODER, "type": "stable_diffusion"}
     inputs["QuantCorePublish"] |= {"name": "small", "effort": "quick", "latent_image": ["99", 0]}
     latent = graphs.node("EmptySD3LatentImage", width=64, height=64, batch_size=1)
     inputs["QuantCorePublish"]["sigmas"] = ["98", 0]
@@ -37,8 +37,8 @@ def test_the_documented_command_writes_the_set_and_fails_when_the_node_does(real
     guide = (REPOSITORY / "docs" / "guides" / "publish-files.md").read_text("utf-8")
     (arguments,) = re.findall(r"^comfy (.*)", guide, re.MULTILINE)
     home = dict.fromkeys(["HOME", "USERPROFILE", "XDG_CONFIG_HOME"], str(tmp_path))
-    stand_ins.use_host(real_host)
-    stand_ins.write_stand_ins(tmp_path / "models", blocks=1)
+    small_models.use_host(real_host)
+    small_models.write_small_models(tmp_path / "models", blocks=1)
     environment = Environment(Path(sys.executable), real_host, tmp_path)
     with running_server(environment, tmp_path, tmp_path / "log", cpu=True) as server:
 
@@ -48,9 +48,9 @@ def test_the_documented_command_writes_the_set_and_fails_when_the_node_does(real
             variables = os.environ | home | WITHOUT_NETWORK | {"NO_PROXY": "*", "no_proxy": "*"}
             return subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=900)
 
-        done = run(with_stand_ins())
+        done = run(with_small_models())
         assert done.returncode == 0, done.stdout + done.stderr
         endings = sorted(path.suffix for path in (tmp_path / "output" / "diffusion_models" / "small").iterdir())
         assert endings == [".jpg", ".md", *[".safetensors"] * 3]
-        failed = run(json.loads(json.dumps(with_stand_ins()).replace('"quick"', '"thorough"')))
+        failed = run(json.loads(json.dumps(with_small_models()).replace('"quick"', '"thorough"')))
         assert failed.returncode != 0 and "settings" in failed.stdout + failed.stderr

@@ -9,7 +9,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from devtools import DevError, files, host
+from devtools import DevError, host, links_and_locks
 from devtools.environment import ensure_installed, ensure_venv, installation_steps, prepare, state_folder
 from devtools.lint import check_types
 
@@ -98,13 +98,13 @@ def test_removing_links_spares_their_targets(tmp_path, monkeypatch, symbolic_lin
     base.mkdir()
     (checkout / "work.py").write_text("precious")
     for name in ("one", "two"):
-        files.link_folder(base / name, checkout)
-    files.link_file(base / "file", checkout / "work.py")
+        links_and_locks.link_folder(base / name, checkout)
+    links_and_locks.link_file(base / "file", checkout / "work.py")
     assert (base / "one" / "work.py").read_text() == (base / "file").read_text() == "precious"
 
-    files.remove(base / "one")
-    files.remove(base)
-    files.remove(base)
+    links_and_locks.remove(base / "one")
+    links_and_locks.remove(base)
+    links_and_locks.remove(base)
 
     assert not base.exists()
     assert (checkout / "work.py").read_text() == "precious"
@@ -114,10 +114,10 @@ def test_a_second_run_waits_for_the_lock(tmp_path):
     entered = threading.Event()
 
     def second_run():
-        with files.exclusive(tmp_path / "lock"):
+        with links_and_locks.exclusive(tmp_path / "lock"):
             entered.set()
 
-    with files.exclusive(tmp_path / "lock"):
+    with links_and_locks.exclusive(tmp_path / "lock"):
         threading.Thread(target=second_run, daemon=True).start()
         assert not entered.wait(0.5)
     assert entered.wait(10)

@@ -29,7 +29,7 @@ def sample_qwen(model, sigmas=None):
 
 
 def _seen(model, run, pick):
-    modulation, seen = host.pack_module("host.runtime.model").family_of(model).modulation, {}
+    modulation, seen = host.pack_module("host.runtime.model_facts").family_of(model).modulation, {}
 
     def note(name):
         return lambda _, args, output: seen.setdefault(name, []).append(pick(args[0], output).flatten(0, -2).clone())

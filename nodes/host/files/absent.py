@@ -15,7 +15,7 @@ PARTS = {
 """The modules of an encoder that read each kind of input."""
 
 
-class Absent(nn.Module):
+class MissingPart(nn.Module):
     def __init__(self, message: str) -> None:
         super().__init__()
         self.message = message
@@ -49,6 +49,6 @@ def leave_out(encoder: Any, messages: Mapping[str, str]) -> None:
     """`messages` has the error for each kind of input that the encoder is not to take."""
     for kind, message in messages.items():
         for name in modules_for(encoder, kind):
-            setattr(encoder, name, Absent(message))
+            setattr(encoder, name, MissingPart(message))
     if messages:
         encoder.preprocess_embed = functools.partial(_checked, dict(messages), encoder)

@@ -7,13 +7,13 @@ import comfy.utils
 import sentencepiece
 from torch import Tensor
 
-from quant_core.checkpoints.opening import Opened
+from quant_core.checkpoints.opening import OpenedFile
 from quant_core.comfy_format.encoder_names import SENTENCEPIECE, TOKENIZERS, tokenizer_key, with_encoder_names
 from quant_core.comfy_format.prefixes import behind
 from quant_core.errors import QuantError
 from quant_core.sources.companions import TOKENIZER_FILES
 
-from .vision import Encoder
+from .vision import EncoderFile
 
 _IN_CHECKPOINT = re.compile(
     r"(text_encoders\.\w+|conditioner\.embedders\.\d+|text_encoder_\d|"
@@ -33,7 +33,7 @@ def _unwrapped(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return tensors
 
 
-def encoders_in(path: Path, opened: Opened) -> list[Encoder]:
+def encoders_in(path: Path, opened: OpenedFile) -> list[EncoderFile]:
     """Only an all-in-one checkpoint has several. LTX-2's projection counts as one, as it does in ComfyUI."""
     tensors = opened.tensors
     found: dict[str, dict[str, Tensor]] = {}
@@ -43,16 +43,16 @@ def encoders_in(path: Path, opened: Opened) -> list[Encoder]:
     with_layers = (part for part in found.values() if any(value.ndim == 2 for value in part.values()))
     parts = [with_encoder_names(_unwrapped(part)) for part in with_layers]
     if not parts:
-        return [Encoder(path, with_encoder_names(_unwrapped(tensors)), opened.metadata)]
+        return [EncoderFile(path, with_encoder_names(_unwrapped(tensors)), opened.metadata)]
     tokenizers = {key.removeprefix("text_encoders."): v for key, v in tensors.items() if key.endswith(TOKENIZERS)}
-    encoders = [Encoder(path, tokenizers | part, opened.metadata) for part in parts]
+    encoders = [EncoderFile(path, tokenizers | part, opened.metadata) for part in parts]
     projection = behind(_LTX_PROJECTION, tensors) | behind(f"text_encoders.{_LTX_PROJECTION}", tensors)
     if projection:
-        encoders.append(Encoder(path, {_LTX_PROJECTION + key: v for key, v in projection.items()}, opened.metadata))
+        encoders.append(EncoderFile(path, {_LTX_PROJECTION + key: v for key, v in projection.items()}, opened.metadata))
     return encoders
 
 
-def require_tokenizer(encoder: Encoder) -> None:
+def require_tokenizer(encoder: EncoderFile) -> None:
     key = tokenizer_key(encoder.tensors)
     if key and key not in encoder.tensors:
         raise QuantError(

@@ -25,18 +25,18 @@ from ..describe import describe
 from ..text_encoders import clip_type, encoders_of, kind_of, with_patcher
 from . import absent, advice
 from .encoder_files import encoders_in, require_tokenizer
-from .loading import finish
 from .model_files import model_path, open_model
-from .operations import Deferred, LoadLog, operations
-from .shapes import fitted_to_modules, for_any_module, is_stand_in
+from .model_loading import finish
+from .module_shapes import fitted_to_modules, for_any_module, is_placeholder
+from .operations import DeferredLayer, LoadLog, operations
 from .unused import refuse_needed
-from .vision import Encoder, attach_chosen
+from .vision import EncoderFile, attach_chosen
 
 _OPTIONAL = re.compile(r"text_projection|lm_head|logit_scale|position_ids|visual|vision|audio|multi_modal|embed_vision")
 """Parts that published text encoders often leave out."""
 
 
-def _open(paths: Sequence[Path]) -> list[Encoder]:
+def _open(paths: Sequence[Path]) -> list[EncoderFile]:
     files = [(path, completed(open_model(path), path, open_model)[0]) for path in paths]
     encoders = [e for path, opened in files if not is_mmproj(opened.tensors) for e in encoders_in(path, opened)]
     encoders.sort(key=lambda encoder: not kind_of(encoder.for_comfyui()))  # ComfyUI takes the tokenizer from the first.
@@ -63,7 +63,7 @@ def _never_used(model: nn.Module) -> tuple[str, ...]:
 def _empty_layers(model: nn.Module) -> list[str]:
     """The layers that no file had, and that the model may run."""
     spare = _never_used(model)
-    empty = (name for name, module in model.named_modules() if isinstance(module, Deferred) and module.is_empty)
+    empty = (name for name, module in model.named_modules() if isinstance(module, DeferredLayer) and module.is_empty)
     return [name for name in empty if not f"{name}.".endswith(spare)]
 
 
@@ -80,7 +80,7 @@ def _require_whole(model: nn.Module, contents: list[dict[str, Tensor]], kind: st
             raise QuantError("Its CLIP-G lacks the text_projection that makes the pooled output. Use another file.")
 
 
-def _build(encoders: list[Encoder], kind: str, log: LoadLog) -> Any:
+def _build(encoders: list[EncoderFile], kind: str, log: LoadLog) -> Any:
     contents = [for_any_module(encoder.for_comfyui()) for encoder in encoders]
     offered = any(is_packed(value) for tensors in contents for value in tensors.values())
     if not any(map(kind_of, contents)):
@@ -102,7 +102,7 @@ def _build(encoders: list[Encoder], kind: str, log: LoadLog) -> Any:
     return clip
 
 
-def _settle_towers(model: nn.Module, encoders: list[Encoder], missing: set[str]) -> tuple[list[str], list[str]]:
+def _settle_towers(model: nn.Module, encoders: list[EncoderFile], missing: set[str]) -> tuple[list[str], list[str]]:
     """Take out the parts for pictures and sound that are not whole. Gives facts and warnings for the report."""
     facts, warnings = [], []
     source = next((encoder for encoder in encoders if encoder.architecture or encoder.has_tower), encoders[0])
@@ -129,7 +129,7 @@ def _settle_towers(model: nn.Module, encoders: list[Encoder], missing: set[str])
 
 def _zero_the_rest(model: nn.Module) -> None:
     """The optional layers that no file had."""
-    empty = {name: m for name, m in model.named_modules() if isinstance(m, Deferred) and m.is_empty}
+    empty = {name: m for name, m in model.named_modules() if isinstance(m, DeferredLayer) and m.is_empty}
     for key, tensor in list(model.named_parameters()):
         if tensor.is_meta or key.rpartition(".")[0] in empty:
             comfy.utils.set_attr_param(model, key, torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu"))
@@ -152,8 +152,10 @@ def load_text_encoders(names: Sequence[str], kind: str) -> tuple[Any, Report]:
         warnings.append(f"the files lack {some(empty)}, which are left at zero.")
     _zero_the_rest(model)
     patcher = finish(clip.patcher, [encoder.path for encoder in encoders], metadata)
-    stand_ins = {key for encoder in encoders for key, value in encoder.for_comfyui().items() if is_stand_in(value)}
-    if unused := [key for key in log.unexpected() if key not in (*TOKENIZERS, *stand_ins)]:
+    placeholders = {
+        key for encoder in encoders for key, value in encoder.for_comfyui().items() if is_placeholder(value)
+    }
+    if unused := [key for key in log.unexpected() if key not in (*TOKENIZERS, *placeholders)]:
         facts.append(f"Not used by the type {kind}: {some(unused)}.")
     report = describe(patcher)
     report.facts += facts

@@ -11,25 +11,25 @@ import comfy.utils
 import folder_paths
 
 from quant_core.checkpoints import paths
-from quant_core.checkpoints.opening import Opened, open_checkpoint
+from quant_core.checkpoints.opening import OpenedFile, open_checkpoint
 from quant_core.errors import QuantError, nearest
 from quant_core.sources import list_models
 from quant_core.sources.companions import with_companions
 
-from .outputs import Kind, saved_files
+from .outputs import OutputKind, saved_files
 
 _ALL_IN_ONE = "checkpoints"
 
 
 def _roots(kind: str) -> list[Path]:
-    if kind == Kind.CALIBRATION:
+    if kind == OutputKind.CALIBRATION:
         return [Path(parent) / kind for parent in (folder_paths.models_dir, folder_paths.get_output_directory())]
     return list(map(Path, folder_paths.get_folder_paths(kind)))
 
 
 def _in_folders(kind: str) -> Iterator[tuple[str, Path, Path]]:
     """Each file's name, its folder and its path. ComfyUI's own lists leave out GGUF files and folders of shards."""
-    if kind == Kind.CALIBRATION:
+    if kind == OutputKind.CALIBRATION:
         for root in _roots(kind):
             yield from ((path.relative_to(root).as_posix(), root, path) for path in sorted(root.rglob("*.safetensors")))
         return
@@ -103,5 +103,5 @@ def whereabouts(kind: str, path: Path, prefix: str, stock_loader: str = "") -> l
     return lines
 
 
-def open_model(path: Path) -> Opened:
+def open_model(path: Path) -> OpenedFile:
     return open_checkpoint(path, fast=True, reader=lambda file: comfy.utils.load_torch_file(str(file)))

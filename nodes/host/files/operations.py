@@ -13,9 +13,9 @@ from quant_core.comfy_format.modules import has_stock_forward
 from quant_core.layers import fitted
 from quant_core.tensor import as_parameter, is_packed, to_float
 
-from ..runtime.layers import Bank, PackedBank, PackedLinear, packed_layer
+from ..runtime.host_layers import Bank, PackedBank, PackedLinear, packed_layer
 from .lazy_weights import set_lazy_weight
-from .shapes import is_stand_in, no_memory
+from .module_shapes import is_placeholder, no_memory
 
 _COPIED_BYTES = 64 << 20
 _TRIMMED_ROWS = ((262144,), (262208,))
@@ -44,7 +44,7 @@ class LoadLog:
         return [key for _, unexpected in self.loads.values() for key in unexpected]
 
 
-class Deferred(nn.Module):
+class DeferredLayer(nn.Module):
     """Built on the meta device, and takes the checkpoint's tensors without copying them."""
 
     weight: Any
@@ -58,7 +58,7 @@ class Deferred(nn.Module):
         missing, unexpected = self.log.loads[id(rest[2])] = rest[2], rest[3]
         names = [name for name, parameter in self._parameters.items() if parameter is not None]
         unexpected += [key for key in tensors if key.startswith(prefix) and key.removeprefix(prefix) not in names]
-        given = [name for name in names if prefix + name in tensors and not is_stand_in(tensors[prefix + name])]
+        given = [name for name in names if prefix + name in tensors and not is_placeholder(tensors[prefix + name])]
         missing += [prefix + name for name in names if name not in given]
         if "weight" not in given and self.weight.is_meta:  # ComfyUI would fill it, though it may never be used.
             self._parameters["weight"] = as_parameter(no_memory(self.weight))
@@ -95,7 +95,7 @@ class Deferred(nn.Module):
 
 def operations(own_log: LoadLog) -> type:
     class Operations(comfy.ops.manual_cast):
-        class Linear(Deferred, comfy.ops.manual_cast.Linear):
+        class Linear(DeferredLayer, comfy.ops.manual_cast.Linear):
             log = own_log
 
             def __init__(
@@ -103,13 +103,13 @@ def operations(own_log: LoadLog) -> type:
             ) -> None:
                 super().__init__(in_features, out_features, bias, "meta", dtype)
 
-        class Embedding(Deferred, comfy.ops.manual_cast.Embedding):
+        class Embedding(DeferredLayer, comfy.ops.manual_cast.Embedding):
             log = own_log
 
             def __init__(self, *args: Any, device: Any = None, **kwargs: Any) -> None:
                 super().__init__(*args, device="meta", **kwargs)
 
-        class MoEExperts(Deferred, Bank):
+        class MoEExperts(DeferredLayer, Bank):
             log = own_log
 
             def __init__(

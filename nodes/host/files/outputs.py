@@ -23,7 +23,7 @@ _SETTLED_SECONDS = 3
 """A folder's date is coarse, so one that has just changed may change again unseen."""
 
 
-class Kind(Wording):
+class OutputKind(Wording):
     """By the name of its folder."""
 
     MODEL = "diffusion_models"
@@ -50,17 +50,17 @@ def _saved_below(folder: Path) -> Iterator[Path]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _kind(path: Path, version: int) -> Kind | None:
+def _kind(path: Path, version: int) -> OutputKind | None:
     try:
         source = open_source(path, headers_only=True)
     except QuantError:
         return None
     if CALIBRATION_HEADER in source.metadata:
-        return Kind.CALIBRATION
+        return OutputKind.CALIBRATION
     if HEADER not in source.metadata:
         return None
     has_table = any(TEXT_ENCODER.is_token_table(key.removesuffix(".weight")) for key in source.tensors)
-    return Kind.ENCODER if has_table and kind_of(source.tensors) else Kind.MODEL
+    return OutputKind.ENCODER if has_table and kind_of(source.tensors) else OutputKind.MODEL
 
 
 def saved_files(kind: str) -> dict[str, Path]:

@@ -11,7 +11,7 @@ from typing import Any
 import folder_paths
 
 from quant_core.checkpoints.parts import NotWritten
-from quant_core.pipeline.history import Place, Storage
+from quant_core.pipeline.run_details import Storage, StorageLocation
 from quant_core.store.digests import key_for
 from quant_core.store.entry import Entry
 from quant_core.store.folder import Store, refusing
@@ -36,16 +36,16 @@ def temp_store() -> Store:
     return Store(Path(folder_paths.get_temp_directory()) / "quant_core", TEMP_LIMIT)
 
 
-class Results:
+class ResultStores:
     """The stores as one run of a node uses them: the cache if it is given one, and otherwise ComfyUI's temp folder.
 
     A key of None stands for inputs that cannot be told from others. Such a result is never found again.
     """
 
     def __init__(self, cache: Store | None) -> None:
-        self._stores = ({Place.CACHE: cache} if cache else {}) | {Place.TEMP: temp_store()}
+        self._stores = ({StorageLocation.CACHE: cache} if cache else {}) | {StorageLocation.TEMP: temp_store()}
         self._node, others = running_nodes()
-        self._other_nodes = {f"{node} {subject}" for node in others for subject in ("model", "calibration")}
+        self._other_nodes = {f"{node} {kind}" for node in others for kind in ("model", "calibration")}
         self.storage = Storage()
         """What became of the result that was last found or kept, and all that was evicted or refused."""
 
@@ -79,53 +79,53 @@ class Results:
                 return True
         return False
 
-    def _use(self, subject: str, entry: Entry, place: Place, found: bool) -> Entry:
+    def _use(self, kind: str, entry: Entry, place: StorageLocation, found: bool) -> Entry:
         self.storage.place, self.storage.name, self.storage.found = place, entry.name, found
-        entry.node = f"{self._node} {subject}"
+        entry.node = f"{self._node} {kind}"
         with contextlib.suppress(OSError):
             entry.save()
         return entry
 
     def _put_in(
-        self, place: Place, subject: str, key: str, label: str, size: int, write: Any, started: float
+        self, place: StorageLocation, kind: str, key: str, label: str, size: int, write: Any, started: float
     ) -> Entry | None:
         try:
             return self._stores[place].put(key, label, size, write, started, self._other_nodes, self.storage.evicted)
         except NotWritten as refusal:
-            self.storage.refusals.append((subject, place, str(refusal)))
+            self.storage.refusals.append((kind, place, str(refusal)))
             return None
 
-    def _copied_to_cache(self, subject: str, entry: Entry) -> Entry | None:
+    def _copied_to_cache(self, kind: str, entry: Entry) -> Entry | None:
         def copy(path: Path) -> dict[str, Any]:
             with refusing():
                 shutil.copyfile(entry.path, path)
             return entry.notes
 
         label, started = entry.name.rpartition(".")[0], time.time() - entry.seconds
-        return self._put_in(Place.CACHE, subject, entry.key, label, entry.size, copy, started)
+        return self._put_in(StorageLocation.CACHE, kind, entry.key, label, entry.size, copy, started)
 
-    def find(self, subject: str, key: str | None, serves: Callable[[Any], bool] = lambda notes: True) -> Entry | None:
-        """`subject` says what is looked for, in a word. A result in the temp folder goes to the cache if it can."""
+    def find(self, kind: str, key: str | None, serves: Callable[[Any], bool] = lambda notes: True) -> Entry | None:
+        """`kind` says what is looked for, in a word. A result in the temp folder goes to the cache if it can."""
         for place, store in self._stores.items():
             with contextlib.suppress(NotWritten):
                 if key and (entry := store.find(self.full_key(key), serves)):
-                    is_misplaced = place is Place.TEMP and Place.CACHE in self._stores
-                    if is_misplaced and (cached := self._copied_to_cache(subject, entry)):
-                        return self._use(subject, cached, Place.CACHE, False)
-                    return self._use(subject, entry, place, True)
+                    is_misplaced = place is StorageLocation.TEMP and StorageLocation.CACHE in self._stores
+                    if is_misplaced and (cached := self._copied_to_cache(kind, entry)):
+                        return self._use(kind, cached, StorageLocation.CACHE, False)
+                    return self._use(kind, entry, place, True)
         return None
 
     def put(
-        self, subject: str, key: str | None, label: str, size: int, write: Callable[[Path], Any], started: float
+        self, kind: str, key: str | None, label: str, size: int, write: Callable[[Path], Any], started: float
     ) -> Entry | None:
         """None if no store can take the result, so that it has to stay in RAM."""
         for place in self._stores:
-            if place is Place.CACHE and key is None:
-                self.storage.refusals.append((subject, place, "It depends on a patch that cannot be told from others."))
+            if place is StorageLocation.CACHE and key is None:
+                self.storage.refusals.append((kind, place, "It depends on a patch that cannot be told from others."))
             elif entry := self._put_in(
-                place, subject, self.full_key(key or uuid.uuid4().hex), label, size, write, started
+                place, kind, self.full_key(key or uuid.uuid4().hex), label, size, write, started
             ):
                 trim_heap()
-                return self._use(subject, entry, place, False)
-        self.storage.place, self.storage.name, self.storage.found = Place.RAM, "", False
+                return self._use(kind, entry, place, False)
+        self.storage.place, self.storage.name, self.storage.found = StorageLocation.RAM, "", False
         return None

@@ -6,11 +6,11 @@ from torch import nn
 
 from quant_core.checkpoints import foreign
 
-from ..runtime.layers import HostLayer
-from .operations import Deferred
+from ..runtime.host_layers import HostLayer
+from .operations import DeferredLayer
 
 
 def refuse_needed(unused: Collection[str], *roots: nn.Module) -> None:
     modules = [item for root in roots for item in root.named_modules()]
-    layers = {name: isinstance(m, HostLayer) for name, m in modules if isinstance(m, Deferred | HostLayer)}
+    layers = {name: isinstance(m, HostLayer) for name, m in modules if isinstance(m, DeferredLayer | HostLayer)}
     foreign.refuse_needed(unused, layers)

@@ -8,14 +8,14 @@ from pathlib import Path
 
 from torch import Tensor
 
-from quant_core.checkpoints.opening import Opened, naming, open_checkpoint
+from quant_core.checkpoints.opening import OpenedFile, naming, open_checkpoint
 from quant_core.errors import QuantError, some
 from quant_core.sources.llama_cpp import ARCHITECTURE
 from quant_core.sources.mmproj import is_mmproj, text_model_of, vision_tower
 
 from ..text_encoders import file_keys, kind_of
 from .model_files import model_path
-from .shapes import stand_in
+from .module_shapes import placeholder
 
 _KINDS = {"QWEN25": "qwen2vl", "QWEN35": "qwen35", "QWEN3VL": "qwen3vl", "GEMMA_3": "gemma3", "GEMMA_4": "gemma4"}
 """llama.cpp's architecture, by the beginning of ComfyUI's name for an encoder."""
@@ -44,7 +44,7 @@ def _words(path: Path) -> list[str]:
 
 
 @dataclass
-class Encoder:
+class EncoderFile:
     """One encoder's tensors, and what is known of its part for pictures."""
 
     path: Path
@@ -69,7 +69,7 @@ class Encoder:
     def has_tower(self) -> bool:
         return any(map(_TOWER.match, self.tensors))
 
-    def takes(self, mmproj: Opened) -> bool:
+    def takes(self, mmproj: OpenedFile) -> bool:
         architecture, width = text_model_of(mmproj.tensors, mmproj.metadata)
         # Only its metadata tells Qwen3-VL's text model from Qwen3.
         may_be = (
@@ -79,7 +79,7 @@ class Encoder:
         )
         return width == self.width and (architecture == self.architecture or may_be)
 
-    def attach(self, path: Path, mmproj: Opened) -> None:
+    def attach(self, path: Path, mmproj: OpenedFile) -> None:
         with naming(mmproj.name):
             self.tensors = self.tensors | vision_tower(mmproj.tensors, mmproj.metadata)
         self.mmproj = path
@@ -104,11 +104,11 @@ class Encoder:
         tensors = self.tensors
         if self.metadata.get(ARCHITECTURE) == "qwen3vl" and not self.has_tower:
             tensors = tensors | {
-                "visual.deepstack_merger_list.0.norm.weight": stand_in(1),
-                "visual.merger.linear_fc2.weight": stand_in(self.width, 1),
+                "visual.deepstack_merger_list.0.norm.weight": placeholder(1),
+                "visual.merger.linear_fc2.weight": placeholder(self.width, 1),
             }
         if self.metadata.get(ARCHITECTURE) == "gemma3" and not self.has_tower:
-            return tensors | {"vision_model.embeddings.patch_embedding.weight": stand_in(1)}
+            return tensors | {"vision_model.embeddings.patch_embedding.weight": placeholder(1)}
         names = file_keys(tensors)
         if any("deepstack" in key for key in tensors):  # For some types ComfyUI does not rename the text model back.
             names = {key: name if key.startswith("visual.") else key for key, name in names.items()}
@@ -125,7 +125,7 @@ class Encoder:
         )
 
 
-def attach_chosen(encoders: list[Encoder], path: Path, mmproj: Opened) -> None:
+def attach_chosen(encoders: list[EncoderFile], path: Path, mmproj: OpenedFile) -> None:
     with naming(mmproj.name):
         architecture, width = text_model_of(mmproj.tensors, mmproj.metadata)
         fitting = [encoder for encoder in encoders if encoder.takes(mmproj)]

@@ -21,25 +21,25 @@ from quant_core.calibration.recorder import PROBES
 from quant_core.calibration.sweep import with_sweep
 from quant_core.calibration.widths import least_bytes
 from quant_core.errors import QuantError
-from quant_core.pipeline.history import Storage
+from quant_core.pipeline.run_details import Storage
 from quant_core.store.entry import Entry
 from quant_core.store.folder import Store
 from quant_core.support.cancel import cancellable
 from quant_core.support.vocabulary import with_inputs
 
 from ..describe import listed_layers
-from ..files.store import Results
+from ..files.store import ResultStores
 from ..progress import Progress, announce, progress
 from ..runtime.fusion import every_layer_called
-from ..runtime.model import component_of, compute_dtype, family_of, root_of
+from ..runtime.model_facts import component_of, compute_dtype, family_of, root_of
 from ..runtime.patcher import CALLBACK_KEY
 from ..runtime.timesteps import embedder_of
 from ..text_encoders import encoders_of
 from .keys import joined, key_of
-from .privacy import TokenCounts
 from .probing import Prober, probe
+from .public_layers import TokenCounts
 from .sampling import Sampling, step_of
-from .survey import Survey, require_unchanged, survey
+from .survey import PatcherSurvey, require_unchanged, survey
 
 RUN_TIME_PATCHES = (
     "object_patches",
@@ -169,7 +169,7 @@ def mapped_calibration(entry: Entry) -> Calibration:
 
 
 def keep_calibration(
-    calibration: Calibration, results: Results, key: str | None, name: str, started: float, notes: dict[str, Any]
+    calibration: Calibration, results: ResultStores, key: str | None, name: str, started: float, notes: dict[str, Any]
 ) -> Calibration:
     """The calibration, mapped from the store if that can take it."""
 
@@ -186,7 +186,7 @@ def calibration_key(calibration: Calibration | None) -> Any:
     return calibration and [calibration.digest(), [(r.sensitivity, r.probes) for r in calibration.layers.values()]]
 
 
-def _running_state(found: Survey) -> list[Any]:
+def _running_state(found: PatcherSurvey) -> list[Any]:
     """All but the weights that decides what a patcher computes."""
     patcher, modules = found.patcher, list(found.tree.model.modules())
     return [
@@ -199,7 +199,7 @@ def _running_state(found: Survey) -> list[Any]:
 
 
 @dataclass(frozen=True)
-class Request:
+class CalibrationRequest:
     """What the Calibrate nodes are given. They find a result again only for exactly the same inputs."""
 
     earlier: Calibration | None
@@ -212,7 +212,7 @@ class Request:
     def _run(
         self, patcher: Any, settings: Any, steps: int, record: Callable[[Recorder], Calibration]
     ) -> tuple[Calibration, Storage]:
-        found, results = survey(patcher), Results(self.cache)
+        found, results = survey(patcher), ResultStores(self.cache)
         with progress(0):
             weights, name, blank = found.weights_key(), found.name, found.blank_calibration()
             own = [calibration_key(self.earlier), self.memory, self.measure]
@@ -251,7 +251,7 @@ def with_public_twin(calibration: Calibration, clip: Any) -> Calibration:
     if all(record.is_public for record in records if record.inputs):
         return calibration
     memory = max(calibration.nbytes, least_bytes([record.layer.shape[1] for record in records]))
-    request, alive = Request(None, memory, None, any(record.probes for record in records)), weakref.ref(clip)
+    request, alive = CalibrationRequest(None, memory, None, any(record.probes for record in records)), weakref.ref(clip)
 
     def twin() -> Calibration | None:
         every, encoder = shipped("calibration"), alive()

@@ -22,14 +22,14 @@ from torch import Tensor, nn
 
 import nodes
 from quant_core.calibration.record import spread
-from quant_core.comparison import Comparison, Run
+from quant_core.comparison import Comparison, SampledModel
 from quant_core.errors import QuantError
 from quant_core.pipeline.measure import relative_error
 
 from ..describe import listed_layers
 from ..progress import announce
 from ..runtime.fusion import every_layer_called
-from ..runtime.model import component_of, root_of
+from ..runtime.model_facts import component_of, root_of
 from .keys import key_of
 from .sampling import Sampling, step_of
 
@@ -182,9 +182,11 @@ def _earlier_samples(reference: Any, sampling: Sampling) -> dict[tuple[int, bool
     return _remembered[reference].samples
 
 
-def _run_of(patcher: Any, samples: Sequence[_Sample], vae: Any) -> Run:
+def _run_of(patcher: Any, samples: Sequence[_Sample], vae: Any) -> SampledModel:
     seconds = statistics.median_low(sample.trace.seconds_per_step() for sample in samples)
-    return Run(patcher.model_size(), seconds, torch.cat([pictures_of(patcher, s.latent, vae) for s in samples]))
+    return SampledModel(
+        patcher.model_size(), seconds, torch.cat([pictures_of(patcher, s.latent, vae) for s in samples])
+    )
 
 
 def _step_errors(traces: Sequence[Trace]) -> list[tuple[float, float]]:

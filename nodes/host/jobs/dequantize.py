@@ -13,8 +13,8 @@ from quant_core.support.devices import is_out_of_memory, on_device_or_cpu
 from quant_core.tensor import is_packed, to_float
 
 from ..progress import progress
-from ..runtime.layers import float_layer, is_bank, is_linear
-from ..runtime.model import compute_dtype
+from ..runtime.host_layers import float_layer, is_bank, is_linear
+from ..runtime.model_facts import compute_dtype
 from ..runtime.origin import Origin, origin_of
 from ..runtime.patcher import derive, open_tree
 from .quantize import make_room

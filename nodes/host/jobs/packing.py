@@ -15,7 +15,7 @@ from quant_core.backends import PackedBackend
 from quant_core.calibration import Calibration
 from quant_core.pipeline.loop import Outcome, run
 from quant_core.planning import Plan
-from quant_core.solvers.error_feedback import Rounding
+from quant_core.solvers.gptq import Rounding
 from quant_core.store.digests import changed_while_read
 from quant_core.store.entry import Entry
 from quant_core.store.weights import read_weights, write_weights
@@ -23,14 +23,14 @@ from quant_core.support.devices import advising_on_memory
 from quant_core.tensor import as_parameter
 
 from ..files.lazy_weights import is_lazy, weight_of
-from ..files.store import Results
+from ..files.store import ResultStores
 from ..progress import Progress, progress
 from .keys import release_pages
-from .survey import Survey
+from .survey import PatcherSurvey
 
 
 @dataclass(frozen=True)
-class Weights:
+class QuantizedWeights:
     """The new weights of a model's layers, with what rounding cost each."""
 
     tensors: Mapping[str, Tensor]
@@ -41,7 +41,7 @@ class Weights:
 
     @classmethod
     @advising_on_memory()
-    def mapped_from(cls, entry: Entry) -> "Weights":
+    def mapped_from(cls, entry: Entry) -> "QuantizedWeights":
         outcomes = {
             name: Outcome(error, Rounding[rounding] if rounding else None, fallback)
             for name, (error, rounding, fallback) in entry.notes["outcomes"].items()
@@ -50,22 +50,22 @@ class Weights:
         return cls(tensors, outcomes, entry.notes, entry)
 
 
-def lazy_float_layers(found: Survey, plan: Plan) -> list[str]:
+def lazy_float_layers(found: PatcherSurvey, plan: Plan) -> list[str]:
     """The layers that stay in float and are still in their file. They are stored beside the quantized ones."""
     return [d.layer.name for d in plan.decisions if not d.backend and is_lazy(found.modules[d.layer.name])]
 
 
 def pack(
-    found: Survey,
+    found: PatcherSurvey,
     plan: Plan,
     calibration: Calibration | None,
     device: torch.device,
-    results: Results,
+    results: ResultStores,
     key: str | None,
     started: float,
     notes: Mapping[str, Any] | None = None,
     show: Progress = lambda detail, share: None,
-) -> Weights:
+) -> QuantizedWeights:
     """Do the plan's work, and keep it under the key with these notes. The work for it began at the time `started`."""
     inputs_of = calibration.inputs_for(plan, found.unpatched) if calibration else None
     in_float, outcomes, before = lazy_float_layers(found, plan), dict[str, Outcome](), found.key_for(plan)
@@ -104,6 +104,6 @@ def pack(
         size = packed + sum(found.modules[name].weight.nbytes for name in in_float)
         bits = 8 * packed / sum(decision.layer.shape[0] * decision.layer.shape[1] for decision in plan.work)
         if entry := results.put("model", key, f"{found.name} {bits:.1f} bits", size, write, started):
-            return Weights.mapped_from(entry)
+            return QuantizedWeights.mapped_from(entry)
     in_ram = {name: as_parameter(weight, found.patcher.offload_device) for name, weight in weights()}
-    return Weights(in_ram, outcomes, dict(notes or {}))
+    return QuantizedWeights(in_ram, outcomes, dict(notes or {}))

@@ -18,7 +18,7 @@ from quant_core.pipeline.report import Report
 from quant_core.planning import Names, Plan, Recipe
 from quant_core.planning.formats import LOW_RANK
 from quant_core.planning.model import Model
-from quant_core.solvers.error_feedback import Rounding
+from quant_core.solvers.gptq import Rounding
 from quant_core.store.folder import Store
 from quant_core.support.devices import CPU, on_device_or_cpu
 from quant_core.support.vocabulary import with_inputs
@@ -26,21 +26,21 @@ from quant_core.tensor import as_parameter
 
 from ..describe import describe
 from ..files.lazy_weights import copy_out_of_file, fill
-from ..files.loading import load_lazily
 from ..files.model_files import model_path
-from ..files.store import Results
+from ..files.model_loading import load_lazily
+from ..files.store import ResultStores
 from ..files.stored_dtype import source_dtype
 from ..progress import announce, progress
 from ..runtime.adapters import Patch, merged, merged_dtype
-from ..runtime.layers import packed_layer
-from ..runtime.model import compute_dtype
+from ..runtime.host_layers import packed_layer
+from ..runtime.model_facts import compute_dtype
 from ..runtime.patcher import derive
 from ..runtime.timesteps import embedder_of
-from ..runtime.tree import Tree
+from ..runtime.tree import ModuleTree
 from .keys import joined, key_of
-from .packing import Weights, lazy_float_layers, pack
+from .packing import QuantizedWeights, lazy_float_layers, pack
 from .source_rounding import round_from_source_when_saved
-from .survey import Survey, survey
+from .survey import PatcherSurvey, survey
 
 WORKING_BYTES_PER_WEIGHT = 24
 """The float32 weight, its decoded twin, and the solvers' temporaries."""
@@ -53,7 +53,9 @@ def make_room(patcher: Any, device: torch.device) -> None:
         comfy.model_management.free_memory(largest * WORKING_BYTES_PER_WEIGHT, device)
 
 
-def _merge_into_float(tree: Tree, key: str, patches: Sequence[Patch], dtype: torch.dtype, device: torch.device) -> bool:
+def _merge_into_float(
+    tree: ModuleTree, key: str, patches: Sequence[Patch], dtype: torch.dtype, device: torch.device
+) -> bool:
     """False if the tensor is quantized, and so has to keep its patches."""
     path, _, name = key.rpartition(".")
     module: Any = tree.model.get_submodule(path)
@@ -70,7 +72,7 @@ def _merge_into_float(tree: Tree, key: str, patches: Sequence[Patch], dtype: tor
     return True
 
 
-def attach(found: Survey, plan: Plan, weights: Weights, device: torch.device) -> tuple[Any, Report]:
+def attach(found: PatcherSurvey, plan: Plan, weights: QuantizedWeights, device: torch.device) -> tuple[Any, Report]:
     """A new patcher with these weights, and the report on it. It takes over the survey's tree."""
     source, tree, origin, dtype = found.patcher, found.tree, found.origin, compute_dtype(found.patcher)
     if origin.lazy_files:
@@ -133,7 +135,7 @@ def _check_budget(model: Model, recipe: Recipe, plan: Plan) -> list[str]:
 def quantize(
     patcher: Any, recipe: Recipe, on_cpu: bool, calibration: Calibration | None = None, cache: Store | None = None
 ) -> tuple[Any, Report]:
-    device, results = CPU if on_cpu else patcher.load_device, Results(cache)
+    device, results = CPU if on_cpu else patcher.load_device, ResultStores(cache)
     make_room(patcher, device)
     found = survey(patcher)
     plan = found.model.plan(recipe, patcher.load_device)
@@ -151,7 +153,7 @@ def quantize(
         key = joined(digest, settings)
         with results.locked(key):
             if entry := results.find("model", key):
-                weights = Weights.mapped_from(entry)
+                weights = QuantizedWeights.mapped_from(entry)
             else:
                 weights = pack(found, plan, calibration, device, results, key, time.time())
     result, report = attach(found, plan, weights, device)

@@ -15,19 +15,19 @@ from quant_core.pipeline.loop import run
 from quant_core.planning import Layer, Plan
 from quant_core.tensor import is_packed
 
-from ..files.loading import load_lazily
+from ..files.model_loading import load_lazily
 from ..runtime.adapters import Patch, merged
 from ..runtime.origin import RoundWith, origin_of
 from .keys import is_merge
-from .survey import Survey, survey
+from .survey import PatcherSurvey, survey
 
 
-def _is_derived(found: Survey) -> bool:
+def _is_derived(found: PatcherSurvey) -> bool:
     """Whether another node of this pack made the source, so that no loader can make it again."""
     return hasattr(found.patcher.model, "quant_core") and not found.origin.lazy_files
 
 
-def _reloading(found: Survey) -> Callable[[], Any]:
+def _reloading(found: PatcherSurvey) -> Callable[[], Any]:
     """Gives the source's patcher back, or None if it is gone. It does not keep the float weights in memory."""
     alive, paths = weakref.ref(found.patcher), found.origin.paths
     if found.origin.lazy_files:
@@ -38,17 +38,17 @@ def _reloading(found: Survey) -> Callable[[], Any]:
     return lambda: alive() or (load(*arguments)[index[0]] if index else load(*arguments))
 
 
-def _is_on_a_grid(found: Survey, plan: Plan) -> bool:
+def _is_on_a_grid(found: PatcherSurvey, plan: Plan) -> bool:
     """Float weights from Dequantize Once would be rounded back to their old codes, without the LoRA."""
     return _is_derived(found) and not all(is_packed(found.modules[d.layer.name].weight) for d in plan.work)
 
 
 def round_from_source_when_saved(
     result: Any,
-    found: Survey,
+    found: PatcherSurvey,
     plan: Plan,
     calibration: Calibration | None,
-    digest_of: Callable[[Survey], str | None],
+    digest_of: Callable[[PatcherSurvey], str | None],
     digest: str | None,
 ) -> None:
     """Note in the result's origin how to do that. `found` is the source's survey, and `digest_of` it is `digest`."""
@@ -63,7 +63,7 @@ def round_from_source_when_saved(
         # To hold a merge's patches would keep the other model in memory, so they are taken from the input if it lives.
         reload, held = weakref.ref(found.patcher), {}
 
-    def surveyed_again() -> Survey | None:
+    def surveyed_again() -> PatcherSurvey | None:
         try:
             if (loaded := reload()) is None:
                 return None

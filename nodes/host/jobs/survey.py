@@ -23,21 +23,21 @@ from ..describe import listed_layers, misread_by_load_clip
 from ..detection import widths_read
 from ..files.lazy_weights import weight_of
 from ..runtime.adapters import Patch, merged, merged_dtype, merged_shape, trailing_adapters
-from ..runtime.model import component_of, compute_dtype, family_of, root_of
+from ..runtime.model_facts import component_of, compute_dtype, family_of, root_of
 from ..runtime.origin import Origin, origin_of
 from ..runtime.patcher import open_tree
-from ..runtime.tree import Tree
+from ..runtime.tree import ModuleTree
 from ..text_encoders import encoders_of
 from .keys import key_of
 
 
 @dataclass(frozen=True)
-class Survey:
+class PatcherSurvey:
     """A copy of a patcher's tree, and the layers in it that a plan decides on."""
 
     patcher: Any
     origin: Origin
-    tree: Tree
+    tree: ModuleTree
     model: Model
     modules: Mapping[str, Any]
     keys: Mapping[str, str]
@@ -88,7 +88,7 @@ class Survey:
         return Calibration(records, size, family_of(self.patcher).name)
 
 
-def _tensor_sizes(patcher: Any, tree: Tree) -> dict[str, int]:
+def _tensor_sizes(patcher: Any, tree: ModuleTree) -> dict[str, int]:
     """The bytes of each tensor if it is not quantized."""
     sizes, dtype = {}, compute_dtype(patcher)
     for key, tensor in tree.model.state_dict().items():
@@ -115,7 +115,7 @@ def _layer(name: str, key: str, module: Any, patches: Sequence[Patch], dtype: to
     return replace(layer, shape=(rows, columns))
 
 
-def survey(patcher: Any, keep_adapters: bool = False) -> Survey:
+def survey(patcher: Any, keep_adapters: bool = False) -> PatcherSurvey:
     """With `keep_adapters`, the LoRAs that can run beside a quantized product are not to be rounded in."""
     tree, origin = open_tree(patcher), origin_of(patcher)
     root, prefix = root_of(tree.model)
@@ -140,7 +140,7 @@ def survey(patcher: Any, keep_adapters: bool = False) -> Survey:
     model = Model(
         layers, {name: sizes.get(key, 0) for name, key in keys.items()}, sum(sizes.values()), family_of(patcher)
     )
-    return Survey(patcher, origin, tree, model, modules, keys, adapters)
+    return PatcherSurvey(patcher, origin, tree, model, modules, keys, adapters)
 
 
 def require_unchanged(patcher: Any, weights_key: str | None) -> None:

@@ -16,11 +16,11 @@ from quant_core.tensor import as_parameter, is_packed, is_plain, unwrap, wrap
 
 from ..detection import ModelLoader
 from .adapters import build_adapter, merged, merged_dtype, merged_shape
-from .layers import is_linear
-from .model import compute_dtype
+from .host_layers import is_linear
+from .model_facts import compute_dtype
 from .origin import RoundWith, origin_of
 from .timesteps import require_fitted_inputs
-from .tree import Original, Tree
+from .tree import ModuleTree, OriginalModel
 
 
 def _with_settings(tensors: dict[str, Tensor], object_patches: Mapping[str, Any], prefix: str) -> dict[str, Tensor]:
@@ -33,7 +33,7 @@ def _with_settings(tensors: dict[str, Tensor], object_patches: Mapping[str, Any]
     return tensors
 
 
-class Contents:
+class TensorsToSave:
     """A module's tensors as they will be saved. A patched one is only computed when its turn comes."""
 
     def __init__(self, patcher: Any, module: nn.Module, prefix: str) -> None:
@@ -122,8 +122,8 @@ def state_for_stock_save(patcher: Any, prefix: str) -> dict[str, Tensor]:
     """The tensors for ComfyUI's own save nodes. Those write no guard, so what they could not read back is refused."""
     if patcher.is_clip:
         raise QuantError("This node cannot save a quantized text encoder. Use Save Quantized Text Encoder.")
-    model = Tree(Original.of(patcher)).model
-    contents = Contents(patcher, model.get_submodule(prefix.rstrip(".")), prefix)
+    model = ModuleTree(OriginalModel.of(patcher)).model
+    contents = TensorsToSave(patcher, model.get_submodule(prefix.rstrip(".")), prefix)
     if not ModelLoader(contents.forms, origin_of(patcher).metadata).opens:
         cause = "ComfyUI could not read this model back from a file of its own"
         if contents.adapted:

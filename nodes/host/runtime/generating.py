@@ -13,7 +13,7 @@ from quant_core.layouts import comfy_format_of
 from quant_core.layouts.bank import matrices_of
 from quant_core.tensor import as_parameter, unwrap
 
-from .layers import HostLayer, PackedBank, PackedLinear, PackedTable
+from .host_layers import HostLayer, PackedBank, PackedLinear, PackedTable
 
 
 class _Switched:

@@ -23,12 +23,12 @@ from quant_core.tensor import as_parameter, is_packed, unwrap, wrap
 from .adapters import Merger, Patch, build_adapter, lora_patch, merged, merged_shape, pair_values
 from .contents import state_for_stock_save
 from .generating import prepare_to_generate
-from .layers import HostLayer, PackedBank, PackedLinear, Widened, is_linear
-from .model import component_of, compute_dtype
+from .host_layers import HostLayer, PackedBank, PackedLinear, WidenedLayer, is_linear
+from .model_facts import component_of, compute_dtype
 from .origin import Origin
-from .redirect import Stuck, redirected
+from .redirect import CannotRedirect, redirected
 from .timesteps import require_fitted_inputs
-from .tree import Original, Tree
+from .tree import ModuleTree, OriginalModel
 from .watch import watch_adapters
 
 _DENSE_BYTES_PER_WEIGHT = 12
@@ -92,7 +92,7 @@ class PackedPatcher(ModelPatcher):
         return (self._all_patches or self.patches).get(key, [])
 
     def _unmerged(self, key: str, layer: HostLayer) -> list[Patch]:
-        return [] if isinstance(layer, Widened) else self._patches_of(key)
+        return [] if isinstance(layer, WidenedLayer) else self._patches_of(key)
 
     def model_size(self) -> int:
         """With the LoRA pairs, which lie on the device beside the packed weights."""
@@ -123,7 +123,7 @@ class PackedPatcher(ModelPatcher):
                 patches = self._patches_of(key)
                 if isinstance(layer, PackedLinear) and merged_shape(key, layer.weight, patches) != layer.weight.shape:
                     # Models tell from such a layer's shape which inputs they take.
-                    self._put(key, Widened(layer, merged(key, layer.weight, patches).to(dtype)))
+                    self._put(key, WidenedLayer(layer, merged(key, layer.weight, patches).to(dtype)))
                 elif not key.endswith("lm_head.weight"):
                     layer.adapter = build_adapter(key, layer.weight, patches, dtype, isinstance(layer, nn.Embedding))
             self._binding.patches = (self.patches_uuid, dtype)
@@ -163,7 +163,7 @@ class PackedPatcher(ModelPatcher):
 
     def _unbind(self) -> None:
         for key, layer in packed_layers(self.model).items():
-            if isinstance(layer, Widened):
+            if isinstance(layer, WidenedLayer):
                 vars(layer)["original"].bias = layer.bias
                 self._put(key, vars(layer)["original"])
             layer.adapter = None
@@ -238,7 +238,7 @@ class PackedPatcher(ModelPatcher):
     def get_key_patches(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         found = super().get_key_patches(*args, **kwargs)
         for key, layer in packed_layers(self.model).items():
-            if key in found and isinstance(layer, Widened):
+            if key in found and isinstance(layer, WidenedLayer):
                 found[key][0] = (_packed_weight(layer), *found[key][0][1:])
         return found
 
@@ -310,10 +310,14 @@ def _restore_class(original: Any, clone: Any) -> None:
 
 
 def _fresh_patcher(
-    source: Original, cls: type, load_device: torch.device, offload_device: torch.device, disable_dynamic: bool = False
+    source: OriginalModel,
+    cls: type,
+    load_device: torch.device,
+    offload_device: torch.device,
+    disable_dynamic: bool = False,
 ) -> Any:
     """ComfyUI calls this where it would otherwise load the float file again."""
-    tree = Tree(source)
+    tree = ModuleTree(source)
     tree.settle(offload_device, share=False)
     fresh = (ModelPatcher if disable_dynamic else cls)(tree.model, load_device, offload_device)
     if packed_layers(tree.model):
@@ -333,7 +337,7 @@ def _captured(value: Any) -> list[Any]:
     return cells + list(getattr(value, "__dict__", {}).values())
 
 
-def _redirected_patches(holder: Any, old_model: nn.Module, tree: Tree, new_patcher: object) -> dict[str, Any]:
+def _redirected_patches(holder: Any, old_model: nn.Module, tree: ModuleTree, new_patcher: object) -> dict[str, Any]:
     """The holder's attributes that contain other nodes' code, made to act on the tree in place of the old model."""
 
     def successor(value: Any) -> Any:
@@ -344,17 +348,17 @@ def _redirected_patches(holder: Any, old_model: nn.Module, tree: Tree, new_patch
 
     try:
         return redirected({name: getattr(holder, name) for name in _HOLDERS_OF_CODE}, successor)
-    except Stuck as error:
+    except CannotRedirect as error:
         raise QuantError(
             "The input has a step cache or another patch that is tied to its layers. "
             "Move the node that does this so that it comes after this one."
         ) from error
 
 
-def open_tree(patcher: Any) -> Tree:
+def open_tree(patcher: Any) -> ModuleTree:
     """A copy of the patcher's tree. Refuses a patcher whose patches would go on calling the original."""
     require_fitted_inputs(patcher, patcher.patches)  # In a copy they would be merged, and could no longer be checked.
-    tree = Tree(Original.of(patcher))
+    tree = ModuleTree(OriginalModel.of(patcher))
     cause = ""
     if "torch_compile_kwargs" in patcher.model_options:
         cause = "is compiled"
@@ -374,7 +378,7 @@ def open_tree(patcher: Any) -> Tree:
     return tree
 
 
-def _detach_saved_loras(tree: Tree) -> dict[str, list[Patch]]:
+def _detach_saved_loras(tree: ModuleTree) -> dict[str, list[Patch]]:
     """Take out the LoRAs that a file held beside its weights. As patches, they run as they did before it was saved."""
     patches = {}
     for key, layer in packed_layers(tree.model).items():
@@ -384,7 +388,9 @@ def _detach_saved_loras(tree: Tree) -> dict[str, list[Patch]]:
     return patches
 
 
-def derive(patcher: Any, tree: Tree, patches: dict[str, list[Patch]], origin: Origin, in_place: bool = False) -> Any:
+def derive(
+    patcher: Any, tree: ModuleTree, patches: dict[str, list[Patch]], origin: Origin, in_place: bool = False
+) -> Any:
     """A patcher like the given one over the tree. It keeps nothing of the old tree alive.
 
     With `in_place` no tensor is copied, which is safe only if the given patcher is never used again.
@@ -403,7 +409,7 @@ def derive(patcher: Any, tree: Tree, patches: dict[str, list[Patch]], origin: Or
     new.object_patches = tree.rebound(new.object_patches)
     vars(new).update(_redirected_patches(new, patcher.model, tree, new))
     base = new.__class__ = _unmixed(type(new))
-    new.cached_patcher_init = (_fresh_patcher, (Original.of(new), base, new.load_device, new.offload_device))
+    new.cached_patcher_init = (_fresh_patcher, (OriginalModel.of(new), base, new.load_device, new.offload_device))
     new.remove_callbacks_with_key(CallbacksMP.ON_CLONE, CALLBACK_KEY)
     if layers := packed_layers(tree.model):
         new.__class__ = _mixed(base)

@@ -19,7 +19,7 @@ Successor = Callable[[Any], Any]
 """Gives what takes an object's place, or the object itself if it stays."""
 
 
-class Stuck(Exception):
+class CannotRedirect(Exception):
     """Something holds an outdated object in a way that cannot be copied."""
 
 
@@ -43,15 +43,15 @@ def _explore(root: Any, successor: Successor) -> tuple[dict[int, Any], list[Any]
                 if id(member) not in found:
                     found[id(member)] = member
                     waiting.append(member)
-    settled = {key: successor(value) for key, value in found.items()}
-    waiting = [value for key, value in found.items() if settled[key] is not value]
+    successors = {key: successor(value) for key, value in found.items()}
+    waiting = [value for key, value in found.items() if successors[key] is not value]
     to_copy = []
     while waiting:
         for holder in holders[id(waiting.pop())]:
-            if settled.pop(id(holder), None) is not None:
+            if successors.pop(id(holder), None) is not None:
                 to_copy.append(holder)
                 waiting.append(holder)
-    return settled, to_copy
+    return successors, to_copy
 
 
 def _copy_functions(to_copy: list[Any], memo: dict[int, Any]) -> None:
@@ -87,7 +87,7 @@ def redirected(root: Any, successor: Successor) -> Any:
         _copy_functions(to_copy, memo)
         result = copy.deepcopy(root, memo)
     except Exception as error:  # Another pack's objects may raise anything when they are copied.
-        raise Stuck from error
+        raise CannotRedirect from error
     if _explore(result, successor)[1]:
-        raise Stuck
+        raise CannotRedirect
     return result

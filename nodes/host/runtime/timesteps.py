@@ -14,8 +14,8 @@ from quant_core.support.devices import CPU
 from quant_core.tensor import is_packed, unwrap
 
 from .adapters import Patch, merged
-from .model import family_of, root_of
-from .tree import Original
+from .model_facts import family_of, root_of
+from .tree import OriginalModel
 
 Patches = Mapping[str, Sequence[Patch]]
 _TIMESTEPS_CHECKED = 256
@@ -40,7 +40,7 @@ def embedder_of(patcher: Any, patches: Patches) -> Embedder | None:
     """The embedder with these patches merged in. None if the model has none that can be swept."""
     if (modulation := _modulation_of(patcher)) is None:
         return None
-    (root, prefix), original, tensors = root_of(patcher.model), Original.of(patcher), {}
+    (root, prefix), original, tensors = root_of(patcher.model), OriginalModel.of(patcher), {}
     present = dict(root.named_parameters())
     for key in (key for key in modulation.embedder_keys if key in present and not present[key].is_meta):
         tensor = original.true_tensor(prefix + key, present[key])

@@ -20,7 +20,7 @@ from quant_core.errors import QuantError
 from quant_core.layers import ModuleSlots
 from quant_core.tensor import as_parameter, is_plain
 
-from .layers import HostLayer, Widened, adopted_layers
+from .host_layers import HostLayer, WidenedLayer, adopted_layers
 from .reach import path_to
 from .watch import stop_watching
 
@@ -36,7 +36,7 @@ _NO_GROUPS = (type, types.ModuleType, types.FunctionType, Tensor, ModelPatcher)
 
 
 @dataclass(frozen=True)
-class Original:
+class OriginalModel:
     """A model, and the backups in which its patchers keep what they have replaced. All clones share these."""
 
     model: nn.Module
@@ -44,7 +44,7 @@ class Original:
     replaced_objects: dict[str, Any]
 
     @classmethod
-    def of(cls, patcher: Any) -> "Original":
+    def of(cls, patcher: Any) -> "OriginalModel":
         backups = (patcher.backup, patcher.hook_backup, patcher.backup_buffers)
         return cls(patcher.model, backups, patcher.object_patches_backup)
 
@@ -69,10 +69,10 @@ def _members(value: Any) -> Iterable[Any]:
     return value if isinstance(value, list | tuple | set) else (value,)
 
 
-class Tree:
+class ModuleTree:
     """A new module tree. It shares tensor storage with its source, but no module and no Parameter."""
 
-    def __init__(self, source: Original) -> None:
+    def __init__(self, source: OriginalModel) -> None:
         self._source = source
         self._copies: dict[int, Any] = {}
         self._groups: dict[int, Any] = {}
@@ -99,7 +99,7 @@ class Tree:
                     state[name] = self.rebound(value)
 
     def _copy_module(self, module: nn.Module, prefix: str) -> nn.Module:
-        if isinstance(module, Widened):
+        if isinstance(module, WidenedLayer):
             module = vars(module)["original"]
         if id(module) in self._copies:
             return self._copies[id(module)]

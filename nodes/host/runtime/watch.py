@@ -9,8 +9,8 @@ from quant_core.errors import QuantError, some
 from quant_core.tensor import OUTSIDE_USES, is_packed
 
 from ..text_encoders import encoders_of
-from .layers import HostLayer
-from .model import root_of
+from .host_layers import HostLayer
+from .model_facts import root_of
 
 
 def _before(root: nn.Module, inputs: Any) -> None:

@@ -12,8 +12,8 @@ import comfy.samplers
 import torch
 from torch import Tensor
 
-from quant_core.pipeline.history import Measured
 from quant_core.pipeline.measure import relative_error
+from quant_core.pipeline.run_details import MeasuredModel
 
 from ...text_encoders import with_patcher
 from ..compare import Trace
@@ -24,7 +24,7 @@ STEPS_OF_EACH_PROMPT = ((0, 3 / 9, 6 / 9), (0, 2 / 9, 5 / 9), (0, 4 / 9, 8 / 9))
 
 
 class Baseline(Protocol):
-    def measure(self, patcher: Any) -> Measured: ...
+    def measure(self, patcher: Any) -> MeasuredModel: ...
 
     def another_seed(self, reference: Any) -> float | None:
         """The error that the source itself makes with other noise, if it takes noise."""
@@ -70,14 +70,14 @@ class SamplingBaseline:
                 path.run(reference, short)
                 self._paths.append((short, path))
 
-    def measure(self, patcher: Any) -> Measured:
+    def measure(self, patcher: Any) -> MeasuredModel:
         traces = [Trace(path.predictions) for _, path in self._paths]
         with _alone(patcher):
             for trace, (run, _) in zip(traces, self._paths, strict=True):
                 trace.run(patcher, run)
         errors = [error for trace in traces for _, error in trace.errors]
         seconds = [each for trace in traces for each in trace.seconds]
-        return Measured(_root_mean_square(errors), patcher.model_size(), statistics.median_low(seconds))
+        return MeasuredModel(_root_mean_square(errors), patcher.model_size(), statistics.median_low(seconds))
 
     def another_seed(self, reference: Any) -> float:
         (run, path), other = self._paths[0], Trace()
@@ -102,9 +102,9 @@ class EncodingBaseline:
         kinds = zip(*([tokens, extras.get("pooled_output")] for tokens, extras in encoded), strict=True)
         return [torch.cat([part.float().flatten().cpu() for part in parts]) for parts in kinds if parts[0] is not None]
 
-    def measure(self, patcher: Any) -> Measured:
+    def measure(self, patcher: Any) -> MeasuredModel:
         # The pooled output may come from another encoder, and is too short to count in a sum.
-        return Measured(max(map(relative_error, self._wanted, self._outputs(patcher))), patcher.model_size())
+        return MeasuredModel(max(map(relative_error, self._wanted, self._outputs(patcher))), patcher.model_size())
 
     def another_seed(self, reference: Any) -> None:
         return None

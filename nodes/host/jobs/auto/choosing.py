@@ -7,7 +7,7 @@ from quant_core.backends import PackedBackend
 from quant_core.calibration import Calibration
 from quant_core.calibration.effect import Effects, rounding_noise, safe_choices
 from quant_core.planning import Layer, Rule
-from quant_core.planning.allocation import Choice, Menu, by_size_alone
+from quant_core.planning.allocation import Choice, LayerChoices, by_size_alone
 from quant_core.planning.automatic import choose, with_more_choices, without_data
 from quant_core.planning.formats import LOW_RANK, W4A8, typical_noise
 from quant_core.solvers.principal import components_of
@@ -26,7 +26,7 @@ def _for_timestep_layers(job: Job, calibration: Calibration | None) -> list[Rule
     if calibration is None or not job.timestep_layers or not job.offer.fitted:
         return rules
     inputs = calibration.layers[job.timestep_layers[0]].inputs  # They all share it.
-    components = inputs and components_of(inputs)
+    components = components_of(inputs) if inputs else None
 
     def is_close(rank: int) -> bool:
         return components is not None and components.missed(rank) ** 2 <= typical_noise(W4A8)
@@ -34,7 +34,7 @@ def _for_timestep_layers(job: Job, calibration: Calibration | None) -> list[Rule
     return [rule for rule in rules if rule.method != LOW_RANK or is_close(rule.options["rank"])]
 
 
-def _without_effects(job: Job, menu: Menu, calibration: Calibration | None) -> Menu:
+def _without_effects(job: Job, menu: LayerChoices, calibration: Calibration | None) -> LayerChoices:
     """The layers count by their sizes. For those that see only the timestep, each format's own error is measured."""
     device, measured = job.source.patcher.load_device, set(job.timestep_layers)
 

@@ -12,7 +12,7 @@ from quant_core.planning import Plan, Rule
 from quant_core.planning.allocation import Choice
 from quant_core.planning.automatic import auto_menu, without_data
 
-from ...files.store import Results
+from ...files.store import ResultStores
 from ...progress import announce
 from ..packing import pack
 from ..quantize import attach, make_room
@@ -27,7 +27,7 @@ def with_copy(job: Job, plan: Plan, work: Callable[[Any], T]) -> T:
     patcher, device = job.source.patcher, job.source.patcher.load_device
     make_room(patcher, device)
     found = survey(patcher, job.source.keeps_adapters)
-    weights = pack(found, plan, None, device, Results(None), None, time.time())
+    weights = pack(found, plan, None, device, ResultStores(None), None, time.time())
     copy, entry = attach(found, plan, weights, device)[0], weights.entry
     del found, weights
     try:

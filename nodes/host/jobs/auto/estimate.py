@@ -14,17 +14,17 @@ from quant_core.calibration.recorder import MEMORY, WAITING_SHARE
 from quant_core.calibration.widths import block_widths, least_bytes, most_bytes
 from quant_core.errors import QuantError, format_size
 from quant_core.kernels import measurements
-from quant_core.pipeline.history import Estimate, Scope
+from quant_core.pipeline.run_details import CalibrationScope, Estimate
 from quant_core.planning.model import Model
-from quant_core.planning.speed import STREAMED_BYTES_A_SECOND, Room, token_layers
-from quant_core.solvers.error_feedback import Hessian
+from quant_core.planning.speed import STREAMED_BYTES_A_SECOND, AvailableMemory, token_layers
+from quant_core.solvers.gptq import Hessian
 from quant_core.support.devices import CPU
 
-from ...runtime.model import compute_dtype
+from ...runtime.model_facts import compute_dtype
 from ...runtime.origin import origin_of
 from ..probing import PROBE_TOKENS
 from ..quantize import WORKING_BYTES_PER_WEIGHT
-from .subjects import Subject, Workload
+from .runners import ModelRunner, Workload
 
 _DRIVER = 512 << 20
 """What a card's driver and its libraries take, which ComfyUI sees only as less free memory."""
@@ -46,19 +46,21 @@ def _total(device: torch.device) -> int:
     return int(comfy.model_management.get_total_memory(device))
 
 
-def room_on_card(card: int, ram: int, sampling_bytes: int, encoder_bytes: int) -> Room:
+def room_on_card(card: int, ram: int, sampling_bytes: int, encoder_bytes: int) -> AvailableMemory:
     host, usable_ram = comfy.model_management, max(0, ram - SYSTEM_RAM)
     kept_free = max(host.minimum_inference_memory(), sampling_bytes + host.extra_reserved_memory())
     # An encoder that would take over half of the RAM is better read from the disk, once for each prompt.
-    return Room(True, card, max(0, int(card - kept_free - _DRIVER)), usable_ram - min(encoder_bytes, usable_ram // 2))
+    return AvailableMemory(
+        True, card, max(0, int(card - kept_free - _DRIVER)), usable_ram - min(encoder_bytes, usable_ram // 2)
+    )
 
 
-def room_for(model: Model, subject: Subject) -> Room:
-    device, (sampling_bytes, tokens) = subject.patcher.load_device, subject.working()
+def room_for(model: Model, runner: ModelRunner) -> AvailableMemory:
+    device, (sampling_bytes, tokens) = runner.patcher.load_device, runner.working()
     if device.type not in ("cpu", "mps"):
-        return room_on_card(_total(device), _total(CPU), sampling_bytes, subject.encoder_bytes())
-    weights = int(_total(device) * _RAM_SHARE) - _activation_bytes(model, subject.patcher, tokens)
-    return Room(False, _total(device), max(0, weights))
+        return room_on_card(_total(device), _total(CPU), sampling_bytes, runner.encoder_bytes())
+    weights = int(_total(device) * _RAM_SHARE) - _activation_bytes(model, runner.patcher, tokens)
+    return AvailableMemory(False, _total(device), max(0, weights))
 
 
 def free_ram() -> int:
@@ -87,14 +89,14 @@ def measured_speeds(device: torch.device, dtype: torch.dtype) -> tuple[float, fl
 
 
 @dataclass(frozen=True)
-class Work:
+class WorkEstimate:
     """The work for a result of some size, scaled down to what the machine has now."""
 
     model: Model
-    subject: Subject
+    runner: ModelRunner
     """The one that was given, or the same with a smaller latent."""
-    room: Room
-    scope: Scope
+    room: AvailableMemory
+    scope: CalibrationScope
     copy_size: int
     """If the source is too large to run, the most bytes for a quantized copy that runs in its place. Otherwise 0."""
     free_ram: int
@@ -104,7 +106,7 @@ class Work:
     def checked(self, calibrates: bool, disk_has_room: bool) -> Estimate:
         """The estimate for all of it. Raises if it cannot be done."""
         parts = [self.quantizing, self.calibrating] if calibrates else [self.quantizing]
-        if calibrates and not _step_fits(self.model, self.subject, self.room):
+        if calibrates and not _step_fits(self.model, self.runner, self.room):
             raise QuantError(
                 f"One step of the calibration needs at least {format_size(self.calibrating.card)}, and there are "
                 f"{format_size(self.room.total)} {'on the card' if self.room.is_card else 'of RAM'}. "
@@ -124,17 +126,17 @@ class Work:
         return Estimate(ram, card, sum(part.disk for part in parts), sum(part.seconds for part in parts))
 
 
-def _step_fits(model: Model, subject: Subject, room: Room) -> bool:
-    return _activation_bytes(model, subject.patcher, subject.workload().tokens) <= room.total * (
+def _step_fits(model: Model, runner: ModelRunner, room: AvailableMemory) -> bool:
+    return _activation_bytes(model, runner.patcher, runner.workload().tokens) <= room.total * (
         0.8 if room.is_card else 1
     )
 
 
 def work_for(
-    model: Model, asked: Subject, room: Room, size: int, free: int, speeds: tuple[float, float, float]
-) -> Work:
+    model: Model, asked: ModelRunner, room: AvailableMemory, size: int, free: int, speeds: tuple[float, float, float]
+) -> WorkEstimate:
     """`size` is the result's, `free` is the free RAM, and `speeds` are as `measured_speeds` gives them."""
-    subject = asked
+    runner = asked
     shapes = [layer.shape for layer in model.layers if not layer.is_table and all(layer.shape)]
     widths, counts = [width for _, width in shapes], [math.prod(shape) for shape in shapes]
     per_product, per_column, per_weight = speeds
@@ -142,10 +144,10 @@ def work_for(
     packing_ram = 4 * max(counts, default=0) if room.is_card else packing
 
     # A step that does not fit gets a smaller latent.
-    while asked.can_run and not _step_fits(model, subject, room) and (smaller := subject.smaller()):
-        subject = smaller
-    load = subject.workload() if asked.can_run else Workload(1, 0, 0)
-    activations = _activation_bytes(model, subject.patcher, load.tokens)
+    while asked.can_run and not _step_fits(model, runner, room) and (smaller := runner.smaller()):
+        runner = smaller
+    load = runner.workload() if asked.can_run else Workload(1, 0, 0)
+    activations = _activation_bytes(model, runner.patcher, load.tokens)
 
     # The statistics get the RAM that the backward passes leave.
     beside = min(load.tokens, PROBE_TOKENS) * sum(map(min, shapes)) // 2 + (0 if room.is_card else activations)
@@ -165,7 +167,7 @@ def work_for(
     bits_per_byte = 8 / max(1, sum(counts))
     copy_bits = min(8.0, max(4.5, resident * bits_per_byte))
     is_worth_a_copy = model.size > resident and copy_bits < 0.8 * model.size * bits_per_byte
-    if not (is_worth_a_copy and origin_of(subject.patcher).is_mapped):
+    if not (is_worth_a_copy and origin_of(runner.patcher).is_mapped):
         resident, copy_bits = 0, 0.0
 
     sides = block_widths(widths, memory)
@@ -174,7 +176,7 @@ def work_for(
     solved = [(width, sides[width]) for width in widths] if asked.can_run else [(width, width) for width in swept]
     solving = sum(side * (per_column + 3 * width * side * per_product) for width, side in solved)
     sampling = call * (load.calls * (runs + 2) + _PROBE_CALLS)
-    scope = Scope(load.effort, runs, load.runs, memory, wanted, wanted_ram, subject is not asked, copy_bits)
+    scope = CalibrationScope(load.effort, runs, load.runs, memory, wanted, wanted_ram, runner is not asked, copy_bits)
     calibrating = Estimate(ram, activations, memory + int(copy_bits / bits_per_byte), sampling)
     quantizing = Estimate(packing_ram, packing, size, sum(counts) * per_weight + solving)
-    return Work(model, subject, room, scope, resident, free, calibrating, quantizing)
+    return WorkEstimate(model, runner, room, scope, resident, free, calibrating, quantizing)

@@ -9,8 +9,8 @@ from comfy_execution.graph_utils import ExecutionBlocker
 
 from quant_core.calibration import Calibration, Recorder
 from quant_core.calibration.sweep import with_sweep
-from quant_core.pipeline.history import Redo, Run
 from quant_core.pipeline.report import Report
+from quant_core.pipeline.run_details import NodeRun, RecalibrationReason
 from quant_core.planning import Rule
 from quant_core.planning.allocation import too_small
 from quant_core.store.entry import Entry
@@ -18,33 +18,33 @@ from quant_core.support.vocabulary import with_inputs
 
 from ...progress import announce, progress
 from ..calibrate import keep_calibration, mapped_calibration
-from ..packing import Weights, pack
+from ..packing import QuantizedWeights, pack
 from ..quantize import attach, make_room
 from ..source_rounding import round_from_source_when_saved
-from ..survey import Survey, require_unchanged, survey
+from ..survey import PatcherSurvey, require_unchanged, survey
 from .choosing import choose_rules
 from .copies import with_runnable
 from .estimate import claim_ram
-from .job import Job, Request, describe_job, rules_in
+from .job import AutoRequest, Job, describe_job, rules_in
 from .measuring import summary
 from .stages import countdown, previews, show_plan
 
 _NOT_CALIBRATED = "Auto Quantize made no calibration. Connect clip to it, and give it a model that it has to change."
-_IMPROVEMENTS = (Redo.EFFORT, Redo.RAM, Redo.TIME)
+_IMPROVEMENTS = (RecalibrationReason.EFFORT, RecalibrationReason.RAM, RecalibrationReason.TIME)
 _EVICTED = "This result's calibration is no longer in the cache. Turn recalibrate on for one run."
 
 
 @with_inputs("size_gb")
-def auto_quantize(request: Request) -> tuple[Any, Report, Any]:
+def auto_quantize(request: AutoRequest) -> tuple[Any, Report, Any]:
     """The quantized patcher, its report, and its calibration."""
     with progress(0):
         announce("Reading the model")
-        job, run = describe_job(request), Run()
+        job, run = describe_job(request), NodeRun()
         with job.results.locked(job.source.key):
             calibration, made = _stored_calibration(job)
             if entry := job.results.find("model", job.result_key, job.takes_result):
                 announce("Loading the stored result")
-                weights = Weights.mapped_from(entry)
+                weights = QuantizedWeights.mapped_from(entry)
             else:
                 run, outdated = _prepare(job, calibration)
                 title = show_plan(job, run.estimate)
@@ -71,7 +71,7 @@ def _stored_calibration(job: Job) -> tuple[Calibration | None, dict[str, Any] | 
     return job.request.calibration, None
 
 
-def _prepare(job: Job, calibration: Calibration | None) -> tuple[Run, list[Entry]]:
+def _prepare(job: Job, calibration: Calibration | None) -> tuple[NodeRun, list[Entry]]:
     """Refuse work that cannot be done. Gives what is to be done and why, and the entries that it will replace."""
     calibrates, key = job.calibrates and calibration is None, job.calibration_key
     estimate = job.work.checked(calibrates, job.results.has_room_for(job.budget))
@@ -83,24 +83,26 @@ def _prepare(job: Job, calibration: Calibration | None) -> tuple[Run, list[Entry
     # An entry that was made under other conditions may be needed again. One that is merely worse will not be.
     replaced = [job.results.full_key(own) for own in (key, job.result_key)]
     outdated = [
-        e for e, cause in causes.items() if cause is Redo.ASKED or (cause in _IMPROVEMENTS and e.key in replaced)
+        e
+        for e, cause in causes.items()
+        if cause is RecalibrationReason.ASKED or (cause in _IMPROVEMENTS and e.key in replaced)
     ]
-    return Run(calibrates, next(iter(causes.values()), None), estimate), outdated
+    return NodeRun(calibrates, next(iter(causes.values()), None), estimate), outdated
 
 
 def _calibrate(job: Job, title: str) -> tuple[Calibration, dict[str, Any]]:
     """A new calibration, and the notes on how it was made."""
-    source, subject, scope, started = job.source, job.work.subject, job.work.scope, time.time()
+    source, runner, scope, started = job.source, job.work.runner, job.work.scope, time.time()
 
     def record(model: Any) -> Calibration:
-        steps = 0 if model.is_clip else scope.runs * subject.workload().calls
+        steps = 0 if model.is_clip else scope.runs * runner.workload().calls
         recorder = Recorder(source.blank, None, scope.memory, steps)
         show = countdown("Calibrating", title, job.work.calibrating.seconds, job.work.quantizing.seconds)
         with previews():
-            made, data = subject.record(model, recorder, scope.runs, show)
+            made, data = runner.record(model, recorder, scope.runs, show)
         return replace(made, origin=data)
 
-    pooled, key = subject.pooled_outputs(), job.calibration_key
+    pooled, key = runner.pooled_outputs(), job.calibration_key
     calibration = with_sweep(with_runnable(job, record), source.embedder, pooled)
     require_unchanged(source.patcher, source.weights_key)
     made = {"key": key, "data": calibration.origin, "scope": asdict(scope), "signature": job.signature}
@@ -114,7 +116,7 @@ def _quantize(
     calibration: Calibration | None,
     started: float,
     notes: Mapping[str, Any],
-) -> Weights:
+) -> QuantizedWeights:
     show = countdown("Quantizing", title, job.work.quantizing.seconds, 0)
     patcher, plan = job.source.patcher, {name: [rule.method, dict(rule.options)] for name, rule in chosen.items()}
     make_room(patcher, patcher.load_device)
@@ -135,13 +137,13 @@ def _quantize(
     )
 
 
-def _attach(job: Job, weights: Weights, calibration: Calibration | None) -> tuple[Any, Report]:
+def _attach(job: Job, weights: QuantizedWeights, calibration: Calibration | None) -> tuple[Any, Report]:
     request, found = job.request, survey(job.source.patcher, job.source.keeps_adapters)
     plan = job.menu.plan(rules_in(weights.notes))
     result, report = attach(found, plan, weights, found.patcher.load_device)
     if 0 < request.size < report.size:  # LoRAs lie beside layers that stayed as they were.
         raise too_small(request.size, report.size)
-    round_from_source_when_saved(result, found, plan, calibration, Survey.weights_key, job.source.weights_key)
+    round_from_source_when_saved(result, found, plan, calibration, PatcherSurvey.weights_key, job.source.weights_key)
     report.storage = job.results.storage
-    report.warnings[:0] = [*request.subject.warnings(), *weights.notes["warnings"]]
+    report.warnings[:0] = [*request.runner.warnings(), *weights.notes["warnings"]]
     return result, report

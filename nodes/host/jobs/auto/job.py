@@ -7,44 +7,44 @@ from typing import Any
 from quant_core.calibration import Calibration
 from quant_core.calibration.sweep import with_sweep
 from quant_core.errors import QuantError
-from quant_core.pipeline.history import Redo, Scope
 from quant_core.pipeline.imbalance import protect_unbalanced
+from quant_core.pipeline.run_details import CalibrationScope, RecalibrationReason
 from quant_core.pipeline.wording import way_to_go_lower
 from quant_core.planning import Reason, Recipe, Rule
-from quant_core.planning.allocation import Menu
+from quant_core.planning.allocation import LayerChoices
 from quant_core.planning.automatic import (
     ABOVE_INT8,
     DefaultSize,
-    Limit,
+    SizeLimit,
     all_int8,
     auto_menu,
     default_size,
     size_for_bits,
 )
-from quant_core.planning.formats import INT8, Offer, has_kernel, offer, offer_for_publishing
+from quant_core.planning.formats import INT8, OfferedFormats, has_kernel, offer, offer_for_publishing
 from quant_core.planning.model import Model
 from quant_core.planning.plan import KEEP
-from quant_core.planning.speed import Timing
+from quant_core.planning.speed import StepTimeModel
 from quant_core.store.folder import Store
 
 from ...detection import has_format_of
-from ...files.store import Results, cache_store
-from ...runtime.model import compute_dtype
+from ...files.store import ResultStores, cache_store
+from ...runtime.model_facts import compute_dtype
 from ...runtime.timesteps import embedder_patches
 from ..calibrate import calibration_key
 from ..keys import joined, key_of
-from .estimate import Work, free_ram, measured_speeds, room_for, work_for
+from .estimate import WorkEstimate, free_ram, measured_speeds, room_for, work_for
+from .runners import ModelRunner
 from .signature import Signature, difference
-from .source import Source
-from .subjects import Subject
+from .source import SourceModel
 
 _SAME_SIZE = 0.1
 """A stored result serves if it was planned for a size within this share of the one that is wanted now."""
 
 
 @dataclass(frozen=True)
-class Request:
-    subject: Subject
+class AutoRequest:
+    runner: ModelRunner
     size: int
     """0 for what suits the device."""
     rules: Sequence[Rule] = ()
@@ -58,25 +58,25 @@ class Request:
     """In place of `size`, for a file that others will run. This device then has no say, and LoRAs are rounded in."""
 
     def __post_init__(self) -> None:
-        if self.compare_with is not None and type(self.compare_with.model) is not type(self.subject.patcher.model):
+        if self.compare_with is not None and type(self.compare_with.model) is not type(self.runner.patcher.model):
             raise QuantError("compare_with is another kind of model. Connect another version of the same model.")
 
 
 @dataclass(frozen=True)
 class Job:
-    request: Request
-    source: Source
-    offer: Offer
-    menu: Menu
-    timing: Timing
+    request: AutoRequest
+    source: SourceModel
+    offer: OfferedFormats
+    menu: LayerChoices
+    timing: StepTimeModel
     default: DefaultSize | None
     """None if the user gave a size."""
     budget: int
     """The bytes for the weights, without the LoRAs beside them."""
-    work: Work
+    work: WorkEstimate
     signature: Signature
     """Empty if the model is not to be run."""
-    results: Results
+    results: ResultStores
 
     @property
     def calibrates(self) -> bool:
@@ -84,7 +84,7 @@ class Job:
 
     @property
     def calibration_key(self) -> str | None:
-        return joined(self.source.key, self.request.subject.key())
+        return joined(self.source.key, self.request.runner.key())
 
     @property
     def timestep_layers(self) -> list[str]:
@@ -115,14 +115,18 @@ class Job:
         data = self.calibration_key if self.calibrates else key_of(calibration_key(request.calibration))
         return joined(self.source.key, data, key_of(size, rules, request.stock_formats_only, rounded_in))
 
-    def objection(self, notes: Mapping[str, Any]) -> Redo | None:
+    def objection(self, notes: Mapping[str, Any]) -> RecalibrationReason | None:
         """Why the calibration that an entry holds, or was made with, does not serve this run."""
         if not self.calibrates:
             return None
         made = notes["calibration"]
         if cause := difference(made["signature"], self.signature):
             return cause
-        return Redo.ASKED if self.request.recalibrate else Scope(**made["scope"]).falls_short_of(self.work.scope)
+        return (
+            RecalibrationReason.ASKED
+            if self.request.recalibrate
+            else CalibrationScope(**made["scope"]).falls_short_of(self.work.scope)
+        )
 
     def takes_result(self, notes: Mapping[str, Any]) -> bool:
         methods = {name: {choice.rule.method for choice in choices} for name, choices in self.menu.choices.items()}
@@ -140,7 +144,7 @@ def rules_in(notes: Mapping[str, Any]) -> dict[str, Rule]:
     return {name: Rule(*rule) for name, rule in notes["plan"].items()}
 
 
-def _with_unbalanced_in_float(source: Source, rules: Sequence[Rule]) -> tuple[Model, list[str]]:
+def _with_unbalanced_in_float(source: SourceModel, rules: Sequence[Rule]) -> tuple[Model, list[str]]:
     """The model to plan for where no effects are measured, and warnings."""
     plan = source.model.plan(Recipe(INT8, rules))
     protected = protect_unbalanced(plan, lambda layer: source.blank.layers[layer.name].rows)
@@ -166,14 +170,14 @@ def _for_stock_loader(model: Model, blank: Calibration) -> Model:
     return replace(model, layers=layers)
 
 
-def describe_job(request: Request, keep_adapters: bool = True) -> Job:
-    subject, stock_only, given = request.subject, request.stock_formats_only, request.calibration
-    bits, device = request.bits_to_publish, subject.patcher.load_device
-    source = Source.of(subject.patcher, keep_adapters and not bits)
+def describe_job(request: AutoRequest, keep_adapters: bool = True) -> Job:
+    runner, stock_only, given = request.runner, request.stock_formats_only, request.calibration
+    bits, device = request.bits_to_publish, runner.patcher.load_device
+    source = SourceModel.of(runner.patcher, keep_adapters and not bits)
     if bits:  # Whether fp8 is as fast as int8 here says nothing of other people's cards.
         source = replace(source, may_stay=source.may_stay - {x.name for x in source.model.layers if x.is_fp8})
-    has_data = subject.can_run or given is not None
-    has_effects = any(record.probes for record in given.layers.values()) if given else subject.can_run
+    has_data = runner.can_run or given is not None
+    has_effects = any(record.probes for record in given.layers.values()) if given else runner.can_run
     model, warnings = (source.model, []) if has_effects else _with_unbalanced_in_float(source, request.rules)
     if stock_only or bits:
         model = _for_stock_loader(model, source.blank)
@@ -181,9 +185,9 @@ def describe_job(request: Request, keep_adapters: bool = True) -> Job:
     menu = auto_menu(model, request.rules, offered, source.may_stay, has_data, stock_only)
     menu = replace(menu, base=replace(menu.base, warnings=[*menu.base.warnings, *warnings]))
 
-    room = room_for(model, subject)
-    fast = [r.method for r in offered.formats if bits or (has_kernel(r, device) and not subject.patcher.is_clip)]
-    timing, int8 = Timing(model, room, subject.working()[1], fast), all_int8(menu)
+    room = room_for(model, runner)
+    fast = [r.method for r in offered.formats if bits or (has_kernel(r, device) and not runner.patcher.is_clip)]
+    timing, int8 = StepTimeModel(model, room, runner.working()[1], fast), all_int8(menu)
     changes_layers = menu.base.work or any(choice.rule.method != KEEP for choice in int8.values())
     largest = int(menu.size_of(int8) * (ABOVE_INT8 if has_effects and changes_layers else 1))
     if bits:
@@ -195,10 +199,13 @@ def describe_job(request: Request, keep_adapters: bool = True) -> Job:
         default, budget = None, min(largest, request.size - source.adapter_bytes)
     else:
         default = default_size(menu, timing)
-        budget = largest if default.limit is Limit.NOTHING else default.size
+        budget = largest if default.limit is SizeLimit.NOTHING else default.size
 
-    runs = subject.can_run and (changes_layers or budget < menu.size_of(int8))
-    signature = subject.signature() | {Redo.LORAS.name: [[source.lora_strength]]} if runs else {}
-    speeds = measured_speeds(device, compute_dtype(subject.patcher))
-    work, results = work_for(model, subject, room, budget, free_ram(), speeds), Results(request.cache or cache_store())
+    runs = runner.can_run and (changes_layers or budget < menu.size_of(int8))
+    signature = runner.signature() | {RecalibrationReason.LORAS.name: [[source.lora_strength]]} if runs else {}
+    speeds = measured_speeds(device, compute_dtype(runner.patcher))
+    work, results = (
+        work_for(model, runner, room, budget, free_ram(), speeds),
+        ResultStores(request.cache or cache_store()),
+    )
     return Job(request, source, offered, menu, timing, default, budget, work, signature, results)

@@ -13,7 +13,7 @@ from torch import Tensor
 from quant_core.errors import QuantError
 from quant_core.families import Resolution
 
-from ...runtime.model import config_classes, family_of, root_of
+from ...runtime.model_facts import config_classes, family_of, root_of
 
 _WITH_PICTURE = re.compile(r"I2V|Inpaint|img2vid")
 _TOKEN_SIDE = 16

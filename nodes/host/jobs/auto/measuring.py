@@ -11,18 +11,18 @@ from typing import Any
 from quant_core.backends import PackedBackend
 from quant_core.errors import first_line
 from quant_core.kernels.measurements import device_name
-from quant_core.pipeline.history import Automatic, OutputError, Run, Scale, Scope
 from quant_core.pipeline.report import Report
+from quant_core.pipeline.run_details import AutoDetails, CalibrationScope, NodeRun, OutputError, ReferenceErrors
 from quant_core.planning import Rule
 from quant_core.planning.formats import INT8
 from quant_core.planning.guidance import Speed, guidance
 from quant_core.registry import QUANT_METHODS, build_backend, full_name
 
-from ...files.store import Results
+from ...files.store import ResultStores
 from ...progress import announce
-from ...runtime.model import component_of, compute_dtype
+from ...runtime.model_facts import component_of, compute_dtype
 from ..keys import key_of
-from ..packing import Weights
+from ..packing import QuantizedWeights
 from .baselines import Baseline
 from .copies import with_copy, with_runnable
 from .job import Job
@@ -36,7 +36,7 @@ def _baseline(job: Job, with_seed: bool) -> tuple[Baseline, str, bool, float | N
     """The source's outputs; the data in words; whether a copy ran in the source's place; and another seed's error."""
 
     def run(reference: Any) -> tuple[Baseline, str, bool, float | None]:
-        baseline, data = job.work.subject.baseline(reference)
+        baseline, data = job.work.runner.baseline(reference)
         return baseline, data, reference is not source, baseline.another_seed(reference) if with_seed else None
 
     # A card streams the source from its file. Apple's GPU needs all of it in memory, and so does a CPU for a LoRA.
@@ -51,7 +51,7 @@ def _stock_error(job: Job, baseline: Baseline, report: Report) -> tuple[float, s
     rule, name = (Rule("comfy_kitchen_nvfp4"), "NVFP4 (4.5 bits)") if is_small else (INT8, "int8")
     tables = {decision.layer.name for decision in job.menu.base.decisions if decision.layer.is_table}
     plan = job.menu.plan({layer: INT8 if layer in tables else rule for layer in job.menu.choices})
-    if not Results(None).has_room_for(job.source.model.size_under(plan)):
+    if not ResultStores(None).has_room_for(job.source.model.size_under(plan)):
         return None
     announce("Measuring ComfyUI's own rounding, for scale")
     return with_copy(job, plan, baseline.measure).error, name
@@ -64,14 +64,14 @@ def _conditions(job: Job) -> str | None:
     code = _tokens.setdefault(patcher, uuid.uuid4().hex) if has_code_patches(patcher) else None
     data = None if job.calibrates else job.signature  # With its own calibration, the entry implies the data.
     machine = [device_name(patcher.load_device), compute_dtype(patcher)]
-    return key_of(sorted(patcher.patches.items()), code, job.request.subject.conditions(), data, machine)
+    return key_of(sorted(patcher.patches.items()), code, job.request.runner.conditions(), data, machine)
 
 
-def _measure(job: Job, result: Any, report: Report, notes: dict[str, Any], auto: Automatic) -> None:
+def _measure(job: Job, result: Any, report: Report, notes: dict[str, Any], auto: AutoDetails) -> None:
     """Fill in the errors. The entry's notes keep one for each set of conditions that it has been returned with."""
     key, errors, other = _conditions(job), notes["errors"], job.request.compare_with
     auto.error = OutputError(**errors[key]) if key in errors else None
-    auto.scale = Scale(**notes["scale"]) if notes.get("scale") else None
+    auto.scale = ReferenceErrors(**notes["scale"]) if notes.get("scale") else None
     if auto.error and other is None:
         return
     announce("Measuring the output's error")
@@ -84,7 +84,7 @@ def _measure(job: Job, result: Any, report: Report, notes: dict[str, Any], auto:
         notes["errors"] = dict([*errors.items(), (key, asdict(auto.error))][-_ERRORS_KEPT:])
     if "scale" not in notes:
         stock = _stock_error(job, baseline, report)
-        auto.scale = Scale(own.error, *stock, another_seed) if stock and math.isfinite(stock[0]) else None
+        auto.scale = ReferenceErrors(own.error, *stock, another_seed) if stock and math.isfinite(stock[0]) else None
         notes["scale"] = auto.scale and asdict(auto.scale)
     if other is not None:
         announce("Measuring the model in compare_with")
@@ -113,10 +113,10 @@ def _fast_share(job: Job, result: Any, report: Report) -> float:
     return fast / max(1, sum(math.prod(row.shape) for row in report.packed))
 
 
-def summary(job: Job, run: Run, result: Any, report: Report, weights: Weights) -> Automatic:
+def summary(job: Job, run: NodeRun, result: Any, report: Report, weights: QuantizedWeights) -> AutoDetails:
     request, room, made = job.request, job.work.room, weights.notes["calibration"]
     embedder = job.source.embedder
-    auto = Automatic(
+    auto = AutoDetails(
         run=run,
         on_card=room.is_card,
         spare=room.weights - report.size,
@@ -127,7 +127,7 @@ def summary(job: Job, run: Run, result: Any, report: Report, weights: Weights) -
         adapters=len(result.patches),
         calibrated_on=made["data"] if made else "the calibration that is connected" if request.calibration else "",
         swept=sum(map(embedder.modulation.includes, weights.outcomes)) if embedder else 0,
-        scope=Scope(**made["scope"]) if made else None,
+        scope=CalibrationScope(**made["scope"]) if made else None,
     )
     if job.signature and weights.outcomes:
         try:

@@ -14,15 +14,21 @@ from torch import Tensor
 
 from quant_core.calibration.record import spread
 from quant_core.errors import first_line, logger
-from quant_core.pipeline.history import Redo
+from quant_core.pipeline.run_details import RecalibrationReason
 
 from ..calibrate import RUN_TIME_PATCHES
 from ..sampling import Sampling
 from .latents import parts_of
 
 Signature = dict[str, list[list[float]]]
-"""For each name of a `Redo`, the vectors that reveal that cause."""
-_TOLERANCES = {Redo.ENCODER: 0.4, Redo.SIGMAS: 0.4, Redo.LORAS: 0.35, Redo.PATCHES: 0.2, Redo.LATENT: 0.5}
+"""For each name of a `RecalibrationReason`, the vectors that reveal that cause."""
+_TOLERANCES = {
+    RecalibrationReason.ENCODER: 0.4,
+    RecalibrationReason.SIGMAS: 0.4,
+    RecalibrationReason.LORAS: 0.35,
+    RecalibrationReason.PATCHES: 0.2,
+    RecalibrationReason.LATENT: 0.5,
+}
 """The distance up to which two vectors count as alike. Rounding an encoder to 4 bits moves its vector by about 0.2."""
 _TOKENS, _CHANNELS, _LATENT_VALUES = 16, 64, 256
 _SETTINGS = {"model_sampling", "manual_cast_dtype"}
@@ -30,7 +36,7 @@ _SETTINGS = {"model_sampling", "manual_cast_dtype"}
 _NO_OPTIONS: dict[str, Any] = {"transformer_options": {}}
 
 
-def difference(stored: Mapping[str, Any], now: Signature) -> Redo | None:
+def difference(stored: Mapping[str, Any], now: Signature) -> RecalibrationReason | None:
     for cause, tolerance in _TOLERANCES.items():
         old, new = stored.get(cause.name, []), now.get(cause.name, [])
         if list(map(len, old)) != list(map(len, new)) or not all(d <= tolerance for d in map(math.dist, old, new)):

@@ -21,10 +21,10 @@ from quant_core.support.devices import on_device_or_cpu
 from quant_core.tensor import is_packed, to_float, true_bytes, unwrap
 
 from ...runtime.adapters import Patch, merged, pair_values
-from ...runtime.model import compute_dtype
+from ...runtime.model_facts import compute_dtype
 from ...runtime.timesteps import embedder_of
 from ..keys import is_merge, joined, key_of
-from ..survey import Survey, survey
+from ..survey import PatcherSurvey, survey
 
 _FINE_BITS = 7.9
 """A layer with fewer is left as it is: rounding it again would add to its error."""
@@ -32,7 +32,7 @@ _LAYERS_SAMPLED = 8
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceModel:
     patcher: Any
     name: str
     model: Model
@@ -56,7 +56,7 @@ class Source:
     """Tells its weights, and any merge with another model. A LoRA leaves it the same."""
 
     @classmethod
-    def of(cls, patcher: Any, keep_adapters: bool = True) -> "Source":
+    def of(cls, patcher: Any, keep_adapters: bool = True) -> "SourceModel":
         found = survey(patcher, keep_adapters)
         layers, may_stay, coarse, adapter_values = [], set(), [], 0
         for layer in found.model.layers:
@@ -90,7 +90,7 @@ class Source:
         )
 
 
-def _gains_nothing_from_int8(found: Survey, layer: Layer) -> bool:
+def _gains_nothing_from_int8(found: PatcherSurvey, layer: Layer) -> bool:
     patcher, weight = found.patcher, found.modules[layer.name].weight
     if not is_packed(weight):  # A LoRA on plain fp8 would be rounded away by ComfyUI, or widen the layer.
         is_fp8_alone = layer.is_fp8 and found.keys[layer.name] not in patcher.patches
@@ -101,7 +101,7 @@ def _gains_nothing_from_int8(found: Survey, layer: Layer) -> bool:
     return patcher.is_clip or runs_in_fp8 or not has_kernel(formats.INT8, patcher.load_device)
 
 
-def _lora_strength(found: Survey) -> float:
+def _lora_strength(found: PatcherSurvey) -> float:
     patches, device = found.patcher.patches, found.patcher.load_device
     names = [x.name for x in found.model.layers if found.keys[x.name] in patches and not x.is_table and all(x.shape)]
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import comfy.cli_args
 
 from quant_core.errors import format_size
-from quant_core.pipeline.history import Estimate
+from quant_core.pipeline.run_details import Estimate
 from quant_core.pipeline.wording import duration, estimate_text
 from quant_core.planning.automatic import all_int8
 

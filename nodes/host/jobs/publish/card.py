@@ -10,11 +10,11 @@ from urllib.parse import quote
 import yaml
 
 from quant_core.errors import QuantError, cut, format_size
-from quant_core.pipeline.history import Scale
+from quant_core.pipeline.run_details import ReferenceErrors
 from quant_core.registry import SHORT_NAMES
 
 from ..auto.estimate import room_on_card
-from .folder import ModelFile
+from .set_folder import ModelFile
 
 _CARDS_GB = (4, 6, 8, 12, 16, 24, 32, 48, 80, 96)
 _REPOSITORY = re.compile(r"(?:https://huggingface\.co/)?(\w[\w.-]*/\w[\w.-]*)/?", re.ASCII)
@@ -56,7 +56,7 @@ def error_of(file: ModelFile) -> str:
 
 
 @dataclass(frozen=True)
-class Card:
+class ModelCard:
     title: str
     files: Sequence[ModelFile]
     base_model: str
@@ -99,7 +99,7 @@ class Card:
         return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
     def _scale(self) -> str:
-        scales = [Scale(**file.record.scale) for file in self.files if file.record.scale]
+        scales = [ReferenceErrors(**file.record.scale) for file in self.files if file.record.scale]
         others = {f"ComfyUI's own rounding to {scale.stock_format}": scale.stock for scale in scales}
         if scales and scales[0].another_seed:
             others["another seed"] = scales[0].another_seed

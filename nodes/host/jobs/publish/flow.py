@@ -11,31 +11,31 @@ from typing import Any
 import comfy.model_management
 
 from quant_core.calibration import Calibration
-from quant_core.checkpoints.origin import source_of
+from quant_core.checkpoints.provenance import source_of
 from quant_core.errors import QuantError, cut, format_size, some
 from quant_core.pipeline.report import Report
 from quant_core.planning.automatic import size_for_bits
 
-from ...files.saving import Saved, save_for_others
+from ...files.patcher_saving import SaveResult, save_for_others
 from ...files.store import cache_store
 from ...progress import announce, progress
 from ...runtime.origin import origin_of
 from ..auto.flow import auto_quantize
-from ..auto.job import Job, Request, describe_job
+from ..auto.job import AutoRequest, Job, describe_job
 from ..auto.latents import parts_of
-from ..auto.subjects import DiffusionSubject
+from ..auto.runners import DiffusionRunner
 from ..calibrate import calibration_key
 from ..keys import joined, key_of
-from .card import Card, error_of, loader_of, repository_in
-from .folder import CARD, ENTRY, Folder, ModelFile, Record, label_of
-from .sheet import write_sheet
+from .card import ModelCard, error_of, loader_of, repository_in
+from .picture_sheet import write_sheet
+from .set_folder import CARD, ENTRY, ModelFile, PublishedFigures, SetFolder, label_of
 
 DEFAULT_SIZES = "int8, 6.5, 4.5"
 
 
 @dataclass(frozen=True)
 class Publication:
-    subject: DiffusionSubject
+    runner: DiffusionRunner
     name: str
     sizes: Sequence[float]
     """In bits for each weight, from the largest down."""
@@ -44,8 +44,8 @@ class Publication:
     vae: Any = None
     calibration: Calibration | None = None
 
-    def request(self, bits: float) -> Request:
-        return Request(self.subject, 0, calibration=self.calibration, bits_to_publish=bits)
+    def request(self, bits: float) -> AutoRequest:
+        return AutoRequest(self.runner, 0, calibration=self.calibration, bits_to_publish=bits)
 
 
 def parse_sizes(text: str) -> list[float]:
@@ -60,12 +60,12 @@ def parse_sizes(text: str) -> list[float]:
 
 def _key(publication: Publication, job: Job) -> str:
     """A model with a patch that has no digest cannot be told from others, so its set is never resumed."""
-    subject, patches = publication.subject, sorted(job.source.patcher.patches.items())
-    settings = key_of(patches, subject.effort, subject.sigmas, calibration_key(publication.calibration))
-    return joined(job.source.key, subject.key(), settings) or uuid.uuid4().hex
+    runner, patches = publication.runner, sorted(job.source.patcher.patches.items())
+    settings = key_of(patches, runner.effort, runner.sigmas, calibration_key(publication.calibration))
+    return joined(job.source.key, runner.key(), settings) or uuid.uuid4().hex
 
 
-def _require_room(folder: Folder, job: Job, missing: Sequence[float]) -> None:
+def _require_room(folder: SetFolder, job: Job, missing: Sequence[float]) -> None:
     """The cache holds the calibration, and one size at a time."""
     sizes = [size_for_bits(job.menu, bits) for bits in missing]
     calibration = job.work.calibrating.disk if job.calibrates else 0
@@ -82,15 +82,15 @@ def _source_entry(job: Job) -> dict[str, Any]:
         return {"source": source_of(paths[0], lambda share: None)}
 
 
-def _make_file(request: Request, job: Job, path: Path, key: str, facts: Mapping[str, Any]) -> tuple[Report, Any]:
+def _make_file(request: AutoRequest, job: Job, path: Path, key: str, facts: Mapping[str, Any]) -> tuple[Report, Any]:
     """Gives Auto Quantize's report and calibration."""
     result, report, calibration = auto_quantize(request)
     assert report.auto is not None
     error, scale, bits = report.auto.error, report.auto.scale, report.packed_bits() or report.bits()
     if report.auto.error_failure:
         raise QuantError(f"{path.name} was not saved, as it could not be measured: {report.auto.error_failure}")
-    measured = (error.value, error.against_copy) if error else (None, False)
-    record = Record(key, bits, *measured, result.load_device.type, asdict(scale) if scale else None)
+    value, against_copy = (error.value, error.against_copy) if error else (None, False)
+    record = PublishedFigures(key, bits, value, against_copy, result.load_device.type, asdict(scale) if scale else None)
     announce(f"Saving {path.name}")
     unsaved = save_for_others(result, path, {**facts, ENTRY: asdict(record)})
     report.warnings += [line.removeprefix("Warning: ") for line in unsaved]
@@ -104,7 +104,7 @@ def _make_file(request: Request, job: Job, path: Path, key: str, facts: Mapping[
     return report, calibration
 
 
-def _make_files(publication: Publication, job: Job, folder: Folder, missing: Sequence[float], key: str) -> list[str]:
+def _make_files(publication: Publication, job: Job, folder: SetFolder, missing: Sequence[float], key: str) -> list[str]:
     """Gives warnings."""
     facts, lines = _source_entry(job), []
     for bits in missing:
@@ -112,12 +112,12 @@ def _make_files(publication: Publication, job: Job, folder: Folder, missing: Seq
         # The calibration is held until the next size has found it, so that the cache cannot evict it meanwhile.
         report, calibration = _make_file(publication.request(bits), job, folder.model_path(bits), key, facts)
         lines += [f"Warning: {warning}" for warning in report.all_warnings()]
-        if any(subject == "calibration" for subject, _, _ in report.storage.refusals):  # It may not be found again.
+        if any(kind == "calibration" for kind, _, _ in report.storage.refusals):  # It may not be found again.
             publication = replace(publication, calibration=calibration)
     return list(dict.fromkeys(lines))
 
 
-def _advice(publication: Publication, card: Card, card_path: Path) -> list[str]:
+def _advice(publication: Publication, card: ModelCard, card_path: Path) -> list[str]:
     lines = []
     if card_path.name != CARD:
         lines.append(f"Warning: {CARD} differs from the new card, and was left as it is. See {card_path.name}.")
@@ -125,16 +125,16 @@ def _advice(publication: Publication, card: Card, card_path: Path) -> list[str]:
         lines.append("Without base_model, Hugging Face cannot list the set on the source's page.")
     if not card.licence:
         lines.append("The source's file names no licence. Give it in license, and check that it allows sharing.")
-    latent = publication.subject.latent_image
+    latent = publication.runner.latent_image
     has_picture = latent is not None and any(part.any() for part in parts_of(latent["samples"]))
-    if card.sheet and (has_picture or publication.subject.positive is not None):
+    if card.sheet and (has_picture or publication.runner.positive is not None):
         lines.append(f"A picture in positive or latent_image shows in {card.sheet}. Look at it before you upload.")
     return lines
 
 
-def publish(publication: Publication) -> Saved:
-    folder, base_model = Folder.named(publication.name), repository_in(publication.base_model)
-    subject, sizes = publication.subject, publication.sizes
+def publish(publication: Publication) -> SaveResult:
+    folder, base_model = SetFolder.named(publication.name), repository_in(publication.base_model)
+    runner, sizes = publication.runner, publication.sizes
     with progress(0):
         announce("Reading the model")
         job = describe_job(publication.request(min(sizes)))
@@ -154,13 +154,13 @@ def publish(publication: Publication) -> Saved:
             write_sheet(sheet, job, files, publication.vae)
 
     source = job.source.patcher
-    card = Card(
+    card = ModelCard(
         title=publication.name,
         files=list(files.values()),
         base_model=base_model,
         given_licence=publication.licence,
         is_patched=bool(source.patches or origin_of(source).merged),
-        sampling_bytes=subject.working()[0],
+        sampling_bytes=runner.working()[0],
         sheet=sheet.name if sheet.exists() else "",
     )
     card_path = folder.write_card(str(card))
@@ -172,4 +172,4 @@ def publish(publication: Publication) -> Saved:
         lines.append(f"Kept from an earlier run: {', '.join(kept)}.")
     announce("Done")
     paths = [card_path, *([sheet] if card.sheet else []), *(file.path for file in card.files)]
-    return Saved(paths, [*lines, *_advice(publication, card, card_path), *notes])
+    return SaveResult(paths, [*lines, *_advice(publication, card, card_path), *notes])

@@ -13,7 +13,7 @@ from devtools import workflows
 from devtools.server import Server
 from safetensors.torch import load_file, save_file
 
-from . import families, graphs
+from . import family_templates, graphs
 from .browser import Interface
 
 MODEL, ENCODER, VAE = "small_flux.safetensors", "clip_l.safetensors", "tiny_vae.safetensors"
@@ -28,10 +28,10 @@ _REPLACED: dict[object, object] = {
     graphs.ENCODER: ENCODER,
     graphs.VAE: VAE,
     graphs.GGUF: GGUF,
-    families.WAN_HIGH: MODEL,
-    families.WAN_LOW: MODEL,
-    families.WAN_ENCODER: ENCODER,
-    families.WAN_VAE: VAE,
+    family_templates.WAN_HIGH: MODEL,
+    family_templates.WAN_LOW: MODEL,
+    family_templates.WAN_ENCODER: ENCODER,
+    family_templates.WAN_VAE: VAE,
     "wan": "stable_diffusion",
     "lumina2": "stable_diffusion",
     "layers.0": "double_blocks.0",
@@ -95,7 +95,7 @@ def _write_gguf(source: Path, path: Path) -> None:
     writer.close()
 
 
-def write_stand_ins(models: Path, blocks: int) -> None:
+def write_small_models(models: Path, blocks: int) -> None:
     import comfy.clip_model
     import comfy.ops
     import comfy.taesd.taesd
@@ -108,7 +108,7 @@ def write_stand_ins(models: Path, blocks: int) -> None:
     _write(comfy.taesd.taesd.TAESD(latent_channels=16), models / "vae" / VAE)
 
 
-def save_stand_ins(server: Server, encoder_layers: str = "") -> None:
+def save_small_models(server: Server, encoder_layers: str = "") -> None:
     """Leave the files that the templates which reload something expect from an earlier run."""
     prompt = workflows.quantize(MODEL, "comfy_kitchen_int8_w8a8") | workflows.save("diffusion_models/quantized")
     settings = {name: value for name, value in prompt["model"]["inputs"].items() if name != "model"}
@@ -124,7 +124,7 @@ def save_stand_ins(server: Server, encoder_layers: str = "") -> None:
     server.run(prompt)
 
 
-def point_at_stand_ins(interface: Interface, encoder_layers: str = "") -> None:
+def point_at_small_models(interface: Interface, encoder_layers: str = "") -> None:
     """Choose the small files in the open template. The encoder is still large, so a test takes only some layers."""
     nodes = interface.call("nodes")
     for node in nodes:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
-from quant_core.comfy_format.shapes import true_shapes
+from quant_core.comfy_format.gguf_shapes import true_shapes
 from quant_core.errors import QuantError
 from quant_core.layers import restored
 from quant_core.tensor import is_packed, sized, to_float
@@ -21,7 +21,7 @@ T = TypeVar("T")
 _ADVICE = "It is a size or a variant that this ComfyUI does not build. Use the loader that the file was made for."
 
 
-class Unrecognised(QuantError):
+class UnrecognisedModel(QuantError):
     """ComfyUI knows no model with these shapes."""
 
 
@@ -35,15 +35,15 @@ def no_memory(like: Tensor) -> Tensor:
     return torch.zeros((), dtype=like.dtype, device="cpu").expand(like.shape)
 
 
-def stand_in(*shape: int) -> Tensor:
+def placeholder(*shape: int) -> Tensor:
     """A tensor for ComfyUI's detection to see. To the model it counts as missing."""
     tensor: Any = torch.empty(shape, device="meta")
-    tensor.quant_core_stand_in = True
+    tensor.quant_core_placeholder = True
     return tensor
 
 
-def is_stand_in(value: object) -> bool:
-    return hasattr(value, "quant_core_stand_in")
+def is_placeholder(value: object) -> bool:
+    return hasattr(value, "quant_core_placeholder")
 
 
 def for_any_module(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -56,7 +56,7 @@ def _fit(module: nn.Module, tensors: dict[str, Any], prefix: str, *rest: Any) ->
         key = prefix + name
         if own is None or not isinstance(value := tensors.get(key), Tensor):
             continue
-        if is_stand_in(value):
+        if is_placeholder(value):
             del tensors[key]
             continue
         if is_packed(value):
@@ -115,7 +115,7 @@ def with_shapes_restored(tensors: Mapping[str, Tensor], build: Callable[[dict[st
     while True:
         try:
             return build({**tensors, **guesses})
-        except Unrecognised:
+        except UnrecognisedModel:
             known = {key: tensors[key].reshape(shape) for key, shape in true_shapes(tensors).items()}
             if (matrices := known | _as_matrices(tensors)).keys() <= guesses.keys() | corrected.keys():
                 raise

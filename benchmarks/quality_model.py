@@ -17,6 +17,7 @@ from torch import Tensor, nn
 import quant_core
 from quant_core.dialects.adoption import adopt
 from quant_core.fit import exact_patterns
+from quant_core.packed import shape_of
 from quant_core.planning import Names, Rule
 from quant_core.tensor import true_bytes
 
@@ -64,7 +65,7 @@ def as_kitchen(bits: int, weight: Tensor) -> tuple[Tensor, int]:
     return packed, true_bytes(packed)
 
 
-class Subject:
+class ModelUnderTest:
     title: str
     columns: tuple[str, ...]
     weights: Mapping[str, Tensor]
@@ -86,8 +87,9 @@ class Subject:
 
     def size(self, bits: float) -> int:
         """Bits are counted as a rung's are, without the scales of the rows, so that 4.5 is exactly W4A8's size."""
-        rung = Rule(RUNGS[4]).backend().config
-        at_four_bits = sum(rung.weight_bytes(*weight.shape) for weight in self.weights.values())
+        rung = Rule(RUNGS[4]).backend()
+        assert rung is not None
+        at_four_bits = sum(rung.weight_bytes(shape_of(weight), weight.dtype) for weight in self.weights.values())
         return at_four_bits + round((bits - 4.5) / self.bits(1))
 
     def budget(self, bits: float) -> int:
@@ -95,7 +97,7 @@ class Subject:
         return self.calibration.size - sum(map(true_bytes, self.weights.values())) + self.size(bits)
 
 
-class LibrarySubject(Subject):
+class LibraryModelUnderTest(ModelUnderTest):
     """An `nn.Module`, quantized through the library. A subclass gives its batches and scores its outputs."""
 
     def __init__(self, model: nn.Module, names: Sequence[str]) -> None:

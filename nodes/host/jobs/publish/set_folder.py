@@ -16,16 +16,16 @@ from quant_core.checkpoints.paths import resolve_prefix
 from quant_core.errors import QuantError, cut, format_size
 from quant_core.sources import open_source
 
-from ...files.outputs import Kind
+from ...files.outputs import OutputKind
 
 ENTRY = "published"
-"""The name of a `Record` in the header entry `quant_core`."""
+"""The name of a `PublishedFigures` in the header entry `quant_core`."""
 CARD = "README.md"
 _LONGEST_NAME = 80
 
 
 @dataclass(frozen=True)
-class Record:
+class PublishedFigures:
     """What a file's header keeps for the card, beyond what every saved file says of itself."""
 
     key: str
@@ -37,7 +37,7 @@ class Record:
     device: str
     """The type of the device that measured the error."""
     scale: Mapping[str, Any] | None
-    """The fields of Auto Quantize's `Scale`."""
+    """The fields of Auto Quantize's `ReferenceErrors`."""
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,8 @@ class ModelFile:
         return cls(path, state.read_header(metadata), metadata)
 
     @property
-    def record(self) -> Record:
-        return Record(**self.header[ENTRY])
+    def record(self) -> PublishedFigures:
+        return PublishedFigures(**self.header[ENTRY])
 
 
 def label_of(bits: float) -> str:
@@ -65,17 +65,19 @@ def _existing(folder: Path) -> Path:
 
 
 @dataclass(frozen=True)
-class Folder:
+class SetFolder:
     path: Path
 
     @classmethod
-    def named(cls, name: str) -> "Folder":
+    def named(cls, name: str) -> "SetFolder":
         """Only the name's letters, digits, dots and dashes reach the path. The loaders list the files there."""
         plain = re.sub(r"\.\.+", ".", re.sub(r"[^\w.-]+", "-", name)).strip(".-")
         if not plain or len(plain.encode()) > _LONGEST_NAME:
             raise QuantError(f"name needs 1 to {_LONGEST_NAME} letters or digits, such as my-model.")
         try:
-            return cls(resolve_prefix(Path(folder_paths.get_output_directory()), f"{Kind.MODEL}/{plain}/{CARD}").parent)
+            return cls(
+                resolve_prefix(Path(folder_paths.get_output_directory()), f"{OutputKind.MODEL}/{plain}/{CARD}").parent
+            )
         except QuantError as error:
             raise QuantError(
                 f"The name {cut(name, 120)!r} is reserved on Windows, or its folder is a link that leads out of the "
@@ -83,7 +85,7 @@ class Folder:
             ) from error
 
     def __str__(self) -> str:
-        return f"output/{Kind.MODEL}/{self.path.name}"
+        return f"output/{OutputKind.MODEL}/{self.path.name}"
 
     def model_path(self, bits: float) -> Path:
         return self.path / f"{self.path.name}-{label_of(bits)}.safetensors"

@@ -18,11 +18,11 @@ from ..comfy_format.identity import identify
 from ..errors import QuantError, some
 from ..families import GENERIC, Family
 from ..layers import ModuleSlots, fitted
-from ..pipeline.imbalance import Allowance, unprotected_warning
+from ..pipeline.imbalance import FloatAllowance, unprotected_warning
 from ..pipeline.loop import run
 from ..pipeline.measure import check_finite
 from ..pipeline.survey import survey_linears
-from ..solvers.error_feedback import Rounding
+from ..solvers.gptq import Rounding
 from ..support.columns import UNBALANCED, imbalance
 from ..support.devices import CPU
 from ..support.heap import trim_heap
@@ -47,7 +47,7 @@ def _require_unprotected(model: nn.Module, family: Family) -> None:
         )
 
 
-class Loading:
+class WeightReceiver:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.sizes: dict[str, int] = {}
@@ -73,7 +73,7 @@ class Loading:
         raise NotImplementedError
 
 
-class Quantizing(Loading):
+class FloatWeightReceiver(WeightReceiver):
     """Quantizes each float weight as it is read."""
 
     def __init__(
@@ -86,7 +86,7 @@ class Quantizing(Loading):
             _require_unprotected(model, family)
         self._config, self._plan = config, recipe.plan(model, family, kept, tied)
         self._plan.require_work()
-        self._allowance = Allowance(self._plan.work)
+        self._allowance = FloatAllowance(self._plan.work)
         self._waiting = {f"{decision.layer.name}.weight": decision for decision in self._plan.work}
         slots = ModuleSlots(model)
         for key, decision in self._waiting.items():
@@ -145,7 +145,7 @@ class Quantizing(Loading):
             self._put(key, weight, "meta")
 
 
-class Opening(Loading):
+class SavedWeightReceiver(WeightReceiver):
     """Takes the packed weights of a saved folder as they are."""
 
     def __init__(self, model: nn.Module, weights: Mapping[str, Tensor]) -> None:

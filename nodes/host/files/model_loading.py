@@ -12,7 +12,7 @@ import comfy.sd
 import comfy.utils
 
 from quant_core.checkpoints.completing import completed
-from quant_core.checkpoints.opening import Opened, naming, open_checkpoint
+from quant_core.checkpoints.opening import OpenedFile, naming, open_checkpoint
 from quant_core.comfy_format.prefixes import protective_prefix
 from quant_core.errors import QuantError, some
 from quant_core.pipeline.report import Report
@@ -23,12 +23,12 @@ from quant_core.store.digests import SourceFiles
 from ..describe import describe
 from ..runtime.origin import origin_in
 from ..runtime.patcher import derive
-from ..runtime.tree import Original, Tree
+from ..runtime.tree import ModuleTree, OriginalModel
 from . import advice
 from .key_names import in_comfyui_names
 from .model_files import model_path, open_model
+from .module_shapes import UnrecognisedModel, fitted_to_modules, for_any_module, with_shapes_restored
 from .operations import LoadLog, is_too_large_to_copy, operations
-from .shapes import Unrecognised, fitted_to_modules, for_any_module, with_shapes_restored
 from .unused import refuse_needed
 
 _MARKERS = ("v_pred", "ztsnr", "edm_", "model_sampling.", "pos_embed")
@@ -39,7 +39,7 @@ _OTHER_PARTS = re.compile(
 
 
 def finish(patcher: Any, paths: Sequence[Path], metadata: dict[str, str]) -> Any:
-    tree = Tree(Original.of(patcher))
+    tree = ModuleTree(OriginalModel.of(patcher))
     tree.require_separate()
     origin = origin_in(paths, tree.model, metadata=metadata, is_mapped=True)
     # Hook LoRAs write into float weights. With DynamicVRAM on, files are mapped read-only, and only a dynamic
@@ -52,18 +52,20 @@ def _parts(keys: Iterable[str]) -> str:
     return some(dict.fromkeys(key.partition(".")[0] for key in keys))
 
 
-def _build_model(path: Path, open_file: Callable[[Path], Opened], lazy: bool) -> tuple[Any, dict[str, str], list[str]]:
+def _build_model(
+    path: Path, open_file: Callable[[Path], OpenedFile], lazy: bool
+) -> tuple[Any, dict[str, str], list[str]]:
     """The patcher, the file's metadata, and what the report should say of the file."""
     opened, supplied = completed(open_file(path), path, open_file)
     with naming(opened.name):
         try:
             patcher, facts = with_shapes_restored(opened.tensors, lambda t: _build(replace(opened, tensors=t), lazy))
-        except Unrecognised as error:
+        except UnrecognisedModel as error:
             raise QuantError(f"{error} {advice.for_unknown_model(opened.tensors, path)}") from None
     return patcher, opened.metadata, supplied + facts
 
 
-def _build(opened: Opened, lazy: bool) -> tuple[Any, list[str]]:
+def _build(opened: OpenedFile, lazy: bool) -> tuple[Any, list[str]]:
     inside, outside = in_comfyui_names(opened.tensors, opened.metadata, lazy)
     log, patcher = LoadLog(lazy, not lazy and is_too_large_to_copy(inside.values())), None
     outer = protective_prefix(inside)
@@ -74,7 +76,7 @@ def _build(opened: Opened, lazy: bool) -> tuple[Any, list[str]]:
             options = {"custom_operations": operations(log)}
             patcher = comfy.sd.load_diffusion_model_state_dict(tensors, options, metadata=dict(opened.metadata))
     if patcher is None:
-        raise Unrecognised("ComfyUI does not recognise it as a diffusion model.")
+        raise UnrecognisedModel("ComfyUI does not recognise it as a diffusion model.")
     # ComfyUI removes from `tensors` all that it uses.
     strays = [*log.unexpected(), *(key for key in tensors if not outer), *outside]
     strays = [key for key in strays if not key.startswith(_MARKERS) and not _OTHER_PARTS.match(key)]
@@ -100,7 +102,7 @@ def load_model_at(path: Path) -> tuple[Any, Report]:
     return patcher, report
 
 
-def _open_read_only(path: Path) -> Opened:
+def _open_read_only(path: Path) -> OpenedFile:
     opened = open_checkpoint(path, fast=True, reader=read_only)
     # The mapping cannot be written to, and ComfyUI may change vectors in place.
     opened.tensors.update({key: value.clone() for key, value in opened.tensors.items() if value.ndim < 2})

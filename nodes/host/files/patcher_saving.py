@@ -21,18 +21,18 @@ from quant_core.layouts.integer import GROUPED_INT4
 
 from ..detection import EncoderLoader, ModelLoader, ReleasedModelLoader, builds
 from ..progress import announce, progress
-from ..runtime.contents import Contents
-from ..runtime.model import component_of, root_of
+from ..runtime.contents import TensorsToSave
+from ..runtime.model_facts import component_of, root_of
 from ..runtime.origin import Origin, origin_of
-from ..runtime.tree import Original, Tree
+from ..runtime.tree import ModuleTree, OriginalModel
 from ..text_encoders import encoders_of, file_keys, tokenizer_state
 from .model_files import first_copy_of, new_names, whereabouts
-from .outputs import Kind
+from .outputs import OutputKind
 from .stored_dtype import source_dtype
 
 
 @dataclass(frozen=True)
-class Saved:
+class SaveResult:
     files: list[Path]
     lines: list[str]
 
@@ -49,7 +49,7 @@ class Saved:
 
 def _write(
     targets: Iterable[Path],
-    contents: Contents,
+    contents: TensorsToSave,
     names: Mapping[str, str],
     extra: Mapping[str, Tensor],
     metadata: Mapping[str, str],
@@ -70,12 +70,12 @@ def _write(
     return files.write_file(targets, tensors, {**carried_over(metadata), **entries}, final)
 
 
-def _header(origin: Origin, contents: Contents, names_source: bool = True) -> dict[str, Any]:
+def _header(origin: Origin, contents: TensorsToSave, names_source: bool = True) -> dict[str, Any]:
     source = {"source": {"name": origin.paths[0].name}} if names_source and len(origin.paths) == 1 else {}
     return source | {"calibrated": contents.is_calibrated}
 
 
-def _lines(path: Path, contents: Contents, loader: StockLoader) -> list[str]:
+def _lines(path: Path, contents: TensorsToSave, loader: StockLoader) -> list[str]:
     name = path.relative_to(folder_paths.get_output_directory()).as_posix()
     lines = [f"Saved {name} ({format_size(path.stat().st_size)})."]
     if contents.from_source:
@@ -126,7 +126,7 @@ def _markers(model: Any) -> dict[str, Tensor]:
 
 
 def _quantized_tree(patcher: Any, stock_node: str) -> nn.Module:
-    model, quantize_node = Tree(Original.of(patcher)).model, component_of(patcher).quantize_node
+    model, quantize_node = ModuleTree(OriginalModel.of(patcher)).model, component_of(patcher).quantize_node
     if not any(isinstance(weight, QuantizedTensor) for weight in model.parameters()):
         raise QuantError(
             f"The input has no quantized layer. Put {quantize_node} before this node, or use {stock_node}."
@@ -135,9 +135,9 @@ def _quantized_tree(patcher: Any, stock_node: str) -> nn.Module:
 
 
 @dataclass(frozen=True)
-class Written:
+class WrittenFile:
     path: Path
-    contents: Contents
+    contents: TensorsToSave
     loader: StockLoader
     builds: bool
     """Whether ComfyUI builds the same model from the file."""
@@ -145,10 +145,10 @@ class Written:
 
 def write_model(
     patcher: Any, model: nn.Module, targets: Iterable[Path], read_by: type[ModelLoader] = ModelLoader, **facts: Any
-) -> Written:
+) -> WrittenFile:
     """Write a copy of the patcher's tree under the first of the targets that is free. `facts` go into its header."""
     root, prefix = root_of(model)
-    contents, origin = Contents(patcher, root, prefix), origin_of(patcher)
+    contents, origin = TensorsToSave(patcher, root, prefix), origin_of(patcher)
     metadata = origin.metadata
     contents.narrow(source_dtype(origin))
     config, markers = getattr(model, "model_config", None), _markers(model)
@@ -160,11 +160,11 @@ def write_model(
     names = {key: outer + (inner or "") + key for key in contents.forms}
     with progress(len(names)) as advance:
         path = _write(targets, contents, names, markers, metadata, loader, advance, _header(origin, contents) | facts)
-    return Written(path, contents, loader, inner is not None)
+    return WrittenFile(path, contents, loader, inner is not None)
 
 
-def save_model(patcher: Any, filename_prefix: str) -> Saved:
-    targets, model = new_names(Kind.MODEL, filename_prefix), _quantized_tree(patcher, "ModelSave")
+def save_model(patcher: Any, filename_prefix: str) -> SaveResult:
+    targets, model = new_names(OutputKind.MODEL, filename_prefix), _quantized_tree(patcher, "ModelSave")
     announce("Saving")
     written = write_model(patcher, model, targets)
     path = first_copy_of(written.path)
@@ -174,8 +174,8 @@ def save_model(patcher: Any, filename_prefix: str) -> Saved:
     else:
         lines.append("Warning: ComfyUI will not build this same model from the file's tensors. Keep the original file.")
     stock = written.loader.component.stock_loader if written.builds and written.loader.opens else ""
-    lines += whereabouts(Kind.MODEL, path, filename_prefix, stock)
-    return Saved([path], lines + _unsaved(patcher, model, (root_of(model)[1],)))
+    lines += whereabouts(OutputKind.MODEL, path, filename_prefix, stock)
+    return SaveResult([path], lines + _unsaved(patcher, model, (root_of(model)[1],)))
 
 
 def save_for_others(patcher: Any, path: Path, facts: Mapping[str, Any]) -> list[str]:
@@ -188,7 +188,7 @@ def save_for_others(patcher: Any, path: Path, facts: Mapping[str, Any]) -> list[
     return _unsaved(patcher, model, (root_of(model)[1],))
 
 
-def save_text_encoders(clip: Any, filename_prefix: str) -> Saved:
+def save_text_encoders(clip: Any, filename_prefix: str) -> SaveResult:
     """One file for each encoder, as ComfyUI's loaders take them."""
     patcher = clip.patcher
     announce("Saving")
@@ -200,15 +200,15 @@ def save_text_encoders(clip: Any, filename_prefix: str) -> Saved:
     try:
         with progress(len(model.state_dict())) as advance:
             for name, encoder in encoders.items():
-                contents = Contents(patcher, encoder.transformer, prefixes[name])
+                contents = TensorsToSave(patcher, encoder.transformer, prefixes[name])
                 contents.narrow(source_dtype(origin))
                 names = file_keys(contents.forms)
                 loader = EncoderLoader({names[key]: value for key, value in contents.forms.items()}, metadata)
-                targets = new_names(Kind.ENCODER, filename_prefix, f"_{name}" * (len(encoders) > 1))
+                targets = new_names(OutputKind.ENCODER, filename_prefix, f"_{name}" * (len(encoders) > 1))
                 extra = tokenizer_state(clip, name)
                 header = _header(origin, contents, len(encoders) == 1)
                 path = _write(targets, contents, names, extra, metadata, loader, advance, header)
-                written.append(Written(path, contents, loader, builds=True))
+                written.append(WrittenFile(path, contents, loader, builds=True))
     except BaseException:
         for each in written:
             each.path.unlink()
@@ -217,5 +217,5 @@ def save_text_encoders(clip: Any, filename_prefix: str) -> Saved:
     for path, each in zip(paths, written, strict=True):
         stock = each.loader.component.stock_loader if each.loader.opens else ""
         lines += [*_lines(path, each.contents, each.loader), each.loader.sentence()]
-        lines += whereabouts(Kind.ENCODER, path, filename_prefix, stock)
-    return Saved(paths, lines + _unsaved(patcher, model, tuple(prefixes.values())))
+        lines += whereabouts(OutputKind.ENCODER, path, filename_prefix, stock)
+    return SaveResult(paths, lines + _unsaved(patcher, model, tuple(prefixes.values())))

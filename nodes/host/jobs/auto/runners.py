@@ -15,12 +15,12 @@ import nodes
 from quant_core.calibration import Calibration, Recorder
 from quant_core.calibration.record import spread
 from quant_core.errors import QuantError, first_line
-from quant_core.families import PICTURES, Resolution, Usage
-from quant_core.pipeline.history import Redo
+from quant_core.families import PICTURES, Resolution, TypicalUsage
+from quant_core.pipeline.run_details import RecalibrationReason
 from quant_core.support.devices import is_out_of_memory
 
 from ...progress import Progress
-from ...runtime.model import family_of
+from ...runtime.model_facts import family_of
 from ...runtime.origin import origin_of
 from ...text_encoders import pooled_outputs, with_patcher
 from ..calibrate import record_encoding, record_sampling, shipped
@@ -62,7 +62,7 @@ class Workload:
     """The most runs that the chosen effort allows."""
 
 
-class Subject(Protocol):
+class ModelRunner(Protocol):
     @property
     def patcher(self) -> Any: ...
 
@@ -89,7 +89,7 @@ class Subject(Protocol):
 
     def workload(self) -> Workload: ...
 
-    def smaller(self) -> "Subject | None":
+    def smaller(self) -> "ModelRunner | None":
         """The same with less work in each call, if the user has not set that."""
 
     def pooled_outputs(self) -> Tensor | None:
@@ -113,7 +113,7 @@ def _encoded(clip: Any, text: str) -> Any:
 
 
 @dataclass(frozen=True)
-class DiffusionSubject:
+class DiffusionRunner:
     patcher: Any
     clip: Any = None
     positive: Any = None
@@ -139,7 +139,7 @@ class DiffusionSubject:
         return self.clip is not None or self.positive is not None
 
     @property
-    def _usage(self) -> Usage:
+    def _usage(self) -> TypicalUsage:
         return family_of(self.patcher).usage or PICTURES
 
     def _given_latent(self) -> Mapping[str, Any] | None:
@@ -212,13 +212,13 @@ class DiffusionSubject:
                 [[fixed[0][0], extras]],
             )
             sigmas = signature.across_the_schedule(self.patcher)
-            short = DiffusionSubject(self.patcher, None, positive, None, latent, sigmas, resolution=_SMALL)
+            short = DiffusionRunner(self.patcher, None, positive, None, latent, sigmas, resolution=_SMALL)
             short = replace(short, cfg=family_of(self.patcher).cfg)
             return {
-                Redo.ENCODER.name: signature.of_conditioning(fixed),
-                Redo.SIGMAS.name: signature.of_sigmas(self.patcher, self._sigmas),
-                Redo.PATCHES.name: signature.of_patches(self.patcher, short._runs([positive], 0)[0]),
-                Redo.LATENT.name: [[float(self._stays_blank)]],
+                RecalibrationReason.ENCODER.name: signature.of_conditioning(fixed),
+                RecalibrationReason.SIGMAS.name: signature.of_sigmas(self.patcher, self._sigmas),
+                RecalibrationReason.PATCHES.name: signature.of_patches(self.patcher, short._runs([positive], 0)[0]),
+                RecalibrationReason.LATENT.name: [[float(self._stays_blank)]],
             }
 
     def conditions(self) -> Any:
@@ -267,7 +267,7 @@ class DiffusionSubject:
         calls = sampling.step_count * (1 if sampling.cfg == 1 else 2)
         return Workload(max(1, runs), calls, tokens, seconds, EFFORTS[self.effort][0])
 
-    def smaller(self) -> "DiffusionSubject | None":
+    def smaller(self) -> "DiffusionRunner | None":
         resolution = (self.resolution or self._usage.calibrating).at_half_the_area()
         return None if self._given_latent() or resolution.height < 128 else replace(self, resolution=resolution)
 
@@ -322,7 +322,7 @@ class DiffusionSubject:
 
 
 @dataclass(frozen=True)
-class EncoderSubject:
+class EncoderRunner:
     clip: Any
     prompts: Sequence[str] = ()
     """In place of the shipped ones."""

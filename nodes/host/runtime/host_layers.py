@@ -80,7 +80,7 @@ class PackedLinear(HostLayer, QuantLinear, comfy.ops.manual_cast.Linear):
     forward_comfy_cast_weights = forward
 
 
-class Widened(PackedLinear):
+class WidenedLayer(PackedLinear):
     """Stands in for a packed layer while a LoRA that changes its shape is loaded. Its weight holds all its patches."""
 
     def __init__(self, original: PackedLinear, weight: Tensor) -> None:

@@ -8,7 +8,7 @@ from ..planning.automatic import DefaultSize
 CLEARLY_MORE = 1.5
 
 
-class Place(Wording):
+class StorageLocation(Wording):
     CACHE = "the cache"
     TEMP = "ComfyUI's temp folder"
     RAM = "RAM"
@@ -18,18 +18,18 @@ class Place(Wording):
 class Storage:
     """What one run of a node did in the store."""
 
-    place: Place = Place.RAM
+    place: StorageLocation = StorageLocation.RAM
     name: str = ""
     """The name of the result's entry."""
     found: bool = False
     """Whether the result was there already."""
     evicted: list[tuple[str, int]] = field(default_factory=list)
     """The name and the size of each entry that was deleted."""
-    refusals: list[tuple[str, Place, str]] = field(default_factory=list)
+    refusals: list[tuple[str, StorageLocation, str]] = field(default_factory=list)
     """What could not be kept, where, and why."""
 
 
-class Redo(Wording):
+class RecalibrationReason(Wording):
     """Why a stored calibration of the same weights was not used."""
 
     ASKED = "recalibrate is on"
@@ -44,7 +44,7 @@ class Redo(Wording):
 
 
 @dataclass(frozen=True)
-class Scope:
+class CalibrationScope:
     """How much of a full calibration the machine has room and time for."""
 
     effort: int
@@ -64,18 +64,18 @@ class Scope:
     def is_narrowed(self) -> bool:
         return 1.25 * self.memory < self.wanted_memory
 
-    def falls_short_of(self, now: "Scope") -> Redo | None:
+    def falls_short_of(self, now: "CalibrationScope") -> RecalibrationReason | None:
         """Why a calibration of this scope is worth making again, if it is."""
         if now.effort > self.effort:
-            return Redo.EFFORT
+            return RecalibrationReason.EFFORT
         if now.memory < self.memory / CLEARLY_MORE or now.runs / now.wanted_runs < self.runs / self.wanted_runs:
             return None  # It would gain in one way and lose in the other.
         is_wider = self.is_narrowed and now.memory >= min(CLEARLY_MORE * self.memory, now.wanted_memory)
         if is_wider or (self.small_latent and not now.small_latent) or (0 < self.copy_bits < 7 and not now.copy_bits):
-            return Redo.RAM
+            return RecalibrationReason.RAM
         # Another number of steps changes how many runs are wanted, so both the count and the share have to rise.
         gain = min(now.runs / self.runs, (now.runs / now.wanted_runs) / (self.runs / self.wanted_runs))
-        return Redo.TIME if gain >= CLEARLY_MORE else None
+        return RecalibrationReason.TIME if gain >= CLEARLY_MORE else None
 
 
 @dataclass(frozen=True)
@@ -89,11 +89,11 @@ class Estimate:
 
 
 @dataclass(frozen=True)
-class Run:
+class NodeRun:
     """What this run of the node did. One that found its result in the store has no estimate."""
 
     calibrated: bool = False
-    redone: Redo | None = None
+    redone: RecalibrationReason | None = None
     estimate: Estimate | None = None
 
 
@@ -107,7 +107,7 @@ class OutputError:
 
 
 @dataclass(frozen=True)
-class Measured:
+class MeasuredModel:
     """One model on the held-out prompts."""
 
     error: float
@@ -116,7 +116,7 @@ class Measured:
 
 
 @dataclass(frozen=True)
-class Scale:
+class ReferenceErrors:
     """Errors to hold the result's against. They are measured once, with the patches that the result was made with."""
 
     own: float
@@ -127,7 +127,7 @@ class Scale:
 
 
 @dataclass
-class Automatic:
+class AutoDetails:
     """What Auto Quantize adds to a report."""
 
     on_card: bool
@@ -147,12 +147,12 @@ class Automatic:
     """Empty without a calibration."""
     swept: int = 0
     """The number of quantized modulation layers whose statistics come from a sweep."""
-    scope: Scope | None = None
+    scope: CalibrationScope | None = None
     """None unless Auto Quantize made the calibration."""
-    run: Run = field(default_factory=Run)
+    run: NodeRun = field(default_factory=NodeRun)
     error: OutputError | None = None
-    scale: Scale | None = None
-    comparison: tuple[Measured, Measured] | None = None
+    scale: ReferenceErrors | None = None
+    comparison: tuple[MeasuredModel, MeasuredModel] | None = None
     """The result, and the model in `compare_with`."""
     error_failure: str = ""
     """Why the output's error could not be measured, if that was tried."""

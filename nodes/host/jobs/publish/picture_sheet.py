@@ -10,14 +10,14 @@ from PIL import Image, ImageDraw, ImageFont
 
 from quant_core.checkpoints.parts import part_file
 
-from ...files.loading import load_model_at
+from ...files.model_loading import load_model_at
 from ...progress import announce
 from ..auto.copies import with_runnable
 from ..auto.job import Job
-from ..auto.subjects import DiffusionSubject
+from ..auto.runners import DiffusionRunner
 from ..compare import middle_picture, pictures_of
 from ..sampling import Sampling
-from .folder import ModelFile
+from .set_folder import ModelFile
 
 _PROMPTS = 3
 _LONGEST_SIDE = 768
@@ -56,8 +56,8 @@ def _laid_out(columns: Mapping[str, Sequence[Image.Image]]) -> Image.Image:
 def write_sheet(path: Path, job: Job, files: Mapping[str, ModelFile], vae: Any) -> None:
     """`files` are by their headings. The sheet has no metadata, so it carries no workflow."""
     announce("Sampling the source's pictures")
-    assert isinstance(job.work.subject, DiffusionSubject)
-    samplings = job.work.subject.held_out(_PROMPTS)
+    assert isinstance(job.work.runner, DiffusionRunner)
+    samplings = job.work.runner.held_out(_PROMPTS)
     if any(file.record.against_copy for file in files.values()):
         columns = {"source's copy": with_runnable(job, lambda copy: _column(copy, samplings, vae))}
     else:
