@@ -38,7 +38,7 @@ def run_tool(environment: Environment, tool: str, *arguments: str | Path, given:
 
 def demo_model_path(home: Path) -> Path:
     """Named after the code that makes it, so that a change to the pictures or the training trains it again."""
-    sources = (SCRIPTS / "demo_pack" / name for name in ("train.py", "subjects.py", "codec.py"))
+    sources = (SCRIPTS / "demo_pack" / name for name in ("train.py", "drawings.py", "codec.py"))
     digest = hashlib.sha256("".join(source.read_text(encoding="utf-8") for source in sources).encode())
     return home / "models" / f"demo-flux-{digest.hexdigest()[:8]}.safetensors"
 
