@@ -1,4 +1,4 @@
-"""Backends: adapters for the libraries behind the methods. Importing a module registers its methods."""
+"""Backends adapt the libraries behind the quantization methods. Importing a module here registers its methods."""
 
 from . import bitsandbytes, comfy_kitchen, compressed_tensors, fouroversix, ladder, low_rank, torchao  # noqa: F401
 from .base import BackendConfig, QuantBackend

@@ -1,4 +1,4 @@
-"""What every backend provides."""
+"""The base classes of backends and of their configs."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ C = TypeVar("C", bound="BackendConfig")
 
 
 def option(default: Any, help: str, choices: tuple[Any, ...] = ()) -> Any:
-    """A field of a config. Workflows store options by position, so only ever append one."""
+    """Declare an option of a config. Workflows store options by position, so only ever append one."""
     return dataclasses.field(default=default, metadata={"help": help, "choices": choices})
 
 
@@ -39,7 +39,7 @@ class BackendConfig:
 
 
 def _expected(field: "dataclasses.Field[Any]", value: Any) -> str | None:
-    """What the value should have been, if it is not valid."""
+    """Describe what an invalid value should have been, or return None for a valid one."""
     if "choices" not in field.metadata:
         return None
     choices, kind = field.metadata["choices"], type(field.default)
@@ -68,13 +68,13 @@ class QuantBackend:
         """Raise if layers of this method cannot run on the device."""
 
     def unfit(self, shape: tuple[int, int]) -> str | None:
-        """Why a weight of this shape has to stay in float, or None."""
+        """Return why a weight of this shape cannot be quantized, or None if it can."""
         return None
 
     def create_quantized_linear(
         self, linear: nn.Linear, compute_device: Device = None, model_device: Device = None
     ) -> nn.Linear:
-        """A new layer. The given one is not changed."""
+        """Return a new quantized layer. The given layer is not changed."""
         raise NotImplementedError(f"The backend {self.name} cannot quantize.")
 
     def create_quantized_linear_shell(self, linear: nn.Linear, compute_dtype: torch.dtype) -> nn.Linear:
@@ -98,7 +98,7 @@ class QuantBackend:
         return dict(state_dict)
 
     def weight_bytes(self, shape: tuple[int, int], dtype: torch.dtype) -> int:
-        """The packed size of a weight. Override this to spare `estimate_size` from packing a made-up one."""
+        """Return a weight's quantized size. This default quantizes a dummy weight, so override it with a formula."""
         sample = nn.Linear(shape[1], shape[0], bias=False, device="meta")
         sample.weight = nn.Parameter(torch.ones(shape, dtype=dtype), requires_grad=False)
         layer = self.create_quantized_linear(sample, None, None)

@@ -1,4 +1,4 @@
-"""The methods of bitsandbytes."""
+"""The methods of bitsandbytes: NF4, FP4 and LLM.int8."""
 
 import math
 from dataclasses import dataclass
@@ -35,13 +35,17 @@ class Nf4(Method):
     quant_type: ClassVar[str] = "nf4"
     takes_calibration = True
 
-    blocksize: int = option(64, "Weights that share a scale.", BLOCK_SIZES)
-    compress_statistics: bool = option(True, "Store the scales in 8 bits, which saves about 0.4 bits a weight.")
+    blocksize: int = option(
+        64, "How many weights share one scale. Smaller is more accurate, but takes more memory.", BLOCK_SIZES
+    )
+    compress_statistics: bool = option(
+        True, "Store the scales in 8 bits (double quantization). Saves about 0.4 bits per weight at blocksize 64."
+    )
     scale_search: bool = search_option()
 
     def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
         library = require("bitsandbytes.functional")
-        # Blocks run across rows, so the flat weight is cut, at a multiple of every block size.
+        # Blocks span rows, so the flattened weight is split, at a multiple of every block size.
         pieces = [
             library.quantize_4bit(piece, blocksize=self.blocksize, quant_type=self.quant_type)
             for piece in weight.flatten().split(slab_values(weight))
@@ -59,7 +63,8 @@ class Nf4(Method):
         table = library.get_4bit_type(self.quant_type, device=weight.device)
         values, order = table.sort(stable=True)
         grid = CodebookGrid(self.blocksize, values, signed=self.quant_type == "nf4")
-        if self.compress_statistics:  # The scales are rounded together, so they are settled before any weight is.
+        # Double quantization rounds all scales together, so they are fixed before any weight is rounded.
+        if self.compress_statistics:
             wanted = search_qparams(weight, grid)[0]
             offset = wanted.mean()
             absmax, nested = library.quantize_blockwise(wanted - offset, blocksize=256)
@@ -98,7 +103,9 @@ class Fp4(Nf4):
 class LlmInt8(GridMethod):
     fast_on = staticmethod(hardware.integer_product)
 
-    threshold: float = option(6.0, "Input columns with a value this large are multiplied in float. 0 turns that off.")
+    threshold: float = option(
+        6.0, "Activations this large count as outliers, and are multiplied in float. 0 turns that off."
+    )
 
     def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
         codes, absmax, _ = require("bitsandbytes.functional").int8_vectorwise_quant(weight.clamp(-65504, 65504).half())

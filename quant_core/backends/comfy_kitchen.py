@@ -1,4 +1,4 @@
-"""comfy-kitchen's methods, whose files open in ComfyUI without this pack."""
+"""The methods of comfy-kitchen, whose files open in ComfyUI without this pack."""
 
 from dataclasses import dataclass
 
@@ -24,7 +24,10 @@ from .base import option
 from .packed import GridMethod, Method, PackedBackend, float_activations_option, method, search_option
 
 BACKEND = "comfy_kitchen"
-_ROTATION_HELP = "Columns that are rotated together. A layer that it does not divide gets the next smaller size."
+_ROTATION_HELP = (
+    "The block size of the Hadamard rotation, which spreads out outliers. A layer whose width is not a multiple of "
+    "it gets the next smaller size that fits."
+)
 
 
 @register_quant_backend(BACKEND)
@@ -33,7 +36,7 @@ class ComfyKitchenBackend(PackedBackend):
 
 
 def _scale(weight: Tensor, largest_code: float) -> Tensor:
-    """Bounded below, because a scale of 0 turns an all-zero weight into NaN."""
+    """Return the absmax scale. It is clamped, because a scale of 0 turns an all-zero weight into NaN."""
     return (weight.abs().amax().float() / largest_code).clamp(min=1e-30)
 
 
@@ -43,8 +46,10 @@ class Int8(Method):
     fast_on = staticmethod(hardware.kitchen_integer_product)
     takes_calibration = True
 
-    per_channel: bool = option(True, "A scale for each row, instead of one for the layer.")
-    convrot: bool = option(True, "Rotate weights and activations to spread their outliers. Needs per_channel.")
+    per_channel: bool = option(True, "Use one scale for each output channel instead of one per layer. More accurate.")
+    convrot: bool = option(
+        True, "Apply a Hadamard rotation, which spreads out outliers and lowers the error. Needs per_channel."
+    )
     convrot_groupsize: int = option(256, _ROTATION_HELP, (16, 64, 256, 1024))
     float_activations: bool = float_activations_option()
 
@@ -123,6 +128,8 @@ class Mxfp8(Method):
 
 @dataclass(frozen=True)
 class Nvfp4Method(Method):
+    """The base of the methods that store ComfyUI's NVFP4 layout."""
+
     layout = NVFP4
     fast_on = staticmethod(hardware.kitchen_nvfp4_product)
     sides = (16, 16)

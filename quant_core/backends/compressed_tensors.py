@@ -1,4 +1,4 @@
-"""The methods of compressed-tensors. Scales follow that library's minima and maxima; it is not needed at run time."""
+"""The methods of compressed-tensors. They choose min-max scales as that library does, but do not import it."""
 
 import math
 from dataclasses import dataclass, replace
@@ -33,7 +33,10 @@ class CompressedTensorsBackend(PackedBackend):
 
 @dataclass(frozen=True)
 class BlockMethod(Method):
-    """Scales have the model's dtype, so `weight_bytes` leaves them to the backend."""
+    """A method with a scale per block.
+
+    Scales have the model's dtype, so the backend adds their size to `weight_bytes`.
+    """
 
     fast_on = staticmethod(hardware.nowhere)
 
@@ -45,20 +48,20 @@ class BlockMethod(Method):
         return math.ceil(rows / height) * math.ceil(columns / width)
 
     def tiles(self, weight: Tensor) -> Tensor:
-        """[blocks down, height, blocks across, width], padded with zeros."""
+        """Reshape the weight to [blocks down, height, blocks across, width], padded with zeros."""
         height, width = self.block(*weight.shape)
         padded = torch.nn.functional.pad(weight, (0, -weight.shape[1] % width, 0, -weight.shape[0] % height))
         return padded.unflatten(1, (-1, width)).unflatten(0, (-1, height))
 
     def extremes(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """Each block's minimum and maximum, taking in zero."""
+        """Return each block's minimum and maximum, extended to include zero."""
         blocks = self.tiles(weight)
         return blocks.amin((1, 3)).clamp_(max=0), blocks.amax((1, 3)).clamp_(min=0)
 
     def rounded(self, weight: Tensor, layout: str, parts: dict[str, Tensor], **settings: Any) -> Packed:
         settings["block"] = self.block(*weight.shape)
         packed = Packed(layout, shape_of(weight), parts["scale"].dtype, weight, parts, settings)
-        # In float32: dividing in bfloat16, as the library does, misses the nearest int8 code.
+        # Divide in float32. Dividing in bfloat16, as the library does, can miss the nearest int8 code.
         return replace(packed, codes=round_blocks(weight.float(), packed))
 
 
@@ -73,8 +76,12 @@ class Int4(BlockMethod):
     bits: ClassVar[int] = 4
     takes_calibration = True
 
-    group_size: int = option(128, "Weights that share a scale. -1 is a whole row.", (16, 32, 64, 128, 256, -1))
-    symmetric: bool = option(True, "Off adds a zero point to each group, which is more accurate.")
+    group_size: int = option(
+        128,
+        "How many weights share one scale. Smaller is more accurate, but takes more memory. -1 is a whole row.",
+        (16, 32, 64, 128, 256, -1),
+    )
+    symmetric: bool = option(True, "Turn off to add a zero point to each group: more accurate, and slightly larger.")
     scale_search: bool = search_option()
 
     def multiples(self) -> tuple[int, int]:
@@ -121,7 +128,7 @@ class Fp8(BlockMethod):
 
     strategy: str = option(
         "channel",
-        "One scale for the layer, for each row, or for each block of 128 x 128.",
+        "What shares one scale: the whole layer (tensor), each row (channel), or each 128 x 128 block (block).",
         ("tensor", "channel", "block"),
     )
     scale_search: bool = search_option()
@@ -135,7 +142,7 @@ class Fp8(BlockMethod):
         return self.rounded(weight, BLOCK_FP8, {"scale": _scale(torch.maximum(-low, high), 448, dtype)}, kind="e4m3")
 
     def solve_with(self, solver: Solver, weight: Tensor, dtype: torch.dtype) -> Packed:
-        """Blocks span rows here, which only the search can take."""
+        """Always use scale search, because blocks may span rows here, which GPTQ does not support."""
         tiles = self.tiles(weight).transpose(1, 2)
         scale = search_qparams(tiles, Float8Grid(tiles[0, 0].numel(), dtype=dtype)).view(tiles.shape[:2])
         return self.rounded(weight, BLOCK_FP8, {"scale": scale.to(dtype)}, kind="e4m3")

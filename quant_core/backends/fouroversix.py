@@ -1,4 +1,4 @@
-"""The four-over-six methods."""
+"""The four-over-six methods, which quantize to NVFP4 and MXFP4."""
 
 from dataclasses import dataclass
 
@@ -28,7 +28,10 @@ class FourOverSixBackend(PackedBackend):
 @dataclass(frozen=True)
 class FourOverSixNvfp4(Nvfp4Method):
     scale_rule: str = option(
-        "mse", "How a block chooses to land its largest value on 4 or on 6: by an error, or always one.", SCALE_RULES
+        "mse",
+        "Whether each block's largest weight is scaled to 4 or to 6. mse, mae and abs_max pick whichever has less "
+        "error by that measure. static_4 and static_6 always use that value.",
+        SCALE_RULES,
     )
     scale_search: bool = search_option()
     float_activations: bool = float_activations_option()
@@ -47,7 +50,7 @@ class FourOverSixMxfp4(GridMethod):
 
     scale_rule: str = option(
         "static_6",
-        "The most that a block's largest value may be. Powers of two cannot adapt per block.",
+        "Each block is scaled so that its largest weight is at most 6 (static_6) or at most 4 (static_4).",
         MX_SCALE_RULES,
     )
     scale_search: bool = search_option()

@@ -1,4 +1,7 @@
-"""3 to 6 bits that expand to int8, and so run on the int8 product. The layout is comfy-kitchen's; the solver is not."""
+"""The W3A8 to W6A8 methods, whose weights expand to int8 and so run on the int8 matmul.
+
+The layout is comfy-kitchen's, and the solver is this pack's own.
+"""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -21,6 +24,8 @@ from .packed import Method, float_activations_option, method
 
 @dataclass(frozen=True)
 class Rung(Method):
+    """The base of W3A8 to W6A8, which differ only in `bits`."""
+
     layout = NARROW_INT8
     sides = (1, 64)
     takes_calibration = True
@@ -40,7 +45,7 @@ class Rung(Method):
             rows = rotate(rows.float(), rotation)
             scales = row_scales(rows)
             packed = self._encode(search(rows.div_(scales), grid), scales, grid, rotation, dtype)
-            # With the codes settled, least squares gives each row a slightly better scale.
+            # With the codes fixed, least squares gives each row a slightly better scale.
             values = as_int8(packed).codes.float()
             ratios = torch.linalg.vecdot(values, rows) / torch.linalg.vecdot(values, values)
             packed.parts["scale"].mul_(ratios.nan_to_num_(1))
@@ -71,8 +76,9 @@ class Rung(Method):
         if columns % FAST_ROTATION == 0:
             return ""
         return (
-            f"a width that is not a multiple of {FAST_ROTATION} forces a rotation of "
-            f"{fitting_rotation(columns, FAST_ROTATION)}, which loses the fast kernel for 3 to 6 bits on a GPU"
+            f"a width that is not a multiple of {FAST_ROTATION} forces a rotation of size "
+            f"{fitting_rotation(columns, FAST_ROTATION)}, which loses the fast kernel for W3A8 to W6A8 on a GPU. "
+            "If speed matters more than size, use comfy_kitchen_int8_w8a8 for such layers"
         )
 
 

@@ -1,7 +1,7 @@
-"""Two thin factors for a layer whose inputs lie in a few directions, as a modulation layer's do.
+"""The low-rank method, for a layer whose inputs span few directions, as those of a modulation layer do.
 
-The weight is projected onto the inputs' principal components. That is nearly exact for inputs like the calibration's,
-and drops all that lies in other directions.
+The weight is projected onto the principal components of its inputs. That is nearly exact for inputs like those of the
+calibration, and drops whatever lies in other directions.
 """
 
 import dataclasses
@@ -22,15 +22,17 @@ from .base import option
 from .packed import Method, PackedBackend, method
 
 BACKEND = "quant_core"
-_MOST_MISSED = 0.15
-"""Of the inputs' norm. A layer that lost more would be worse than at 3 bits without any calibration."""
+_MAX_DROPPED_SHARE = 0.15
+"""The share of the inputs' norm that may be dropped. Beyond it, a layer would be worse than uncalibrated 3 bits."""
 _SAMPLES_PER_DIRECTION = 4
-"""Any inputs lie in as many directions as there are inputs, so a few samples would prove nothing."""
-_USE = "Use it only on layers that see nothing but the timestep, or let Auto Quantize choose."
+"""n samples always fit in n directions, so a good fit means something only with several samples per direction."""
+_ADVICE = "Use it only on layers whose only input is the timestep, or let Auto Quantize choose."
 
 
 @register_quant_backend(BACKEND)
 class OwnBackend(PackedBackend):
+    """The backend of the methods that come from no library."""
+
     config: "LowRank"
     priority = 60
 
@@ -48,7 +50,7 @@ class LowRank(Method):
     takes_calibration = True
     requires_calibration = True
 
-    rank: int = option(64, f"The directions of the input that are kept, from 1 to {MOST_RANK}.")
+    rank: int = option(64, f"The rank, as in a LoRA, from 1 to {MOST_RANK}. Higher is more accurate, but larger.")
 
     def __post_init__(self) -> None:
         if not 1 <= self.rank <= MOST_RANK:
@@ -56,15 +58,15 @@ class LowRank(Method):
 
     def objection(self, inputs: Hessian | None) -> str | None:
         if inputs is None or not inputs.samples:
-            return f"it needs a calibration in which the layer saw input. {_USE}"
+            return f"it needs a calibration in which this layer ran. {_ADVICE}"
         if len(inputs.stored) > 1:
-            return "its statistics are split into blocks. Calibrate again with more memory for them."
+            return "the calibration had too little memory for this layer's full statistics. Calibrate again with more."
         if inputs.samples < (needed := _SAMPLES_PER_DIRECTION * self.rank):
-            return f"a rank of {self.rank} needs {needed} inputs, and the calibration saw {inputs.samples}. {_USE}"
+            return f"a rank of {self.rank} needs {needed} samples, and the calibration has {inputs.samples}. {_ADVICE}"
         if (components := components_of(inputs)) is None:
-            return "its statistics are zero or not finite. Check that the model works, and calibrate again."
-        if (missed := components.missed(self.rank)) > _MOST_MISSED:
-            return f"a rank of {self.rank} would drop {missed:.0%} of its input. Give a higher rank. {_USE}"
+            return "its calibration statistics are zero or not finite. Check that the model works, and calibrate again."
+        if (missed := components.missed(self.rank)) > _MAX_DROPPED_SHARE:
+            return f"a rank of {self.rank} would drop {missed:.0%} of the layer's input. Give a higher rank. {_ADVICE}"
         return None
 
     def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:

@@ -32,38 +32,38 @@ logger = logging.getLogger("quant_core")
 
 @dataclasses.dataclass(frozen=True)
 class Method(BackendConfig):
-    """A layout and a solver. The dataclass fields are its options."""
+    """A quantization method: a layout and a solver. The dataclass fields are its options."""
 
     name: ClassVar[str]
     summary: ClassVar[str]
     layout: ClassVar[str] = ""
-    """Needed only if it is one that `changes_stock_width`."""
+    """The layout's name. It must be set only if that layout has `changes_stock_width`."""
     fast_on: ClassVar[Any] = None
-    """Takes a device, and says what it lacks for the method's own kernel, as in `kernels.hardware`. None if unknown."""
+    """A check from `kernels.hardware` that says what a device lacks to run the method fast, or None if unknown."""
     is_fp8: ClassVar[bool] = False
-    """It gains nothing on a layer that is scaled fp8 already."""
+    """Whether the method stores fp8, and so gains nothing on a layer that is already scaled fp8."""
     sides: ClassVar[tuple[int, int]] = (1, 1)
-    """The outputs and the inputs must be multiples of these."""
+    """A layer's numbers of outputs and of inputs must be multiples of these."""
     substitute: ClassVar[str] = "comfy_kitchen_int8_w8a8"
-    """The nearest method that runs everywhere."""
+    """The most similar method that runs on every device."""
     takes_calibration: ClassVar[bool] = False
-    """Given a calibration, `solve_with` gets the error feedback solver."""
+    """Whether the method uses a calibration, in which case `solve_with` gets the GPTQ solver."""
     requires_calibration: ClassVar[bool] = False
-    """It is fitted to a layer's inputs, and cannot pack a weight without them."""
+    """Whether the method is fitted to a layer's inputs, and so cannot quantize a weight without a calibration."""
 
     def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
-        """Pack a matrix without changing it. `dtype` is the one that the result presents."""
+        """Quantize a matrix without modifying it. `dtype` is the dtype that the packed weight reports."""
         raise NotImplementedError
 
     def solve_with(self, solver: Solver, weight: Tensor, dtype: torch.dtype) -> Packed:
-        """The same layout as `solve` gives, with the codes and scales that one of the project's solvers chooses."""
+        """Quantize to the same layout as `solve`, with the codes and scales that the given solver chooses."""
         raise NotImplementedError
 
     def weight_bytes(self, rows: int, columns: int) -> int:
         raise NotImplementedError
 
     def empty(self, shape: tuple[int, int], dtype: torch.dtype) -> Packed:
-        """The form of a packed weight, on the meta device. Scalars stay real, since a file's header may hold them."""
+        """Return a packed weight of meta tensors. Scalars stay real, since a file's header may hold their values."""
         packed = self.pack(torch.ones(shape, dtype=dtype, device=CPU), dtype)
         return packed.map(lambda part: part.to("meta") if part.ndim else part)
 
@@ -71,26 +71,26 @@ class Method(BackendConfig):
         return self.sides
 
     def missing_support(self, device: torch.device) -> str | None:
-        """What the device would need, if the method's library refuses it."""
+        """Name what the device lacks if the method's library refuses to run on it, or return None."""
         return None
 
     def drawback(self, columns: int) -> str:
-        """What a layer of this many inputs loses that others do not, for a warning."""
+        """Describe, for a warning, any disadvantage for a layer with this many inputs."""
         return ""
 
     def objection(self, inputs: Hessian | None) -> str | None:
-        """Why the method cannot pack a layer that has these statistics, or none, and what would help."""
+        """Return why the method cannot quantize a layer with this Hessian, and what would help, or None if it can."""
         return None
 
     def require_statistics(self, layer: str, inputs: Hessian | None) -> None:
         if objection := self.objection(inputs):
-            raise QuantError(f"{self.name} cannot take {layer}: {objection}")
+            raise QuantError(f"{self.name} cannot quantize {layer}: {objection}")
 
     def pack(self, weight: Tensor, dtype: torch.dtype) -> Packed:
         return self._pack(search if getattr(self, "scale_search", False) else None, weight, dtype)
 
     def pack_calibrated(self, weight: Tensor, dtype: torch.dtype, inputs: Hessian | None) -> tuple[Packed, Rounding]:
-        """Pack with GPTQ. The note says whether that was done, or what was done instead."""
+        """Quantize with GPTQ if possible. The second result says whether GPTQ ran, or why it did not."""
         if not self.takes_calibration:
             return self.pack(weight, dtype), Rounding.NOT_CALIBRATED
         note = Rounding.NO_INPUT
@@ -106,14 +106,15 @@ class Method(BackendConfig):
             weight = weight.contiguous()
             packed = self.solve(weight, dtype) if solver is None else self.solve_with(solver, weight, dtype)
         options, settings = dataclasses.asdict(self), dict(packed.settings)
-        if options.pop("float_activations", False):  # Recorded only when on, as older releases would refuse it.
+        # The option is recorded only when it is on, because older releases would refuse it.
+        if options.pop("float_activations", False):
             options["float_activations"] = settings["full_precision"] = True
         return dataclasses.replace(packed, settings=settings, method=self.name, options=options)
 
 
 @dataclasses.dataclass(frozen=True)
 class GridMethod(Method):
-    """A grid with one scale to a group, and an encoder. Its size, scale search and calibration follow from them."""
+    """A method defined by a grid and an encoder, from which its size, scale search and calibration all follow."""
 
     takes_calibration = True
 
@@ -145,23 +146,27 @@ def _encoded_bytes(config: GridMethod, rows: int, columns: int) -> int:
 
 
 def as_source(weight: Tensor, device: torch.device) -> Tensor:
-    """A weight as a method takes it: in its own dtype if that is one to compute in, and else decoded to float32."""
+    """Prepare a weight for a method: in its own dtype if that is in `COMPUTE_DTYPES`, and otherwise as float32."""
     is_ready = is_plain(weight) and weight.dtype in COMPUTE_DTYPES
     return weight.detach().to(device) if is_ready else to_float(weight, torch.float32, device)
 
 
 def search_option() -> Any:
     """The field `scale_search`. Each method declares it itself, so that it comes after the method's older options."""
-    return option(False, "Try several scales for each block and keep the best. Less error, but slower to pack.")
+    return option(
+        False, "Try several scales for each block and keep the best. Less error, but quantizing takes longer."
+    )
 
 
 def float_activations_option() -> Any:
     """The field `float_activations`, which a file stores as ComfyUI's `full_precision_matrix_mult`."""
-    return option(False, "Do not round the layer's input. Less error, but it saves only memory, and no time.")
+    return option(
+        False, "Quantize only the weights, not the activations. Less error, but it then saves only VRAM, not time."
+    )
 
 
 def method(name: str, backend: str, label: str, bits: float | None = None) -> Callable[[M], M]:
-    """Register a `Method`. `bits` is for each weight, with its default options."""
+    """Register a `Method`. `bits` is its bits per weight with the default options."""
 
     def register(cls: M) -> M:
         cls.name, cls.summary = name, label
@@ -175,10 +180,12 @@ def method(name: str, backend: str, label: str, bits: float | None = None) -> Ca
 
 
 class PackedBackend(QuantBackend):
+    """The backend for a `Method`. A subclass names the library that it needs and its place in the method list."""
+
     config: Method
     library: ClassVar[str] = ""
     priority: ClassVar[int] = 100
-    """Of its methods in a list, which starts with those that ComfyUI can open."""
+    """The place of its methods in the method list, lowest first. Those that ComfyUI itself can open come first."""
 
     def capabilities(self) -> dict[str, bool]:
         always = dict.fromkeys(("is_serializable", "is_differentiable", "is_compileable"), True)
@@ -218,7 +225,7 @@ class PackedBackend(QuantBackend):
         )
 
     def around(self, packed: Tensor, linear: nn.Linear, device: torch.device) -> QuantLinear:
-        """A layer that stands for `linear`, with this weight."""
+        """Build the layer that replaces `linear`, with this packed weight."""
         weight = as_parameter(packed, device, linear.weight.dtype if linear.weight.dtype.itemsize > 1 else None)
         return QuantLinear(weight, None if linear.bias is None else linear.bias.to(device), self.name)
 
@@ -258,5 +265,5 @@ class PackedBackend(QuantBackend):
 def _or_on_cpu(work: Callable[[torch.device], T], device: torch.device) -> T:
     result, note = on_device_or_cpu(work, device)
     if note:
-        logger.warning("Quant Core: a layer was %s.", note)
+        logger.warning("Quant Core: a layer was %s. That only takes longer, so there is nothing to do.", note)
     return result

@@ -1,6 +1,6 @@
 """The methods of torchao.
 
-They build its tensors directly: `quantize_` would also change the process's compiler and matmul settings.
+They build its tensors directly, because `quantize_` would also change the process's compiler and matmul settings.
 """
 
 import functools
@@ -40,11 +40,13 @@ class TorchaoBackend(PackedBackend):
 
 @dataclass(frozen=True)
 class TensorMethod(Method):
+    """A method whose weight is one of torchao's tensor classes."""
+
     by_rows: ClassVar[bool] = False
-    """Each part has a row for each row or tile of the weight, and the description does not hold the shape."""
+    """Whether the weight can be quantized in slabs: its parts split by rows, and its description has no shape."""
 
     def tensor(self, weight: Tensor, ao: Any) -> Tensor:
-        """torchao's tensor for the weight. `ao` is the module that holds every class that torchao can save."""
+        """Quantize the weight to torchao's tensor. `ao` is the module that holds every class that torchao can save."""
         raise NotImplementedError
 
     def solve(self, weight: Tensor, dtype: torch.dtype) -> Packed:
@@ -53,7 +55,7 @@ class TensorMethod(Method):
 
     def solve_by(self, make: Callable[[Tensor, Any], Tensor], dtype: torch.dtype, weight: Tensor) -> Packed:
         ao = require(_SERIAL)
-        # float16 is widened: its scales underflow, and the MX and NVFP4 classes refuse it.
+        # Widen float16, because its scales underflow and the MX and NVFP4 classes refuse it.
         tensor = make(weight.float() if weight.dtype == torch.float16 else weight, ao)
         description = json.loads(json.dumps(tensor, cls=ao.TensorSubclassAttributeJSONEncoder))
         for name in {"dtype", "orig_dtype"} & description["_data"].keys():
@@ -62,7 +64,7 @@ class TensorMethod(Method):
         return from_parts(description, parts, shape_of(weight), dtype)
 
     def refilled(self, weight: Tensor, dtype: torch.dtype, codes: Tensor, **parts: Tensor) -> Packed:
-        """torchao's own tensor for the weight, holding other codes and parts."""
+        """Build torchao's own tensor for the weight, and replace its codes and parts with the given ones."""
         own = self.solve(weight, dtype)
         parts = {name: part.to(own.parts[name].dtype).reshape(own.parts[name].shape) for name, part in parts.items()}
         return replace(own, codes=codes.view(own.codes.dtype), parts={**own.parts, **parts})
@@ -138,7 +140,11 @@ class Fp8Dynamic(Fp8WeightOnly):
 
 @dataclass(frozen=True)
 class GroupedInt4(Method):
-    group_size: int = option(128, "Weights that share a scale.", _GROUP_SIZES)
+    """The base of torchao's int4 methods, which have a scale for each group."""
+
+    group_size: int = option(
+        128, "How many weights share one scale. Smaller is more accurate, but takes more memory.", _GROUP_SIZES
+    )
 
     def multiples(self) -> tuple[int, int]:
         return (1, self.group_size)

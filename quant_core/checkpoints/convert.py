@@ -1,4 +1,4 @@
-"""File to file, one tensor at a time."""
+"""Convert a checkpoint file to another dialect, or dequantize it, one tensor at a time."""
 
 import itertools
 import json
@@ -31,18 +31,20 @@ from .opening import OpenedFile, packed_if_fp8
 from .parts import part_file
 
 Progress = Callable[[float], object]
-"""Is told what share of the work is done."""
+"""A callback that receives the share of the work that is done, from 0 to 1."""
 
 
 def _for_comfyui(weight: Packed) -> Packed | None:
     if weight.layout not in COMFYUI.layouts:
-        return to_comfyui(weight, any_means=True)
+        return to_comfyui(weight, allow_tradeoffs=True)
     form = comfy_format_of(weight)
     return weight if form and not form.is_misread(weight) else None
 
 
 @dataclass(frozen=True)
 class ConversionTarget:
+    """A dialect to convert to, and the function that moves a weight into one of its layouts or returns None."""
+
     dialect: Dialect
     move: Callable[[Packed], Packed | None]
 
@@ -90,7 +92,7 @@ def _on_meta(weight: Packed) -> Packed:
 def _guarded(
     opened: OpenedFile, forms: dict[str, Tensor], dialect: Dialect, origin: Mapping[str, Any]
 ) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The file's tensors and its header entries, with what stops a stock loader that would misread it."""
+    """Return the file's tensors and header entries, with a guard if ComfyUI's own loader would misread the file."""
     model = identify(forms)
     loader = ReleasedLoader(model, forms, opened.metadata.get(ARCHITECTURE, ""))
     layers = [model.prefix + name for name in model.matrices if not model.component.is_token_table(name)]
@@ -98,11 +100,11 @@ def _guarded(
     if dialect is COMFYUI:
         if kind := model.other_kind(forms):
             raise QuantError(
-                f"{opened.name} is not converted, as its loader would take the codes for weights. "
-                f"It looks like {kind}, after `dequantize`."
+                f"{opened.name} was not converted, because ComfyUI's loader for such a model cannot read quantized "
+                f"layers. It looks like {kind}, after converting it with `dequantize`."
             )
         return state.guarded(forms, loader, linears, **origin)
-    # No stock loader reads another dialect. Those that do would stumble over a decoy, so only the header guards it.
+    # ComfyUI's loaders read no other dialect, and a decoy would break the programs that do, so only the header guards.
     plain = (name for name in linears if (key := f"{name}.weight") in state.store(key, forms[key], dialect)[0])
     if model.family and (layer := next(plain, None)):
         return forms, state.header_entry(forms, **origin, guard=[]) | at_layers(model.component, layer).metadata
@@ -112,9 +114,9 @@ def _guarded(
 def convert(
     opened: OpenedFile, path: Path, dialect: str, overwrite: bool, advance: Progress, config: Path | None = None
 ) -> None:
-    """Store every quantized layer in the dialect, with the same codes and scales, or refuse.
+    """Store every quantized layer in the dialect with the same codes and scales, or raise QuantError.
 
-    `config` is for compressed-tensors' config.json. Both files are written, or neither.
+    `config` is the path for compressed-tensors' config.json. Either both files are written, or neither.
     """
     target, forms = TARGETS[dialect], dict(opened.tensors)
     refused: dict[str, list[str]] = {}
@@ -125,15 +127,16 @@ def convert(
             refused.setdefault(label(weight), []).append(key.removesuffix(".weight"))
             has_integers |= (to_compressed_tensors(weight) or weight).layout == AFFINE
         else:
-            forms[key] = wrap(_on_meta(moved))  # Moved again when its turn comes, so that only one is in memory.
+            # The weight is converted again when it is written, so that only one is in memory.
+            forms[key] = wrap(_on_meta(moved))
     if refused:
         causes = "; ".join(f"{some(names, 2)} ({kind})" for kind, names in refused.items())
-        why = " ComfyUI's int8 always rounds activations, so a weight-only layer cannot move there." * (
-            target.dialect is COMFYUI and has_integers
-        )
+        why = ""
+        if target.dialect is COMFYUI and has_integers:
+            why = " ComfyUI's int8 always quantizes activations too, so it cannot hold a weight-only layer."
         raise QuantError(
-            f"{opened.name} cannot be converted to {dialect} without loss: it has no layout for {causes}.{why} "
-            "Load the file as it is with Load Prequantized, or round it again with `quantize --requantize`."
+            f"{opened.name} cannot be converted to {dialect} without loss: {dialect} has no format for {causes}.{why} "
+            "Load the file as it is with Load Prequantized, or quantize it again with `quantize --requantize`."
         )
     if not opened.dialects:
         raise QuantError(f"{opened.name} has no quantized layer to convert. Quantize it first.")
@@ -149,7 +152,7 @@ def convert(
     forms, entries = _guarded(opened, forms, target.dialect, origin)
     metadata = carried_over(opened.metadata) | entries
     with ExitStack() as stack:
-        if config:  # It is the first to be on the disk, and the last to get its name.
+        if config:  # The config is written first, but gets its final name only after the model has.
             text = _config_text(files.lay_out(forms, metadata, target.dialect).metadata).encode()
             file = stack.enter_context(part_file(config, len(text), overwrite)).file
             file.write(text)

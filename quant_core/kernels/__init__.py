@@ -1,4 +1,4 @@
-"""Kernels: how `x @ W.T` is computed on a device. Importing a module registers its kernels."""
+"""Kernels compute `x @ W.T` for a quantized weight on a device. Importing a module here registers its kernels."""
 
 from . import (  # noqa: F401
     bitsandbytes,

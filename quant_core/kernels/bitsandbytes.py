@@ -1,4 +1,4 @@
-"""The kernels of bitsandbytes."""
+"""Kernels that call bitsandbytes for its 4-bit and LLM.int8 layouts."""
 
 import torch
 from torch import Tensor
@@ -34,12 +34,12 @@ def _four_bit(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
 
 
 def _whole_blocks(weight: Packed, device: torch.device) -> bool:
-    """Whether no block crosses a row. If one does, the library is silently wrong on AVX-512."""
+    """Return whether no block spans two rows. If one does, bitsandbytes silently gives wrong results on AVX-512."""
     return weight.shape[1] % weight.settings["blocksize"] == 0
 
 
 def _llm_int8(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
-    # The operators behind Linear8bitLt, which itself keeps state and logs a warning on every call.
+    # Call the operators behind Linear8bitLt directly, because that class keeps state and warns on every call.
     threshold = weight.settings["threshold"]
     half = x.clamp(-65504, 65504).half()
     codes, absmax, outliers = require("bitsandbytes.functional").int8_vectorwise_quant(half, threshold=threshold)

@@ -1,4 +1,4 @@
-"""Compare a kernel with the plain decoder on a small input."""
+"""Check a kernel against the reference, which dequantizes the weight and multiplies in float."""
 
 from collections.abc import Callable
 
@@ -13,19 +13,20 @@ from ..layouts.stacked import STACKED
 from ..packed import Packed
 
 _TOKENS = 32
-_FP8_ROUNDING, _LOOSEST = 0.026, 0.04
+_FP8_TOLERANCE, _MAX_TOLERANCE = 0.026, 0.04
 _GAINS = (1, 1 / 64, 64)
-"""For the probe, to bring the product of a large or small weight into the range of float16."""
+"""Factors to try on the test input, to bring the output of a very large or small weight into float16's range."""
 
 
-class CannotTell(Exception):
-    """The weight's product says nothing of a kernel, as when it is all zero."""
+class InconclusiveCheck(Exception):
+    """This weight cannot show whether a kernel is correct, for example because it is all zeros."""
 
 
 def _probe(weight: Packed, dtype: torch.dtype) -> Tensor:
-    """An input that reaches a kernel's rounding as -1, 0 or 1 times a step that every format holds exactly.
+    """Make a test input that is -1, 0 or 1 times one step after the kernel's own rotation and smoothing.
 
-    So the rounding of the input needs no allowance, even in a kernel that rounds it to 4 bits.
+    Every format holds such an input exactly, so the tolerance need not allow for activation quantization, even at 4
+    bits.
     """
     generator = torch.Generator("cpu").manual_seed(0)
     signs = torch.randint(-1, 2, (_TOKENS, weight.shape[1]), generator=generator, device="cpu")
@@ -39,13 +40,14 @@ def _probe(weight: Packed, dtype: torch.dtype) -> Tensor:
 
 
 def _tolerance(weight: Packed) -> float:
-    """A kernel may add about as much error as rounding a normal weight to the format does: 0.6% at 8 bits."""
-    if weight.layout == STACKED:  # No one probe is exact for all of its pieces, but each piece has its own check.
-        return _LOOSEST
+    """Return the relative error that a kernel may add: about the format's own rounding error, 0.6% at 8 bits."""
+    # No test input is exact for all of the pieces, but each piece is also checked by itself.
+    if weight.layout == STACKED:
+        return _MAX_TOLERANCE
     if LAYOUTS[weight.layout].is_fp8(weight):
-        return _FP8_ROUNDING
+        return _FP8_TOLERANCE
     bits = min(8, 8 * weight.codes.nbytes / (weight.shape[0] * weight.shape[1]))
-    return min(_LOOSEST, 1.5 * 2**-bits)
+    return min(_MAX_TOLERANCE, 1.5 * 2**-bits)
 
 
 def _relative_error(got: Tensor, expected: Tensor) -> float:
@@ -60,9 +62,9 @@ def disagreement(
     dtype: torch.dtype,
     tokens: int = 0,
 ) -> str | None:
-    """What is wrong with the kernel's product for some of the weight's rows, if anything. Raises as the kernel does.
+    """Run a kernel on some rows of the weight. Return what is wrong with its output, or None. Its errors propagate.
 
-    With `tokens`, the kernel gets that many and the whole weight, since a library picks its code by the shape.
+    With `tokens`, the kernel gets that many tokens and the whole weight, since a library picks its code path by shape.
     """
     pieces = slabs(weight, TILE)
     has_fixed_scale = any(name in weight.parts for name in LAYOUTS[base_of(weight).layout].input_scales)
@@ -78,7 +80,7 @@ def disagreement(
             size = expected.abs().amax().item()
             if not 100 * torch.finfo(dtype).tiny < size < torch.finfo(dtype).max / 100:
                 continue
-            # Half precision costs a float product some accuracy too. A kernel is allowed twice as much of that.
+            # A float matmul in half precision has an error too. The kernel is allowed twice that error on top.
             in_float = torch.nn.functional.linear(x, values.to(dtype), bias)
             tolerance = _tolerance(base_of(weight)) + 2 * _relative_error(in_float, expected)
             if tokens:
@@ -91,5 +93,5 @@ def disagreement(
             else:
                 got = run(x, slab, bias)
             error = _relative_error(got, expected)
-            return None if error < tolerance else f"disagreed with the plain decoder by {error:.1%}"
-    raise CannotTell
+            return None if error < tolerance else f"disagreed with the reference result by {error:.1%}"
+    raise InconclusiveCheck

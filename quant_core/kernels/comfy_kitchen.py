@@ -1,4 +1,4 @@
-"""comfy-kitchen's kernels for the ComfyUI layouts, called as ComfyUI calls them."""
+"""Kernels that call comfy-kitchen for ComfyUI's layouts, in the same way as ComfyUI does."""
 
 import functools
 from typing import Any
@@ -21,7 +21,7 @@ from .two_parts import SUFFIX, in_two_parts
 
 
 def _widened(x: Tensor) -> Tensor:
-    """The compiled kernels sum in float32, but the reference ones, which a CPU gets, overflow in float16."""
+    """Widen float16 to float32 on a CPU, where comfy-kitchen's reference kernels would overflow in float16."""
     return x.float() if x.dtype == torch.float16 and x.is_cpu else x
 
 
@@ -60,6 +60,7 @@ def narrow_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
 
 
 def unrounded_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+    """Multiply on the int8 kernel, but with the accuracy of float activations."""
     product = int8_product
     if weight.layout == NARROW_INT8:
         bits = weight.settings["bits"]
@@ -112,7 +113,7 @@ def _decoded_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
 
 
 def _one_scale(weight: Packed, device: torch.device) -> bool:
-    """comfy-kitchen's fp8 kernels take one scale, and silently go wrong with a scale per row."""
+    """comfy-kitchen's fp8 kernels take one scale, and silently give wrong results with a scale per row."""
     return weight.layout != FP8 or weight.parts["scale"].numel() == 1
 
 
@@ -121,7 +122,7 @@ def _on_a_gpu(weight: Packed, device: torch.device) -> bool:
 
 
 def _fits_narrow_kernel(bits: int, weight: Packed, device: torch.device) -> bool:
-    """comfy-kitchen's kernels for 3 to 6 bits are made for a rotation of 256."""
+    """comfy-kitchen's kernels for 3 to 6 bits require a Hadamard rotation size of 256."""
     return _on_a_gpu(weight, device) and (weight.settings["bits"], weight.settings[ROTATION]) == (bits, FAST_ROTATION)
 
 
@@ -136,7 +137,7 @@ def _decodes_well(function: str, weight: Packed, device: torch.device) -> bool:
 def _register(
     layout: str, name: str, product: Any, function: str, capability: tuple[int, int] | None = None, **facts: Any
 ) -> None:
-    """`function` is the one of comfy-kitchen's that must be compiled for the kernel to be worth using on a GPU."""
+    """Register a kernel. On a GPU, it is used only if comfy-kitchen has a compiled version of `function`."""
 
     def missing(device: torch.device) -> str | None:
         compiled = compiled_kitchen(function, device) if function and device.type != "cpu" else None
@@ -169,7 +170,7 @@ for _layout in (INT8, NARROW_INT8):
     _register(_layout, _INTEGER + SUFFIX, unrounded_product, "int8_linear", applies=_unrounded_on_a_gpu)
 
 for _layout, _product, _capability, _encoder, _decoder in (
-    (FP8, fp8_product, (8, 9), "", "dequantize_per_tensor_fp8"),  # torch itself has the fp8 product.
+    (FP8, fp8_product, (8, 9), "", "dequantize_per_tensor_fp8"),  # torch itself has the fp8 matmul.
     (NVFP4, nvfp4_product, (10, 0), "quantize_nvfp4", "dequantize_nvfp4"),
     (MXFP8, mxfp8_product, (10, 0), "quantize_mxfp8", "dequantize_mxfp8"),
 ):

@@ -1,6 +1,7 @@
-"""torch's own products and look-ups on a packed weight, for code that takes a weight out of its layer.
+"""Handlers for torch's matmul and indexing operators, for code that uses a packed weight outside its layer.
 
-A head that is tied to a token table is used so. For any other operator, comfy-kitchen decodes the whole weight.
+An output head that is tied to a token embedding is such code. For any other operator, comfy-kitchen dequantizes the
+whole weight.
 """
 
 from collections.abc import Callable
@@ -21,7 +22,7 @@ Handler = Callable[..., Tensor | None]
 
 
 def _handles(operator: Any) -> Callable[[Handler], Handler]:
-    """A handler gives None for arguments that are not its case."""
+    """Register a handler for an operator. If the handler returns None, the operator runs on dequantized arguments."""
 
     def register(handler: Handler) -> Handler:
         def run(first: Any, args: Any, kwargs: Any) -> Tensor:
@@ -43,7 +44,7 @@ def _transposed(weight: Any) -> Tensor | None:
     if not isinstance(weight, QuantizedTensor) or weight.ndim != 2:
         return None
     params = replace(weight._params, orig_shape=tuple(weight.shape)[::-1], transposed=not weight._params.transposed)
-    with torch.inference_mode(weight.is_inference()):  # A view must be of its base's kind.
+    with torch.inference_mode(weight.is_inference()):  # A view must be an inference tensor exactly if its base is.
         return QuantizedTensor(weight._qdata, weight._layout_cls, params)
 
 

@@ -1,4 +1,4 @@
-"""torchao's 8da4w as a true integer product, for a CPU that has one. torchao itself only emulates it in float."""
+"""An integer kernel for torchao's 8da4w on a CPU with VNNI. torchao itself only emulates 8da4w in float."""
 
 import torch
 from torch import Tensor
@@ -11,15 +11,15 @@ from .decoded import in_slabs
 from .integer import missing_vnni
 
 _TOKENS, _ROWS = 1024, 512
-"""A tile of sums of this size stays in the cache while every group is added to it."""
+"""A tile of the output of this size stays in the cache while every group is added to it."""
 _ROUNDED_TOKENS = 64
 _SMALLEST_GROUP = 32
 
 
 def _round_tokens(x: Tensor, groups: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Codes by group, scales and zero points, as torchao's `per_token_dynamic_quant` finds them.
+    """Return the codes by group, the scales and the zero points, as torchao's `per_token_dynamic_quant` does.
 
-    One more token is all ones. Its product is the sum of a weight's row, which the zero points multiply.
+    An extra token of all ones is appended. Its output is the sum of each weight row, which the zero points multiply.
     """
     codes = torch.ones(groups, len(x) + 1, x.shape[1] // groups, dtype=torch.int8, device=x.device)
     low, high = x.amin(-1, keepdim=True).float().clamp(max=0), x.amax(-1, keepdim=True).float().clamp(min=0)

@@ -1,4 +1,7 @@
-"""What a method needs of a device in order to be fast. Each function says what is missing, or gives None."""
+"""Checks of whether a device can run a method fast.
+
+Each check returns None if it can. Otherwise it returns what is missing, worded to follow "it needs".
+"""
 
 import functools
 
@@ -14,23 +17,23 @@ _REFERENCE = "eager"
 
 
 def kitchen_backend(function: str, device: torch.device) -> str:
-    """The backend of comfy-kitchen that would run the function."""
+    """Return the backend of comfy-kitchen that would run the function."""
     if device.type == "cpu":
         return _REFERENCE
     try:
-        return ck.registry.get_capable_backend(function, {"x": None})  # With an argument, it checks the card too.
+        return ck.registry.get_capable_backend(function, {"x": None})  # Given an argument, it also checks the GPU.
     except ck.NoCapableBackendError:
         return _REFERENCE
 
 
 def compiled_kitchen(function: str, device: torch.device) -> str | None:
-    """On a GPU, comfy-kitchen's reference code is slower than float, and takes several times the memory."""
+    """Check for a compiled kernel. On a GPU, the reference code is slower than float and takes more VRAM."""
     if kitchen_backend(function, device) != _REFERENCE:
         return None
     if device.type != "cuda":  # ROCm's devices have this type too.
         return "an NVIDIA card of the RTX 20 series or later, or a Radeon RX 7000 or later"
     if kitchen_backend("int8_linear", device) != _REFERENCE:  # A compiled backend is there, but lacks this function.
-        return f"a comfy-kitchen that has compiled its {function} for this card"
+        return f"a version of comfy-kitchen that has a compiled {function} kernel for this GPU"
     if torch.version.hip is not None:
         return (
             "a Radeon RX 7000 or later with comfy-kitchen's HIP backend, which comes with an update of ComfyUI, "
@@ -40,14 +43,14 @@ def compiled_kitchen(function: str, device: torch.device) -> str | None:
         return "a card of the RTX 20 series or later"
     if int(str(torch.version.cuda or 0).partition(".")[0]) < 13:
         return (
-            f"a torch for CUDA 13 (cu130) or later. With this one, for CUDA {torch.version.cuda}, "
-            "ComfyUI turns comfy-kitchen's CUDA backend off"
+            f"PyTorch built for CUDA 13 (cu130) or later. This one is built for CUDA {torch.version.cuda}, "
+            "so ComfyUI turns comfy-kitchen's CUDA backend off"
         )
-    return "comfy-kitchen's CUDA backend, which is not available: update the driver, and reinstall comfy-kitchen"
+    return "comfy-kitchen's CUDA backend, which is not available: update the GPU driver and reinstall comfy-kitchen"
 
 
 def integer_product(device: torch.device) -> str | None:
-    """The hardware alone, for a library with kernels of its own."""
+    """Check only the hardware, for a library that brings its own int8 kernels."""
     if device.type == "cpu":
         native = missing_vnni() is None
     else:
@@ -58,7 +61,7 @@ def integer_product(device: torch.device) -> str | None:
 
 
 def kitchen_integer_product(device: torch.device, function: str = "int8_linear") -> str | None:
-    """On a CPU, this pack's own integer product takes the place of comfy-kitchen's `function`."""
+    """Check for comfy-kitchen's `function` on a GPU, and for this pack's own integer kernel on a CPU."""
     if device.type != "cpu":
         return compiled_kitchen(function, device)
     if missing_vnni() and missing_onednn():
@@ -72,7 +75,7 @@ def kitchen_int4_product(device: torch.device) -> str | None:
 
 @functools.cache
 def kitchen_has(bits: int) -> bool:
-    """The widths came in several releases. Each refuses a weight of a width that it does not know."""
+    """Return whether the installed comfy-kitchen knows this bit width. It refuses a weight of an unknown width."""
     codes = torch.zeros(1, 8 * bits, dtype=torch.int8, device=devices.CPU)
     scales = torch.ones(1, 4, device=devices.CPU)
     codebook = torch.ones(1 << bits, device=devices.CPU) if bits in CODEBOOK_BITS else None
@@ -84,13 +87,13 @@ def kitchen_has(bits: int) -> bool:
 
 
 def kitchen_narrow_product(bits: int, device: torch.device) -> str | None:
-    """For 3 to 6 bits. Without a kernel for the width, a GPU expands the whole weight in plain torch at every call."""
+    """Check for a W3A8 to W6A8 kernel. Without one, a GPU expands the whole weight in plain torch at every call."""
     if (missing := kitchen_integer_product(device)) or device.type == "cpu":
         return missing
     if (0, 0) < devices.nvidia_capability(device) < (8, 0) and compiled_kitchen("w4a8_int8_linear", device):
         return "a card of the RTX 30 series or later"
     if not kitchen_has(bits):
-        return f"a newer comfy-kitchen, with a kernel for {bits} bits"
+        return f"a newer comfy-kitchen that has a kernel for {bits} bits"
     return compiled_kitchen("w4a8_int8_linear", device)
 
 
@@ -115,8 +118,10 @@ def kitchen_mxfp8_product(device: torch.device) -> str | None:
 
 
 def everywhere(device: torch.device) -> str | None:
+    """The check for a method that is fast on every device."""
     return None
 
 
 def nowhere(device: torch.device) -> str | None:
-    return "a kernel of its own"
+    """The check for a method that always multiplies in float."""
+    return "a dedicated kernel, which this format does not have"

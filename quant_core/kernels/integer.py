@@ -1,4 +1,4 @@
-"""Integer products in torch, for the CPU. Their steps are those of comfy-kitchen's reference path."""
+"""Integer matmul kernels in plain torch, for the CPU. They follow the steps of comfy-kitchen's reference code."""
 
 import functools
 import timeit
@@ -22,7 +22,7 @@ from .two_parts import SUFFIX, in_two_parts
 
 Product = Callable[[Tensor, Tensor], Tensor]
 _ONEDNN_WEIGHTS, _ONEDNN_TOKENS = 1 << 20, 32
-"""With fewer weights, or no more tokens, packing the weight for oneDNN takes about the time that its product saves."""
+"""With fewer weights, or at most this many tokens, prepacking the weight for oneDNN takes the time that it saves."""
 
 
 def integer_product(x: Tensor, codes: Tensor) -> Tensor:
@@ -30,7 +30,7 @@ def integer_product(x: Tensor, codes: Tensor) -> Tensor:
 
 
 def float_product(x: Tensor, codes: Tensor) -> Tensor:
-    """The same sums in float32, which holds integers exactly up to 2^24. Widens a slab of the weight at a time."""
+    """Compute the integer matmul in float32, which is exact up to 2^24. The weight is widened one slab at a time."""
     x = x.float()
     output = x.new_empty(len(x), len(codes))
     rows = max(1, (CACHED_VALUES if len(x) <= 16 else 1 << 22) // codes.shape[1])
@@ -41,7 +41,7 @@ def float_product(x: Tensor, codes: Tensor) -> Tensor:
 
 
 class FloatSums(TorchDispatchMode):
-    """Makes a library's integer products as `float_product`, which is thirty times faster on a CPU without VNNI."""
+    """Redirects a library's integer matmuls to `float_product`, which is thirty times faster on a CPU without VNNI."""
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.ops.aten._int_mm.default:
@@ -51,7 +51,7 @@ class FloatSums(TorchDispatchMode):
 
 @functools.cache
 def missing_vnni() -> str | None:
-    """Without VNNI, torch's integer product is either a plain loop or saturates at 16 bits."""
+    """Check for VNNI. Without it, torch's integer matmul is either a slow loop or saturates at 16 bits."""
     vnni = torch.cpu._is_vnni_supported()
     if vnni and torch.backends.cpu.get_cpu_capability() != "AVX512":
         return "the CPU's VNNI, which ATEN_CPU_CAPABILITY has turned off"
@@ -59,12 +59,12 @@ def missing_vnni() -> str | None:
     try:
         exact = bool((integer_product(extremes, extremes) == 127 * 127 * 512).all())
     except Exception:
-        return None  # The real call fails the same way, and is reported with its error.
+        return None  # The real call will fail in the same way, and will be reported with its error.
 
     def seconds(product: Product) -> float:
         return min(timeit.repeat(lambda: product(extremes, extremes), number=1, repeat=5))
 
-    # Some CPUs have other integer instructions. A plain loop is thirty times slower, so noise cannot decide this.
+    # Some CPUs have other integer instructions, so time it. The slow loop takes thirty times as long, far beyond noise.
     fast = vnni or seconds(integer_product) < seconds(float_product)
     return None if exact and fast else "a CPU with integer matrix instructions (VNNI)"
 
@@ -81,11 +81,11 @@ def int8_codes(weight: Packed) -> Tensor:
 
 
 def _run(product: Product, bits: int, x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
-    dtype = torch.float32 if x.dtype == torch.float16 else x.dtype  # The rotation can leave the range of float16.
+    dtype = torch.float32 if x.dtype == torch.float16 else x.dtype  # The Hadamard rotation can overflow float16.
     codes, scales = int8_codes(weight), weight.parts["scale"].reshape(1, -1)
     tokens, token_scales = round_tokens(x.to(dtype), weight.settings[ROTATION], bits)
     sums = product(tokens, codes)
-    # The result overwrites the sums where their sizes agree: fresh pages cost as much as the arithmetic.
+    # The result overwrites the sums if their sizes agree, because fresh memory costs as much as the arithmetic.
     output = sums.view(x.dtype) if x.dtype == torch.float32 else torch.empty_like(sums, dtype=x.dtype)
     step = max(1, CACHED_VALUES // sums.shape[1])
     for start in range(0, len(x), step):

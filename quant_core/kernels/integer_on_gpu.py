@@ -1,7 +1,7 @@
-"""torch's own integer product, for a GPU on which comfy-kitchen has no compiled kernel.
+"""A kernel on torch's own integer matmul, for a GPU on which comfy-kitchen has no compiled kernel.
 
-Rounding the input and scaling the sums take several passes here, so whether this beats decoding depends on the card.
-It therefore runs only where it has won a timing.
+Quantizing the activations and scaling the sums take several passes here, so whether this is faster than dequantizing
+depends on the GPU. It therefore runs only after it has been timed as faster.
 """
 
 import functools
@@ -21,9 +21,9 @@ from .decoded import spare_bytes
 from .integer import int8_codes, integer_product
 
 _ALIGNMENT = 32
-"""cuBLAS refuses 16 tokens or fewer, and on an RTX 20 some counts of outputs that are not multiples of this."""
+"""Sizes must be multiples of this: cuBLAS refuses 16 tokens or fewer, and some other output counts on an RTX 20."""
 _INPUT_BYTES, _OUTPUT_BYTES = 16, 8
-"""What a slab of tokens holds at most, for each value of its input and of its output."""
+"""The most bytes of temporaries that a slab of tokens takes for each input value and for each output value."""
 
 
 def _multiply_slab(bits: int, x: Tensor, weight: Packed, codes: Tensor, bias: Tensor | None, output: Tensor) -> None:
@@ -40,8 +40,8 @@ def _multiply_slab(bits: int, x: Tensor, weight: Packed, codes: Tensor, bias: Te
 def _product(bits: int, x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
     rows, columns = weight.shape
     codes = int8_codes(weight)
-    room = spare_bytes(x, weight) - (0 if weight.layout == INT8 else codes.nbytes)
-    step = max(1, room // (_INPUT_BYTES * columns + _OUTPUT_BYTES * rows) // _ALIGNMENT) * _ALIGNMENT
+    spare = spare_bytes(x, weight) - (0 if weight.layout == INT8 else codes.nbytes)
+    step = max(1, spare // (_INPUT_BYTES * columns + _OUTPUT_BYTES * rows) // _ALIGNMENT) * _ALIGNMENT
     output = x.new_empty(len(x), rows)
     for slab, target in zip(x.split(step), output.split(step), strict=True):
         _multiply_slab(bits, slab, weight, codes, bias, target)
@@ -59,7 +59,7 @@ def _missing_product(device: torch.device) -> str | None:
         integer_product(ones, ones)
     except RuntimeError as error:
         if not is_out_of_memory(error):
-            return f"a device on which torch multiplies int8 ({first_line(error)})"
+            return f"a device on which PyTorch supports int8 matrix multiplication ({first_line(error)})"
     return None
 
 

@@ -1,4 +1,4 @@
-"""What has been measured on this machine. It is kept in a file, so that a restart makes the same choices."""
+"""Timings measured on this machine. They are saved in a file, so that a restart chooses the same kernels."""
 
 import contextlib
 import functools
@@ -19,7 +19,7 @@ _unsaved: dict[str, Any] = {}
 
 
 def keep_in(file: Path | None) -> Path | None:
-    """Without a file, nothing outlasts the process. Returns the file that was in use."""
+    """Choose the file for measurements, or None to hold them only in memory. Returns the previous file."""
     global _file
     before, _file = _file, file
     _unsaved.clear()
@@ -27,7 +27,7 @@ def keep_in(file: Path | None) -> Path | None:
     return before
 
 
-def is_kept() -> bool:
+def is_persistent() -> bool:
     return _file is not None
 
 
@@ -69,7 +69,10 @@ def recall(device: torch.device, subject: str) -> Any:
 
 
 def remember(device: torch.device, subject: str, value: Any, overwrite: bool = False) -> None:
-    """Without `overwrite`, what another process has noted stands. If writing fails, it holds until the end."""
+    """Save a measurement. Without `overwrite`, a value that another process saved first wins.
+
+    If the file cannot be written, the value stays in memory until the process ends.
+    """
     if _file is None:
         _unsaved[_name(device, subject)] = value
         return
@@ -88,7 +91,10 @@ def remember(device: torch.device, subject: str, value: Any, overwrite: bool = F
 
 
 def seconds(jobs: list[Callable[[], object]], device: torch.device, rounds: int = 3) -> list[float]:
-    """The least time of each job. They take turns, so that a change in the machine's load hits them alike."""
+    """Return each job's shortest time.
+
+    The jobs take turns, so that a change in the machine's load affects all alike.
+    """
     least = [float("inf")] * len(jobs)
     for _ in range(rounds):
         for index, job in enumerate(jobs):

@@ -1,4 +1,4 @@
-"""A weight with a merged LoRA: the base by its own kernel, and the LoRA as two thin products."""
+"""The kernel for a weight with a merged LoRA. The base runs on its own kernel, and the LoRA as two small matmuls."""
 
 import functools
 
@@ -16,8 +16,16 @@ def _product(weight_only: bool, x: Tensor, weight: Packed, bias: Tensor | None) 
 
 
 register_kernel(
-    MERGED, Kernel("the base's own", functools.partial(_product, False), rounds_input=True, priority=NATIVE)
+    MERGED,
+    Kernel(
+        "kernel of the base weight plus LoRA", functools.partial(_product, False), rounds_input=True, priority=NATIVE
+    ),
 )
 register_kernel(
-    MERGED, Kernel("the base's own, with float activations", functools.partial(_product, True), priority=NATIVE)
+    MERGED,
+    Kernel(
+        "kernel of the base weight plus LoRA, with float activations",
+        functools.partial(_product, True),
+        priority=NATIVE,
+    ),
 )

@@ -1,7 +1,7 @@
-"""oneDNN's integer product, for an x86 CPU without VNNI.
+"""An integer matmul through oneDNN, for an x86 CPU without VNNI.
 
 AVX2 multiplies unsigned by signed bytes and adds each pair of products in 16 bits. That sum saturates unless one
-operand has only 7 bits. Here it is the input, so that the weights keep all of their precision.
+operand has only 7 bits. Here the activations have 7 bits, so that the weights keep all of their precision.
 """
 
 import functools
@@ -16,8 +16,8 @@ _ZERO_POINT = 1 << INPUT_BITS - 1
 
 
 def seven_bit_product(x: Tensor, codes: Tensor) -> Tensor:
-    """`x @ codes.T` in float32, for int8 matrices. The values of `x` must lie between -64 and 63."""
-    # oneDNN has a fast kernel only for an unsigned input. The packed weight is not kept, as it would double the model.
+    """Compute `x @ codes.T` for int8 matrices, as float32. The values of `x` must lie between -64 and 63."""
+    # oneDNN is fast only for an unsigned input. Its prepacked weight is not cached, as that would double the memory.
     unsigned = (x + _ZERO_POINT).view(torch.uint8)
     packed = torch.ops.onednn.qlinear_prepack(codes, list(x.shape))
     scale, zero_point = x.new_ones(1, dtype=torch.float32), x.new_zeros(1, dtype=torch.int64)
@@ -34,5 +34,5 @@ def missing_onednn() -> str | None:
     try:
         seven_bit_product(ones, ones)
     except (AttributeError, RuntimeError) as error:
-        return f"a torch with oneDNN's integer product ({first_line(error)})"
+        return f"a PyTorch build with oneDNN's integer matrix multiplication ({first_line(error)})"
     return None

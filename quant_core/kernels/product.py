@@ -1,4 +1,4 @@
-"""The product as torch sees it: one opaque operator for the compiler, with a gradient for the input."""
+"""The quantized matmul as a custom torch operator, which is opaque to torch.compile and has an input gradient."""
 
 from typing import Any
 
@@ -22,19 +22,19 @@ def _shape(x: Tensor, codes: Tensor, parts: list[Tensor], bias: Tensor | None, s
     return x.new_empty((*x.shape[:-1], assemble(codes, parts, spec, x.dtype).shape[0]))
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    # Not save_for_backward, which refuses weights that were made in inference mode.
+def _save_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    # save_for_backward cannot be used, because it refuses weights that were made in inference mode.
     x, codes, parts, _, spec, _ = inputs
     ctx.weight = assemble(codes, parts, spec, x.dtype)
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
-    """Rounding of the input is passed straight through."""
+    """Use the straight-through estimator for the quantization of the activations."""
     for_bias = gradient.reshape(-1, gradient.shape[-1]).sum(0) if ctx.needs_input_grad[3] else None
     return gradient @ decode(ctx.weight, gradient.dtype), None, [None] * len(ctx.weight.parts), for_bias, None, None
 
 
-_operator.register_autograd(_backward, setup_context=_remember)
+_operator.register_autograd(_backward, setup_context=_save_weight)
 
 
 def linear(x: Tensor, weight: Any, bias: Tensor | None = None, weight_only: bool = False) -> Tensor:

@@ -1,4 +1,4 @@
-"""Each piece of a stacked weight by its own kernel."""
+"""The kernel for a stacked weight, which multiplies each piece with the kernel of that piece's layout."""
 
 import functools
 
@@ -17,8 +17,12 @@ def _product(weight_only: bool, x: Tensor, weight: Packed, bias: Tensor | None) 
 
 
 register_kernel(
-    STACKED, Kernel("each piece's own", functools.partial(_product, False), rounds_input=True, priority=NATIVE)
+    STACKED,
+    Kernel("one kernel for each joined layer", functools.partial(_product, False), rounds_input=True, priority=NATIVE),
 )
 register_kernel(
-    STACKED, Kernel("each piece's own, with float activations", functools.partial(_product, True), priority=NATIVE)
+    STACKED,
+    Kernel(
+        "one kernel for each joined layer, with float activations", functools.partial(_product, True), priority=NATIVE
+    ),
 )

@@ -1,4 +1,4 @@
-"""The kernels of torchao."""
+"""Kernels that call torchao for weights in its tensor classes."""
 
 import contextlib
 import functools
@@ -28,7 +28,7 @@ def missing_mslk(device: torch.device) -> str | None:
 
 
 def _emulated(value: Any) -> Any:
-    """The description with torchao's emulation in place of its Blackwell kernels."""
+    """Return a tensor's description with torchao's emulation in place of its Blackwell kernels."""
     if not isinstance(value, dict):
         return value
     if value.get("_type") == "KernelPreference":
@@ -37,7 +37,7 @@ def _emulated(value: Any) -> Any:
 
 
 def _rebuild(weight: Packed, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """torchao's own tensor over the same storage. It has to be made for the dtype of the input."""
+    """Build torchao's own tensor on the same storage. It has to be built for the dtype of the input."""
     kind, data = weight.settings["_type"], dict(weight.settings["_data"])
     if kind == "MXTensor" and nvidia_capability(device) < (10, 0):
         data = _emulated(data)
@@ -52,7 +52,7 @@ def _product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
     if kind == "Int4Tensor" or fused:  # These GPU kernels exist for bfloat16 alone.
         x = x.bfloat16()
     elif x.dtype == torch.float16 and (kind == "Int8Tensor" or rounds_input(weight)):
-        x = x.float()  # Sums are taken before they are scaled, and would overflow.
+        x = x.float()  # torchao sums before it scales, which would overflow float16.
     bias = None if bias is None else bias.to(x.dtype)
     with FloatSums() if kind == "Int8Tensor" and x.is_cpu and missing_vnni() else contextlib.nullcontext():
         return torch.nn.functional.linear(x, _rebuild(weight, x.dtype, x.device), bias)
@@ -76,29 +76,29 @@ def _register(
 
 
 def _on_a_cpu(weight: Packed, device: torch.device) -> bool:
-    """On a GPU an emulation is slower than decoding, rougher, and larger."""
+    """Emulations run only on a CPU. On a GPU, dequantizing is faster, more accurate and takes less memory."""
     return device.type == "cpu"
 
 
-def _from(capability: tuple[int, int]) -> Any:
+def _needs_capability(capability: tuple[int, int]) -> Any:
     return functools.partial(missing_capability, needed=capability)
 
 
 _INTEGER = ("Int8Tensor", "IntxUnpackedToInt8Tensor")
 _DECODED = (*_INTEGER, "Float8Tensor", "MXTensor", "NVFP4Tensor")
-# It decodes a whole weight in float32.
+# Only for small weights, because torchao dequantizes the whole weight to float32.
 _register("torchao weight-only product", _DECODED, False, lambda weight, device: not is_large(weight))
 _register("torchao integer product", _INTEGER, True)
-_register("torchao fp8 product", ("Float8Tensor",), True, missing_support=_from((8, 9)))
-_register("torchao nvfp4 product", ("NVFP4Tensor",), True, missing_support=_from((10, 0)))
-_register("torchao MX product", ("MXTensor",), True, missing_support=_from((10, 0)))
+_register("torchao fp8 product", ("Float8Tensor",), True, missing_support=_needs_capability((8, 9)))
+_register("torchao nvfp4 product", ("NVFP4Tensor",), True, missing_support=_needs_capability((10, 0)))
+_register("torchao MX product", ("MXTensor",), True, missing_support=_needs_capability((10, 0)))
 _register("torchao MX emulation", ("MXTensor",), True, _on_a_cpu)
 _register("torchao int4 product", ("Int4Tensor",), False, missing_support=missing_mslk)
 _register("torchao int4 by fp8 product", ("Int4Tensor",), True, missing_support=missing_mslk)
 
 
 def _dynamic_int8(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
-    """torchao's 8da4w: the input is rounded to int8 per token, and the product is taken in float."""
+    """Emulate torchao's 8da4w: quantize each token to int8 and back, then multiply in float."""
     utils = require("torchao.quantization.utils")
     rounded = utils.per_token_dynamic_quant(x.float(), eps=torch.finfo(torch.float32).eps).to(x.dtype)
     return multiply(rounded, weight, bias, weight_only=True)

@@ -1,4 +1,4 @@
-"""Decode in one Triton launch, then multiply: for the layouts that no library has a GPU kernel for."""
+"""A kernel that dequantizes in one Triton launch and then multiplies, for layouts with no library GPU kernel."""
 
 import functools
 import importlib
@@ -32,7 +32,7 @@ def triton_fault() -> str | None:
 
 
 def missing_triton(device: torch.device) -> str | None:
-    # On an older card the compiler may end the process instead of raising.
+    # On an older GPU, Triton's compiler may end the process instead of raising an error.
     card = None if torch.version.hip else missing_capability(device, (7, 5))
     return card or triton_fault()
 

@@ -1,4 +1,4 @@
-"""Float activations on the int8 product. With few tokens, decoding the weight would be nearly all of the cost."""
+"""An int8 matmul with the accuracy of float activations, for so few tokens that dequantizing would dominate."""
 
 from collections.abc import Callable
 
@@ -17,9 +17,9 @@ SUFFIX = f" in two parts, or decoding above {FEW_TOKENS} tokens"
 def in_two_parts(
     product: Callable[[Tensor, Packed, None], Tensor], x: Tensor, weight: Packed, bias: Tensor | None
 ) -> Tensor:
-    """Each token goes through `product` as two: the part that int8 holds exactly, and the remainder.
+    """Pass each token through `product` twice: as the part that int8 holds exactly, and as the remainder.
 
-    That leaves an error of about one part in 10,000, far less than half precision has.
+    That leaves an error of about one part in 10,000, which is less than that of half precision.
     """
     if len(x) > FEW_TOKENS:
         return decoded_product(x, weight, bias)

@@ -1,4 +1,7 @@
-"""Layouts: how packed bytes stand for a matrix. Importing a module registers its layouts."""
+"""Layouts define how a quantized matrix is stored as bytes. Importing a module here registers its layouts.
+
+Shapes in this package are written with O for a layer's outputs (rows) and I for its inputs (columns).
+"""
 
 from . import (  # noqa: F401
     affine,

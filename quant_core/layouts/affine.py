@@ -1,7 +1,8 @@
-"""Integers and fp8 with a scale for each block of the matrix, as compressed-tensors has them.
+"""Integer and fp8 layouts with one scale for each block of the matrix, as compressed-tensors defines them.
 
-The setting `block` is a block's rows and columns; those at the edges may be partial. `activations` is the file's
-description of how inputs were rounded, if they were. It is kept for saving; these layouts multiply in float.
+The setting `block` is the block size as (rows, columns); blocks at the edges may be partial. The setting `activations`
+is the file's description of how inputs are quantized, if they are. It is only written back on saving, because these
+layouts always multiply in float.
 """
 
 from functools import partial
@@ -17,9 +18,9 @@ from .scales import ScaleSpec
 
 
 def pack_bits(values: Tensor, bits: int) -> Tensor:
-    """Signed values as a stream of fields along each row, lowest bits first, each offset by half its range.
+    """Pack each row's signed values into a uint8 bit stream, lowest bits first, each offset by half its range.
 
-    Rows are padded to whole 32-bit words. The result is uint8.
+    Rows are padded to whole 32-bit words.
     """
     columns = values.shape[1]
     fields = (values.to(torch.int16) + (1 << bits - 1)).to(torch.uint8)
@@ -29,7 +30,7 @@ def pack_bits(values: Tensor, bits: int) -> Tensor:
     elif bits != 8:
         stream = torch.stack([fields >> bit & 1 for bit in range(bits)], dim=-1).reshape(len(fields), -1, 8)
         fields = sum((stream[..., bit] << bit for bit in range(1, 8)), start=stream[..., 0])
-    # Flattened, since a side of 1 may keep a stride that forbids a view as words.
+    # Flatten first, because a dimension of size 1 may keep a stride that forbids a view as 32-bit words.
     return fields[:, : round_up(columns * bits, 32) // 8].flatten().contiguous().view(len(fields), -1)
 
 
@@ -45,7 +46,7 @@ def unpack_bits(data: Tensor, bits: int, columns: int) -> Tensor:
 
 
 def scale_blocks(values: Tensor, weight: Packed) -> Tensor:
-    """`(values - zero) * scale`, in place. With `g_idx`, column j belongs to block `g_idx[j]`."""
+    """Compute `(values - zero) * scale` in place. With `g_idx`, column j belongs to group `g_idx[j]`."""
     (height, width), (rows, columns), parts = weight.settings["block"], values.shape, weight.parts
     for name, apply in (("zero", Tensor.sub_), ("scale", Tensor.mul_)):
         if name not in parts:
@@ -71,7 +72,7 @@ def _fp8(weight: Packed) -> Tensor:
 
 
 def _int8(weight: Packed) -> Tensor:
-    """Codes int8 [O, I], as a file holds them."""
+    """The codes are plain int8 [O, I], without the offset that `pack_bits` adds."""
     return rotate(scale_blocks(weight.codes.float(), weight), weight.settings[ROTATION])
 
 

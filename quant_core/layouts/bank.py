@@ -1,7 +1,7 @@
-"""A bank of experts: matrices of one shape and layout, whose tensors are stacked along a leading axis.
+"""The layout of a bank of experts: matrices of one shape and layout, stacked along a leading axis.
 
-Its shape is (experts, rows, columns). The settings hold the experts' `layout` and `settings`, and under `shapes` the
-shape of each part for one expert. A part with just that many values is shared by all.
+A bank's shape is (experts, rows, columns). Its settings hold the experts' `layout` and `settings`, and under `shapes`
+the shape of each part for one expert. A part that has only one expert's values is shared by all experts.
 """
 
 import math
@@ -18,7 +18,7 @@ from .integer import INT8
 
 
 def bank_of(first: Packed, codes: Tensor, parts: Mapping[str, Tensor]) -> Packed:
-    """The bank with these tensors, of which `first` is the first expert."""
+    """Build a bank from stacked codes and parts. `first` is the first expert, which gives the layout and shapes."""
     shapes = {name: list(part.shape) for name, part in first.parts.items()}
     for name, part in parts.items():
         if part.numel() not in (math.prod(shapes[name]), len(codes) * math.prod(shapes[name])):
@@ -29,7 +29,7 @@ def bank_of(first: Packed, codes: Tensor, parts: Mapping[str, Tensor]) -> Packed
 
 
 def expert(bank: Packed, index: int) -> Packed:
-    """One matrix of the bank, over the same bytes."""
+    """Return one expert's matrix as a view of the bank's tensors."""
     settings, parts = bank.settings, {}
     for name, part in bank.parts.items():
         shape = settings["shapes"][name]
@@ -39,7 +39,7 @@ def expert(bank: Packed, index: int) -> Packed:
 
 
 def matrices_of(weight: Packed) -> list[Packed]:
-    """A bank's experts, or else the weight itself."""
+    """Return a bank's experts, or a list of just the weight if it is not a bank."""
     return [expert(weight, index) for index in range(len(weight.codes))] if weight.layout == BANK else [weight]
 
 
@@ -54,7 +54,7 @@ def _comfy_format(bank: Packed) -> ComfyFormat | None:
     first = expert(bank, 0)
     if (form := comfy_format_of(first)) is None:
         return None
-    # ComfyUI leaves the rotation behind when it takes an int8 expert out of its bank.
+    # ComfyUI forgets the Hadamard rotation when it takes an int8 expert out of its bank.
     is_misread = form.is_misread(first) or (first.layout == INT8 and bool(rotation_of(first)))
     return replace(form, is_misread=lambda weight: is_misread, always_rounds=False)
 

@@ -1,4 +1,4 @@
-"""The table of layouts."""
+"""The `Layout` class, the registry of layouts, and the functions that work on a weight of any layout."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -11,8 +11,9 @@ from ..packed import Packed
 from .scales import ScaleSpec
 
 OLDEST_HOST = (0, 30)
+"""The oldest release of ComfyUI that the pack supports."""
 ROTATION = "group"
-"""The setting that holds a rotated layout's rotation size, or 0. Pickled models hold it under this name."""
+"""The key of the setting that holds the Hadamard rotation size, or 0 for none. Pickled models depend on this key."""
 
 
 @dataclass(frozen=True)
@@ -23,63 +24,65 @@ class ComfyFormat:
     kitchen_class: str
     codes: torch.dtype
     keys: Mapping[str, tuple[str, torch.dtype | None]]
-    """For each part its key in a file, and the dtype that it has there if it is held as bytes."""
+    """Maps each part to its key in a file and, if the part is held as raw bytes in memory, its dtype in the file."""
     settings: Mapping[str, Any] = field(default_factory=dict)
-    """Those that the name stands for."""
+    """The layout settings that this format's name implies."""
     since: tuple[int, int] | None = OLDEST_HOST
-    """The oldest release of ComfyUI that opens it. None if none is known to."""
+    """The oldest release of ComfyUI that reads the format, or None if no release is known to."""
     always_rounds: bool = False
-    """ComfyUI rounds the layer's input even if the file says not to."""
+    """Whether ComfyUI quantizes the layer's activations even if the file says not to."""
     is_misread: Callable[[Packed], bool] = lambda weight: False
     """True for a weight that ComfyUI would load and then multiply wrongly."""
 
 
 @dataclass(frozen=True)
 class Axis:
-    """Where the rows of the matrix lie in one of its parts."""
+    """How the rows of the matrix map onto one of its parts, so that the part can be split by rows."""
 
     dim: int = 0
     rows: int = 1
-    """Of the matrix, for each index along `dim`."""
+    """How many rows of the matrix share one index along `dim`."""
     swizzled: bool = False
 
 
 @dataclass(frozen=True)
 class Layout:
+    """One way to store a quantized matrix, with all that the rest of the pack needs to know about it."""
+
     name: str
     decode: Callable[[Packed], Tensor]
-    """The float32 matrix, in plain torch with no fp8 dtype, so that it runs on every device. May be padded."""
+    """Dequantizes to a float32 matrix, which may be padded. It uses no fp8 dtype, so that it runs on any device."""
     padding: int = 1
-    """Files round both sides of the matrix up to a multiple of this."""
+    """Files pad both dimensions of the matrix to a multiple of this."""
     by_row: bool = False
-    """Row r depends only on row r of the codes and of each part that has a row for each."""
+    """Whether each row can be decoded from the same row of the codes and of the per-row parts."""
     byte_scales: Callable[[Packed], list[Tensor]] = lambda weight: []
-    """The scales that are held as bytes, decoded, so that a file's can be checked."""
+    """Decodes the scales that are stored as raw bytes, so that a loader can check that they are finite."""
     check: Callable[[Packed], None] = lambda weight: None
-    """Raises ValueError for stored values that no writer of the format gives."""
+    """Raises ValueError for stored values that a correct writer of the format never produces."""
     label: str | Callable[[Packed], str] = ""
-    """A name for reports, with settings in braces."""
+    """The name in reports: a format string over the weight's settings, or a function of the weight."""
     axis: Callable[[Packed, str], Axis] | None = None
-    """Of each part, where it is not simply the first. With neither this nor `by_row`, a weight is never cut."""
+    """Gives the row axis of a part. A weight is split by rows only if this, `by_row` or `split` is set."""
     split: Callable[[Packed, int], list[Packed]] | None = None
-    """Cuts a weight into slabs of so many rows, where axes cannot say how."""
+    """Splits a weight into slabs of the given number of rows, for a layout that `axis` cannot describe."""
     shared_parts: tuple[str, ...] = ()
-    """Those that all rows share, besides the two kinds below."""
+    """The parts that all rows share, in addition to `input_scales` and `input_factors`."""
     input_scales: tuple[str, ...] = ()
-    """Parts that hold a fixed scale for rounding the input."""
+    """The parts that hold a static scale for quantizing the activations."""
     input_factors: tuple[str, ...] = ()
-    """Parts that multiply each column of the input."""
+    """The parts that hold a smoothing factor for each input channel."""
     is_rotated: bool = False
-    """Weights and inputs are rotated, in runs of as many columns as the setting `ROTATION` says."""
+    """Whether weights and activations get a block Hadamard rotation, whose size is the setting `ROTATION`."""
     is_fp8: Callable[[Packed], bool] = lambda weight: False
-    """The codes are fp8, which rounds more coarsely than integers of 8 bits do."""
+    """Whether the codes are fp8, which has a larger rounding error than int8."""
     comfy_formats: tuple[ComfyFormat, ...] = ()
     changes_stock_width: bool = False
-    """ComfyUI's format stores the codes under `weight`, but with fewer columns than the matrix has."""
+    """Whether ComfyUI's format stores the codes under `weight` with fewer columns than the matrix has."""
     comfy_format: Callable[[Packed], ComfyFormat | None] | None = None
-    """In place of `comfy_formats`, for a layout that holds another."""
+    """Replaces `comfy_formats` for a layout that wraps another layout."""
     scales: Callable[[Packed], Mapping[str, ScaleSpec]] = lambda weight: {}
-    """What each part that is a scale must be, for `with_checked_scales`. A weight need not have them all."""
+    """Gives the required shape and dtype of each scale, for `with_checked_scales`. A weight may lack some."""
 
     def is_shared(self, part: str) -> bool:
         return part in (*self.shared_parts, *self.input_scales, *self.input_factors)
@@ -94,7 +97,7 @@ def register_layout(layout: Layout) -> str:
 
 
 def with_checked_scales(packed: Packed) -> Packed:
-    """Takes the scales as a file stores them. Raises ValueError for one of the wrong type or shape."""
+    """Convert the scales from their form in a file to the layout's. Raises ValueError for a wrong dtype or shape."""
     layout = LAYOUTS[packed.layout]
     needed = {name: ScaleSpec((packed.shape[-1],), "float") for name in layout.input_factors}
     needed |= {
@@ -106,19 +109,22 @@ def with_checked_scales(packed: Packed) -> Packed:
 
 
 def decode(packed: Packed, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Dequantize a weight to a dense matrix without padding."""
     rows, columns = packed.shape[-2:]
     return LAYOUTS[packed.layout].decode(packed)[..., :rows, :columns].to(dtype).contiguous()
 
 
 def decode_rows(packed: Packed, rows: Tensor, dtype: torch.dtype) -> Tensor:
-    """The given rows of the matrix. A layout that is stored by row decodes no others."""
+    """Dequantize the given rows. A layout that is stored by row decodes no others."""
     layout = LAYOUTS[packed.layout]
-    own = {name: part for name, part in packed.parts.items() if part.numel() > 1 and not layout.is_shared(name)}
-    if not layout.by_row or any(len(t) != packed.shape[0] for t in (packed.codes, *own.values())):
+    per_row_parts = {
+        name: part for name, part in packed.parts.items() if part.numel() > 1 and not layout.is_shared(name)
+    }
+    if not layout.by_row or any(len(t) != packed.shape[0] for t in (packed.codes, *per_row_parts.values())):
         return decode(packed, dtype).index_select(0, rows)
     if not len(rows):
         return packed.codes.new_empty((0, packed.shape[1]), dtype=dtype)
-    parts = {**packed.parts, **{name: part.index_select(0, rows) for name, part in own.items()}}
+    parts = {**packed.parts, **{name: part.index_select(0, rows) for name, part in per_row_parts.items()}}
     codes = packed.codes.index_select(0, rows)
     return decode(replace(packed, shape=(len(rows), packed.shape[1]), codes=codes, parts=parts), dtype)
 

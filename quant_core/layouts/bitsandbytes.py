@@ -1,4 +1,4 @@
-"""The layouts of bitsandbytes."""
+"""The layouts of bitsandbytes: NF4 and FP4 in blocks, and LLM.int8."""
 
 from dataclasses import replace
 
@@ -13,28 +13,28 @@ from .scales import ScaleSpec
 BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 
 
-def _scale_runs(values: Tensor, scales: Tensor, run: int) -> Tensor:
-    """Scale a flat tensor in runs, the last of which may be short."""
+def _scale_blocks(values: Tensor, scales: Tensor, block_size: int) -> Tensor:
+    """Multiply each block of a flat tensor by its scale. The last block may be short."""
     count = len(values)
-    if count % run:
-        values = torch.nn.functional.pad(values, (0, -count % run))
-    return values.view(-1, run).mul_(scales.unsqueeze(1)).flatten()[:count]
+    if count % block_size:
+        values = torch.nn.functional.pad(values, (0, -count % block_size))
+    return values.view(-1, block_size).mul_(scales.unsqueeze(1)).flatten()[:count]
 
 
 def block_scales(weight: Packed) -> Tensor:
-    """With double quantization `absmax` holds indices into `nested_quant_map`, scaled and shifted in turn."""
+    """Return each block's float scale. With double quantization, `absmax` is itself quantized and is decoded here."""
     parts = weight.parts
     if "nested_absmax" not in parts:
         return parts["absmax"]
     scales = parts["nested_quant_map"].index_select(0, parts["absmax"].int())
-    return _scale_runs(scales, parts["nested_absmax"], weight.settings["nested_blocksize"]) + parts["offset"]
+    return _scale_blocks(scales, parts["nested_absmax"], weight.settings["nested_blocksize"]) + parts["offset"]
 
 
 def _four_bit(weight: Packed) -> Tensor:
-    """Indices into `quant_map`, high half first, over the flattened matrix; `absmax` per block."""
+    """The codes index `quant_map`, high nibble first, over the flattened matrix. `absmax` has a scale per block."""
     rows, columns = weight.shape
     values = nibbles_to_float(weight.codes.flatten(), weight.parts["quant_map"], high_first=True)[: rows * columns]
-    return _scale_runs(values, block_scales(weight), weight.settings["blocksize"]).view(rows, columns)
+    return _scale_blocks(values, block_scales(weight), weight.settings["blocksize"]).view(rows, columns)
 
 
 def _llm_int8(weight: Packed) -> Tensor:
@@ -43,7 +43,7 @@ def _llm_int8(weight: Packed) -> Tensor:
 
 
 def _split(weight: Packed, rows: int) -> list[Packed]:
-    """The blocks run across rows, and the nested scales across blocks."""
+    """Split by rows. Blocks span rows and nested scales span blocks, so the slabs get plain float scales."""
     (total, columns), block = weight.shape, weight.settings["blocksize"]
     if rows * columns % block:
         return [weight]

@@ -15,13 +15,13 @@ def round_up(value: int, multiple: int) -> int:
 
 @functools.cache
 def _table(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    with torch.inference_mode(False):  # It may later meet autograd.
+    with torch.inference_mode(False):  # The cached table may later be used under autograd.
         return torch.tensor(values, dtype=dtype, device=device)
 
 
 def table_for(data: Tensor, values: tuple[float, ...], dtype: torch.dtype = torch.float32) -> Tensor:
-    """A constant on the data's device. It is kept there, since a CUDA graph allows no copy from the CPU."""
-    # Tensors made while torch.compile traces are fakes, which must not be kept.
+    """Return the values as a tensor on the data's device. It is cached, since a CUDA graph cannot copy from the CPU."""
+    # While torch.compile traces, new tensors are fake tensors, which must not be cached.
     return (_table if type(data) is Tensor else _table.__wrapped__)(values, dtype, data.device)
 
 
@@ -37,7 +37,7 @@ def _fp8_value(byte: int, mantissa_bits: int) -> float:
 
 @functools.cache
 def byte_values(kind: str) -> tuple[float, ...]:
-    """What each of the 256 bytes stands for in an fp8 format."""
+    """Return the value of each of the 256 bytes in an fp8 format."""
     if kind == "e8m0":
         return (*(math.ldexp(1, byte - 127) for byte in range(255)), math.nan)
     return tuple(_fp8_value(byte, {"e4m3": 3, "e5m2": 2}[kind]) for byte in range(256))
@@ -49,7 +49,7 @@ def fp8_to_float(data: Tensor, kind: str) -> Tensor:
 
 
 def nibbles_to_float(data: Tensor, values: Tensor, high_first: bool) -> Tensor:
-    """Look both halves of each byte up in 16 float32 values. Doubles the last dimension."""
+    """Look up both nibbles of each byte in a table of 16 float32 values. This doubles the last dimension."""
     high, low = values.repeat_interleave(16), values.repeat(16)
     pairs = torch.stack((high, low) if high_first else (low, high), dim=1)
     # One 64-bit gather per byte is faster than two 32-bit ones.
@@ -69,13 +69,13 @@ def pack_nibbles(codes: Tensor, high_first: bool) -> Tensor:
 
 
 def unpack_int4(data: Tensor) -> Tensor:
-    """Two's complement halves, low first, as int8."""
+    """Unpack two's complement nibbles, low nibble first, to int8."""
     data = data.view(torch.int8)
     return torch.stack((data << 4 >> 4, data >> 4), dim=-1).flatten(-2)
 
 
 def scale_groups(values: Tensor, scales: Tensor) -> Tensor:
-    """Multiply, in place, each run of columns by its column of `scales`."""
+    """Multiply each group of columns by its column of `scales`, in place."""
     return values.unflatten(1, (scales.shape[1], -1)).mul_(scales.unsqueeze(-1)).flatten(1)
 
 

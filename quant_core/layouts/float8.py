@@ -1,4 +1,4 @@
-"""fp8 with one scale."""
+"""The fp8 layout, with one scale for the matrix or one for each row."""
 
 import torch
 from torch import Tensor
@@ -12,14 +12,14 @@ DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 
 
 def _fp8(weight: Packed) -> Tensor:
-    """Codes [O, I] of the setting `kind`; `scale` scalar or [O, 1]; an optional `input_scale` serves the kernel."""
+    """The codes are [O, I] in the fp8 format `kind`. `scale` is a scalar or [O, 1]. Only kernels use `input_scale`."""
     return fp8_to_float(weight.codes, weight.settings["kind"]).mul_(weight.parts["scale"])
 
 
 def is_plain_fp8(weight: Packed) -> bool:
-    """A matrix that a file holds simply in an fp8 dtype, as `packed_if_fp8` presents it."""
-    is_unrounded = weight.layout == FP8 and weight.settings.get("full_precision") and not weight.method
-    return bool(is_unrounded and (weight.parts["scale"] == 1).all())
+    """Return whether the weight is an unscaled fp8 tensor from a file, as `packed_if_fp8` wraps it."""
+    is_weight_only_fp8 = weight.layout == FP8 and weight.settings.get("full_precision") and not weight.method
+    return bool(is_weight_only_fp8 and (weight.parts["scale"] == 1).all())
 
 
 def _format(name: str, kind: str) -> ComfyFormat:

@@ -1,4 +1,7 @@
-"""GGUF's blocks. Each function takes uint8 [blocks, bytes] and gives float32 [blocks, values]."""
+"""The GGUF layout, with a decoder for each block type.
+
+A decoder takes the blocks `b` as uint8 [blocks, bytes] and returns float32 [blocks, values].
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,7 +28,7 @@ def _levels(codes: Tensor) -> Tensor:
 
 
 def _five_bits(data: Tensor) -> Tensor:
-    """Four bytes of fifth bits, then 16 of low halves."""
+    """Unpack 5-bit codes, stored as 4 bytes of fifth bits and then 16 bytes of low nibbles."""
     return fields(data[:, 4:], 16, 4) | fields(data[:, :4], 1, 1) << 4
 
 
@@ -39,7 +42,10 @@ def _q3_k(b: Tensor) -> Tensor:
 
 
 def _with_six_bit_scales(codes: Tensor, b: Tensor) -> Tensor:
-    """Twelve bytes hold eight scales and eight minima. The last four of each borrow the first four's top bits."""
+    """Apply the eight 6-bit scales and eight 6-bit minima that Q4_K and Q5_K pack into 12 bytes.
+
+    The last four of each keep their two high bits in the top bits of the first four's bytes.
+    """
     first, second, rest = b[:, 4:8], b[:, 8:12], b[:, 12:16]
     scales = torch.cat((first & 63, rest & 15 | first >> 6 << 4), dim=1)
     minima = torch.cat((second & 63, rest >> 4 | second >> 6 << 4), dim=1)
@@ -61,7 +67,7 @@ def _iq4_xs(b: Tensor) -> Tensor:
 
 
 def _digits(data: Tensor, count: int) -> Tensor:
-    """A byte is a fraction of 256 in base 3. All first digits come first, then all second ones, and so on."""
+    """Unpack base-3 digits. A byte divided by 256 is a base-3 fraction; the result is ordered by digit, then byte."""
     return torch.cat([(data * 3**place).to(torch.int16) * 3 >> 8 for place in range(count)], dim=1)
 
 
@@ -75,20 +81,22 @@ def _mxfp4_scale(b: Tensor) -> Tensor:
 
 
 def _nvfp4(b: Tensor) -> Tensor:
-    """Four e4m3 scales without a sign, of which ggml takes the byte for NaN as 0."""
+    """A block starts with four unsigned e4m3 scales. ggml reads the byte for NaN as 0."""
     scales = fp8_to_float(b[:, :4] & 127, "e4m3").nan_to_num_(480).masked_fill_(b[:, :4] == 127, 0)
     return scaled(looked_up(fields(b[:, 4:], 8, 4), _E2M1), scales)
 
 
 @dataclass(frozen=True)
 class BlockType:
+    """One GGUF type, whose blocks hold `values` weights in `size` bytes."""
+
     values: int
     size: int
-    halves: tuple[int, ...]
-    """The offsets of the float16 scales."""
+    scale_offsets: tuple[int, ...]
+    """The byte offsets of the block's float16 scales."""
     decode: Callable[[Tensor], Tensor]
     other_scale: Callable[[Tensor], Tensor] | None = None
-    """One that is stored in another way, and may be damaged."""
+    """Decodes a scale that is not a plain float16, so that it too can be checked for NaN and infinity."""
 
 
 TYPES = {
@@ -120,23 +128,23 @@ TYPES = {
 }
 
 TRITON_TYPES = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS")
-"""Those that `kernels/triton_programs` decodes too."""
+"""The types that `kernels/triton_programs` can also decode."""
 
 
 def blocks_of(weight: Packed) -> Tensor:
-    """The codes are [O, bytes], or [1, bytes] when blocks run across rows."""
+    """Return the codes as [blocks, bytes]. They are held as [O, bytes], or as [1, bytes] when blocks span rows."""
     return weight.codes.reshape(-1, TYPES[weight.settings["type"]].size)
 
 
 def _decode(weight: Packed) -> Tensor:
-    """Only NVFP4 uses `scale`, for the whole matrix."""
+    """Only NVFP4 uses the part `scale`, which is its global scale."""
     values = TYPES[weight.settings["type"]].decode(blocks_of(weight)).view(weight.shape)
     return values.mul_(weight.parts["scale"]) if weight.settings["type"] == "NVFP4" else values
 
 
 def _scales(weight: Packed) -> list[Tensor]:
     kind, blocks = TYPES[weight.settings["type"]], blocks_of(weight)
-    return [half_at(blocks, offset) for offset in kind.halves] + (
+    return [half_at(blocks, offset) for offset in kind.scale_offsets] + (
         [kind.other_scale(blocks)] if kind.other_scale else []
     )
 

@@ -1,4 +1,4 @@
-"""Read the fields of GGUF's blocks. Each function takes uint8 [blocks, bytes]."""
+"""Helpers that read the fields of GGUF blocks, given as uint8 [blocks, bytes]."""
 
 import torch
 from torch import Tensor
@@ -9,12 +9,13 @@ _SPREAD_BITS = tuple(sum((byte >> bit & 1) << 8 * bit for bit in range(8)) for b
 
 
 def half_at(blocks: Tensor, offset: int) -> Tensor:
+    """Read the float16 at a byte offset of each block, as float32 [blocks, 1]."""
     return blocks[:, offset : offset + 2].clone(memory_format=torch.contiguous_format).view(torch.float16).float()
 
 
 def fields(data: Tensor, run: int, bits: int) -> Tensor:
-    """Each run of bytes holds its first `run` values in its lowest bits, the next `run` above them, and so on."""
-    if run == bits == 1:  # One gather of eight bytes, in place of eight passes over runs of one.
+    """Unpack bit fields. Each `run` bytes hold `run` values in their lowest bits, the next `run` above, and so on."""
+    if run == bits == 1:  # One table look-up gives all eight bits, which is faster than eight shifts.
         table = table_for(data, _SPREAD_BITS, torch.int64)
         return table.index_select(0, data.flatten().int()).view(torch.uint8).view(len(data), -1)
     runs = data.contiguous().unflatten(1, (-1, run))
@@ -22,7 +23,7 @@ def fields(data: Tensor, run: int, bits: int) -> Tensor:
 
 
 def looked_up(codes: Tensor, values: tuple[float, ...], width: int = 1) -> Tensor:
-    """The `width` consecutive values that each code stands for."""
+    """Replace each code by its `width` consecutive entries in the table `values`."""
     return table_for(codes, values).view(-1, width).index_select(0, codes.flatten().int()).view(len(codes), -1)
 
 

@@ -1,6 +1,7 @@
-"""GGUF's IQ1, IQ2 and IQ3 blocks, in which an index picks four or eight values from a fixed lattice.
+"""Decoders for GGUF's IQ1, IQ2 and IQ3 types, in which an index picks four or eight values from a fixed lattice.
 
-The lattices come from the `gguf` package. Each decoder takes uint8 [blocks, bytes] and gives float32 [blocks, 256].
+The lattices come from the `gguf` package. A decoder takes the blocks `b` as uint8 [blocks, bytes] and returns float32
+[blocks, 256]. Each docstring lists the fields of a block, apart from its float16 scale.
 """
 
 import functools
@@ -13,12 +14,12 @@ from .gguf_fields import fields, half_at, looked_up, scaled
 
 _SIGNS = tuple(-1.0 if byte >> bit & 1 else 1.0 for byte in range(256) for bit in range(8))
 _EVEN_SIGNS = tuple(_SIGNS[8 * (bits | bits.bit_count() % 2 << 7) + bit] for bits in range(128) for bit in range(8))
-"""Of eight signs, seven are stored. The last makes the number of minuses even."""
+"""The sign patterns for types that store seven of eight signs. The eighth makes the number of minus signs even."""
 
 
 @functools.cache
 def _lattice(kind: str) -> tuple[tuple[float, ...], int]:
-    """All of its values, and how many make a point."""
+    """Return the lattice's values, flattened, and the number of values in one point."""
     block_type = getattr(require("gguf.quants"), kind)
     block_type.init_grid()
     return tuple(block_type.grid.flatten().tolist()), block_type.grid.shape[-1]
@@ -26,7 +27,7 @@ def _lattice(kind: str) -> tuple[tuple[float, ...], int]:
 
 @functools.cache
 def _shifted_lattice() -> tuple[float, ...]:
-    """IQ1's points plus an eighth, and then the same less an eighth."""
+    """Return IQ1's points shifted by +1/8, followed by the same points shifted by -1/8."""
     return tuple(value + shift for shift in (0.125, -0.125) for value in _lattice("IQ1_S")[0])
 
 
@@ -47,7 +48,7 @@ def _steps(b: Tensor, nibbles: Tensor, unit: float) -> Tensor:
 
 
 def iq2_xxs(b: Tensor) -> Tensor:
-    """For each 32 values: four indices, then a word of four times seven signs under a scale of four bits."""
+    """For each 32 values: four 8-bit indices, then a 32-bit word with four 7-bit sign fields and a 4-bit scale."""
     runs = b[:, 2:].unflatten(1, (8, 8))
     words = _words(runs[..., 4:].flatten(1), 4)
     values = _signed("IQ2_XXS", runs[..., :4], _four_fields(words, 7), _EVEN_SIGNS)
@@ -55,7 +56,7 @@ def iq2_xxs(b: Tensor) -> Tensor:
 
 
 def iq2_xs(b: Tensor) -> Tensor:
-    """For each 8 values, an index of nine bits under seven signs. Then a scale of four bits for each 16."""
+    """For each 8 values, a word with a 9-bit index and 7 sign bits. Then a 4-bit scale for each 16 values."""
     words = _words(b[:, 2:66], 2)
     values = _signed("IQ2_XS", words & 511, words >> 9 & 127, _EVEN_SIGNS)
     return scaled(values, _steps(b, fields(b[:, 66:], 1, 4), 0.25))
@@ -88,12 +89,12 @@ def iq1_s(b: Tensor) -> Tensor:
 
 
 def iq1_m_scale(b: Tensor) -> Tensor:
-    """The float16 scale lies in the top four bits of the last four words."""
+    """Assemble IQ1_M's float16 scale from the top four bits of each of the last four words."""
     return half_at(b[:, 49::4] >> 4 | b[:, 51::4] & 240, 0)
 
 
 def iq1_m(b: Tensor) -> Tensor:
-    """The indices' low bytes, their three high bits under the shift's sign, and scales of three bits."""
+    """The indices' low bytes, then nibbles with an index's three high bits and the shift's sign, then 3-bit scales."""
     indices = b[:, :32] | fields(b[:, 32:48], 1, 4).int() << 8
     steps = 2 * _four_fields(_words(b[:, 48:], 2), 3) + 1
     return scaled(looked_up(indices, _shifted_lattice(), 8), iq1_m_scale(b) * steps)

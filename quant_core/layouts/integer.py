@@ -1,4 +1,4 @@
-"""Symmetric integers."""
+"""Symmetric integer layouts: int8, int4 with a Hadamard rotation, and int4 with a scale for each group."""
 
 from functools import partial
 
@@ -18,13 +18,13 @@ def _int8(weight: Packed) -> Tensor:
 
 
 def _rotated_int4(weight: Packed) -> Tensor:
-    """Codes [O, I/2], two's complement, low half first; `scale` [O]."""
+    """The codes are [O, I/2] in two's complement, low nibble first. `scale` is [O]."""
     values = unpack_int4(weight.codes).float().mul_(weight.parts["scale"].reshape(-1, 1))
     return rotate(values, weight.settings[ROTATION])
 
 
 def _grouped_int4(weight: Packed) -> Tensor:
-    """Codes as above; `scale` [O, groups]."""
+    """The codes are [O, I/2] in two's complement, low nibble first. `scale` is [O, groups]."""
     return scale_groups(unpack_int4(weight.codes).float(), weight.parts["scale"])
 
 

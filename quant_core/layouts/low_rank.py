@@ -1,7 +1,7 @@
-"""Two thin factors in place of a weight: `W = up @ down`, both in float16.
+"""The low-rank layout, which stores a weight as two float16 factors: `W = up @ down`.
 
-The codes are `up`, with a row for each output. The part `down` has a row for each direction of the input that is kept,
-and those rows are orthonormal.
+The codes are `up` [O, rank]. The part `down` [rank, I] has orthonormal rows, one for each principal component of the
+layer's inputs that is kept.
 """
 
 import torch
@@ -24,7 +24,7 @@ def _check(weight: Packed) -> None:
     if up.dtype != FACTOR_DTYPE or up.ndim != 2 or len(up) != weight.shape[0] or not up.numel():
         raise ValueError(f"its first factor is {up.dtype} of {tuple(up.shape)}, not float16 of {weight.shape[0]} rows")
     if not up.is_meta and not up.isfinite().all():
-        raise Damaged("one of its factors is not finite")
+        raise Damaged("one of its low-rank factors is not finite (it holds NaN or infinity)")
 
 
 LOW_RANK = register_layout(

@@ -1,8 +1,8 @@
-"""A packed weight with a LoRA merged into it: `W = base + up @ down`.
+"""The layout of a quantized weight with a LoRA merged into it: `W = base + up @ down`.
 
-Rounding the sum to the base's grid would lose most of a LoRA's effect at 4 bits, so the base keeps its codes and the
-change is held beside them. The settings hold the base's `layout` and `settings`; the parts are the base's and one
-more, `merged`, which is `up.T` and `down` side by side. They share a part because a weight may have only a few.
+Requantizing the sum would lose most of a LoRA's effect at 4 bits, so the base keeps its codes and the low-rank change
+is stored beside them. The settings hold the base's `layout` and `settings`. The parts are those of the base plus
+`merged`, which holds `up.T` and `down` side by side, because a weight can have only a few parts.
 """
 
 from dataclasses import replace
@@ -16,13 +16,13 @@ from .scales import ScaleSpec
 from .slabs import slabs
 
 _FACTORS = "merged"
-_FIRST_RANK, _MOST_RANK = 48, 512
-_LEAST_TOLERANCE = 1e-5
-"""As a share of the change's norm. The factorization's own rounding in float32 stays below it."""
+_FIRST_RANK, _MAX_RANK = 48, 512
+_MIN_TOLERANCE = 1e-5
+"""The smallest tolerance, relative to the change's norm. The factorization's float32 rounding error stays below it."""
 
 
 def base_of(weight: Packed) -> Packed:
-    """The weight without what was merged into it, over the same bytes."""
+    """Return the weight without its merged LoRA. The result shares the weight's tensors."""
     if weight.layout != MERGED:
         return weight
     parts = {name: part for name, part in weight.parts.items() if name != _FACTORS}
@@ -30,47 +30,48 @@ def base_of(weight: Packed) -> Packed:
 
 
 def factors_of(weight: Packed) -> tuple[Tensor, Tensor]:
-    """`up` and `down`."""
+    """Return the merged LoRA's factors `up` and `down`."""
     up, down = weight.parts[_FACTORS].split(list(weight.shape), dim=1)
     return up.T, down
 
 
 def _factorized(change: Tensor, tolerance: float) -> tuple[Tensor, Tensor] | None:
-    """The thinnest factors whose product is within `tolerance` of the change, by a randomized SVD.
+    """Find the factors of lowest rank whose product is within `tolerance` of the change, by randomized SVD.
 
-    None if their rank would be past `_MOST_RANK`, or they would hold more values than the change itself.
+    Returns None if their rank would exceed `_MAX_RANK`, or they would hold more values than the change itself.
     """
     rows, columns = change.shape
-    most, generator = min(_MOST_RANK, rows * columns // (rows + columns)), torch.Generator().manual_seed(0)
-    rank = min(_FIRST_RANK, most)
+    max_rank, generator = min(_MAX_RANK, rows * columns // (rows + columns)), torch.Generator().manual_seed(0)
+    rank = min(_FIRST_RANK, max_rank)
     while True:
         probes = torch.randn(columns, rank, generator=generator, dtype=torch.float32, device="cpu").to(change.device)
         basis = _orthonormal(change @ _orthonormal(change.T @ _orthonormal(change @ probes)))
         projected = basis.T @ change
-        missed = torch.addmm(change, basis, projected, alpha=-1).norm().item()
-        if missed <= tolerance:
+        residual = torch.addmm(change, basis, projected, alpha=-1).norm().item()
+        if residual <= tolerance:
             break
-        if rank == most:
+        if rank == max_rank:
             return None
-        rank = min(4 * rank, most)
+        rank = min(4 * rank, max_rank)
     left, singular, right = torch.linalg.svd(projected.cpu(), full_matrices=False)
-    errors = (singular.square().flip(0).cumsum(0).flip(0) + missed**2).sqrt()  # Of stopping before each value.
+    # errors[r] is the error that is left when the SVD is truncated to rank r.
+    errors = (singular.square().flip(0).cumsum(0).flip(0) + residual**2).sqrt()
     rank = int((errors > tolerance).sum())
     roots = singular[:rank].sqrt()
     return basis @ (left[:, :rank] * roots).to(basis.device), (roots[:, None] * right[:rank]).to(basis.device)
 
 
 def _orthonormal(columns: Tensor) -> Tensor:
-    """On the CPU, because not every device has a QR decomposition."""
+    """Orthonormalize the columns. This runs on the CPU, because not every device has a QR decomposition."""
     return torch.linalg.qr(columns.cpu()).Q.to(columns.device)
 
 
 def merge(weight: Packed, change: Tensor, alpha: float = 1) -> Packed | None:
-    """`weight + alpha * change` with the same codes, or None if the change is not of low rank.
+    """Return `weight + alpha * change` with the same codes, or None if the change is not of low rank.
 
-    Only the change's own rounding noise is dropped, so taking a merged change away again gives the base itself.
+    Only the change's rounding noise is dropped, so subtracting a merged change again gives back the plain base.
     """
-    precision = max(torch.finfo(change.dtype).eps, torch.finfo(weight.dtype).eps, _LEAST_TOLERANCE)
+    precision = max(torch.finfo(change.dtype).eps, torch.finfo(weight.dtype).eps, _MIN_TOLERANCE)
     with torch.autocast(change.device.type, enabled=False):
         total = change.float() * alpha
         magnitude = total.norm()
@@ -85,7 +86,7 @@ def merge(weight: Packed, change: Tensor, alpha: float = 1) -> Packed | None:
 
 
 def joined(base: Packed, up: Tensor, down: Tensor) -> Packed:
-    """The base with these factors beside it."""
+    """Attach the LoRA factors to a base weight."""
     settings = {"layout": base.layout, "settings": dict(base.settings)}
     return replace(
         base, layout=MERGED, parts={**base.parts, _FACTORS: torch.cat([up.T, down], dim=1)}, settings=settings

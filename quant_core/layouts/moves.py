@@ -1,6 +1,6 @@
-"""Move a weight into another layout that stands for the same matrix. At most a global scale is rounded, once.
+"""Convert a weight to another layout without requantizing it. At most a global scale is rounded, once.
 
-`full_precision` in the settings marks a weight whose input must not be rounded.
+The setting `full_precision` marks a weight-only layer, whose activations must not be quantized.
 """
 
 from dataclasses import replace
@@ -22,7 +22,7 @@ from .microscaled import MXFP4, MXFP8, NVFP4
 from .torchao import TORCHAO, rounds_input
 
 DYNAMIC_INT8 = {"num_bits": 8, "type": "int", "strategy": "token", "symmetric": True, "dynamic": True}
-"""How the int8 kernels round their input, in the words of compressed-tensors."""
+"""How the int8 kernels quantize their activations, as a compressed-tensors config describes it."""
 
 
 def _moved(weight: Packed, layout: str, codes: Tensor, parts: dict[str, Tensor], **settings: Any) -> Packed:
@@ -34,12 +34,12 @@ def _padded(data: Tensor, multiple: int) -> Tensor:
 
 
 def swap_halves(data: Tensor) -> Tensor:
-    # In place: a second temporary for each layer leaves over 1 GB of holes in the heap on a model of Flux.1's size.
+    # Work in place: a second temporary per layer fragments the heap by over 1 GB on a model of Flux.1's size.
     return (data << 4).bitwise_or_(data >> 4)
 
 
 def nvfp4(like: Packed, low_first: Tensor, blocks: Tensor, scale: Tensor, weight_only: bool, **extra: Tensor) -> Packed:
-    """ComfyUI's NVFP4 from unpadded codes, low half first, and block scales in plain order."""
+    """Build ComfyUI's NVFP4 layout from unpadded codes, low nibble first, and unswizzled block scales."""
     parts = {"scale": scale.float().reshape(()), "block_scale": swizzle(blocks), **extra}
     return _moved(like, NVFP4, _padded(swap_halves(low_first), 16), parts, full_precision=weight_only)
 
@@ -59,7 +59,7 @@ def _matrix(part: Tensor) -> Tensor:
 
 def _from_torchao(weight: Packed) -> Packed | None:
     kind, data, fp8 = (weight.settings[name] for name in ("_type", "_data", "fp8"))
-    parts, (rows, columns), active = dict(weight.parts), weight.shape, rounds_input(weight)
+    parts, (rows, columns), quantizes_input = dict(weight.parts), weight.shape, rounds_input(weight)
     if kind == "Int4Tensor" or "act_pre_scale" in parts:
         return None
     if kind in ("MXTensor", "NVFP4Tensor"):
@@ -67,13 +67,13 @@ def _from_torchao(weight: Packed) -> Packed | None:
         blocks = unswizzle(blocks, rows, count) if data["is_swizzled_scales"] else blocks.reshape(rows, count)
         if kind == "NVFP4Tensor" and data["block_size"] == 16:
             scale = parts.get("per_tensor_scale", blocks.new_ones((), dtype=torch.float32))
-            fixed = parts.get("act_per_tensor_scale")
-            static = {} if fixed is None else {"input_scale": fixed.float().reshape(())}
-            return nvfp4(weight, weight.codes, blocks, scale, not active, **static)
+            input_scale = parts.get("act_per_tensor_scale")
+            static = {} if input_scale is None else {"input_scale": input_scale.float().reshape(())}
+            return nvfp4(weight, weight.codes, blocks, scale, not quantizes_input, **static)
         if data["block_size"] != 32 or fp8.get("qdata") == "e5m2":
             return None
         if "qdata" in fp8:
-            return mxfp8(weight, weight.codes, blocks, not active)
+            return mxfp8(weight, weight.codes, blocks, not quantizes_input)
         return _moved(weight, MXFP4, weight.codes, {"block_scale": blocks})
     scale = _matrix(parts["scale"])
     if kind == "Float8Tensor":
@@ -82,21 +82,23 @@ def _from_torchao(weight: Packed) -> Packed | None:
     zero = parts.get("zero_point")
     asymmetric = {"zero": _matrix(zero).to(torch.int8)} if zero is not None and (zero.is_meta or zero.any()) else {}
     bits = 4 if data.get("target_dtype", {}).get("_data") == "int4" else 8
-    return _affine(weight, weight.codes, bits, {"scale": scale, **asymmetric}, DYNAMIC_INT8 if active else None)
+    return _affine(
+        weight, weight.codes, bits, {"scale": scale, **asymmetric}, DYNAMIC_INT8 if quantizes_input else None
+    )
 
 
-def to_comfyui(weight: Packed, any_means: bool = False) -> Packed | None:
-    """The weight in one of ComfyUI's layouts, if one holds it. A weight-only layer never starts to round its input.
+def to_comfyui(weight: Packed, allow_tradeoffs: bool = False) -> Packed | None:
+    """Convert the weight to one of ComfyUI's layouts, or return None. A weight-only layer stays weight-only.
 
-    With `any_means`, also where that doubles its size (MXFP4) or drops LLM.int8's care for outlying activations.
+    `allow_tradeoffs` also converts MXFP4, which doubles in size, and LLM.int8, which loses its handling of outliers.
     """
     if weight.layout == TORCHAO:
         plain = _from_torchao(weight)
-        return plain if plain is None or plain.layout in (NVFP4, MXFP8) else to_comfyui(plain, any_means)
+        return plain if plain is None or plain.layout in (NVFP4, MXFP8) else to_comfyui(plain, allow_tradeoffs)
     parts, settings, columns = weight.parts, weight.settings, weight.shape[1]
     if weight.layout == BLOCK_FP8 and parts["scale"].numel() == 1:
         scales = {name: part.float().reshape(()) for name, part in parts.items() if part.numel() == 1}
-        # Without a stated scale, ComfyUI would clip the input at 448.
+        # Without a static input scale, ComfyUI would clip the activations at 448, so they stay in float.
         return _moved(
             weight, FP8, weight.codes, scales, kind=settings["kind"], full_precision="input_scale" not in scales
         )
@@ -108,18 +110,18 @@ def to_comfyui(weight: Packed, any_means: bool = False) -> Packed | None:
                 _moved(weight, INT8, unpack_bits(weight.codes, settings["bits"], columns), {"scale": scale}),
                 settings={ROTATION: 0},
             )
-    if any_means and weight.layout == BNB_INT8:
+    if allow_tradeoffs and weight.layout == BNB_INT8:
         return replace(
             _moved(weight, INT8, weight.codes, {"scale": parts["absmax"][:, None] / 127}), settings={ROTATION: 0}
         )
-    if any_means and weight.layout == MXFP4:
+    if allow_tradeoffs and weight.layout == MXFP4:
         codes = e2m1_to_float(weight.codes, high_first=False).to(torch.float8_e4m3fn).view(torch.uint8)
         return mxfp8(weight, codes, parts["block_scale"], True)
     return None
 
 
 def to_compressed_tensors(weight: Packed) -> Packed | None:
-    """The weight in a layout that compressed-tensors has, if one holds it."""
+    """Convert the weight to a layout that compressed-tensors can store, or return None."""
     if len(weight.shape) != 2:  # A bank of experts.
         return None
     parts, settings, (rows, columns) = weight.parts, weight.settings, weight.shape

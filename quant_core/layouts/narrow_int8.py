@@ -1,9 +1,9 @@
-"""comfy-kitchen's 3 to 6 bit layout: narrow codes that expand to a rotated int8 weight.
+"""The layout of W3A8 to W6A8: comfy-kitchen's 3 to 6 bit codes, which expand to a Hadamard-rotated int8 weight.
 
-A code is an index into `codebook` or, without one, an integer offset by half its range. Times its `group_scale` (e4m3
-or float32), it rounds to an int8 value. `scale` [O] and the rotation are then as for int8.
+A code is an index into `codebook` or, without one, an integer offset by half its range. Its value times its
+`group_scale` (e4m3 or float32) is rounded to int8. `scale` [O] and the rotation then apply as in the int8 layout.
 
-A row holds one or two bit planes, the codes' low bits first. Within a byte, the first column has the lowest bits.
+A row holds one or two bit planes, with the codes' low bits first. Within a byte, the first column has the lowest bits.
 """
 
 from dataclasses import replace
@@ -18,12 +18,12 @@ from .integer import INT8
 from .scales import ScaleSpec
 
 PLANES = {3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2)}
-"""The bits that each plane holds of a code, by the code's width."""
+"""Maps a code's width in bits to the number of its bits in each bit plane."""
 CODEBOOK_BITS = (3, 4)
 GROUP_SIZE, FAST_ROTATION = 16, 256
-"""comfy-kitchen's compiled kernels are made for these."""
+"""The group size and Hadamard rotation size that comfy-kitchen's compiled kernels require."""
 _CPU_VALUES, _GPU_VALUES = 3 << 18, 1 << 22
-"""Weights that are expanded at a time. On a CPU the temporaries then stay in cache; on a GPU this bounds them."""
+"""How many weights are expanded at a time. This keeps the temporaries in a CPU's cache, and limits VRAM on a GPU."""
 _INTEGERS = {16: torch.int16, 32: torch.int32, 64: torch.int64}
 _EACH_BYTE = 0x0101010101010101
 
@@ -33,7 +33,7 @@ def _repeated(pattern: int, period: int, bits: int) -> int:
 
 
 def _spread(plane: Tensor, width: int, slot: int) -> Tensor:
-    """Give each field of `width` bits a slot of `slot` bits. Each step moves the upper half of every run of fields."""
+    """Widen each field of `width` bits to `slot` bits. Each step shifts the upper half of every run of fields."""
     if width == slot:
         return plane
     fields = 8 // width
@@ -46,7 +46,7 @@ def _spread(plane: Tensor, width: int, slot: int) -> Tensor:
 
 
 def _codes(data: Tensor, bits: int, slot: int) -> Tensor:
-    """The codes of some stored rows as uint8: one to a byte for a `slot` of 8, and two for a `slot` of 4."""
+    """Unpack stored rows to uint8 codes: one per byte if `slot` is 8, and two per byte if `slot` is 4."""
     widths, data = PLANES[bits], data.view(torch.uint8)
     if len(widths) == 1:
         return _spread(data, bits, slot)
@@ -56,7 +56,7 @@ def _codes(data: Tensor, bits: int, slot: int) -> Tensor:
 
 
 def pack_planes(codes: Tensor, bits: int) -> Tensor:
-    """The rows as they are stored, from uint8 codes [O, I]."""
+    """Pack uint8 codes [O, I] into bit planes."""
     planes = []
     for width in PLANES[bits]:
         plane, codes, step = codes & (1 << width) - 1, codes >> width, width
@@ -67,23 +67,23 @@ def pack_planes(codes: Tensor, bits: int) -> Tensor:
 
 
 def whole_levels(bits: int, device: torch.device) -> Tensor:
-    """What the codes stand for where there is no codebook."""
+    """Return the integer value of each code, for the widths that have no codebook."""
     return torch.arange(-(1 << bits - 1), 1 << bits - 1, dtype=torch.float32, device=device)
 
 
 def int8_levels(levels: Tensor) -> Tensor:
-    """[256, codes]: what each code expands to under each e4m3 scale, in float32."""
+    """Return a float32 table [256, codes] of the int8 value that each code expands to under each e4m3 scale."""
     scales = table_for(levels, byte_values("e4m3"))
     return (scales[:, None] * levels).nan_to_num_(0).round_().clamp_(-127, 127)
 
 
 def _by_table(weight: Packed, output: Tensor, rows: int) -> None:
-    """One look-up, by a scale's byte and a byte of two codes, gives two int8 values."""
+    """Expand to int8 by table. One look-up, indexed by a scale's byte and a byte of two codes, gives two values."""
     parts, bits = weight.parts, weight.settings["bits"]
     levels = parts["codebook"] if "codebook" in parts else whole_levels(bits, output.device)
     values = int8_levels(torch.cat([levels] * (16 >> bits))).to(torch.int16)
     pairs = torch.add(values[:, None] & 255, values[:, :, None], alpha=256).view(1, -1)
-    # An index is put together in as few bits as the device allows. Only a CPU is known to have uint16.
+    # The index is built in the narrowest dtype that the device has. Only the CPU is known to support uint16.
     signed, unsigned = (torch.int16, torch.uint16) if output.is_cpu else (torch.int32, torch.int32)
     low, high, index = (
         output.new_empty(rows, output.shape[1] // 2, dtype=dtype) for dtype in (signed, signed, torch.int64)
@@ -114,10 +114,10 @@ def _by_arithmetic(weight: Packed, output: Tensor, rows: int) -> None:
 
 
 def as_int8(weight: Packed) -> Packed:
-    """The int8 weight that this one stands for."""
+    """Expand the weight to the int8 layout."""
     (rows, columns), scales = weight.shape, weight.parts["group_scale"]
-    usual = scales.dtype == torch.uint8 and scales.shape[1] * GROUP_SIZE == columns
-    expand = _by_table if usual and weight.settings["bits"] <= 4 else _by_arithmetic
+    has_standard_groups = scales.dtype == torch.uint8 and scales.shape[1] * GROUP_SIZE == columns
+    expand = _by_table if has_standard_groups and weight.settings["bits"] <= 4 else _by_arithmetic
     codes = weight.codes.new_empty(rows, columns, dtype=torch.int8)
     expand(weight, codes, min(rows, max(1, (_CPU_VALUES if codes.is_cpu else _GPU_VALUES) // columns)))
     return replace(weight, layout=INT8, codes=codes, parts={"scale": weight.parts["scale"].reshape(-1, 1)})

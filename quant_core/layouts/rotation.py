@@ -1,4 +1,8 @@
-"""ComfyUI's rotation, which spreads an outlier over a run of columns. It is its own inverse."""
+"""Block Hadamard rotation, as ComfyUI's ConvRot applies it.
+
+The rotation spreads an outlier over its block of columns. Its matrix is symmetric and orthogonal, so it is its own
+inverse.
+"""
 
 import functools
 
@@ -11,7 +15,7 @@ _INNER_SIZE = 16
 
 @functools.cache
 def _matrix(size: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    with torch.inference_mode(False):  # The cached matrix may later meet autograd.
+    with torch.inference_mode(False):  # The cached matrix may later be used under autograd.
         base = 0.5 - torch.eye(4, dtype=torch.float32, device="cpu").flip(0).contiguous()
         matrix = base
         while len(matrix) < size:
@@ -20,23 +24,23 @@ def _matrix(size: int, device: torch.device, dtype: torch.dtype) -> Tensor:
 
 
 def _matrix_for(rows: Tensor, size: int) -> Tensor:
-    # Tensors made while torch.compile traces are fakes, which must not be cached.
+    # While torch.compile traces, new tensors are fake tensors, which must not be cached.
     build = _matrix if type(rows) is Tensor else _matrix.__wrapped__
     return build(size, rows.device, rows.dtype)
 
 
 def rotate(rows: Tensor, size: int) -> Tensor:
-    """Rotate each run of `size` columns by one product, which rounds exactly as ComfyUI does. 0 means no rotation."""
+    """Rotate each block of `size` columns in one matmul, which rounds exactly as ComfyUI does. 0 means no rotation."""
     if not size:
         return rows
     return (rows.reshape(-1, size) @ _matrix_for(rows, size)).view(rows.shape)
 
 
 def rotate_in_two_steps(rows: Tensor, size: int) -> Tensor:
-    """The same rotation with an eighth of the arithmetic at a size of 256. The last bit of a result may differ.
+    """Apply the same rotation with less arithmetic (an eighth at size 256). The last bit of a result may differ.
 
-    The matrix is the Kronecker product of two smaller ones, so a run is folded into a block and multiplied from both
-    sides. That is done in float32, so that a narrower dtype is rounded only once.
+    The Hadamard matrix is the Kronecker product of two smaller ones, so each block is reshaped to a matrix and
+    multiplied from both sides. That is done in float32, so that a narrower dtype is rounded only once.
     """
     if size <= _INNER_SIZE:
         return rotate(rows, size)
@@ -46,5 +50,5 @@ def rotate_in_two_steps(rows: Tensor, size: int) -> Tensor:
 
 
 def fitting_rotation(width: int, largest: int, smallest: int = 16) -> int:
-    """The largest rotation size up to `largest` that divides the width, or 0."""
+    """Return the largest rotation size up to `largest` that divides the width, or 0 if there is none."""
     return max((size for size in ROTATION_SIZES if smallest <= size <= largest and width % size == 0), default=0)

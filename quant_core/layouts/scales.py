@@ -1,4 +1,4 @@
-"""The one check of a file's scales. A layout says what it needs, and a decoder would take much else without a word."""
+"""Validation of the scales in a file. Without it, a decoder would silently broadcast or cast a wrong scale."""
 
 import math
 from dataclasses import dataclass
@@ -13,11 +13,11 @@ BYTE_DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2, "e8m0": t
 
 @dataclass(frozen=True)
 class ScaleSpec:
-    """What one of a layout's scales must be."""
+    """The shape and number format that a layout requires of one of its scales."""
 
     shape: tuple[int, ...] = ()
     kind: str = "float32"
-    """`float32` is converted to that, and `float` keeps its own dtype. Those in `BYTE_DTYPES` are held as bytes."""
+    """`float32` converts to that dtype and `float` keeps the stored one. A kind in `BYTE_DTYPES` is held as uint8."""
 
     @classmethod
     def swizzled(cls, rows: int, blocks: int, kind: str) -> "ScaleSpec":
@@ -25,11 +25,11 @@ class ScaleSpec:
 
     @classmethod
     def by_row(cls, stored: Tensor, rows: int) -> "ScaleSpec":
-        """One for each row, or else one for the matrix."""
+        """Require one scale for each row, unless a single scale is stored for the whole matrix."""
         return cls(() if stored.numel() == 1 and rows > 1 else (rows, 1))
 
     def checked(self, name: str, stored: Tensor) -> Tensor:
-        """The tensor as a layout holds it. It may be stored flat, or with more or fewer sides of 1."""
+        """Validate and convert a stored scale. It may be stored flat, or with more or fewer dimensions of size 1."""
         sides, needed = ([side for side in shape if side != 1] for shape in (stored.shape, self.shape))
         if sides != needed and tuple(stored.shape) != (math.prod(self.shape),):
             fault = "is transposed: it has" if sides == needed[::-1] else "has"
@@ -45,7 +45,7 @@ class ScaleSpec:
 
 
 def as_bytes(scales: Tensor, kind: str) -> Tensor:
-    """Float scales that are values of this kind of fp8, as those bytes."""
+    """Encode float scales as fp8 bytes. Raises ValueError unless that format holds them exactly."""
     scales = scales.float()
     if kind == "e8m0":
         data = (scales.contiguous().view(torch.int32) >> 23).to(torch.uint8)

@@ -1,4 +1,4 @@
-"""Cut a packed weight into slabs of rows, each a packed weight over the same bytes."""
+"""Split a packed weight into slabs: ranges of rows that are packed weights themselves and share its memory."""
 
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ TILE = 128
 
 
 def _cut(weight: Packed, name: str, tensor: Tensor, rows: int) -> list[Tensor] | None:
-    """Each slab's piece of the codes (named "") or of a part, or None if its shape does not allow that."""
+    """Split the codes (named "") or a part into one piece per slab. Returns None if its shape does not allow that."""
     layout, total = LAYOUTS[weight.layout], weight.shape[0]
     count = -(-total // rows)
     if tensor.numel() == 1 or layout.is_shared(name):
@@ -25,7 +25,7 @@ def _cut(weight: Packed, name: str, tensor: Tensor, rows: int) -> list[Tensor] |
 
 
 def slabs(weight: Packed, rows: int) -> list[Packed]:
-    """Slabs of `rows` rows, a multiple of `TILE`. A weight that cannot be cut comes back whole."""
+    """Split into slabs of `rows` rows, a multiple of `TILE`. A weight that cannot be split is returned whole."""
     (total, columns), layout = weight.shape, LAYOUTS[weight.layout]
     if total > rows and layout.split:
         return layout.split(weight, rows)

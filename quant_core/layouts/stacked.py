@@ -1,6 +1,7 @@
-"""Several weights stacked by rows, each with its own scales, such as a q, k and v that were quantized apart.
+"""The layout of several weights stacked by rows, such as q, k and v projections that were quantized separately.
 
-The pieces' tensors lie in one byte buffer, because ComfyUI moves only a fixed set of tensors with a weight.
+Each piece keeps its own scales. The pieces' tensors lie in one byte buffer, because ComfyUI moves only a fixed set of
+tensors with a weight.
 """
 
 import math
@@ -16,17 +17,18 @@ from .base import LAYOUTS, Layout, decode, register_layout
 _ALIGNMENT = 256
 """GPU kernels need each tensor aligned."""
 Run = tuple[int, int]
+"""A range of rows, as its start and its length."""
 
 
 def as_packed(weight: Tensor) -> Packed:
-    """A float matrix, to stack with packed ones."""
+    """Wrap a float matrix so that it can be stacked with quantized ones."""
     return Packed(FLOAT, (weight.shape[0], weight.shape[1]), weight.dtype, weight, {"scale": weight.new_ones(())})
 
 
 def stack(pieces: Sequence[Packed], runs: Sequence[Run]) -> Packed:
-    """`runs` lists, as start and length, the rows of the stacked pieces that make up the result."""
+    """Stack the pieces by rows. `runs` selects and orders the ranges of stacked rows that make up the result."""
     shape = (sum(length for _, length in runs), pieces[0].shape[1])
-    if all(_same_rows(piece, pieces[0]) for piece in pieces):
+    if all(_can_concatenate(piece, pieces[0]) for piece in pieces):
         names = [name for name in pieces[0].parts if not LAYOUTS[pieces[0].layout].is_shared(name)]
         parts = {name: select(torch.cat([piece.parts[name] for piece in pieces]), runs, 0) for name in names}
         codes = select(torch.cat([piece.codes for piece in pieces]), runs, 0)
@@ -45,8 +47,8 @@ def stack(pieces: Sequence[Packed], runs: Sequence[Run]) -> Packed:
     return Packed(STACKED, shape, pieces[0].dtype, torch.cat(chunks), {"scale": unused}, settings)
 
 
-def _same_rows(piece: Packed, first: Packed) -> bool:
-    """Whether the piece's rows can simply be put below those of the first."""
+def _can_concatenate(piece: Packed, first: Packed) -> bool:
+    """Return whether the piece's rows can be appended to the first piece's without changing the layout."""
     if not LAYOUTS[piece.layout].by_row or len(piece.codes) != piece.shape[0]:
         return False
     if (piece.layout, piece.settings, piece.parts.keys()) != (first.layout, first.settings, first.parts.keys()):
@@ -81,4 +83,4 @@ def _decode(weight: Packed) -> Tensor:
 
 
 FLOAT = register_layout(Layout("float", lambda weight: weight.codes.to(torch.float32, copy=True)))
-STACKED = register_layout(Layout("stacked", _decode, label="pieces with their own scales"))
+STACKED = register_layout(Layout("stacked", _decode, label="joined layers that were quantized separately"))

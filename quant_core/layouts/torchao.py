@@ -1,7 +1,7 @@
-"""torchao's tensor classes.
+"""The layout that holds any of torchao's tensor classes.
 
-The settings are the JSON that torchao writes for the tensor (`_type`, `_data`), and under `fp8` the dtype of each
-part that is held as bytes.
+The settings are the JSON that torchao writes for the tensor (`_type` and `_data`), and under `fp8` the fp8 format of
+each part that is held as uint8.
 """
 
 from collections.abc import Callable, Mapping
@@ -26,7 +26,7 @@ def from_parts(
 
 
 def to_parts(weight: Packed) -> dict[str, Tensor]:
-    """The parts under torchao's names and in its dtypes."""
+    """Return the weight's tensors under torchao's names and in its dtypes."""
     fp8 = weight.settings["fp8"]
     parts = {"qdata": weight.codes, **weight.parts}
     return {name: part.view(BYTE_DTYPES[fp8[name]]) if name in fp8 else part for name, part in parts.items()}
@@ -39,7 +39,7 @@ def rounds_input(weight: Packed) -> bool:
 
 
 def _spread(part: Tensor, shape: tuple[int, int]) -> Tensor:
-    """One value per block, as a tensor that broadcasts over the matrix."""
+    """Expand a part that has one value per block, so that it broadcasts over the matrix."""
     part = part.float().reshape(1, 1) if part.numel() == 1 else part.float().reshape(part.shape[0], -1)
     for dim in (0, 1):
         if part.shape[dim] not in (1, shape[dim]):
@@ -72,7 +72,7 @@ def _microscaled(weight: Packed) -> Tensor:
 
 
 def _int4(weight: Packed) -> Tensor:
-    """Two's complement halves, low first. `scale` and `zero_point` are [groups, O], and the latter is added."""
+    """The codes are two's complement, low nibble first. `scale` and the additive `zero_point` are [groups, O]."""
     scale, zero = (weight.parts[name].t().float().unsqueeze(-1) for name in ("scale", "zero_point"))
     return unpack_int4(weight.codes).float().unflatten(1, (scale.shape[1], -1)).mul_(scale).add_(zero).flatten(1)
 

@@ -1,1 +1,1 @@
-"""Solvers: which codes and scales stand for a matrix. The libraries bring their own; these are the project's."""
+"""Solvers choose the codes and scales that represent a matrix. These are the pack's own; libraries bring others."""

@@ -11,18 +11,18 @@ from torch import Tensor
 
 from ..support.cancel import check_cancel
 
-_MEASURES: dict[str, Callable[[Tensor], Tensor]] = {
+_ERROR_METRICS: dict[str, Callable[[Tensor], Tensor]] = {
     "mse": lambda error: error.square_().sum(-1, keepdim=True),
     "mae": lambda error: error.abs_().sum(-1, keepdim=True),
     "abs_max": lambda error: error.abs_().amax(-1, keepdim=True),
 }
-_STATIC = {"static_6": 6, "static_4": 4}
-SCALE_RULES = (*_MEASURES, *_STATIC)
-MX_SCALE_RULES = tuple(_STATIC)
+_STATIC_TARGETS = {"static_6": 6, "static_4": 4}
+SCALE_RULES = (*_ERROR_METRICS, *_STATIC_TARGETS)
+MX_SCALE_RULES = tuple(_STATIC_TARGETS)
 
 
 def _row_chunks(weight: Tensor) -> Iterator[Tensor]:
-    """On a CPU a chunk stays in cache through all passes; on a GPU it bounds the memory."""
+    """Yield the rows in chunks, which stay in a CPU's cache through all passes and limit the VRAM on a GPU."""
     size = 1 << 18 if weight.device.type == "cpu" else 1 << 24
     for chunk in weight.split(max(1, size // weight.shape[1])):
         check_cancel()
@@ -30,7 +30,7 @@ def _row_chunks(weight: Tensor) -> Iterator[Tensor]:
 
 
 def nearest_e2m1(magnitudes: Tensor) -> Tensor:
-    """Round in place, ties to even."""
+    """Round magnitudes to the nearest E2M1 value, in place, with ties to even."""
     magnitudes.clamp_(max=6)
     # Adding 2^22 times a value's power of two pushes all but one mantissa bit out of a float32.
     # Below 1 the spacing stays 0.5.
@@ -43,16 +43,16 @@ def _rounded(magnitudes: Tensor, scales: Tensor) -> Tensor:
 
 
 def e2m1_codes(values: Tensor, blocks: Tensor) -> Tensor:
-    """The E2M1 code of each rounded magnitude, with the sign of the original."""
+    """Return the E2M1 code of each rounded magnitude in `values`, with the sign of the original in `blocks`."""
     index = torch.minimum(values * 2, values + 2).clamp_(max=7).to(torch.uint8)
     return index.bitwise_or_(blocks.signbit().view(torch.uint8) << 3).flatten(1)
 
 
 def solve_nvfp4(weight: Tensor, rule: str) -> tuple[Tensor, Tensor, Tensor]:
-    """E2M1 codes [O, I], one to a byte; e4m3 block scales [O, I/16] as bytes; and the global scale."""
-    target = _STATIC.get(rule, 6)
-    # Landing on 4 takes a block scale 1.5 times larger, which must still fit e4m3's 448.
-    divisor = target * (448 if rule in _STATIC else 256)
+    """Return E2M1 codes [O, I], one per byte, e4m3 block scales [O, I/16] as bytes, and the global scale."""
+    target = _STATIC_TARGETS.get(rule, 6)
+    # Scaling a block's maximum to 4 takes a block scale 1.5 times larger, which must still fit e4m3's 448.
+    divisor = target * (448 if rule in _STATIC_TARGETS else 256)
     low, high = weight.aminmax()
     largest = torch.maximum(-low, high).float().clamp(min=1e-30)
     global_scale = largest / divisor
@@ -63,13 +63,13 @@ def solve_nvfp4(weight: Tensor, rule: str) -> tuple[Tensor, Tensor, Tensor]:
         wanted = magnitudes.amax(-1, keepdim=True) / target * (divisor / largest)
         scales = _e4m3(wanted)
         values = _rounded(magnitudes, scales * global_scale)
-        if rule in _MEASURES:
+        if rule in _ERROR_METRICS:
             scales_4 = _e4m3(wanted * 1.5)
             values_4 = _rounded(magnitudes, scales_4 * global_scale)
             # Errors are taken in units of the global scale, so that their squares cannot underflow.
             magnitudes /= global_scale
-            error_6 = _MEASURES[rule]((values * scales).sub_(magnitudes))
-            error_4 = _MEASURES[rule]((values_4 * scales_4).sub_(magnitudes))
+            error_6 = _ERROR_METRICS[rule]((values * scales).sub_(magnitudes))
+            error_4 = _ERROR_METRICS[rule]((values_4 * scales_4).sub_(magnitudes))
             better = error_4 < error_6
             scales = torch.where(better, scales_4, scales)
             values.lerp_(values_4, better.float())
@@ -83,13 +83,13 @@ def _e4m3(values: Tensor) -> Tensor:
 
 
 def solve_mxfp4(weight: Tensor, rule: str) -> tuple[Tensor, Tensor]:
-    """E2M1 codes [O, I], one to a byte, and E8M0 block scales [O, I/32]."""
+    """Return E2M1 codes [O, I], one per byte, and E8M0 block scales [O, I/32]."""
     codes, block_scales = [], []
     for chunk in _row_chunks(weight):
         blocks = chunk.unflatten(1, (-1, 32))
         magnitudes = blocks.abs()
-        wanted = magnitudes.amax(-1, keepdim=True) / _STATIC[rule]
-        exponents = (wanted.view(torch.int32) + 0x7FFFFF) >> 23  # Up to a power of two, so that nothing clips.
+        wanted = magnitudes.amax(-1, keepdim=True) / _STATIC_TARGETS[rule]
+        exponents = (wanted.view(torch.int32) + 0x7FFFFF) >> 23  # Round up to a power of two, so that nothing clips.
         codes.append(e2m1_codes(_rounded(magnitudes, (exponents << 23).view(torch.float32)), blocks))
         block_scales.append(exponents.squeeze(-1).to(torch.uint8))
     return torch.cat(codes), torch.cat(block_scales)

@@ -1,4 +1,4 @@
-"""Round a matrix to the nearest codes under scales that are already chosen."""
+"""Round-to-nearest quantization under scales that are already chosen."""
 
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ from .four_over_six import e2m1_codes, nearest_e2m1
 
 
 def round_blocks(values: Tensor, weight: Packed) -> Tensor:
-    """The codes for `values` under the scales and zero points of an affine or block fp8 weight."""
+    """Return the codes for `values` under the scales and zero points of an affine or block fp8 weight."""
 
     def spread(part: Tensor) -> Tensor:
         order = {name: part for name, part in weight.parts.items() if name == "g_idx"}
@@ -19,7 +19,7 @@ def round_blocks(values: Tensor, weight: Packed) -> Tensor:
             torch.ones_like(values, dtype=torch.float32), replace(weight, parts={"scale": part, **order})
         )
 
-    # In the weight's own dtype, as compressed-tensors divides, so that a value near a tie goes the same way.
+    # Divide in the weight's own dtype, as compressed-tensors does, so that a value near a tie rounds the same way.
     dtype = torch.promote_types(values.dtype, weight.parts["scale"].dtype)
     scaled = (values.to(dtype) / spread(weight.parts["scale"]).to(dtype)).nan_to_num_(0)
     if weight.layout != AFFINE:
@@ -31,10 +31,10 @@ def round_blocks(values: Tensor, weight: Packed) -> Tensor:
 
 
 def round_microscaled(values: Tensor, scales: Tensor, bits: int) -> Tensor:
-    """e4m3 values, or E2M1 codes one to a byte, under a scale for each run of columns."""
+    """Return e4m3 values, or E2M1 codes one per byte, under a scale for each block of columns."""
     blocks = (values.float().unflatten(1, (scales.shape[1], -1)) / scales.unsqueeze(-1)).nan_to_num_(0)
     if bits == 8:
         return blocks.clamp_(-448, 448).flatten(1).to(torch.float8_e4m3fn)
     if bits != 4:
-        raise ValueError(f"floats of {bits} bits are not a format that this release reads")
+        raise ValueError(f"it has {bits}-bit floats, which Quant Core does not read")
     return e2m1_codes(nearest_e2m1(blocks.abs()), blocks)

@@ -1,7 +1,7 @@
-"""The values that a layout can store, and the scales that are worth trying for a group of weights.
+"""Quantization grids: the values that a layout can store, and the scales that are worth trying for a group.
 
 `qparams` are a group's quantization parameters: a tensor whose first dimension holds the scale and then, if the grid
-has one, the offset. A stored level stands for `level * scale + offset`.
+has one, the offset. A stored level dequantizes to `level * scale + offset`.
 """
 
 import functools
@@ -17,16 +17,17 @@ from .cells import cell_centres, nearest_by_table
 from .four_over_six import e2m1_codes, nearest_e2m1
 
 _SMALLEST_SCALE = 1e-30
-_E2M1_REACH = 256
-"""The table of E2M1 levels spans this much to each side. Two levels meet on a multiple of a quarter."""
+_E2M1_TABLE_RANGE = 256
+"""The E2M1 look-up table covers plus and minus this value, in cells of 1/4. Every rounding boundary is a cell edge."""
 
 
 def along_first(values: list[float], like: Tensor) -> Tensor:
+    """Return the values along a new first dimension, so that they broadcast against `like`."""
     return table_for(like, tuple(values), like.dtype).view(-1, *[1] * like.ndim)
 
 
 def _ratios(first: float, last: float, count: int, like: Tensor) -> Tensor:
-    """1, which is the library's own choice, and then evenly spaced factors."""
+    """Return factors for a scale: 1, which is the plain absmax scale, and then `count` evenly spaced ones."""
     return along_first([1.0, *(first + (last - first) * step / (count - 1) for step in range(count))], like)
 
 
@@ -36,39 +37,43 @@ def _storable(scales: Tensor, dtype: torch.dtype) -> Tensor:
 
 @dataclass(frozen=True)
 class Rounded:
+    """A solver's result: the level of each weight, and the quantization parameters of each group."""
+
     levels: Tensor
-    """[O, I], in float32."""
+    """The levels as float32 [O, I]."""
     qparams: Tensor
-    """[1 or 2, groups], in the order of the flattened matrix."""
+    """The parameters as [1 or 2, groups], in the order of the flattened matrix."""
 
     def by_row(self, part: int = 0) -> Tensor:
-        """The scales, or with 1 the offsets, as [O, groups in a row]."""
+        """Return the scales (part 0) or the offsets (part 1) as [O, groups in a row]."""
         return self.qparams[part].reshape(len(self.levels), -1).clone()
 
 
 @dataclass(frozen=True)
 class Columns:
-    """Columns that GPTQ rounds one after another, in the unit in which their grid needs the fewest launches."""
+    """Columns that GPTQ rounds one after another, scaled so that rounding takes the fewest kernel launches."""
 
     values: Tensor
-    """[block, column, candidate, row]. GPTQ adds its corrections in place."""
+    """The scaled weights as [block, column, candidate, row]. GPTQ adds its error corrections in place."""
     unit: Tensor
-    """The weight that a value of 1 stands for. It is the same for all columns."""
+    """The factor that turns `values` back into weights. It is the same for all columns."""
     nearest: Callable[[int], Tensor]
-    """The nearest storable values [block, 1, candidate, row] to those that a column now has."""
+    """Rounds the current values of one column to the grid, giving [block, 1, candidate, row]."""
 
 
 @dataclass(frozen=True)
 class Grid:
+    """The base class of grids. A subclass defines round-to-nearest and the candidate scales for one number format."""
+
     group_size: int
-    """Weights that share a scale, counted along the rows."""
+    """The number of consecutive weights in a row that share a scale."""
 
     def nearest(self, values: Tensor) -> Tensor:
-        """The nearest levels, as a new tensor."""
+        """Round values, already divided by their scale, to the nearest levels. Returns a new tensor."""
         raise NotImplementedError
 
     def candidates(self, groups: Tensor) -> Tensor:
-        """Qparams [1 or 2, candidates, ...] that the layout can store, for weights [group, ...]."""
+        """Return storable qparams [1 or 2, candidates, ...] to try for the weights [group, ...]."""
         raise NotImplementedError
 
     def levels(self, values: Tensor, qparams: Tensor) -> Tensor:
@@ -79,20 +84,27 @@ class Grid:
         return scaled.add_(qparams[1]) if len(qparams) > 1 else scaled
 
     def columns(self, weights: Tensor, scales: Tensor) -> Columns:
-        """Both are [block, column, candidate, row], or broadcast to that. Any offset has been taken off the weights."""
+        """Prepare columns for GPTQ. Any offset has already been subtracted from the weights.
+
+        Both arguments are [block, column, candidate, row], or broadcast to that shape.
+        """
         if scales.shape[1] > 1:
-            own = scales[None].split(1, dim=2)
-            each = (values := weights.expand_as(scales).clone()).split(1, dim=1)
-            return Columns(values, table_for(weights, (1,)), lambda column: self.rounded(each[column], own[column]))
-        each = (values := weights / scales).split(1, dim=1)
-        return Columns(values, scales, lambda column: self.nearest(each[column]))
+            column_scales = scales[None].split(1, dim=2)
+            column_values = (values := weights.expand_as(scales).clone()).split(1, dim=1)
+            return Columns(
+                values,
+                table_for(weights, (1,)),
+                lambda column: self.rounded(column_values[column], column_scales[column]),
+            )
+        column_values = (values := weights / scales).split(1, dim=1)
+        return Columns(values, scales, lambda column: self.nearest(column_values[column]))
 
 
 @functools.cache
 def _e2m1_table(device: torch.device) -> Tensor:
     with torch.inference_mode(False):
-        centres = cell_centres(8 * _E2M1_REACH, device) * _E2M1_REACH
-        return nearest_e2m1(centres.abs()).copysign_(centres)[None] / _E2M1_REACH
+        centres = cell_centres(8 * _E2M1_TABLE_RANGE, device) * _E2M1_TABLE_RANGE
+        return nearest_e2m1(centres.abs()).copysign_(centres)[None] / _E2M1_TABLE_RANGE
 
 
 @dataclass(frozen=True)
@@ -109,7 +121,7 @@ class Microscaled(Grid):
     def columns(self, weights: Tensor, scales: Tensor) -> Columns:
         if self.bits == 8 or scales.shape[1] > 1:
             return super().columns(weights, scales)
-        unit = scales * _E2M1_REACH
+        unit = scales * _E2M1_TABLE_RANGE
         points = weights.new_zeros(2, *weights.shape[:2], *scales.shape[2:])
         values = torch.div(weights, unit, out=points[0])
         return Columns(values, unit, nearest_by_table(_e2m1_table(weights.device), points))
@@ -120,7 +132,7 @@ class Microscaled(Grid):
         return ((unclipped + along_first([0, -1, 1], unclipped)).clamp_(1, 254) << 23).view(torch.float32)[None]
 
     def encode(self, rounded: Rounded) -> tuple[Tensor, Tensor]:
-        """The codes [O, I] and the scales [O, groups in a row], each one to a byte."""
+        """Return the codes [O, I] and the scales [O, groups in a row], with one byte for each."""
         levels, scales = rounded.levels, self._scale_bytes(rounded.by_row())
         if self.bits == 8:
             return levels.to(torch.float8_e4m3fn).view(torch.uint8), scales
@@ -139,11 +151,11 @@ class Nvfp4Grid(Microscaled):
     @classmethod
     def for_weight(cls, weight: Tensor) -> "Nvfp4Grid":
         low, high = weight.aminmax()
-        # Four-over-six's global scale, which leaves room for a block's largest value to land below 4.
+        # Use four-over-six's global scale, which leaves room to scale a block's largest value to below 4.
         return cls(16, unit=(torch.maximum(-low, high).float().clamp(min=_SMALLEST_SCALE) / 1536).item())
 
     def candidates(self, groups: Tensor) -> Tensor:
-        """Neighbouring e4m3 values, which put the largest weight anywhere from about 3.5 to 7."""
+        """Try neighbouring e4m3 scales, which map the group's largest weight to anywhere from about 3.5 to 7."""
         wanted = (groups.abs().amax(0) / (6 * self.unit)).clamp_(max=448)
         middle = wanted.to(torch.float8_e4m3fn).view(torch.uint8).int()
         codes = (middle + along_first([0, -2, -1, 1, 2, 3, 4, 5, 6], middle)).clamp_(1, 126)
@@ -167,7 +179,7 @@ class Float8Grid(Microscaled):
 
 @dataclass(frozen=True)
 class Integers(Grid):
-    """Whole numbers from `low` to `high`, under scales of the given dtype."""
+    """Integer levels from `low` to `high`, under scales of the given dtype."""
 
     low: int
     high: int
@@ -185,7 +197,10 @@ class Integers(Grid):
 
 @dataclass(frozen=True)
 class ShiftedIntegers(Integers):
-    """Integers with an offset: a whole number of steps if `zero_point`, else any value of the dtype."""
+    """Asymmetric integers.
+
+    The offset is an integer zero point if `zero_point`, and otherwise any value of the dtype.
+    """
 
     zero_point: bool = True
 
@@ -205,12 +220,12 @@ class ShiftedIntegers(Integers):
 
 @dataclass(frozen=True)
 class CodebookGrid(Grid):
-    """Any levels from -1 to 1, under float32 scales."""
+    """A codebook of levels from -1 to 1, such as NF4's, under float32 scales."""
 
     values: Tensor
-    """In ascending order."""
+    """The codebook, in ascending order."""
     signed: bool
-    """Also try negative scales, which mirror a table that has more levels on one side."""
+    """Whether to try negative scales too, which mirror a codebook that has more levels on one side."""
 
     @functools.cached_property
     def _midpoints(self) -> Tensor:

@@ -1,4 +1,4 @@
-"""The grid of the 3 to 6 bit layout. It works in steps of int8: a row is first divided by its own scale."""
+"""The quantization grid of W3A8 to W6A8. Its unit is one int8 step, so a row is first divided by its own scale."""
 
 import functools
 from dataclasses import dataclass
@@ -13,40 +13,40 @@ from .cells import nearest_by_table
 from .grids import Columns, Grid, along_first
 from .scale_search import search
 
-_GAUSSIAN = {3: (0.108, 0.338, 0.611, 1.0), 4: (0.051, 0.155, 0.265, 0.384, 0.511, 0.65, 0.809, 1.0)}
-"""The upper half of each codebook: Lloyd's algorithm on normal weights, with the scale search inside its loop."""
-_STEPS = {3: (0, -1, -2, -3, 1), 4: (0, -1, 1, 2, 3), 5: (0, -1, 1, 2, 3), 6: (0, 1, 2, 3, -1)}
+_GAUSSIAN_CODEBOOKS = {3: (0.108, 0.338, 0.611, 1.0), 4: (0.051, 0.155, 0.265, 0.384, 0.511, 0.65, 0.809, 1.0)}
+"""The positive half of each codebook, from Lloyd's algorithm on Gaussian weights with scale search in its loop."""
+_SCALE_STEPS = {3: (0, -1, -2, -3, 1), 4: (0, -1, 1, 2, 3), 5: (0, -1, 1, 2, 3), 6: (0, 1, 2, 3, -1)}
 """The scales to try, in e4m3 steps from the one that puts a group's largest weight on the top level."""
 _CELLS = 512
-"""Half steps from -128 to 128. Two int8 values meet on a half step, so all of a cell has the same nearest one."""
-_REACH = 512
-"""GPTQ's table spans this many steps to each side, since its corrections can take a weight well past 127."""
+"""The look-up tables have one cell per half step from -128 to 128. Every rounding boundary is a cell edge."""
+_TABLE_RANGE = 512
+"""GPTQ's table covers plus and minus this many steps, since its corrections can take a weight well past 127."""
 _E4M3_OFFSET = (127 - 7) << 3
-"""The exponent and first three mantissa bits of a float32, less this, are the byte of a normal e4m3."""
+"""Subtracting this from a float32's exponent and top three mantissa bits gives the byte of a normal e4m3."""
 _NORMAL_BYTES = (8, 126)
-_SAMPLE_VALUES, _LLOYD_ROUNDS, _LEAST_GAIN = 1 << 16, 24, 0.002
+_SAMPLE_VALUES, _LLOYD_ROUNDS, _MIN_IMPROVEMENT = 1 << 16, 24, 0.002
 
 
 def scale_bytes(scales: Tensor) -> Tensor:
-    """The nearest normal e4m3 of each positive float32, as int32. It needs no fp8 dtype, which some devices lack."""
+    """Return the byte of the nearest normal e4m3, as int32. This needs no fp8 dtype, which some devices lack."""
     return ((scales.view(torch.int32) + (1 << 19)) >> 20).sub_(_E4M3_OFFSET).clamp_(*_NORMAL_BYTES)
 
 
 def row_scales(rotated: Tensor) -> Tensor:
-    """[O, 1]. Bounded below, because a scale of 0 turns an all-zero row into NaN."""
+    """Return the int8 scale of each row, [O, 1]. It is clamped, because a scale of 0 turns an all-zero row into NaN."""
     return (rotated.abs().amax(1, keepdim=True) / 127).clamp_(min=1e-30)
 
 
 @dataclass(frozen=True)
 class NarrowGrid(Grid):
-    """Its levels are the codes. Their values are rounded to int8 and so unevenly spaced; tables give the nearest."""
+    """A grid whose levels are the codes. Their values are rounded to int8 and so uneven; tables find the nearest."""
 
     bits: int
     codebook: Tensor
-    """In ascending order. At 5 and 6 bits it is the whole numbers, and is not stored."""
+    """The codes' values in ascending order. At 5 and 6 bits they are the integers, and files do not store them."""
     nearest_codes: Tensor
     nearest_values: Tensor
-    """Both by a scale's byte and a weight's cell."""
+    """Both tables are indexed by a scale's byte and a weight's cell."""
 
     @classmethod
     def of(cls, bits: int, codebook: Tensor) -> "NarrowGrid":
@@ -57,31 +57,36 @@ class NarrowGrid(Grid):
 
     @classmethod
     def for_weight(cls, bits: int, weight: Tensor, rotation: int) -> "NarrowGrid":
-        """Rotation makes nearly every weight normal. For the others, the codebook is fitted to a sample of rows."""
+        """Make the grid for a weight. A codebook starts as the Gaussian one, and is refined on a sample of rows.
+
+        The Hadamard rotation makes nearly every weight Gaussian, so the refinement matters only for the exceptions.
+        """
         if bits not in CODEBOOK_BITS:
             return cls.of(bits, whole_levels(bits, weight.device))
-        half = torch.tensor(_GAUSSIAN[bits], dtype=torch.float32, device=weight.device)
+        half = torch.tensor(_GAUSSIAN_CODEBOOKS[bits], dtype=torch.float32, device=weight.device)
         grid = cls.of(bits, torch.cat((-half.flip(0), half)))
-        used = weight.any(1).nonzero().flatten()  # Rows of zeros are exact under any codebook.
-        if not len(used):
+        nonzero_rows = weight.any(1).nonzero().flatten()  # Rows of zeros are exact under any codebook.
+        if not len(nonzero_rows):
             return grid
-        sample = rotate(weight[used[:: -(-len(used) * weight.shape[1] // _SAMPLE_VALUES)]].float(), rotation)
+        sample = rotate(
+            weight[nonzero_rows[:: -(-len(nonzero_rows) * weight.shape[1] // _SAMPLE_VALUES)]].float(), rotation
+        )
         sample /= row_scales(sample)
         loss, codebook = grid._lloyd_step(sample)
         for _ in range(_LLOYD_ROUNDS):
-            tried = cls.of(bits, codebook)
-            new_loss, codebook = tried._lloyd_step(sample)
-            if not new_loss < (1 - _LEAST_GAIN) * loss:
+            candidate = cls.of(bits, codebook)
+            new_loss, codebook = candidate._lloyd_step(sample)
+            if not new_loss < (1 - _MIN_IMPROVEMENT) * loss:
                 break
-            grid, loss = tried, new_loss
+            grid, loss = candidate, new_loss
         return grid
 
     def _lloyd_step(self, rows: Tensor) -> tuple[float, Tensor]:
-        """The squared error of the rows, and the codebook that is best for the codes and scales that they got."""
+        """Run one step of Lloyd's algorithm. Returns the rows' squared error, and the best codebook for their codes."""
         rounded = search(rows, self)
         scales = rounded.by_row().repeat_interleave(self.group_size, dim=1)
         loss = self.rounded(rows, scales[None]).sub_(rows).square_().sum().item()
-        # A product, since a GPU sums in no fixed order when it adds by index.
+        # Sum with a matmul, because `index_add` is not deterministic on a GPU.
         members = rounded.levels.view(-1, 1) == torch.arange(len(self.codebook), device=rows.device)
         sums, powers = (torch.stack((rows, scales)) * scales).flatten(1) @ members.float()
         return loss, torch.where(powers > 0, sums / powers, self.codebook).sort().values
@@ -89,7 +94,7 @@ class NarrowGrid(Grid):
     def candidates(self, groups: Tensor) -> Tensor:
         top = 1 if self.bits in CODEBOOK_BITS else (1 << self.bits - 1) - 1
         middle = scale_bytes(groups.abs().amax(0) / top)
-        tried = (middle + along_first(list(_STEPS[self.bits]), middle)).clamp_(*_NORMAL_BYTES)
+        tried = (middle + along_first(list(_SCALE_STEPS[self.bits]), middle)).clamp_(*_NORMAL_BYTES)
         return (tried.add_(_E4M3_OFFSET) << 20).view(torch.float32)[None]
 
     def _look_up(self, table: Tensor, values: Tensor, qparams: Tensor) -> Tensor:
@@ -105,13 +110,15 @@ class NarrowGrid(Grid):
 
     @functools.cached_property
     def _wide_table(self) -> Tensor:
-        """[128 bytes of a scale, half steps out to the reach]: the nearest values, as shares of the reach."""
-        table, margin = self.nearest_values.view(1, 1, -1, _CELLS), 2 * _REACH - _CELLS // 2
-        return torch.nn.functional.pad(table, (margin, margin, 0, 128 - table.shape[2]), "replicate")[0, 0] / _REACH
+        """The nearest values, divided by `_TABLE_RANGE`, as [128 scale bytes, half steps over that range]."""
+        table, margin = self.nearest_values.view(1, 1, -1, _CELLS), 2 * _TABLE_RANGE - _CELLS // 2
+        return (
+            torch.nn.functional.pad(table, (margin, margin, 0, 128 - table.shape[2]), "replicate")[0, 0] / _TABLE_RANGE
+        )
 
     def columns(self, weights: Tensor, scales: Tensor) -> Columns:
         points = weights.new_empty(2, *weights.shape[:2], *scales.shape[2:])
-        # The line of the scale's byte b has its middle at (b + 0.5) / 64 - 1.
+        # In `grid_sample`'s coordinates, the table's line for the scale byte b is centred at (b + 0.5) / 64 - 1.
         points[1] = ((scales.view(torch.int32) >> 20) - (_E4M3_OFFSET + 63.5)).div_(64)
-        values = torch.div(weights.expand_as(points[0]), _REACH, out=points[0])
-        return Columns(values, table_for(weights, (_REACH,)), nearest_by_table(self._wide_table, points))
+        values = torch.div(weights.expand_as(points[0]), _TABLE_RANGE, out=points[0])
+        return Columns(values, table_for(weights, (_TABLE_RANGE,)), nearest_by_table(self._wide_table, points))

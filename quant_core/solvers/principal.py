@@ -12,19 +12,21 @@ from .gptq import Hessian
 
 MOST_RANK = 512
 _SLAB_ROWS = 1024
-_known = WeakIdKeyDictionary()
-"""By the tensor that a Hessian is stored in. All modulation layers of a model share one."""
+_cache = WeakIdKeyDictionary()
+"""The components, keyed by the tensor that stores a Hessian. All modulation layers of a model share one Hessian."""
 
 
 @dataclass(frozen=True)
 class PrincipalComponents:
+    """The eigendecomposition of a layer's Hessian."""
+
     directions: Tensor
-    """Orthonormal rows, from the strongest down, and `MOST_RANK` of them at most."""
+    """The leading eigenvectors as orthonormal rows, strongest first. There are at most `MOST_RANK`."""
     powers: Tensor
-    """The inputs' power along every direction, in the same order."""
+    """All of the eigenvalues, in the same order."""
 
     def missed(self, rank: int) -> float:
-        """The part of the inputs that lies outside the first `rank` directions, as a share of their norm."""
+        """Return the share of the inputs' norm that lies outside the first `rank` directions."""
         return (self.powers[rank:].sum() / self.powers.sum()).sqrt().item()
 
 
@@ -36,15 +38,15 @@ def _decomposed(covariance: Tensor) -> PrincipalComponents | None:
 
 
 def components_of(inputs: Hessian) -> PrincipalComponents | None:
-    """Of a Hessian of one block, or None if it is zero or not finite. It takes float64, and so the CPU."""
-    if inputs.stored not in _known:
-        _known[inputs.stored] = _decomposed(inputs.copy_on(CPU)[0])
-    return _known[inputs.stored]
+    """Decompose a full (single-block) Hessian in float64 on the CPU. Returns None if it is zero or not finite."""
+    if inputs.stored not in _cache:
+        _cache[inputs.stored] = _decomposed(inputs.copy_on(CPU)[0])
+    return _cache[inputs.stored]
 
 
 @without_tf32()
 def output_power(matrix: Tensor, inputs: Hessian) -> Tensor:
-    """The trace of `W H W.T`: the power of the matrix's output, for inputs whose columns have a mean power of 1."""
+    """Return the trace of `W H W.T`: the output's power when the input channels have a mean power of 1."""
     covariance = inputs.covariance.to(matrix.device)
     slabs = (rows.unflatten(1, covariance.shape[:2]).transpose(0, 1) for rows in matrix.split(_SLAB_ROWS))
     power = torch.stack([(slab @ covariance).mul_(slab).sum() for slab in slabs]).sum()

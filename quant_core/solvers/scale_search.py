@@ -1,4 +1,4 @@
-"""Scale search: try several scales for each group of weights, and keep the one that rounds it best. Needs no data."""
+"""Scale search: try several scales for each group, and keep the one with the least error. It needs no calibration."""
 
 from typing import Protocol
 
@@ -11,27 +11,32 @@ from .grids import Grid, Rounded
 
 
 class Solver(Protocol):
+    """An algorithm that chooses levels and scales on a grid: `search` here, or GPTQ."""
+
     def __call__(self, weight: Tensor, grid: Grid, rotation: int = 0, qparams: Tensor | None = None) -> Rounded:
-        """Put a matrix on the grid, after rotating groups of `rotation` columns. Any `qparams` given are kept."""
+        """Quantize a matrix onto the grid after a Hadamard rotation of size `rotation`.
+
+        Given `qparams` are not changed.
+        """
 
 
 def piece_size(tensor: Tensor) -> int:
-    """On a CPU this many values stay in cache through all passes; on a GPU they bound the memory."""
+    """Return how many values to process at once, to stay in a CPU's cache or to limit the VRAM on a GPU."""
     return 1 << 17 if tensor.is_cpu else 1 << 24
 
 
 def best_qparams(grid: Grid, groups: Tensor, importance: Tensor | None = None) -> Tensor:
-    """The best candidate for each of the groups [group, ...]. `importance` weighs the squared errors."""
+    """Return the best candidate for each of the groups [group, ...]. `importance` weights the squared errors."""
     qparams = grid.candidates(groups)
     losses = []
-    for some in qparams.split(max(1, piece_size(groups) // groups.numel()), dim=1):
-        errors = grid.rounded(groups[:, None], some).sub_(groups[:, None]).square_()
+    for batch in qparams.split(max(1, piece_size(groups) // groups.numel()), dim=1):
+        errors = grid.rounded(groups[:, None], batch).sub_(groups[:, None]).square_()
         losses.append((errors if importance is None else errors.mul_(importance[:, None])).sum(0))
     return qparams.take_along_dim(torch.cat(losses).min(0, keepdim=True).indices[None], 1)[:, 0]
 
 
 def as_groups(weight: Tensor, group_size: int) -> Tensor:
-    """[groups, group] over the flattened matrix. Zeros fill the last one."""
+    """Reshape the flattened matrix to [groups, group size], padding the last group with zeros."""
     flat, missing = weight.reshape(-1), -weight.numel() % group_size
     return (torch.nn.functional.pad(flat, (0, missing)) if missing else flat).view(-1, group_size)
 
@@ -48,11 +53,13 @@ def search_qparams(weight: Tensor, grid: Grid) -> Tensor:
 
 
 def search(weight: Tensor, grid: Grid, rotation: int = 0, qparams: Tensor | None = None) -> Rounded:
-    """The `Solver` that rounds each weight to its nearest level."""
+    """The round-to-nearest `Solver`, with scale search unless `qparams` are given."""
     weight = rotate(weight.float(), rotation) if rotation else weight
     qparams = search_qparams(weight, grid) if qparams is None else qparams
     groups, step = as_groups(weight, grid.group_size), max(1, piece_size(weight) // grid.group_size)
     levels = torch.empty_like(groups, dtype=torch.float32)
-    for piece, own, target in zip(groups.split(step), qparams.split(step, dim=1), levels.split(step), strict=True):
-        target.copy_(grid.levels(piece.float(), own.unsqueeze(-1)))
+    for piece, piece_qparams, target in zip(
+        groups.split(step), qparams.split(step, dim=1), levels.split(step), strict=True
+    ):
+        target.copy_(grid.levels(piece.float(), piece_qparams.unsqueeze(-1)))
     return Rounded(levels.flatten()[: weight.numel()].view(weight.shape), qparams)

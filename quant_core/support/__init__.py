@@ -1,1 +1,1 @@
-"""Devices, optional libraries, limits and Cancel. Nothing here knows of quantization."""
+"""Utilities for devices, optional libraries, limits and cancelling. Nothing here depends on quantization."""

@@ -1,4 +1,4 @@
-"""Let the caller stop long work between the pieces of one layer."""
+"""Cooperative cancellation, which lets the caller stop long work in the middle of a layer."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

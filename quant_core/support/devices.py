@@ -1,4 +1,4 @@
-"""What a device can do, and work that moves to the CPU when the device cannot."""
+"""Device capabilities, out-of-memory errors, and the fallback to the CPU when a device fails."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -25,12 +25,12 @@ _NO_RAM = (
 
 
 class OutOfRam(QuantError, MemoryError, RuntimeError):
-    """It is caught as any of the errors that it stands for."""
+    """RAM ran out. It derives from each class that the original error may have had, so the same handlers catch it."""
 
 
 @functools.cache
 def nvidia_capability(device: torch.device) -> tuple[int, int]:
-    """The compute capability, or (0, 0) for anything but an NVIDIA card."""
+    """Return the compute capability, or (0, 0) for anything but an NVIDIA GPU."""
     if device.type != "cuda" or torch.version.hip is not None or not torch.cuda.is_available():
         return (0, 0)
     return torch.cuda.get_device_capability(device)
@@ -57,14 +57,14 @@ def _is_out_of_ram(error: BaseException) -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """On the device or in RAM. The libraries below torch raise a plain RuntimeError for it."""
+    """Return whether VRAM or RAM ran out. The libraries below torch raise a plain RuntimeError for that."""
     on_device = isinstance(error, torch.OutOfMemoryError) or any(words in str(error).lower() for words in _NO_VRAM)
     return on_device or _is_out_of_ram(error)
 
 
 @contextmanager
 def advising_on_memory() -> Iterator[None]:
-    """Say what to do about a lack of memory. That of a card gets the class by which ComfyUI knows to unload models."""
+    """Add advice to out-of-memory errors. Lack of VRAM becomes `torch.OutOfMemoryError`, so ComfyUI unloads models."""
     try:
         yield
     except (RuntimeError, MemoryError, OSError) as error:
@@ -73,17 +73,17 @@ def advising_on_memory() -> Iterator[None]:
         if _is_out_of_ram(error):
             raise OutOfRam(
                 f"There is not enough RAM ({first_line(error)}). Close other programs, enlarge the page file or swap, "
-                "or use Load and Quantize, which never holds the float model."
+                "or use the Load and Quantize node, which never loads the whole original model."
             ) from error
         raise torch.OutOfMemoryError(
-            f"The card is out of memory ({first_line(error)}). Close other programs that use it, make a smaller "
-            "picture or batch, or start ComfyUI with --reserve-vram 2."
+            f"The GPU is out of memory ({first_line(error)}). Close other programs that use VRAM, lower the "
+            "resolution or batch size, or start ComfyUI with --reserve-vram 2."
         ) from error
 
 
 @advising_on_memory()
 def on_device_or_cpu(work: Callable[[torch.device], T], device: torch.device) -> tuple[T, str]:
-    """Run `work` on the device, else on the CPU. Returns its result and, after a fall back, a note."""
+    """Run `work` on the device, or on the CPU if that fails. Returns its result, and a note if it fell back."""
     try:
         return work(device), ""
     except (RuntimeError, TypeError) as error:  # Apple's GPU raises TypeError for fp8.
@@ -93,7 +93,7 @@ def on_device_or_cpu(work: Callable[[torch.device], T], device: torch.device) ->
             cause = f"failed with {first_line(error)}"
         else:
             raise
-    # Outside the handler, because the traceback holds the tensors that filled the device.
+    # Retry outside the handler, because the traceback keeps alive the tensors that filled the VRAM.
     if device.type == "cuda":
         torch.cuda.empty_cache()
     return work(CPU), f"done on the CPU: {device} {cause}"

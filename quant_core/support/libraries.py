@@ -16,7 +16,7 @@ def is_installed(package: str) -> bool:
 
 
 def install_advice(package: str) -> str:
-    """The command that installs the package for this Python. ComfyUI's portable build has no `pip` on the path."""
+    """Give the command that installs the package for this Python, as ComfyUI's portable build has no `pip` on PATH."""
     advice = f'Install it with: "{sys.executable}" -m pip install --upgrade {package}'
     if package == "torchao" and torch.__version__ < "2.11":
         return f"Update torch to 2.11 or later first, or torchao may stop transformers from importing. {advice}"
@@ -34,7 +34,7 @@ def require(module: str) -> ModuleType:
 
 
 def versions() -> str:
-    """Of the libraries that a result depends on."""
+    """List the versions of the libraries that a quantized result depends on."""
     found = []
     for name in ("torch", "comfy-kitchen", "bitsandbytes", "torchao"):
         try:

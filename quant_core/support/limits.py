@@ -1,21 +1,21 @@
-"""What a file may declare. Each limit is far above any real model, and is checked before anything is allocated."""
+"""Limits on what a file may declare. Each is far above any real model, and is checked before anything is allocated."""
 
 from collections.abc import Sequence
 
 HEADER_BYTES = 100 * 1000 * 1000
-"""A file's header, a shard index or a config.json. It is the limit of safetensors itself."""
+"""The largest header, shard index or config.json. This is also the limit of safetensors itself."""
 TENSORS = 200_000
 SIDE = 1 << 31
 ELEMENTS = 1 << 36
 EMPTY_ELEMENTS = 1 << 16
-"""The other sides of a tensor with a side of 0, which no bytes in the file vouch for."""
+"""The limit on the other dimensions of an empty tensor, which the file's size does not bound."""
 DIMENSIONS = 8
 REUSE = 8
 """How many times the file's size its tensors may add up to. Tied weights share their bytes."""
 MARKER_BYTES = 1 << 16
-"""A tensor that holds JSON."""
+"""The largest tensor that holds JSON."""
 METADATA_VALUES = 4_000_000
-"""All of a GGUF file's metadata together. The largest tokenizers take about a million."""
+"""The most values in a GGUF file's metadata. The largest tokenizers have about a million."""
 
 
 def check_count(count: int) -> None:

@@ -10,7 +10,7 @@ import regex
 from ..errors import QuantError, cut, first_line
 
 LONGEST, REPEATS, SECONDS = 10_000, 10_000, 0.2
-"""The characters of a pattern; the product of its counts, such as `{3}`; and the time to match one name."""
+"""The limits on a pattern's length, on the product of its repeat counts such as `{3}`, and on the time per match."""
 _COUNT = re.compile(r"\{(\d{1,20})")
 
 

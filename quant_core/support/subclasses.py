@@ -1,4 +1,4 @@
-"""Parts for a tensor subclass that has no plain bytes, and whose values exist only once they are decoded."""
+"""Building blocks for a tensor subclass whose values exist only once they are dequantized."""
 
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -11,7 +11,7 @@ from ..errors import QuantError
 
 
 def written_by(operator: Any, args: Any, kwargs: Any) -> list[Any]:
-    """The tensors that this call of one of torch's operators writes to, as its schema declares them."""
+    """Return the tensors that this call of a torch operator writes to, according to its schema."""
     if not operator._schema.is_mutable:
         return []
     parameters = operator._schema.arguments
@@ -28,14 +28,14 @@ def refuse_write_to_view() -> NoReturn:
 
 def refuse_plain_bytes() -> NoReturn:
     raise QuantError(
-        "A quantized weight has no plain bytes, so safetensors cannot write it. To save the model, use "
+        "A quantized weight is not a plain tensor, so safetensors cannot write it. To save the model, use "
         "quant_core.save_quantized(model, path), load it with a QuantCoreConfig before save_pretrained, or in ComfyUI "
         "use Save Quantized Model. To offload it to disk, give from_pretrained a device_map instead of group offload."
     )
 
 
 class ReadOnlyView(Tensor):
-    """A view of a decoded weight. It reads as any tensor does, but refuses a write, which the weight would not see."""
+    """A view of a dequantized copy of a weight. It refuses writes, because they would not reach the weight."""
 
     decoded: Tensor
 
@@ -56,7 +56,7 @@ class ReadOnlyView(Tensor):
         result = func(*args, **kwargs)
         if not func.is_view:
             return result
-        # In inference mode, `to` and `reshape` arrive here too, and what they give may be a copy.
+        # In inference mode, `to` and `reshape` also arrive here as views, although they may return a copy.
         storage = args[0].untyped_storage()
         return tree_map_only(Tensor, lambda out: cls.of(out) if out.untyped_storage() is storage else out, result)
 
@@ -86,7 +86,7 @@ class OpaqueAddress:
 
 
 class BytesPerWeight(float):
-    """The average size of an element. Its product with a count is a whole number of bytes."""
+    """A fractional element size. Multiplying it by an integer count gives a whole number of bytes."""
 
     def __mul__(self, count: Any) -> Any:
         product = float(self) * count

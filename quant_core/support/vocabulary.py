@@ -1,6 +1,6 @@
-"""The names by which the caller knows its inputs, so that advice names only an input that the user has.
+"""The caller's names for its inputs, so that advice in a message names only inputs that the user has.
 
-The nodes, the command and the library share their messages, but each spells an input in its own way, or lacks it.
+The nodes, the command line and the library share their messages, but each names an input differently or lacks it.
 """
 
 from collections.abc import Iterator, Mapping
@@ -16,7 +16,7 @@ _NAMES: ContextVar[Mapping[str, str]] = ContextVar("input_names", default=_LIBRA
 
 @contextmanager
 def with_inputs(*same: str, **spelt: str) -> Iterator[None]:
-    """Declare the caller's inputs, by their names in the nodes. `spelt` are those that the caller names otherwise.
+    """Declare the caller's inputs. `same` have the names of the node inputs, and `spelt` maps others to their names.
 
     For the switch `protect_sensitive`, give the words for turning it off.
     """
@@ -28,5 +28,5 @@ def with_inputs(*same: str, **spelt: str) -> Iterator[None]:
 
 
 def input_name(name: str) -> str:
-    """The caller's name for a node's input, or an empty string if it has no such input."""
+    """Return the caller's name for a node input, or an empty string if the caller has no such input."""
     return _NAMES.get().get(name, "")

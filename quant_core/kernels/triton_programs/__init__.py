@@ -1,6 +1,6 @@
-"""Triton programs that turn packed bytes into a matrix. This imports Triton, so it is imported only at first use.
+"""Triton programs that dequantize a packed weight. This package imports Triton, so it is imported at first use.
 
-Each computes in float32 and rounds once, as the layout's plain decoder does, so the two give the same bits.
+Each program computes in float32 and rounds once, as the layout's torch decoder does, so both give the same bits.
 """
 
 import torch
@@ -18,7 +18,7 @@ _PLANS = {GGUF: gguf.plan, AFFINE: grouped.plan_affine, GROUPED_INT4: grouped.pl
 
 
 def plan(weight: Packed, output: Tensor) -> Launch:
-    """The launch that would fill `output`. It depends on shapes and settings, never on a tensor's values."""
+    """Return the launch that would fill `output`. It depends on shapes and settings, never on a tensor's values."""
     return _PLANS[weight.layout](weight, output)
 
 

@@ -1,7 +1,7 @@
-"""GGUF's blocks. They follow one another with no regard for rows, so the matrix is written as one line.
+"""The Triton decoder for GGUF blocks. Blocks may span rows, so the matrix is written as one flat array.
 
-In each function `b` points at the block of each run, and `i` is the index in that block of the run's first value;
-both are [RUNS, 1]. `lane` [1, RUN] counts the values of a run.
+A run is the consecutive values that one thread writes. In each function, `b` points at each run's block and `i` is the
+index of the run's first value in that block; both are [RUNS, 1]. `lane` [1, RUN] counts the values of a run.
 """
 
 import triton
@@ -25,7 +25,7 @@ def _signed(at: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _half(at: tl.tensor, EVEN: tl.constexpr) -> tl.tensor:
-    """A GPU faults on a 16-bit load from an odd address."""
+    """Load a float16. Unless its address is even, load it as two bytes, since a GPU faults on a misaligned load."""
     if EVEN:
         value = tl.load(at.to(tl.pointer_type(tl.float16)))
     else:
@@ -35,7 +35,7 @@ def _half(at: tl.tensor, EVEN: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _field(data: tl.tensor, i: tl.tensor, lane: tl.tensor, SPAN: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
-    """Field `i + lane`. Each SPAN bytes hold SPAN fields in their lowest bits, the next SPAN above them, and so on."""
+    """Load bit field `i + lane`. Each SPAN bytes hold SPAN fields in their lowest bits, the next SPAN above, etc."""
     PER_BYTE: tl.constexpr = 8 // BITS
     byte = _byte(data + (i // (SPAN * PER_BYTE) * SPAN + i % SPAN) + lane)
     return byte >> (i // SPAN % PER_BYTE * BITS) & ((1 << BITS) - 1)
@@ -43,13 +43,13 @@ def _field(data: tl.tensor, i: tl.tensor, lane: tl.tensor, SPAN: tl.constexpr, B
 
 @triton.jit
 def _five_bits(data: tl.tensor, i: tl.tensor, lane: tl.tensor) -> tl.tensor:
-    """Four bytes of fifth bits, then 16 of low halves."""
+    """Unpack 5-bit codes, stored as 4 bytes of fifth bits and then 16 bytes of low nibbles."""
     return _field(data + 4, i, lane, 16, 4) | (_byte(data + i // 8) >> i % 8 << 4 >> lane & 16)
 
 
 @triton.jit
 def _level(codes: tl.tensor) -> tl.tensor:
-    """IQ4's 16 levels as signed bytes, four to a word from the top down. A table would need a copy to the device."""
+    """Look up IQ4's 16 levels, held as signed bytes in four constants. A table would need a copy to the device."""
     low = tl.where((codes & 4) == 0, -0x7E675241, -0x3022150A)
     high = tl.where((codes & 4) == 0, 0x010D1926, 0x35455971)
     return tl.where((codes & 8) == 0, low, high) << (codes & 3) * 8 >> 24
@@ -57,7 +57,10 @@ def _level(codes: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _with_six_bit_scales(codes: tl.tensor, b: tl.tensor, i: tl.tensor, EVEN: tl.constexpr) -> tl.tensor:
-    """Twelve bytes hold eight scales and eight minima. The last four of each borrow the first four's top bits."""
+    """Apply the eight 6-bit scales and eight 6-bit minima that Q4_K and Q5_K pack into 12 bytes.
+
+    The last four of each keep their two high bits in the top bits of the first four's bytes.
+    """
     at = b + i // 32 % 4
     first, second, rest = _byte(at + 4), _byte(at + 8), _byte(at + 12)
     scale = tl.where(i < 128, first & 63, rest & 15 | first >> 6 << 4)
@@ -67,7 +70,7 @@ def _with_six_bit_scales(codes: tl.tensor, b: tl.tensor, i: tl.tensor, EVEN: tl.
 
 @triton.jit
 def _values(b: tl.tensor, i: tl.tensor, lane: tl.tensor, TYPE: tl.constexpr, EVEN: tl.constexpr) -> tl.tensor:
-    """Every product that is added to is exact in float32, so a fused multiply-add changes nothing."""
+    """Decode the runs. Each product before an addition is exact in float32, so a fused multiply-add changes nothing."""
     if TYPE == "Q8_0":
         values = _half(b, EVEN) * _signed(b + 2 + i + lane)
     elif TYPE == "Q4_0":
@@ -112,7 +115,7 @@ def decode_gguf(
     EVEN: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
-    """A block has VALUES values in SIZE bytes. EVEN says whether the address of `data` is."""
+    """A block has VALUES values in SIZE bytes. EVEN says whether `data` starts at an even address."""
     BLOCKS: tl.constexpr = RUNS * RUN // VALUES
     start = tl.program_id(0).to(tl.int64) * BLOCKS
     left = tl.minimum(blocks - start, BLOCKS).to(tl.int32)

@@ -1,4 +1,4 @@
-"""Integers of 4 or 8 bits with a scale, and perhaps a zero point, for each block of the matrix."""
+"""The Triton decoder for 4-bit and 8-bit integers with a scale, and optionally a zero point, for each block."""
 
 import triton
 import triton.language as tl
@@ -27,7 +27,7 @@ def decode_grouped(
     WIDTH: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
-    """`zeros` and `order` may be None. A HEIGHT or WIDTH of 0 stands for a block that spans the matrix."""
+    """`zeros` and `order` (g_idx) may be None. A HEIGHT or WIDTH of 0 means that a block spans the matrix."""
     row, place = locate(columns, RUN)
     column = place * RUN + tl.arange(0, RUN)[None, :]
     values = load_codes(codes, row, place, rows, row_bytes, BITS, RUN)
@@ -62,7 +62,7 @@ def _plan(weight: Packed, output: Tensor, row_bytes: int, bits: int, signed: boo
         checked(parts["zero"], *blocks) if "zero" in parts else None,
         checked(parts["g_idx"], columns) if "g_idx" in parts else None,
     )
-    # Constant sides make the divisions cheap. As 0, those that follow the layer's shape cost no further compilation.
+    # A constant block size makes the divisions cheap. One that spans the layer is passed as 0, to avoid recompiling.
     sides = height if height < rows else 0, width if width < columns and "g_idx" not in parts else 0
     sizes = rows, columns, row_bytes, blocks[1]
     return Launch(
@@ -71,12 +71,12 @@ def _plan(weight: Packed, output: Tensor, row_bytes: int, bits: int, signed: boo
 
 
 def plan_affine(weight: Packed, output: Tensor) -> Launch:
-    """Fields offset by half their range, in rows of whole 32-bit words."""
+    """Plan for codes that are offset by half their range, in rows padded to whole 32-bit words."""
     bits, (height, width) = weight.settings["bits"], weight.settings["block"]
     return _plan(weight, output, round_up(weight.shape[1] * bits, 32) // 8, bits, False, height, width)
 
 
 def plan_int4(weight: Packed, output: Tensor) -> Launch:
-    """Two's complement, in rows without padding."""
+    """Plan for two's complement codes, in rows without padding."""
     columns = weight.shape[1]
     return _plan(weight, output, count(columns, 2), 4, True, 1, columns // weight.parts["scale"].shape[1])

@@ -1,7 +1,7 @@
-"""How the work is divided, and what a launch is given.
+"""What the Triton decoders share: how the work is divided among threads, and the checks of their arguments.
 
-A run is the consecutive values that one thread writes in one 16-byte store. Programs work on tiles of
-[RUNS, values in a run], so that neighbouring threads touch neighbouring bytes and a run loads its scale once.
+A run is the consecutive values that one thread writes in one 16-byte store. Programs work on tiles of [RUNS, values in
+a run], so that neighbouring threads touch neighbouring bytes and a run loads its scale once.
 """
 
 from typing import Any, NamedTuple
@@ -11,10 +11,12 @@ import triton.language as tl
 from torch import Tensor
 
 RUNS = tl.constexpr(256)
-"""The runs of one instance of a program: two for each thread of four warps."""
+"""The number of runs in one instance of a program: two for each thread of four warps."""
 
 
 class Launch(NamedTuple):
+    """A Triton program with its grid size and its arguments."""
+
     program: Any
     instances: int
     arguments: tuple[Any, ...]
@@ -25,12 +27,12 @@ def run_length(output: Tensor) -> int:
 
 
 def count(size: int, step: int) -> int:
-    """The steps that cover `size`."""
+    """Return `size` divided by `step`, rounded up."""
     return -(-size // step)
 
 
 def checked(tensor: Tensor, *shape: int) -> Tensor:
-    """The tensor, dense. A program trusts its shapes, and a read out of bounds disables the GPU until a restart."""
+    """Check a tensor's shape and make it contiguous. A read out of bounds would disable the GPU until a restart."""
     if tensor.shape != shape:
         raise ValueError(f"a packed tensor has the shape {tuple(tensor.shape)}, not {shape}")
     return tensor.contiguous()

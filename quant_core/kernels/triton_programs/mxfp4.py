@@ -1,4 +1,4 @@
-"""E2M1 codes with a power of two for every 32 of them."""
+"""The Triton decoder for MXFP4: E2M1 codes with a power-of-two scale for each block of 32."""
 
 import triton
 import triton.language as tl
@@ -11,14 +11,14 @@ from .rows import instances, load_codes, locate, store
 
 @triton.jit
 def _e2m1(codes: tl.tensor) -> tl.tensor:
-    """As a float16's sign, lowest two exponent bits and top mantissa bit, a code reads as 2^-14 of its value."""
+    """Place the code's bits in a float16's sign, exponent and mantissa, which gives 2^-14 times its value."""
     bits = (codes << 12 | codes << 9) & 0x8E00
     return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
 
 
 @triton.jit
 def _e8m0(byte: tl.tensor) -> tl.tensor:
-    """The byte is a float32's exponent. The top mantissa bit makes 2^-127 of 0, and NaN of 255."""
+    """Use the byte as a float32's exponent. Setting the top mantissa bit turns 0 into 2^-127 and 255 into NaN."""
     return (byte << 23 | tl.where((byte == 0) | (byte == 255), 1 << 22, 0)).to(tl.float32, bitcast=True)
 
 

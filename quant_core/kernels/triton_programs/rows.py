@@ -1,4 +1,4 @@
-"""Tiles for the layouts that store each row by itself."""
+"""Tiling, loads and stores for the Triton decoders of layouts that store each row separately."""
 
 import triton
 import triton.language as tl
@@ -6,22 +6,24 @@ from torch import Tensor
 
 from .launch import RUNS, count, run_length
 
-_ACROSS = tl.constexpr(32)
+_RUNS_PER_ROW = tl.constexpr(32)
 """A warp's runs lie side by side in one row."""
-_DOWN = tl.constexpr(RUNS.value // _ACROSS.value)
+_ROWS_PER_TILE = tl.constexpr(RUNS.value // _RUNS_PER_ROW.value)
 
 
 def instances(output: Tensor) -> int:
     rows, columns = output.shape
-    return count(rows, _DOWN.value) * count(columns, _ACROSS.value * run_length(output))
+    return count(rows, _ROWS_PER_TILE.value) * count(columns, _RUNS_PER_ROW.value * run_length(output))
 
 
 @triton.jit
 def locate(columns: tl.tensor, RUN: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The row of each of this instance's runs, and its place among the runs of that row. Both are [RUNS, 1]."""
-    tiles = (columns + _ACROSS * RUN - 1) // (_ACROSS * RUN)
+    """Return the row of each of this instance's runs, and the run's index within that row. Both are [RUNS, 1]."""
+    tiles = (columns + _RUNS_PER_ROW * RUN - 1) // (_RUNS_PER_ROW * RUN)
     run = tl.arange(0, RUNS)[:, None]
-    return tl.program_id(0) // tiles * _DOWN + run // _ACROSS, tl.program_id(0) % tiles * _ACROSS + run % _ACROSS
+    return tl.program_id(0) // tiles * _ROWS_PER_TILE + run // _RUNS_PER_ROW, tl.program_id(
+        0
+    ) % tiles * _RUNS_PER_ROW + run % _RUNS_PER_ROW
 
 
 @triton.jit
@@ -34,7 +36,7 @@ def load_codes(
     BITS: tl.constexpr,
     RUN: tl.constexpr,
 ) -> tl.tensor:
-    """Unsigned fields of 8 bits, or of 4 with the low half first, as int32 [RUNS, RUN]."""
+    """Load unsigned codes of 8 bits, or of 4 bits with the low nibble first, as int32 [RUNS, RUN]."""
     BYTES: tl.constexpr = RUN * BITS // 8
     byte = place * BYTES + tl.arange(0, BYTES)[None, :]
     data = tl.load(codes + row.to(tl.int64) * row_bytes + byte, (row < rows) & (byte < row_bytes)).to(tl.int32)
