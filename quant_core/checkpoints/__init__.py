@@ -1,1 +1,1 @@
-"""Checkpoints: open one of any dialect, load it into a module, write one, or convert it."""
+"""Open a checkpoint of any dialect, load it into a module, save it, or convert it to another dialect."""

@@ -1,4 +1,4 @@
-"""Buffers that a model computes for itself. No file holds them, and a model on the meta device has no values."""
+"""Recompute non-persistent buffers, which no file holds, for a model that was built on the meta device."""
 
 import copy
 from typing import Any
@@ -11,16 +11,20 @@ from ..support.devices import CPU
 
 
 def _initialized(owner: Any, module: nn.Module, names: list[str], filling: int) -> list[Tensor]:
-    twin = copy.deepcopy(module)
+    duplicate = copy.deepcopy(module)
     for name in names:
-        twin._buffers[name] = torch.full_like(module.get_buffer(name), filling, device=CPU)
+        duplicate._buffers[name] = torch.full_like(module.get_buffer(name), filling, device=CPU)
     with CPU, torch.no_grad(), torch.random.fork_rng(devices=[]):
-        owner._init_weights(twin)
-    return [twin.get_buffer(name) for name in names]
+        owner._init_weights(duplicate)
+    return [duplicate.get_buffer(name) for name in names]
 
 
 def _computed(model: nn.Module, path: str, names: list[str]) -> dict[str, Tensor]:
-    """A model of transformers can work them out again. One that it leaves alone keeps what it was filled with."""
+    """Recompute a module's buffers with the `_init_weights` of a transformers model.
+
+    It runs twice, on buffers filled with 0 and with 1. A buffer that differs between the runs was not computed, and is
+    left out.
+    """
     parts = path.split(".")
     above = (model.get_submodule(".".join(parts[:length])) for length in range(len(parts), -1, -1))
     owner, module = next((m for m in above if hasattr(m, "_init_weights")), None), model.get_submodule(path)
@@ -28,13 +32,13 @@ def _computed(model: nn.Module, path: str, names: list[str]) -> dict[str, Tensor
         return {}
     try:
         tries = [_initialized(owner, module, names, filling) for filling in (0, 1)]
-    except (TypeError, AttributeError, RuntimeError):  # Another library's method of that name.
+    except (TypeError, AttributeError, RuntimeError):  # The `_init_weights` is another library's method of that name.
         return {}
     return {name: a for name, a, b in zip(names, *tries, strict=True) if not a.is_meta and torch.equal(a, b)}
 
 
 def unsaved_buffers(model: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
-    """The values for those that are on the meta device. Raises if one cannot be had."""
+    """Compute each non-persistent buffer that is on the meta device. Raises QuantError if one cannot be computed."""
     found, lost = [], []
     for path, module in model.named_modules():
         unsaved = {name: module._buffers.get(name) for name in sorted(module._non_persistent_buffers_set)}

@@ -1,4 +1,4 @@
-"""Give a checkpoint what ComfyUI expects inside a model's file, and what its publisher kept beside it or left out."""
+"""Add to a checkpoint what ComfyUI expects inside the model's file, but the publisher stored beside it or left out."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -21,7 +21,7 @@ _PARTS = {
     "LTX": ("connectors", ("video_connector.", "audio_connector.")),
     "Anima and Cosmos Predict2": ("text_conditioner", ("",)),
 }
-"""By family, the pipeline's folder that holds the rest of ComfyUI's model, and the beginnings of those keys."""
+"""For each family, the pipeline folder that holds the rest of ComfyUI's model, and the key prefixes to take from it."""
 
 
 def _with_part(opened: OpenedFile, prefix: str, path: Path, family: str, open_part: Open) -> OpenedFile:
@@ -43,7 +43,7 @@ def _with_part(opened: OpenedFile, prefix: str, path: Path, family: str, open_pa
 
 
 def _settings_as_tensors(model: Mapping[str, Tensor], names: Naming | None, path: Path) -> dict[str, Tensor]:
-    """The settings that Diffusers keeps in a config, and that ComfyUI reads from tensors of the model's file."""
+    """Turn the settings in Diffusers' configs into the tensors from which ComfyUI reads them."""
     family, settings = names.family if names else "", {}
     if "txt_norm.weight" in model and companions.model_config(path).get("zero_cond_t"):  # Qwen-Image-Edit-2511
         settings["__index_timestep_zero__"] = torch.empty(0)
@@ -51,7 +51,9 @@ def _settings_as_tensors(model: Mapping[str, Tensor], names: Naming | None, path
         config = companions.model_config(path)
         count, theta = config.get("rope_freq_dim", 16), config.get("rope_theta", 10000.0)
         if count not in range(1, 1024) or not isinstance(theta, int | float):
-            raise QuantError("The rope_freq_dim or rope_theta in its config.json is not usable. Correct that file.")
+            raise QuantError(
+                "The rope_freq_dim or rope_theta in its config.json is not a valid number. Correct that file."
+            )
         settings["rope.inv_freq"] = 1 / theta ** (torch.arange(count) / count)
     if family == "Stable Diffusion and SDXL" and "add_embedding.linear_1.weight" in model:
         scheduler = companions.scheduler_config(path)
@@ -63,7 +65,7 @@ def _settings_as_tensors(model: Mapping[str, Tensor], names: Naming | None, path
 
 
 def _model_prefix(tensors: Mapping[str, Tensor]) -> str:
-    """The prefix behind which the file has one of the diffusion models that may need completing."""
+    """Return the key prefix of the file's diffusion model, if it is one of those that may need completing."""
     for prefix in KEY_PREFIXES:
         inside = behind(prefix, tensors)
         if naming_of(inside) or "patchify_proj.weight" in inside or "txt_norm.weight" in inside:
@@ -72,7 +74,7 @@ def _model_prefix(tensors: Mapping[str, Tensor]) -> str:
 
 
 def completed(opened: OpenedFile, path: Path, open_part: Open) -> tuple[OpenedFile, list[str]]:
-    """Also gives what the report should say of it. The checkpoint's own keys keep their names."""
+    """Return the completed checkpoint, and notes for the report. The checkpoint's own keys keep their names."""
     with naming(opened.name):
         prefix = _model_prefix(opened.tensors)
         names = naming_of(behind(prefix, opened.tensors))
@@ -83,7 +85,8 @@ def completed(opened: OpenedFile, path: Path, open_part: Open) -> tuple[OpenedFi
         key = tokenizer_key(with_encoder_names(opened.tensors))
         if key and key not in opened.tensors and (tokenizer := companions.tokenizer_beside(path, key)) is not None:
             added[key] = tokenizer
-        if names and names.family == "LTX":  # Its tensors are only renamed.
+        # LTX's tensors are only renamed and never joined, so each has one source key.
+        if names and names.family == "LTX":
             model = {own: model[assembly.keys[0]] for own, assembly in assemblies(names, model).items()}
         metadata, facts = supplied_config(model, opened.metadata, lambda: companions.model_config(path))
     return replace(opened, tensors=added | opened.tensors, metadata=opened.metadata | metadata), facts

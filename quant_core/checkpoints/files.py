@@ -1,6 +1,6 @@
-"""Write safetensors files, one tensor at a time and from front to back.
+"""Write safetensors files one tensor at a time, strictly from front to back.
 
-NTFS fills the gap before a write with zeros, inside that call, so no write may land beyond the file's end.
+NTFS fills the gap before a write with zeros and blocks while it does, so no write may start beyond the file's end.
 """
 
 import json
@@ -22,9 +22,9 @@ from . import state
 from .parts import part_file
 
 _DTYPES = {dtype: name for name, dtype in DTYPES.items()}
-_PIECE = 64 << 20
+_CHUNK_BYTES = 64 << 20
 ALIGNMENT = 64
-"""torch allocates on such boundaries. A CPU rounds a product differently when a mapped weight lies off them."""
+"""torch aligns its allocations to this. A CPU matmul rounds differently when a mapped weight is not so aligned."""
 
 
 def table_entry(tensor: Tensor, start: int) -> dict[str, Any]:
@@ -33,23 +33,24 @@ def table_entry(tensor: Tensor, start: int) -> dict[str, Any]:
 
 def write_tensor(file: IO[bytes], tensor: Tensor) -> None:
     if tensor.numel():
-        for piece in tensor.detach().contiguous().reshape(-1).view(torch.uint8).split(_PIECE):
+        for piece in tensor.detach().contiguous().reshape(-1).view(torch.uint8).split(_CHUNK_BYTES):
             check_cancel()
             file.write(piece.cpu().numpy().data)
 
 
 class FileOutline(NamedTuple):
+    """The header, table of tensors, total size in bytes and metadata of a file that is yet to be written."""
+
     head: bytes
     table: dict[str, Any]
     size: int
-    """Of the whole file."""
     metadata: dict[str, str]
 
 
 def lay_out(
     state_dict: Mapping[str, Tensor], metadata: Mapping[str, str], dialect: Dialect | None = None
 ) -> FileOutline:
-    """What a file will be, from the forms of its tensors."""
+    """Work out a file's header and size from the shapes and dtypes of its tensors, which may be meta tensors."""
     forms, entries = {}, {"format": "pt", **metadata}
     for key, value in state_dict.items():
         check_cancel()
@@ -77,20 +78,23 @@ def write_file(
     dialect: Dialect | None = None,
     overwrite: bool = False,
 ) -> Path:
-    """Write a state dict under the first free one of `names`, which share a folder.
+    """Write a state dict under the first of `names` that is free. All of the names are in one folder.
 
-    `final` is called on each item just before it is written, and may return other values of the same form.
-    Without a `dialect`, each layer is stored in that of its layout.
+    `final` is called on each item just before it is written, and may return other values of the same shape and dtype.
+    Without a `dialect`, each layer is stored in the dialect of its layout.
     """
     head, table, size, _ = lay_out(state_dict, metadata, dialect)
     with (
         part_file(names, size, overwrite) as part,
-        tempfile.SpooledTemporaryFile(_PIECE, dir=str(part.path.parent)) as tail,
+        tempfile.SpooledTemporaryFile(_CHUNK_BYTES, dir=str(part.path.parent)) as tail,
     ):
         part.file.write(head)
-        waiting = {}  # The tensors of odd sizes, which belong at the end: where each lies in `tail`.
+        # Tensors of unaligned sizes belong at the end. They wait in `tail`, and this maps offsets to their places
+        # there.
+        waiting = {}
         for key, value in state_dict.items():
-            if value.numel():  # An empty one may be a guard's decoy, under the name of a hidden tensor.
+            # An empty tensor may be a guard's decoy, which has the same name as a hidden real tensor.
+            if value.numel():
                 value = final(key.removeprefix(HIDDEN), value)
             for name, tensor in state.store(key, value, dialect)[0].items():
                 start = table[name]["data_offsets"][0]

@@ -1,4 +1,4 @@
-"""Name what a file is when it is not something that can be read, so that no tensor is dropped in silence."""
+"""Recognise files and tensors that cannot be read, and refuse them by name so that nothing is silently dropped."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -32,18 +32,18 @@ _FORMATS = (
     (r"\.(svd_up|svd_down)$", *_SDNQ),
     (r"\.int8_weight$", "TurboDiffusion", "TurboDiffusion"),
 )
-"""The formats that are not read: the pattern of a key that each has, its name, and what opens it."""
-_STRAY = re.compile(
+"""The formats that are not read, each as a pattern for its keys, its name, and the software that opens it."""
+_QUANTIZATION_KEY = re.compile(
     r"(^|\.)(weight_(scal[ea]|packed|zero_point|global_scale|g_idx|shape|s_rel|s_channel|blocks|format|codes|part_)\w*|_weight_\w+|"
     r"scale_(weight|input)|input_(global_)?scale|pre_quant_scale|SCB|"
     r"quantized_weight_\w+|weight\.(\w+absmax|absmax|\w*quant_\w+).*)$"
 )
 _BESIDE_SCALES = ("weight", "bias", "zeros")
-"""By itself, `scales` may be a model's own parameter."""
-_TABLE = re.compile(r"(shared|emb\w*)\.weight$")
-"""T5's table holds values as large as scaled codes."""
-_SCALED_TOP = 224
-"""A scale takes a layer's largest value to the top of e4m3's range. No unscaled layer comes near it."""
+"""`scales` counts as a quantization scale only beside one of these. Alone, it may be a model's own parameter."""
+_EMBEDDING = re.compile(r"(shared|emb\w*)\.weight$")
+"""Matches embeddings, which are exempt from the test below, because T5's has values as large as scaled fp8 codes."""
+_MIN_SCALED_PEAK = 224
+"""Scaling takes a layer's largest value to the top of e4m3's range. No unscaled layer comes near this value."""
 _SAMPLED_LAYERS = 4
 _SCALE = re.compile(r"scales?|zeros?|zero_points?|a(bs)?max")
 _LOW_RANK = re.compile(r"(^|[._])(lora[._](up|down|[ab])|svd_?(up|down|[uvab])|low_?rank\w*)(\.|$)", re.IGNORECASE)
@@ -53,17 +53,18 @@ _HARMLESS = ("bias", "comfy_attention.config")
 def _other_format(key: str, name: str, opener: str) -> QuantError:
     return QuantError(
         f"The layer {key.rpartition('.')[0]} is in the format of {name}, which Quant Core does not read. "
-        f"Use {opener} to open it, or quantize the float model."
+        f"Use {opener} to open it, or quantize the original model."
     )
 
 
 def _refuse_sdnq(tensors: Mapping[str, Tensor]) -> None:
-    """Without its low-rank part, it has only codes of a byte each beside a `scale`."""
+    """Refuse SDNQ without a low-rank part, which shows only as one-byte codes beside a `scale`."""
     for key in (key for key in tensors if key.endswith(".scale")):
         weight = tensors.get(key.removesuffix("scale") + "weight")
         if weight is None or is_packed(weight) or weight.element_size() > 1:
             continue
-        if not weight.is_floating_point() or tensors[key].ndim > 1:  # Others too give fp8 one `scale` for the matrix.
+        # Other programs also store fp8 with a single `scale`.
+        if not weight.is_floating_point() or tensors[key].ndim > 1:
             raise _other_format(key, *_SDNQ)
 
 
@@ -76,7 +77,7 @@ def refuse_other_formats(keys: Collection[str], config: Mapping[str, object]) ->
 
 
 def _without_their_scales(tensors: Mapping[str, Tensor], flagged: bool) -> list[str]:
-    """The fp8 matrices that would pass for plain fp8, though their values are still scaled."""
+    """Return the fp8 matrices that look like plain fp8, but hold scaled values whose scales are missing."""
     layouts = {unwrap(tensor).layout for tensor in tensors.values() if is_packed(tensor)}
     plain = {
         key: kind
@@ -86,10 +87,10 @@ def _without_their_scales(tensors: Mapping[str, Tensor], flagged: bool) -> list[
     }
 
     def is_scaled(key: str) -> bool:
-        return bool(fp8_to_float((tensors[key].view(torch.uint8) & 127).max(), plain[key]) >= _SCALED_TOP)
+        return bool(fp8_to_float((tensors[key].view(torch.uint8) & 127).max(), plain[key]) >= _MIN_SCALED_PEAK)
 
-    known = [key for key in plain if tensors[key].numel() and not tensors[key].is_meta and not _TABLE.search(key)]
-    # Where no scale at all is left, a few layers show whether the rest are worth reading.
+    known = [key for key in plain if tensors[key].numel() and not tensors[key].is_meta and not _EMBEDDING.search(key)]
+    # If the file has no scales at all, a sample of layers decides whether the rest are worth reading.
     sample = known[:: max(1, len(known) // _SAMPLED_LAYERS)]
     has_scales = flagged or layouts & {FP8, BLOCK_FP8, MXFP8} or 2 * sum(map(is_scaled, sample)) > max(2, len(sample))
     named = [key for key in plain if key.removesuffix("weight") + "scale" in tensors]
@@ -97,33 +98,33 @@ def _without_their_scales(tensors: Mapping[str, Tensor], flagged: bool) -> list[
 
 
 def refuse_strays(tensors: Mapping[str, Tensor], flagged: bool = False) -> None:
-    """After every dialect has taken its own, no codes and no scales may be left.
+    """Raise if any codes or scales are left after every dialect has claimed its tensors.
 
-    `flagged` says that the file called itself scaled fp8.
+    `flagged` says that the file declares itself as scaled fp8.
     """
     _refuse_sdnq(tensors)
     codes = (torch.int8, torch.uint8, torch.int32)
     strays = [
         key
         for key, tensor in tensors.items()
-        if _STRAY.search(key)
+        if _QUANTIZATION_KEY.search(key)
         or (key.endswith(".weight") and tensor.ndim > 1 and tensor.dtype in codes)
         or (key.endswith(".scales") and any(key.removesuffix("scales") + name in tensors for name in _BESIDE_SCALES))
     ]
     if strays := strays or _without_their_scales(tensors, flagged):
         raise QuantError(
-            f"{some(strays)} must be part of a quantized layer, but its scales, codes or marker are missing, or its "
-            "format is one that Quant Core does not read. Use the loader that the file was made for."
+            f"{some(strays)} must be part of a quantized layer, but the rest of that layer is missing, or Quant Core "
+            "does not read its format. Use the loader that the file was made for."
         )
 
 
 def mistaken_kind(keys: Collection[str]) -> str:
-    """A sentence if the keys are those of something that is no model, else nothing."""
+    """Return a sentence if the keys show another kind of file, such as a LoRA or a VAE, and otherwise ""."""
     return f" It looks like {kind}." if (kind := other_kind(keys)) else ""
 
 
 def _is_needed(key: str, layers: Mapping[str, bool]) -> bool:
-    """A scale, or anything inside a quantized layer. Some models call a norm's weight `scale`."""
+    """Return whether an unused key is a scale or part of a quantized layer. A norm's weight called `scale` is not."""
     if owner := next((name for name in parents(key) if name in layers), None):
         part = key.removeprefix(f"{owner}.")
         return part not in _HARMLESS and bool(layers[owner] or _SCALE.search(part))
@@ -134,15 +135,16 @@ def _is_needed(key: str, layers: Mapping[str, bool]) -> bool:
 def refuse_needed(unused: Collection[str], layers: Mapping[str, bool]) -> None:
     """Raise if a weight would be wrong without one of a file's unused keys.
 
-    `layers` says of each of the model's Linear layers and tables whether it is quantized.
+    `layers` maps each of the model's Linear and Embedding layers to whether it is quantized.
     """
     if factors := [key for key in unused if _LOW_RANK.search(key)]:
         raise QuantError(
-            f"It has a low-rank branch beside its weights, in {some(factors)}. The model has no place for that, and "
-            "would be wrong without it. Use the loader that the file was made for, or a file with the branch merged in."
+            f"It has a low-rank branch beside its weights, in {some(factors)}. Quant Core cannot apply that branch, "
+            "and the output would be wrong without it. Use the loader that the file was made for, or a file with the "
+            "branch merged in."
         )
     if needed := [key for key in unused if _is_needed(key, layers)]:
         raise QuantError(
-            f"It also holds {some(needed)}, for which the model has no place, and without which a weight would be "
-            "wrong. Use the loader that the file was made for."
+            f"It also holds {some(needed)}, which Quant Core cannot apply to this model, and the output would be "
+            "wrong without that. Use the loader that the file was made for."
         )

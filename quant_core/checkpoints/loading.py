@@ -26,13 +26,13 @@ M = TypeVar("M", bound=nn.Module)
 logger = logging.getLogger("quant_core")
 
 
-def _fitting(tensors: dict[str, Tensor], wanted: Collection[str]) -> dict[str, Tensor]:
+def _without_prefix(tensors: dict[str, Tensor], wanted: Collection[str]) -> dict[str, Tensor]:
     prefix = max(reversed(KEY_PREFIXES), key=lambda prefix: sum(prefix + key in tensors for key in wanted))
     return {key.removeprefix(prefix): value for key, value in tensors.items()}
 
 
 def takes_packed(layer: nn.Module) -> bool:
-    """Whether a packed layer can replace this one. Any other module gets the decoded weight."""
+    """Return whether a packed layer can replace this one. Any other module gets the dequantized weight."""
     plain_table = isinstance(layer, nn.Embedding) and type(layer).forward is nn.Embedding.forward and not layer.max_norm
     return plain_table or (isinstance(layer, nn.Linear | QuantEmbedding) and has_stock_forward(layer))
 
@@ -44,8 +44,11 @@ def packed_layer(layer: Any, weight: QuantizedTensor) -> nn.Module:
     return QuantLinear(weight, layer.bias, method.backend if method else "")
 
 
-def _like(current: Tensor, value: Tensor, key: str) -> Tensor:
-    """A packed weight gets its dtype first, since one that was folded is decoded."""
+def _shaped_like(current: Tensor, value: Tensor, key: str) -> Tensor:
+    """Fit a file's tensor to the model's shape.
+
+    A packed weight that is reshaped is dequantized, so set its dtype first.
+    """
     value = packed_if_fp8(value) if key.endswith(".weight") else value
     if is_packed(value) and value.ndim != current.ndim:
         value = as_parameter(value, dtype=current.dtype)
@@ -58,7 +61,7 @@ def load_prequantized(model: M, path: Location) -> M:
     Each tensor keeps the model's dtype and device. On an error the model is unchanged.
     """
     opened, current = open_checkpoint(path, fast=True), model.state_dict(keep_vars=True)
-    tensors = _fitting(opened.tensors, current)
+    tensors = _without_prefix(opened.tensors, current)
     opened.tensors.clear()  # So that each weight is freed once it is copied.
     with naming(opened.name):
         filled = {id(current[key]) for key in tensors if key in current}
@@ -71,22 +74,27 @@ def load_prequantized(model: M, path: Location) -> M:
             )
         modules = (name for name, module in model.named_modules() if isinstance(module, nn.Linear | nn.Embedding))
         refuse_needed(unused, {name: is_packed(tensors.get(f"{name}.weight")) for name in modules})
-        tensors = {key: _like(current[key], value, key) for key, value in tensors.items() if key in current}
+        tensors = {key: _shaped_like(current[key], value, key) for key, value in tensors.items() if key in current}
 
     buffers = unsaved_buffers(model)
     _fill(model, current, tensors)
     for module, name, value in buffers:
         module._buffers[name] = value
     if unused:
-        logger.warning("Quant Core: %s also holds %s, for which the model has no place.", opened.name, some(unused))
+        logger.warning(
+            "Quant Core: %s also holds %s, which the model does not use. They were ignored. If that is unexpected, "
+            "check that the file belongs to this model.",
+            opened.name,
+            some(unused),
+        )
     return model
 
 
 def align_mapped(model: nn.Module) -> None:
     """Copy the float tensors that lie misaligned in a mapped file, as `from_pretrained` leaves them.
 
-    A CPU rounds a product differently by its weight's alignment. So the same model, saved and loaded again, would not
-    give the same output.
+    A CPU matmul rounds differently depending on its weight's alignment. Without the copy, a model that is saved and
+    loaded again would not give the same output.
     """
     for tensor in (*model.parameters(), *model.buffers()):
         is_dense = is_plain(tensor) and tensor.layout == torch.strided
@@ -104,30 +112,32 @@ def _is_same(first: Tensor, second: Tensor) -> bool:
 
 
 def _fill(model: nn.Module, current: dict[str, Tensor], tensors: dict[str, Tensor]) -> None:
-    """Tied weights stay tied, unless the file tells them apart, as when a head was quantized and its table was not."""
+    """Put the tensors into the model. Tied weights stay tied, unless the file holds different values for them."""
     loaded: dict[str, Tensor] = {}
-    first: dict[int, Tensor] = {}  # By the tensor that it replaces.
+    first: dict[int, Tensor] = {}  # The first value loaded for each of the model's tensors, by its id.
     for key in list(tensors):
-        like = current[key]
-        # Copied, so that the model does not depend on a mapped file, which could then not be replaced on Windows.
-        value = as_parameter(tensors.pop(key).clone(), CPU if like.is_meta else like.device, like.dtype, SizedTensor)
-        twin = first.setdefault(id(like), value)
-        loaded[key] = twin if twin is value or _is_same(twin, value) else value
+        existing = current[key]
+        # Copy, so that the model does not keep the file mapped. Windows cannot replace a mapped file.
+        value = as_parameter(
+            tensors.pop(key).clone(), CPU if existing.is_meta else existing.device, existing.dtype, SizedTensor
+        )
+        tied = first.setdefault(id(existing), value)
+        loaded[key] = tied if tied is value or _is_same(tied, value) else value
     layers = []
-    for key, like in current.items():
+    for key, existing in current.items():
         path, _, name = key.rpartition(".")
-        layer, value = model.get_submodule(path), loaded.get(key, first[id(like)])
+        layer, value = model.get_submodule(path), loaded.get(key, first[id(existing)])
         if is_packed(value) and name == "weight" and path and takes_packed(layer):
             layers.append((layer, value))
             continue
         if is_packed(value):
-            value = as_parameter(to_float(value, like.dtype))
+            value = as_parameter(to_float(value, existing.dtype))
         if name in layer._parameters:
-            setattr(layer, name, value.requires_grad_(like.requires_grad))
+            setattr(layer, name, value.requires_grad_(existing.requires_grad))
         else:
             setattr(layer, name, value.data)
     slots = ModuleSlots(model)
     for layer, weight in layers:
         packed = packed_layer(layer, weight)
-        packed.weight = weight  # The very object, which a tied layer holds too.
+        packed.weight = weight  # Assign the same object, so that a tied layer still shares it.
         slots.replace(layer, packed)

@@ -1,7 +1,7 @@
-"""Which of a source's metadata goes into a file that is made from it.
+"""Choose which of the original file's metadata is copied into a file that is made from it.
 
-What describes the model and its licence is kept, also under names that are unknown here, since a loader may build the
-model from it. Prompts, workflows, training records and paths are left out, whether their name or their text shows them.
+What describes the model and its licence is copied, even under unknown names, since a loader may build the model from
+it. Prompts, workflows, training records and paths are left out, whether they are recognised by name or by content.
 """
 
 import json
@@ -9,15 +9,15 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-_STALE = ("modelspec.hash_sha256", "sshs_model_hash", "sshs_legacy_hash")
-_RECORDS = re.compile(r"(ss_(?!base_model_version$)|ot_|sd_merge_).*|parameters|modelspec\.thumbnail")
-"""Left by kohya's scripts, OneTrainer and AUTOMATIC1111. A thumbnail is a picture, which may hold its workflow."""
+_STALE_HASHES = ("modelspec.hash_sha256", "sshs_model_hash", "sshs_legacy_hash")
+_TOOL_RECORDS = re.compile(r"(ss_(?!base_model_version$)|ot_|sd_merge_).*|parameters|modelspec\.thumbnail")
+"""Matches what kohya's scripts, OneTrainer and AUTOMATIC1111 record. A thumbnail may embed its workflow."""
 _PRIVATE_NAME = re.compile(
     r"(^|_)(prompts?|workflows?|datasets?|pnginfo)(_|$)"
     r"|(^|_)(captions?|tag_frequency|dirs?|directory|folders?|paths?|cwd|argv|command|user_?name|host_?name)$"
 )
 _GENERATION = re.compile(r'"(class_type|widgets_values)\\*"|Negative prompt:|Steps: \d+, Sampler:')
-"""Marks of a ComfyUI graph, and of AUTOMATIC1111's record of a picture."""
+"""Matches a ComfyUI graph, or AUTOMATIC1111's generation parameters."""
 _PATH = re.compile(
     r"""(?: \b[A-Za-z]:(?:\\|/(?!/)) | \bfile:/ | \\\\[\w.?$-]+\\    # A drive, a file URL or a network share.
           | (?<![^\s"'(=,;\[]) (?: (?:~|\.\.?)[/\\] | /[\w.-]+/ | [\w.%-]+\\[\w .-]+\\ )
@@ -26,14 +26,14 @@ _PATH = re.compile(
     """,
     re.VERBOSE,
 )
-_DEEPEST = 32
-"""JSON that is nested more deeply describes no model."""
+_MAX_DEPTH = 32
+"""JSON that is nested more deeply than this is dropped. No model config is that deep."""
 
 
 def _is_private(name: str, value: Any) -> bool:
-    """A number or a switch is a setting whatever its name, such as `max_prompt_length`."""
+    """Return whether an entry's name marks it as private. A number or boolean, like `max_prompt_length`, never is."""
     words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", "_", name).lower()
-    is_named = _RECORDS.fullmatch(name) or _PRIVATE_NAME.search(words) or _PATH.search(name)
+    is_named = _TOOL_RECORDS.fullmatch(name) or _PRIVATE_NAME.search(words) or _PATH.search(name)
     return bool(is_named) and isinstance(value, str | list | dict)
 
 
@@ -55,8 +55,8 @@ def _public_text(text: str, depth: int) -> str | None:
 
 
 def _public_part(value: Any, depth: int) -> Any:
-    """A JSON value without its private members, or None if all of it is private."""
-    if depth > _DEEPEST:
+    """Return a JSON value without its private members, or None if all of it is private."""
+    if depth > _MAX_DEPTH:
         return None
     if isinstance(value, str):
         return _public_text(value, depth)
@@ -69,4 +69,4 @@ def _public_part(value: Any, depth: int) -> Any:
 
 
 def carried_over(metadata: Mapping[str, str]) -> dict[str, str]:
-    return _public_part({key: text for key, text in metadata.items() if key not in _STALE}, 0)
+    return _public_part({key: text for key, text in metadata.items() if key not in _STALE_HASHES}, 0)

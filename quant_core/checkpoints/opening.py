@@ -27,17 +27,19 @@ Location = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class OpenedFile:
+    """A checkpoint whose quantized layers have been recognised and turned into packed weights."""
+
     name: str
     tensors: dict[str, Tensor]
     """A quantized layer has one packed tensor, under `<layer>.weight`."""
     metadata: dict[str, str]
-    """Without the entries about quantization."""
+    """The file's metadata, without the entries about quantization."""
     dialects: dict[str, str]
-    """By the key of each packed weight."""
+    """The name of each packed weight's dialect, by its key."""
     origin: dict[str, Any] = field(default_factory=dict)
-    """What the header has of `state.ORIGIN`."""
+    """The entries of `state.ORIGIN` that the header has."""
     deferred: dict[str, Callable[[], Tensor]] = field(default_factory=dict)
-    """Reads each weight of which `tensors` holds only the form."""
+    """A function that reads each weight for which `tensors` holds only a meta tensor."""
 
     def value(self, key: str) -> Tensor:
         return self.deferred[key]() if key in self.deferred else self.tensors[key]
@@ -67,9 +69,10 @@ def open_checkpoint(
     reader: Reader | None = None,
     between: Callable[[], object] | None = None,
 ) -> OpenedFile:
-    """With `fast`, layers from another program move into ComfyUI's layouts where they fit.
+    """Open a checkpoint. With `fast`, layers from another program are converted to ComfyUI's layouts where possible.
 
-    With `between`, which is called after each layer, a weight that had to be rearranged is not held, but is deferred.
+    `between` is called after each layer. If it is given, a weight that had to be copied is not held in memory, but is
+    read again on demand through `OpenedFile.deferred`.
     """
     with CPU:  # The caller may be building its model on the meta device.
         if isinstance(location, Mapping):
@@ -84,21 +87,22 @@ def _moved(key: str, weight: Tensor) -> Tensor:
 
 
 def _is_copy(weight: Packed) -> bool:
-    """Whether it takes memory of its own. Plain fp8 is told apart by its scale."""
+    """Return whether the weight is a copy in RAM and not mapped. fp8 never counts, as its scale must stay readable."""
     large = (tensor for tensor in (weight.codes, *weight.parts.values()) if tensor.nbytes > weight.nbytes // 64)
     return weight.layout != FP8 and not all(map(is_mapped, large))
 
 
 def _open(name: str, source: Source, fast: bool, between: Callable[[], object] | None) -> OpenedFile:
     deferred: dict[str, Callable[[], Tensor]] = {}
-    is_moved = fast and state.HEADER not in source.metadata  # Our own files must give the outputs that they gave.
+    # This pack's own files are not converted, so that they give the same output as when they were saved.
+    is_moved = fast and state.HEADER not in source.metadata
 
-    def read_again(key: str, again: state.Again) -> Tensor:
+    def read_again(key: str, again: state.ReadAgain) -> Tensor:
         made = {part: make() for part, make in source.deferred.items() if part.startswith(key)}
         with naming(name):
             return _moved(key, again(made)) if is_moved else again(made)
 
-    def keep(key: str, weight: Tensor, again: state.Again) -> Tensor:
+    def keep(key: str, weight: Tensor, again: state.ReadAgain) -> Tensor:
         weight = _moved(key, weight) if is_moved else weight
         if between is None:
             return weight
@@ -118,7 +122,7 @@ def _open(name: str, source: Source, fast: bool, between: Callable[[], object] |
 
 
 def packed_if_fp8(weight: Tensor) -> Tensor:
-    """A matrix in plain fp8 as a packed weight, so that it stays that small and takes LoRAs unrounded."""
+    """Wrap a plain fp8 matrix as a packed weight, so that it stays in fp8 and LoRAs on it are not rounded away."""
     kind = next((kind for kind, dtype in DTYPES.items() if weight.dtype == dtype), None)
     if kind is None or weight.ndim != 2:
         return weight
@@ -127,7 +131,7 @@ def packed_if_fp8(weight: Tensor) -> Tensor:
 
 
 def iter_dequantized(source: Location | Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """Each tensor of a file, a folder of shards or a state dict. Quantized weights come as float32, one at a time."""
+    """Yield each tensor of a file, a folder of shards or a state dict. Quantized weights come as float32."""
     for key, tensor in open_checkpoint(source, reader=read_only).tensors.items():
         if is_packed(tensor) or tensor.dtype in DTYPES.values():
             yield key, to_float(tensor, torch.float32)

@@ -1,4 +1,4 @@
-"""A file is written under a hidden name, and gets its own only when it is complete."""
+"""Atomic file writing. A file is written under a hidden `.part` name, and gets its real name once it is complete."""
 
 import contextlib
 import errno
@@ -23,18 +23,20 @@ _OPEN: set[Path] = set()
 
 
 class NotWritten(QuantError):
-    """The disk refused a file."""
+    """A file could not be written, for example because the disk is full."""
 
 
 @dataclass
 class PartialFile:
+    """A file that is being written."""
+
     file: BinaryIO
     path: Path
-    """Its own name, once it has that."""
+    """The file's final path, which is settled only once the file is complete."""
 
 
 def remove_stale_parts(folder: Path) -> None:
-    """Those of a process that was killed. One that is being written has changed more recently."""
+    """Delete the `.part` files that a killed process left. One that is still being written has changed recently."""
     for path in folder.iterdir():
         with contextlib.suppress(OSError):  # Another process may share the folder.
             if _PART.fullmatch(path.name) and path not in _OPEN and time.time() - path.stat().st_mtime > _STALE_SECONDS:
@@ -42,7 +44,7 @@ def remove_stale_parts(folder: Path) -> None:
 
 
 def remove_parts_on_sigterm() -> None:
-    """SIGTERM would skip all clean-up. The process still ends by it."""
+    """Delete open `.part` files on SIGTERM, which skips all other clean-up. The signal still ends the process."""
 
     def end(number: int, frame: Any) -> None:
         for path in list(_OPEN):
@@ -75,7 +77,7 @@ def _publish(temporary: Path, names: Iterator[Path]) -> Path:
 
 @contextlib.contextmanager
 def part_file(names: Path | Iterable[Path], size: int, overwrite: bool = False) -> Iterator[PartialFile]:
-    """A file of about `size` bytes, which ends under the first free one of `names`. They share a folder."""
+    """Open a file of about `size` bytes. On success it gets the first of `names` that is free, all in one folder."""
     candidates = iter([names] if isinstance(names, Path) else names)
     first = next(candidates)
     temporary = first.with_name(f".{uuid.uuid4().hex}.part")

@@ -1,4 +1,4 @@
-"""File names that users type."""
+"""Validate and expand the `filename_prefix` that a user types, and number the files as ComfyUI does."""
 
 import itertools
 import re
@@ -11,9 +11,9 @@ from ..errors import QuantError, cut
 _FORBIDDEN = re.compile(r'[<>:"|?*\x00-\x1f]')
 _DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
 _DATES = {"year": "%Y", "month": "%m", "day": "%d", "hour": "%H", "minute": "%M", "second": "%S"}
-"""What ComfyUI's own save nodes replace in a prefix."""
+"""The placeholders, such as `%year%`, that ComfyUI's own save nodes replace in a prefix."""
 _DATE_FIELDS = {"y": "tm_year", "M": "tm_mon", "d": "tm_mday", "h": "tm_hour", "m": "tm_min", "s": "tm_sec"}
-"""And what its interface replaces inside `%date:...%`."""
+"""The letters that ComfyUI's interface replaces inside `%date:...%`."""
 _LONGEST_NAME = 200
 
 
@@ -29,7 +29,10 @@ def _dated(prefix: str) -> str:
 
 
 def resolve_prefix(folder: Path, prefix: str) -> Path:
-    """The path that `prefix` names inside `folder`. Windows' rules apply everywhere, so that workflows travel."""
+    """Return the path that `prefix` names inside `folder`.
+
+    Windows' rules apply everywhere, so workflows are portable.
+    """
     dated = _dated(prefix)
     parts = dated.strip().replace("\\", "/").removesuffix(".safetensors").split("/")
     problem = ""
@@ -38,7 +41,7 @@ def resolve_prefix(folder: Path, prefix: str) -> Path:
     elif not parts[0] or ".." in parts or re.match("[A-Za-z]:", parts[0]):
         problem = "points outside the output folder"
     elif found := _FORBIDDEN.search(dated.strip()):
-        problem = f"holds {found[0]!r}, which a file name cannot"
+        problem = f"holds {found[0]!r}, which is not allowed in a file name"
     elif any(_DEVICE.fullmatch(part) or (part != "." and part.endswith((".", " "))) for part in parts[:-1]) or (
         "." in parts[-1] and _DEVICE.fullmatch(parts[-1])
     ):
@@ -55,7 +58,7 @@ def resolve_prefix(folder: Path, prefix: str) -> Path:
 
 
 def numbered(prefix: Path, others: Iterable[Path] = ()) -> Iterator[Path]:
-    """Names in ComfyUI's style, from the number after the highest one in use there or among the other files."""
+    """Yield numbered names in ComfyUI's style, starting after the highest number in the folder or among `others`."""
     pattern = re.compile(rf"{re.escape(prefix.name)}_(\d+)_\.safetensors", re.IGNORECASE)
     siblings = prefix.parent.iterdir() if prefix.parent.is_dir() else ()
     used = [int(match[1]) for path in (*siblings, *others) if (match := pattern.fullmatch(path.name))]

@@ -1,4 +1,4 @@
-"""Where a file came from, for its header. It holds names and hashes, and never a path or a prompt."""
+"""Describe the original model for a saved file's header, by names and hashes and never by a path or a prompt."""
 
 import hashlib
 import os
@@ -9,20 +9,20 @@ from typing import Any
 from ..sources.folders import files_of
 from ..support.cancel import check_cancel
 
-_PIECE = 1 << 22
+_CHUNK_BYTES = 1 << 22
 
 
 def source_of(path: Path, advance: Callable[[float], object] | None = None) -> dict[str, Any]:
-    """Its name and SHA-256, as a hub shows it. A model in several files has one for each, and that of those joined.
+    """Return a model's name and SHA-256. A sharded model has a hash for each file, and a hash of those hashes.
 
-    Without `advance` nothing is read, and the hashes only hold their places in a header that is being sized.
+    Without `advance` nothing is read, and the hashes are placeholders that serve to compute a header's size.
     """
     files = [file for file in files_of(path) if file.suffix.lower() != ".json"]
     total, done, hashes = max(1, sum(file.stat().st_size for file in files)), 0, {}
     for file in sorted(files):
         digest = hashlib.sha256()
         with file.open("rb") as stream:
-            while advance and (piece := stream.read(_PIECE)):
+            while advance and (piece := stream.read(_CHUNK_BYTES)):
                 check_cancel()
                 digest.update(piece)
                 advance((done := done + len(piece)) / total)

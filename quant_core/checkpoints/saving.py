@@ -15,7 +15,7 @@ from .opening import Location
 
 
 def with_header(tensors: Mapping[str, Tensor], linears: Iterable[str]) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """A file's tensors and its header entries about quantization. A model that ComfyUI has gets any guard it needs."""
+    """Return a file's tensors and quantization header entries, with a guard if ComfyUI's loader would misread it."""
     identity = identify(tensors)
     if identity.family or identity.in_diffusers_names:
         return state.guarded(tensors, ReleasedLoader(identity, tensors), linears)
@@ -25,7 +25,7 @@ def with_header(tensors: Mapping[str, Tensor], linears: Iterable[str]) -> tuple[
 def save_quantized(
     model: nn.Module, path: Location, metadata: Mapping[str, str] | None = None, overwrite: bool = False
 ) -> Path:
-    """Write the safetensors file that `load_prequantized` reads: one tensor at a time, and whole or not at all."""
+    """Write the safetensors file that `load_prequantized` reads. It is written atomically, one tensor at a time."""
     if not isinstance(model, nn.Module):
         raise QuantError(f"save_quantized takes a module, not a {type(model).__name__}. Pass the model itself.")
     if not all(isinstance(text, str) for item in (metadata or {}).items() for text in item):
@@ -37,8 +37,8 @@ def save_quantized(
         if not isinstance(v, Tensor) or not (isinstance(v, QuantizedTensor) or is_plain(v))
     ]:
         raise QuantError(
-            f"{some(other)} cannot be saved from here, as another library or backend made it. "
-            "Save what the config's flatten_state_dict gives."
+            f"{some(other)} cannot be saved by save_quantized, because another library or backend made it. "
+            "Save the tensors and metadata that the config's flatten_state_dict returns instead."
         )
     if empty := [key for key, value in tensors.items() if value.is_meta]:
         raise QuantError(f"{some(empty)} is on the meta device, and has no values to save. Load the weights first.")

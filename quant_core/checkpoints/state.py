@@ -1,4 +1,4 @@
-"""State dicts with packed weights, to and from the flat tensors and text that a safetensors file holds."""
+"""Convert between state dicts with packed weights and the flat tensors and metadata of a safetensors file."""
 
 import bisect
 import json
@@ -30,22 +30,22 @@ from ..version import VERSION
 HEADER = "quant_core"
 FORMAT_VERSION = 1
 ORIGIN = ("version", "source", "calibrated", "oldest_comfyui")
-"""The header's entries on where the file came from. Any may be missing."""
-Again = Callable[[Mapping[str, Tensor]], Tensor]
-"""Reads a weight again, given those of its tensors that were only forms."""
-Keep = Callable[[str, Tensor, Again], Tensor]
-"""Takes a weight's key and the weight, and gives what to hold in its place."""
+"""The header entries that say where the file came from. Any of them may be missing."""
+ReadAgain = Callable[[Mapping[str, Tensor]], Tensor]
+"""Reads a weight again, given real values for those of its tensors that were meta tensors the first time."""
+OnWeightRead = Callable[[str, Tensor, ReadAgain], Tensor]
+"""Is called with each weight's key, the weight and its `ReadAgain`, and returns what to hold in the weight's place."""
 _PIECE = re.compile(r"(^|\.)piece_\d+$")
-_DAMAGE = (ValueError, KeyError, TypeError, AttributeError, IndexError, RuntimeError, ArithmeticError, re.error)
+_CONTENT_ERRORS = (ValueError, KeyError, TypeError, AttributeError, IndexError, RuntimeError, ArithmeticError, re.error)
 _REMEDY = "The file is in a variant of its format that Quant Core does not read. Use the loader that it was made for."
-_REMEDY_FOR_DAMAGE = "The file is damaged. Fetch it again, or quantize the float model."
+_REMEDY_FOR_DAMAGE = "The file is damaged. Download it again, or quantize the original model."
 
 
 @contextmanager
 def reading(subject: str, kind: str = "") -> Iterator[None]:
-    """Turn whatever damaged content raises into an error that names its subject. `kind` is the format it seemed in.
+    """Turn any error from bad content into a QuantError that names `subject`. `kind` is its apparent format.
 
-    The cause is not chained, as a traceback would print the file's own text unescaped.
+    The cause is not chained, because a traceback would print text from the file unescaped.
     """
     try:
         yield
@@ -53,16 +53,17 @@ def reading(subject: str, kind: str = "") -> Iterator[None]:
         raise QuantError(f"The {subject} cannot be read: {error.sentences()}") from None
     except UnavailableError:
         raise
-    except _DAMAGE as error:
+    except _CONTENT_ERRORS as error:
         cause = str(error).rstrip(".") if type(error) in (ValueError, QuantError, Damaged) else first_line(error)
         if isinstance(error, KeyError):
             cause = f"its description lacks {error}"
         remedy = _REMEDY_FOR_DAMAGE if isinstance(error, Damaged) else _REMEDY
-        raise QuantError(f"The {kind and kind + ' '}{subject} cannot be read: {cause}. {remedy}") from None
+        described = f"{kind} {subject}" if kind else subject
+        raise QuantError(f"The {described} cannot be read: {cause}. {remedy}") from None
 
 
 def store(key: str, value: Tensor, dialect: Dialect | None = None) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The tensors and header entries for one item of a state dict."""
+    """Return the tensors and header entries that store one item of a state dict."""
     if not isinstance(value, QuantizedTensor):
         return {key: value}, {}
     if not is_packed(value):
@@ -74,14 +75,14 @@ def store(key: str, value: Tensor, dialect: Dialect | None = None) -> tuple[dict
 
 
 def finished(keys: list[str], entries: dict[str, str]) -> dict[str, str]:
-    """The header entries of a file with these keys, given those of its layers."""
+    """Let each dialect complete the layers' header entries for a file with these keys."""
     for dialect in DIALECTS.values():
         entries = dialect.finish(keys, entries)
     return entries
 
 
 def header_entry(state_dict: Mapping[str, Tensor], **extra: Any) -> dict[str, str]:
-    """The `quant_core` entry: each packed layer's method, options and true shape."""
+    """Build the `quant_core` header entry, which records each packed layer's method, options and unpacked shape."""
     weights = {key.rpartition(".")[0]: unwrap(value) for key, value in state_dict.items() if is_packed(value)}
     layers = {
         name: {"method": w.method, "options": w.options, "shape": w.shape, "dtype": dtype_name(w.dtype)}
@@ -93,7 +94,7 @@ def header_entry(state_dict: Mapping[str, Tensor], **extra: Any) -> dict[str, st
 def guarded(
     tensors: Mapping[str, Tensor], loader: StockLoader, linears: Iterable[str], **facts: Any
 ) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """A file's tensors and its header entries about quantization, with a guard if the stock loader would misread it.
+    """Return a file's tensors and quantization header entries, with a guard if ComfyUI's loader would misread it.
 
     `facts` are further entries of `ORIGIN`.
     """
@@ -117,7 +118,7 @@ def flatten(state_dict: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[s
         metadata |= entries
         for name, tensor in stored.items():
             tensor = tensor.detach().contiguous()
-            if type(tensor) is Tensor:  # Another backend's subclass is left for that backend.
+            if type(tensor) is Tensor:  # Another backend's tensor subclass is left for that backend to flatten.
                 storage = tensor.untyped_storage().data_ptr()
                 tensor = tensor.clone() if storage in storages else tensor  # safetensors refuses tied tensors.
                 storages.add(storage)
@@ -126,7 +127,7 @@ def flatten(state_dict: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[s
 
 
 def without_quantization(metadata: Mapping[str, str]) -> dict[str, str]:
-    """A file's metadata less the entries that describe how its layers were stored."""
+    """Return a file's metadata without the entries that describe how its layers were stored."""
     own = {HEADER, comfyui.HEADER, compressed_config.HEADER} | torchao.own_entries(metadata)
     return {key: value for key, value in metadata.items() if key not in own}
 
@@ -140,7 +141,7 @@ def read_header(metadata: Mapping[str, str]) -> dict[str, Any]:
         header["layers"] = {} if newer else dict(header["layers"])
         if "guard" in header and not newer:
             header["guard"] = list(map(str, header["guard"]))
-    except _DAMAGE as error:
+    except _CONTENT_ERRORS as error:
         raise QuantError(
             f"The header entry {HEADER} cannot be read ({first_line(error)}). {_REMEDY_FOR_DAMAGE}"
         ) from error
@@ -152,19 +153,19 @@ def read_header(metadata: Mapping[str, str]) -> dict[str, Any]:
     return header
 
 
-def _is_flat(value: Any, levels: int) -> bool:
+def _is_shallow_json(value: Any, levels: int) -> bool:
     if isinstance(value, dict):
-        return levels > 0 and all(_is_flat(member, levels - 1) for member in value.values())
+        return levels > 0 and all(_is_shallow_json(member, levels - 1) for member in value.values())
     return value is None or isinstance(value, str | bool)
 
 
 def read_origin(metadata: Mapping[str, str]) -> dict[str, Any]:
-    """The header's entries of `ORIGIN`, without any that has a form that no release writes."""
-    return {key: value for key, value in read_header(metadata).items() if key in ORIGIN and _is_flat(value, 2)}
+    """Return the header's entries of `ORIGIN`, without any whose structure no release writes."""
+    return {key: value for key, value in read_header(metadata).items() if key in ORIGIN and _is_shallow_json(value, 2)}
 
 
 def _check(packed: Packed) -> None:
-    """Decoding on the meta device finds parts that do not fit together without reading the codes."""
+    """Validate a weight. Decoding on the meta device finds mismatched parts without reading the codes."""
     layout = LAYOUTS[packed.layout]
     decoded = layout.decode(packed.to(torch.device("meta")))
     sides = zip(decoded.shape, packed.shape, strict=False)
@@ -172,7 +173,7 @@ def _check(packed: Packed) -> None:
         raise ValueError(f"its tensors decode to {tuple(decoded.shape)}, not {packed.shape}")
     scales = [part for part in (*packed.parts.values(), *layout.byte_scales(packed)) if part.is_floating_point()]
     if not all(scale.is_meta or scale.float().isfinite().all() for scale in scales):
-        raise Damaged("one of its scales is not finite")
+        raise Damaged("one of its scales is not finite (it is NaN or infinity)")
     layout.check(packed)
 
 
@@ -183,7 +184,7 @@ def _read_layer(dialect: Dialect, checkpoint: Checkpoint, prefix: str, record: A
         return wrap(packed)
     options = dict(record["options"])
     packed = replace(packed, method=str(record["method"]), options=options, dtype=float_dtype(record["dtype"]))
-    if packed.layout == BNB_INT8 and "threshold" in options:  # Its dialect has no place for this.
+    if packed.layout == BNB_INT8 and "threshold" in options:  # The bitsandbytes dialect does not store the threshold.
         packed = replace(packed, settings={"threshold": float(options["threshold"])})
     shape = tuple(map(int, record["shape"]))
     return fitted(wrap(packed), shape, prefix + "weight")
@@ -204,11 +205,11 @@ def read_layers(
     metadata: Mapping[str, str],
     config: Mapping[str, Any],
     only_listed: bool = False,
-    keep: Keep | None = None,
+    keep: OnWeightRead | None = None,
 ) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """Recognise each layer's dialect, and give its weight as one packed tensor. Other tensors pass through.
+    """Recognise each layer's dialect, and turn its tensors into one packed weight. Other tensors pass through.
 
-    Also gives each packed weight's dialect. With `only_listed`, layers that the header does not list are left.
+    Also returns each packed weight's dialect. With `only_listed`, layers that the header does not list are not read.
     """
     metadata, header = dict(metadata), read_header(metadata)
     records, listed = header["layers"], set(header["layers"])
@@ -236,17 +237,20 @@ def read_layers(
             if keep and not _PIECE.search(name):
                 weight = keep(key.removeprefix(HIDDEN), weight, partial(_read_again, dialect, unread, prefix, record))
             checkpoint.tensors[key], dialects[key] = weight, dialect.name
-    # A part of a state dict may be passed with the whole file's header.
+    # The caller may pass part of a state dict with the whole file's header, so absent layers are not an error.
     present = {key.rpartition(".")[0] for key in checkpoint.tensors if not key.endswith(".bias")}
     if lost := [name for name in records if name in present]:
         raise QuantError(
-            f"The header lists {some(lost)} as quantized, but their scales are gone. Use the file as it was saved."
+            f"The header lists {some(lost)} as quantized, but their scales are missing. Use the file as it was saved."
         )
     found = {key.removeprefix(HIDDEN): name for key, name in dialects.items() if key in checkpoint.tensors}
     return {key.removeprefix(HIDDEN): value for key, value in checkpoint.tensors.items()}, found
 
 
 def unflatten(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None) -> dict[str, Tensor]:
-    """The inverse of `flatten`. Another backend may have tensors with the same names, so the header decides."""
+    """The inverse of `flatten`.
+
+    Other backends may use the same tensor names, so the header says which layers to read.
+    """
     read = read_layers(tensors, metadata or {}, {}, only_listed=HEADER in (metadata or {}))[0]
     return {key: sized(value) if is_packed(value) else value for key, value in read.items()}

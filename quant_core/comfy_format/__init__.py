@@ -1,1 +1,1 @@
-"""What must be known of ComfyUI without importing it: its prefixes, its families, and which files it opens."""
+"""Facts about ComfyUI that are needed without importing it: its key names and prefixes, and which files it opens."""

@@ -1,4 +1,4 @@
-"""The text encoders in an all-in-one checkpoint, and those of them that Load Checkpoint reads when quantized."""
+"""Find the text encoders in an all-in-one checkpoint, and tell which of them Load Checkpoint reads when quantized."""
 
 import re
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ _ENCODER = re.compile(r"((?:text_encoders|cond_stage_model|conditioner\.embedder
 
 
 def encoders_in(tensors: Mapping[str, Tensor], model: ModelIdentity) -> tuple[list[ModelIdentity], list[str]]:
-    """The encoders that may be quantized, and the prefixes of the others."""
+    """Return the encoders that may be quantized, and the prefixes of the others."""
     names = {match[0]: match[1] for match in map(_ENCODER.match, tensors) if match and model.prefix == CHECKPOINT}
     readable = model.family.encoders if model.family else ()
     found = []

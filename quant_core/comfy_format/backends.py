@@ -1,4 +1,4 @@
-"""Which of comfy-kitchen's backends ComfyUI leaves on."""
+"""Reproduce, outside ComfyUI, its choice of which comfy-kitchen backends are enabled."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ import torch
 
 @contextmanager
 def backends_of_comfyui() -> Iterator[None]:
-    """Triton's is opt-in, and CUDA's is turned off below CUDA 13."""
+    """Disable the backends that ComfyUI disables by default: Triton, and CUDA if torch's CUDA is older than 13."""
     is_old = int(str(torch.version.cuda or 0).partition(".")[0]) < 13
     names = list(filter(ck.registry.is_available, ("triton", "cuda") if is_old else ("triton",)))
     try:

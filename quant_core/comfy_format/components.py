@@ -7,13 +7,15 @@ TOKEN_TABLES = ("token_embedding", "shared", "embed_tokens", "embed_tokens_per_l
 
 @dataclass(frozen=True)
 class Component:
+    """A kind of model, with the titles of the nodes that load and quantize it."""
+
     stock_loader: str
     own_loader: str
     quantize_node: str
     token_tables: tuple[str, ...] = ()
-    """The last part of the names of the tables that are quantized. Others, as of positions, are read directly."""
+    """The names of the embeddings that may be quantized. Models read others, such as position embeddings, directly."""
     float_activations: bool = False
-    """ComfyUI never rounds its layers' inputs."""
+    """Whether ComfyUI always keeps this kind of model's activations in float."""
 
     def is_token_table(self, name: str) -> bool:
         return name.rpartition(".")[2] in self.token_tables

@@ -1,4 +1,4 @@
-"""Recognise a model under Diffusers' names, and say which of its tensors make up each of ComfyUI's."""
+"""Recognise a model that has Diffusers' key names, and work out how ComfyUI's tensors are made from its tensors."""
 
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -19,14 +19,16 @@ _LONGCAT_TEXT_WIDTH = 3584
 
 @dataclass(frozen=True)
 class Naming:
+    """How to recognise one model family under Diffusers' names, and how to rename its keys."""
+
     family: str
     table: Table
     marks: tuple[str, ...]
     """Keys that the family has under Diffusers' names, and that no model has together under ComfyUI's."""
     is_lookalike: Callable[[Mapping[str, Tensor]], bool] = lambda tensors: False
-    """Whether it is another model that has the same marks."""
+    """Tells whether the tensors are those of another model that has the same marks."""
     entries_by_keys: Callable[[Collection[str]], Table] = lambda keys: {}
-    """The entries that depend on how many blocks the model has."""
+    """Gives the table entries that depend on how many blocks the model has."""
 
 
 def _has(pattern: str) -> Callable[[Collection[str]], bool]:
@@ -95,7 +97,7 @@ class Assembly:
     """How one of ComfyUI's tensors is made from a file's."""
 
     keys: tuple[str, ...]
-    """Their rows are joined in this order."""
+    """The file's keys, whose rows are concatenated in this order."""
     is_swapped: bool = False
     is_flattened: bool = False
 
@@ -104,7 +106,7 @@ class Assembly:
         return len(self.keys) == 1 and not self.is_swapped and not self.is_flattened
 
     def make(self, pieces: list[Tensor]) -> Tensor:
-        """From the tensors under `keys`. Packed weights are not rounded again."""
+        """Build the tensor from those under `keys`. Packed weights are not requantized."""
         if self.only_renames:
             return pieces[0]
         if self.is_flattened:
@@ -117,13 +119,13 @@ class Assembly:
 
 
 def naming_of(tensors: Mapping[str, Tensor]) -> Naming | None:
-    """None for a model that has ComfyUI's names, or whose Diffusers names are not known."""
+    """Return the model's `Naming`, or None if it has ComfyUI's names or unknown Diffusers names."""
     marked = (naming for naming in NAMINGS if all(key in tensors for key in naming.marks))
     return next((naming for naming in marked if not naming.is_lookalike(tensors)), None)
 
 
 def _assembly_for(key: str, entries: Mapping[str, tuple[tuple[str, ...], str]]) -> tuple[str, Assembly]:
-    """ComfyUI's key for the tensor that `key` goes into, by the longest entry that covers it."""
+    """Return the ComfyUI key that `key` goes into and its `Assembly`, by the longest table entry that covers `key`."""
     number = match[0] if (match := _BLOCK_NUMBER.search(key)) else "#"
     parts = key.split(".")
     for length in range(len(parts), 0, -1):
@@ -132,30 +134,30 @@ def _assembly_for(key: str, entries: Mapping[str, tuple[tuple[str, ...], str]]) 
         if entry is None:
             continue
         (names, target), rest = entry, key.removeprefix(module)
-        own = target.replace("#", number) + rest
-        if rest not in ("", ".weight", ".bias"):  # A part of a submodule, or something that the layer should not have.
-            return own, Assembly((key,))
+        comfy_key = target.replace("#", number) + rest
+        if rest not in ("", ".weight", ".bias"):  # Anything but a layer's weight or bias is only renamed.
+            return comfy_key, Assembly((key,))
         keys = tuple(name.replace("#", number) + rest for name in names)
-        return own, Assembly(keys, isinstance(target, Swapped), isinstance(target, Flattened))
+        return comfy_key, Assembly(keys, isinstance(target, Swapped), isinstance(target, Flattened))
     return key, Assembly((key,))
 
 
 def assemblies(naming: Naming, tensors: Mapping[str, Tensor]) -> dict[str, Assembly]:
-    """By ComfyUI's key, for all of the tensors. Raises if layers that have to be joined do not fit together."""
+    """Return the `Assembly` for each ComfyUI key. Raises if layers that must be joined do not fit together."""
     entries: dict[str, tuple[tuple[str, ...], str]] = {}
     for names, target in (naming.table | naming.entries_by_keys(tensors)).items():
         group = (names,) if isinstance(names, str) else names
         entries |= dict.fromkeys(group, (group, target))
     found = dict(_assembly_for(key, entries) for key in tensors)
-    for own, assembly in found.items():
+    for comfy_key, assembly in found.items():
         if missing := [key for key in assembly.keys if key not in tensors]:
             raise QuantError(
-                f"It lacks {some(missing)}, which ComfyUI needs for {own}. Choose a file that holds the whole model."
+                f"It lacks {some(missing)}, which ComfyUI needs for {comfy_key}. Choose a file with the whole model."
             )
         shapes = [tensors[key].shape for key in assembly.keys]
         if not assembly.only_renames and (len({shape[1:] for shape in shapes}) > 1 or not all(map(len, shapes))):
             raise QuantError(
-                f"The shapes of {some(assembly.keys)} do not fit together as ComfyUI's {own}. "
+                f"The shapes of {some(assembly.keys)} do not fit together as ComfyUI's {comfy_key}. "
                 "Use the loader that the file was made for."
             )
     return found

@@ -1,7 +1,7 @@
-"""For each model family, ComfyUI's name for each of Diffusers' modules.
+"""Tables that map Diffusers' module names to ComfyUI's, for each model family.
 
-An entry renames every key that begins with it, and a key that no entry covers keeps its name. `#` stands for the
-number of a block. Several names on the left are layers whose rows ComfyUI joins, in that order.
+An entry renames every key that begins with it, and a key that no entry covers keeps its name. `#` stands for the number
+of a block. Several names on the left are layers whose rows ComfyUI concatenates, in that order.
 """
 
 from collections.abc import Collection
@@ -10,24 +10,27 @@ Table = dict[str | tuple[str, ...], str]
 
 
 class Swapped(str):
-    """A tensor whose two halves ComfyUI has in the other order, such as a shift and a scale."""
+    """The name of a tensor whose two halves, such as a shift and a scale, ComfyUI stores in the other order."""
 
 
 class Flattened(str):
-    """A table that ComfyUI keeps as one vector."""
+    """The name of a table that ComfyUI stores as one flat vector."""
 
 
-def _inside(theirs: str, ours: str, table: Table) -> Table:
-    """The entries for a module, from those for its parts. Parts that have no entry only move with the module."""
-    entries: Table = {theirs: ours}
+def _inside(diffusers_name: str, comfy_name: str, table: Table) -> Table:
+    """Build a module's entries from those of its parts. A part without an entry keeps its name inside the module."""
+    entries: Table = {diffusers_name: comfy_name}
     for names, target in table.items():
         parts = (names,) if isinstance(names, str) else names
-        entries[tuple(f"{theirs}.{part}" for part in parts)] = type(target)(f"{ours}.{target}")
+        entries[tuple(f"{diffusers_name}.{part}" for part in parts)] = type(target)(f"{comfy_name}.{target}")
     return entries
 
 
-def _embedder(theirs: str, ours: str, first: str = "in_layer", second: str = "out_layer") -> Table:
-    return {f"{theirs}.linear_1": f"{ours}.{first}", f"{theirs}.linear_2": f"{ours}.{second}"}
+def _embedder(diffusers_name: str, comfy_name: str, first: str = "in_layer", second: str = "out_layer") -> Table:
+    return {
+        f"{diffusers_name}.linear_1": f"{comfy_name}.{first}",
+        f"{diffusers_name}.linear_2": f"{comfy_name}.{second}",
+    }
 
 
 def _qkv(attention: str) -> tuple[str, ...]:
@@ -78,7 +81,7 @@ FLUX: Table = {
     "double_stream_modulation_txt.linear": "double_stream_modulation_txt.lin",
     "single_stream_modulation.linear": "single_stream_modulation.lin",
 }
-"""Also for Flux.2, Chroma and LongCat-Image, which have its blocks."""
+"""This table also serves Flux.2, Chroma and LongCat-Image, which have the same blocks."""
 
 _TOKEN_REFINER: Table = {
     _qkv("attn"): "self_attn.qkv",
@@ -292,7 +295,7 @@ COSMOS: Table = {
     "proj_out": "final_layer.linear",
     "text_conditioner": "llm_adapter",
 }
-"""For Cosmos Predict2, and for Anima, which adds the text conditioner to it."""
+"""This table serves Cosmos Predict2, and Anima, which adds a text conditioner to it."""
 
 _SD3_BLOCK: Table = {
     **{_qkv(name): f"x_block.{name}.qkv" for name in ("attn", "attn2")},
@@ -388,12 +391,12 @@ UNET: Table = {
 
 
 def _count(keys: Collection[str], modules: str) -> int:
-    """The length of a list of modules."""
+    """Count the members of the module list that is named `modules`."""
     return len({key.removeprefix(f"{modules}.").partition(".")[0] for key in keys if key.startswith(f"{modules}.")})
 
 
 def sd3_last_block(keys: Collection[str]) -> Table:
-    """The text stream ends there, in a norm like that of the final layer."""
+    """Give the entry for SD3's last block, where the text stream ends in a norm like that of the final layer."""
     last = _count(keys, "transformer_blocks") - 1
     target = Swapped(f"joint_blocks.{last}.context_block.adaLN_modulation.1")
     return {f"transformer_blocks.{last}.norm1_context.linear": target}
@@ -402,16 +405,16 @@ def sd3_last_block(keys: Collection[str]) -> Table:
 def unet_levels(keys: Collection[str]) -> Table:
     """Diffusers numbers a U-Net's blocks within each level, and ComfyUI numbers them through all levels."""
     table: Table = {}
-    for theirs, ours, number in (("down_blocks", "input_blocks", 1), ("up_blocks", "output_blocks", 0)):
-        for level in (f"{theirs}.{index}" for index in range(_count(keys, theirs))):
+    for diffusers_name, comfy_name, number in (("down_blocks", "input_blocks", 1), ("up_blocks", "output_blocks", 0)):
+        for level in (f"{diffusers_name}.{index}" for index in range(_count(keys, diffusers_name))):
             for index in range(_count(keys, f"{level}.resnets")):
-                table |= _inside(f"{level}.resnets.{index}", f"{ours}.{number}.0", _RESNET)
-                table[f"{level}.attentions.{index}"] = f"{ours}.{number}.1"
+                table |= _inside(f"{level}.resnets.{index}", f"{comfy_name}.{number}.0", _RESNET)
+                table[f"{level}.attentions.{index}"] = f"{comfy_name}.{number}.1"
                 number += 1
-            if theirs == "down_blocks":  # A downsampler is a block of its own.
-                table[f"{level}.downsamplers.0.conv"] = f"{ours}.{number}.0.op"
+            if diffusers_name == "down_blocks":  # A downsampler is a block of its own.
+                table[f"{level}.downsamplers.0.conv"] = f"{comfy_name}.{number}.0.op"
                 number += 1
             else:  # An upsampler is the last part of its level's last block.
                 place = 2 if _count(keys, f"{level}.attentions") else 1
-                table[f"{level}.upsamplers.0"] = f"{ours}.{number - 1}.{place}"
+                table[f"{level}.upsamplers.0"] = f"{comfy_name}.{number - 1}.{place}"
     return table

@@ -1,4 +1,4 @@
-"""Shapes that GGUF's writers fold or trim, as far as they can be restored with no model to look at."""
+"""Restore the tensor shapes that GGUF writers change, as far as that is possible without building the model."""
 
 import re
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ _PATCHES = re.compile(r"((.*[._])?patch_embed(ding|\.proj)|img_in\.proj)\.weight
 
 
 def true_shapes(tensors: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
-    """For the tensors that ComfyUI's own loader would not take as they are."""
+    """Return the original shape of each tensor that ComfyUI's own loader would not accept as it is stored."""
     model, shapes = identify(tensors), dict[str, tuple[int, ...]]()
     family = model.family or GENERIC
     for key, tensor in tensors.items():
@@ -25,7 +25,7 @@ def true_shapes(tensors: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
         elif shape[2:] == (1, 1) and re.fullmatch(family.gguf_convolutions, name):
             shapes[key] = shape[:2]
         elif len(shape) == 4 and _PATCHES.fullmatch(name):
-            # ggml has four sides, so the first two of a 3-D convolution are joined. Its bias tells them apart.
+            # ggml has at most four dimensions, so a 3-D convolution's first two are merged. Its bias gives the first.
             outputs = tensors.get(key.removesuffix("weight") + "bias", tensor).shape[:1] or (0,)
             if 0 < outputs[0] < shape[0] and shape[0] % outputs[0] == 0:
                 shapes[key] = (outputs[0], shape[0] // outputs[0], *shape[1:])

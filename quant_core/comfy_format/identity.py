@@ -1,4 +1,4 @@
-"""What a checkpoint's keys alone tell of its model, where there is no ComfyUI to build it."""
+"""Identify a checkpoint's model from its keys alone, for use where there is no ComfyUI to build it."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -22,16 +22,18 @@ _READ_WITH_MARKERS = (
     "layers.0.self_attn.sinks",
     "encoder.block.23.layer.1.DenseReluDense.wi.weight",
 )
-"""A key each of encoders like Llama, Qwen3.5, Qwen3-VL, gpt-oss and the first T5-XXL."""
+"""One key each of the encoders that Load CLIP reads quantized: Llama, Qwen3.5, Qwen3-VL, gpt-oss and the old T5-XXL."""
 _QWEN3_8B_WIDTH = 4096
 _QWEN_35_RENAMED = "model.layers.0.linear_attn.A_log"
-"""ComfyUI knows Qwen3.5 only under its published names."""
+"""A key of Qwen3.5 after renaming. ComfyUI recognises Qwen3.5 only under its published names."""
 
 
 @dataclass(frozen=True)
 class ModelIdentity:
+    """What a checkpoint's keys show of its model."""
+
     prefix: str
-    """In front of the model's keys. Other keys, such as an all-in-one checkpoint's VAE, are not the model's."""
+    """The prefix of the model's keys. Other keys, such as an all-in-one checkpoint's VAE, are not the model's."""
     family: families.Family | None
     in_diffusers_names: bool
     matrices: list[str]
@@ -45,11 +47,12 @@ class ModelIdentity:
         return f"{self.prefix}{layer}.weight"
 
     def other_kind(self, keys: Collection[str]) -> str:
-        """What the file is and how to load it, if its loader reads no quantized layers."""
+        """Say what the file is and how to load it if its loader reads no quantized layers, and otherwise return ""."""
         own = [key.removeprefix(self.prefix) for key in keys if key.startswith(self.prefix)]
         return other_kind(own, self.family is not None)
 
     def widths_read(self) -> set[str]:
+        """Return the layers from whose number of inputs ComfyUI infers the model's config."""
         patterns = map(re.compile, self.family.widths_read if self.family else ())
         return {name for pattern in patterns if (name := next(filter(pattern.fullmatch, self.matrices), None))}
 
@@ -60,25 +63,26 @@ def _has(keys: Collection[str], prefix: str, mark: str) -> bool:
 
 def identify(tensors: Mapping[str, Tensor]) -> ModelIdentity:
     present = [prefix for prefix in KEY_PREFIXES if any(key.startswith(prefix) for key in tensors)]
-    # Where no family confirms it, any other beginning may be part of the model's own names.
-    sure = next((prefix for prefix in present if prefix in (CHECKPOINT, PATCHER)), "")
-    sure = sure or "net." * all(key.startswith("net.") for key in tensors)
+    # Only these prefixes are certain. Any other may be part of the model's own names, unless a family confirms it.
+    certain_prefix = next((prefix for prefix in present if prefix in (CHECKPOINT, PATCHER)), "")
+    if not certain_prefix and all(key.startswith("net.") for key in tensors):
+        certain_prefix = "net."
     marked = [family for family in families.FAMILIES if family.mark]
-    tried = [(prefix, family) for prefix in ([sure] if sure else present) for family in marked]
-    tried.append((sure, families.TEXT_ENCODER))
-    prefix, family = next(((p, family) for p, family in tried if _has(tensors, p, family.mark)), (sure, None))
+    tried = [(prefix, family) for prefix in ([certain_prefix] if certain_prefix else present) for family in marked]
+    tried.append((certain_prefix, families.TEXT_ENCODER))
+    prefix, family = next(((p, family) for p, family in tried if _has(tensors, p, family.mark)), (certain_prefix, None))
     keys = [
         key for key, value in tensors.items() if key.startswith(prefix) and key.endswith(".weight") and value.ndim == 2
     ]
     names = [key.removeprefix(prefix).removesuffix(".weight") for key in keys]
-    if family is families.TEXT_ENCODER:  # gpt-oss's router is no Linear.
+    if family is families.TEXT_ENCODER:  # gpt-oss's router is not a Linear.
         names = [name for name in names if not name.endswith(".mlp.router")]
     names.sort(key=lambda name: [part.zfill(12) if part.isdigit() else part for part in name.split(".")])
     return ModelIdentity(prefix, family, any(naming_of(behind(p, tensors)) for p in present), names)
 
 
 class ReleasedLoader(StockLoader):
-    """The newest release's loader, judged by the keys. An older one fails with the name of a format it lacks."""
+    """The loader of ComfyUI's newest release, judged from the keys. An older one fails and names the missing format."""
 
     def __init__(self, identity: ModelIdentity, tensors: Mapping[str, Tensor], architecture: str = "") -> None:
         """`architecture` is llama.cpp's name for an encoder that came without its vision tower."""
@@ -95,15 +99,15 @@ class ReleasedLoader(StockLoader):
             return False
         if model.family is None:
             return None
-        is_blind = self._architecture == "qwen3vl" and not any("deepstack" in key for key in self.tensors)
-        if is_blind or _QWEN_35_RENAMED in self.tensors:  # Load CLIP takes these for Qwen3 or Llama.
+        lacks_vision_tower = self._architecture == "qwen3vl" and not any("deepstack" in key for key in self.tensors)
+        if lacks_vision_tower or _QWEN_35_RENAMED in self.tensors:  # Load CLIP takes these for Qwen3 or Llama.
             return False
         read = [self.tensors[model.key_of(name)] for name in model.widths_read()]
         narrowed = any(is_packed(weight) and LAYOUTS[unwrap(weight).layout].changes_stock_width for weight in read)
         return not narrowed and all(map(comfy_format_of, self.weights))
 
     def _loses_head_scale(self) -> bool:
-        """Qwen3 8B has a head of its own. Load CLIP renames that weight, and leaves its scale and marker behind."""
+        """Detect a quantized head in Qwen3 8B. Load CLIP renames that weight, but not its scale and marker."""
         head = self.tensors.get("lm_head.weight")
         is_qwen3 = "model.layers.0.self_attn.q_norm.weight" in self.tensors
         return is_qwen3 and head is not None and is_packed(head) and head.shape[1] == _QWEN3_8B_WIDTH

@@ -1,6 +1,6 @@
-"""The `config` by which ComfyUI builds an LTX model, for a file that came without it, as GGUF and Diffusers files do.
+"""Supply the `config` that ComfyUI builds an LTX model from, which GGUF and Diffusers files lack.
 
-ComfyUI's defaults are those of the first LTX-Video, and with them a later model runs, but wrongly.
+ComfyUI's defaults are those of the first LTX-Video. A later model runs with them, but gives wrong results.
 """
 
 import json
@@ -13,7 +13,7 @@ from torch import Tensor
 CONFIG = "config"
 _HEAD_WIDTH = 128
 _SMALL_WIDTH = 2048
-"""Of LTX-Video 2B. Its releases from 0.9.5 on place frames causally, like all larger models, and no tensor shows it."""
+"""The width of LTX-Video 2B. From 0.9.5 on it uses causal temporal positioning, which no tensor shows."""
 _LTX_2 = {
     "rope_type": "split",
     "frequencies_precision": "float64",
@@ -21,7 +21,7 @@ _LTX_2 = {
     "use_middle_indices_grid": True,
     "av_ca_timestep_scale_multiplier": 1000.0,
 }
-"""What no tensor shows, and what the published configs of LTX-2 and LTX-2.3 agree on."""
+"""The settings that no tensor shows, and on which the published configs of LTX-2 and LTX-2.3 agree."""
 _FROM_DIFFUSERS = {
     **{name: name for name in ("num_attention_heads", "attention_head_dim", "caption_channels", "rope_type")},
     **{name: name for name in ("audio_num_attention_heads", "audio_attention_head_dim", "audio_cross_attention_dim")},
@@ -33,7 +33,7 @@ _FROM_DIFFUSERS = {
 
 
 def _connector(tensors: Mapping[str, Tensor], module: str, prefix: str) -> dict[str, Any]:
-    """The settings of one of LTX-2's two text connectors. Their names begin with `prefix`."""
+    """Infer the settings of one of LTX-2's two text connectors. The settings' names begin with `prefix`."""
     blocks = f"{module}.transformer_1d_blocks."
     query, gate = (tensors.get(f"{blocks}0.attn1.{name}.weight") for name in ("to_q", "to_gate_logits"))
     if query is None:
@@ -68,9 +68,9 @@ def _parsed(metadata: Mapping[str, str]) -> dict[str, Any]:
 def supplied_config(
     tensors: Mapping[str, Tensor], metadata: Mapping[str, str], read_beside: Callable[[], Mapping[str, Any]]
 ) -> tuple[dict[str, str], list[str]]:
-    """The metadata to add to a model under ComfyUI's names, and what the report should say of it.
+    """Return the metadata to add to a model that has ComfyUI's keys, and notes for the report.
 
-    `read_beside` gives the folder's config.json: Diffusers' own, or the header entry of the model's original file.
+    `read_beside` gives the folder's config.json, which is Diffusers' own or a copy of the original file's header entry.
     """
     attention = tensors.get("transformer_blocks.0.attn2.to_k.weight")
     config = _parsed(metadata)
@@ -78,19 +78,19 @@ def supplied_config(
         return {}, []
     beside = read_beside()
     if isinstance(beside.get("transformer"), dict):
-        return {CONFIG: json.dumps(config | dict(beside))}, ["Its config is the config.json beside it."]
+        return {CONFIG: json.dumps(config | dict(beside))}, ["The model's config was read from config.json."]
     settings = {own: beside[name] for name, own in _FROM_DIFFUSERS.items() if name in beside}
     if "audio_adaln_single.linear.weight" in tensors:
         settings = _LTX_2 | _shown_by_tensors(tensors) | settings
-        fact = "It has no config for ComfyUI, so it got LTX-2's published settings and its tensors' sizes."
+        fact = "The file has no config for ComfyUI, so LTX-2's published settings are used."
     elif len(attention) > _SMALL_WIDTH:
         settings = {"causal_temporal_positioning": True} | settings
-        fact = "It has no config for ComfyUI, so it got the published settings of LTX-Video 13B."
+        fact = "The file has no config for ComfyUI, so the published settings of LTX-Video 13B are used."
     elif "causal_temporal_positioning" in settings:
-        fact = "Its config is the config.json beside it."
+        fact = "The model's config was read from config.json."
     else:
         fact = (
-            "It has no config for ComfyUI, so it runs as LTX-Video 2B 0.9.1 does. If it is 0.9.5 or later, give it a "
-            'folder of its own, with "causal_temporal_positioning": true in a config.json there.'
+            "The file has no config for ComfyUI, so the settings of LTX-Video 2B 0.9.1 are used. If the model is 0.9.5 "
+            'or later, put it in a folder of its own, with {"causal_temporal_positioning": true} in a config.json.'
         )
     return {CONFIG: json.dumps(config | {"transformer": settings})} if settings else {}, [fact]

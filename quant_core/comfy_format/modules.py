@@ -1,4 +1,4 @@
-"""ComfyUI's Linear classes differ from torch's in two ways that matter to a packed layer."""
+"""Checks for the two ways in which ComfyUI's Linear classes differ from torch's: lazy biases and custom forwards."""
 
 from torch import nn
 
@@ -11,6 +11,6 @@ def has_bias(layer: nn.Module) -> bool:
 
 
 def has_stock_forward(layer: nn.Module) -> bool:
-    """Whether a packed layer would do all that this Linear does. Some models make their routers Linear subclasses."""
+    """Return whether a packed layer would do all that this Linear does. Some models subclass Linear for routers."""
     plain = isinstance(layer, PackedModule) or type(layer).forward.__module__ in ("comfy.ops", nn.Linear.__module__)
     return plain and "forward" not in vars(layer)

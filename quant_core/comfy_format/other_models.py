@@ -1,4 +1,4 @@
-"""The models that ComfyUI opens with a loader that reads no quantized layers, and would take codes for weights."""
+"""Recognise the kinds of model, such as LoRAs and VAEs, whose ComfyUI loaders cannot read quantized layers."""
 
 import re
 from collections.abc import Collection
@@ -16,7 +16,7 @@ _BY_ANY_KEY = (
         _CONTROLNET,
     ),
 )
-"""These may have a diffusion model's own blocks, and so pass for one."""
+"""These kinds may contain a diffusion model's own blocks, so they count even in a file of a known family."""
 _WITHOUT_FAMILY = (
     (r"^(adapter\.)?body\.\d+\.(resnets|block1|in_conv)\.", _CONTROLNET),
     (r"^(feature_embedder\.mid_layer_norm|audio_proj\.proj1)\.", _PATCH),
@@ -45,6 +45,6 @@ _WITHOUT_FAMILY = (
 
 
 def other_kind(keys: Collection[str], has_family: bool = True) -> str:
-    """What the file is and how to load it, or nothing."""
+    """Say what kind of file has these keys and how to load it, or return "" if it is none of these kinds."""
     kinds = _BY_ANY_KEY if has_family else (*_BY_ANY_KEY, *_WITHOUT_FAMILY)
     return next((kind for pattern, kind in kinds if any(map(re.compile(pattern).search, keys))), "")

@@ -1,4 +1,4 @@
-"""Dialects: under which keys and metadata a layout is stored. Importing a module registers its dialect."""
+"""Dialects define the keys and metadata under which a file stores a layout. Importing a module registers its own."""
 
 from . import (  # noqa: F401
     bitsandbytes,

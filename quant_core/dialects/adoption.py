@@ -1,4 +1,4 @@
-"""Take over the weights that ComfyUI has loaded as comfy-kitchen's own tensors."""
+"""Convert the weights that ComfyUI has loaded as comfy-kitchen tensors into this pack's packed weights."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -19,7 +19,7 @@ _FORMAT_OF_CLASS = {form.kitchen_class: name for name, (_, form) in reversed(FOR
 def adopt(
     weight: QuantizedTensor, extras: Mapping[str, Tensor] | None = None, full_precision: bool = False
 ) -> QuantizedTensor:
-    """A weight in one of comfy-kitchen's layouts as one of ours, over the same bytes. Any other is returned as is.
+    """Wrap a weight in one of comfy-kitchen's layouts as a packed weight, without copying. Others are returned as is.
 
     `extras` are the layer's other tensors in ComfyUI's dialect, such as `input_scale`.
     """
@@ -37,6 +37,6 @@ def adopt(
         if "weight_scale" in tensors and tensors["weight_scale"] is None:  # ComfyUI loads fp8 that has no scale.
             tensors["weight_scale"] = torch.ones((), device=weight.device)
         packed = COMFYUI.read(Checkpoint(tensors, {}), "")
-    except ValueError:  # A variant that a newer comfy-kitchen has added.
+    except ValueError:  # The weight is a variant that a newer comfy-kitchen has added.
         return weight
     return wrap(replace(packed, shape=tuple(weight.shape), dtype=weight.dtype))

@@ -1,4 +1,4 @@
-"""The table of dialects, and the checkpoint that they read from."""
+"""The `Dialect` class, the registry of dialects, and the `Checkpoint` that dialects read from."""
 
 import json
 import math
@@ -16,8 +16,9 @@ from ..registry import insert_by_priority
 from ..support.limits import MARKER_BYTES
 
 UNMARKED_INT8 = (
-    "it is int8 with scales, but no marker or config.json says whether it was rotated, which its values cannot show",
-    "Load it with the node pack that made it and save it again with markers, or quantize the float model",
+    "it is int8 with scales, but the file has no format marker or config.json that says whether its weights were "
+    "rotated, and a wrong guess would ruin the output",
+    "Load it with the node pack that made it and save it again in ComfyUI's format, or quantize the original model",
 )
 _ONE_VALUE = ScaleSpec()
 
@@ -28,22 +29,22 @@ class Stored:
 
     tensors: dict[str, Tensor]
     metadata: dict[str, str] = field(default_factory=dict)
-    """Header entries, named in the same way."""
+    """The layer's header entries, also named without its prefix."""
 
 
 @dataclass
 class Checkpoint:
-    """The tensors that no dialect has claimed yet, and the weights that have been read."""
+    """A file while it is being read: the tensors that no dialect has claimed yet, and the weights already read."""
 
     tensors: dict[str, Tensor]
     metadata: Mapping[str, str]
     config: Mapping[str, Any] = field(default_factory=dict)
     """The checkpoint's `quantization_config`."""
     indexes: dict[str, Any] = field(default_factory=dict)
-    """What a dialect works out once for all of its layers, under its name."""
+    """A cache for the look-up tables that a dialect builds once for all of its layers."""
 
     def layers_with(self, name: str) -> list[str]:
-        """The prefix, with its final dot, of each layer that has a tensor of this name."""
+        """Return the prefix, with its final dot, of each layer that has a tensor of this name."""
         return [key.removesuffix(name) for key in self.tensors if key == name or key.endswith("." + name)]
 
     def take(self, key: str, count: int | None = None) -> Tensor:
@@ -58,20 +59,24 @@ class Checkpoint:
         """Claim a tensor of one-byte values, as uint8."""
         tensor = self.take(key, None if shape is None else math.prod(shape))
         if tensor.element_size() != 1:
-            raise ValueError(f"{key} is {tensor.dtype} where one byte a value is needed")
+            raise ValueError(f"{key} is {tensor.dtype} where an 8-bit type is needed")
         return tensor.view(torch.uint8).reshape(shape or tensor.shape)
 
     def take_scale(self, key: str, needed: ScaleSpec = _ONE_VALUE) -> Tensor:
-        """For a scale that has to be rearranged. Any other goes into the `Packed` as it is, and is checked there."""
+        """Claim and validate a scale that the dialect must rearrange.
+
+        `with_checked_scales` validates all others later.
+        """
         return needed.checked(key.rpartition(".")[2], self.take(key))
 
     def take_json(self, key: str) -> dict[str, Any]:
         data = self.take(key)
         if data.numel() > MARKER_BYTES:
-            raise ValueError(f"{key} is past the limit of {MARKER_BYTES} bytes for a marker")
-        text = bytes(data.flatten().to(torch.uint8).tolist()).rstrip(b"\0")  # It may have been cast with the model.
+            raise ValueError(f"{key} is past the limit of {MARKER_BYTES} bytes for a format marker")
+        # A tool may have cast the marker to float along with the model.
+        text = bytes(data.flatten().to(torch.uint8).tolist()).rstrip(b"\0")
         if not text:
-            raise Damaged(f"{key} holds only zeros, as where a download was never completed")
+            raise Damaged(f"{key} holds only zeros, as happens when a download was not completed")
         try:
             value = json.loads(text)
         except ValueError:
@@ -83,24 +88,26 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class Dialect:
+    """One convention for storing quantized layers in a file, with the functions that find, read and write them."""
+
     name: str
     layouts: tuple[str, ...]
     find: Callable[[Checkpoint], Iterator[str] | list[str]]
-    """The prefixes of the layers that are stored in this dialect."""
+    """Gives the prefixes of the layers that are stored in this dialect."""
     read: Callable[[Checkpoint, str], Packed]
-    """Claims the layer's tensors. Raises ValueError, KeyError or TypeError if they do not add up."""
+    """Claims a layer's tensors and builds its weight. Raises ValueError, KeyError or TypeError if they do not fit."""
     write: Callable[[Packed], Stored]
     finish: Callable[[list[str], dict[str, str]], dict[str, str]] = lambda keys, entries: entries
     """Completes the header entries of a whole file, given all its keys."""
     priority: int = 80
-    """Dialects are asked from the lowest number up, and the first may claim keys that a later one also uses."""
+    """Dialects are tried from the lowest number up, so an earlier one may claim keys that a later one also uses."""
     title: Callable[[Checkpoint, str], str] | None = None
-    """What an error calls a layer, if the dialect's name may be untrue of it."""
+    """Names a layer's format in errors, for a dialect that also claims layers that other programs wrote."""
 
 
 DIALECTS: dict[str, Dialect] = {}
 UNSTATED_DTYPE = torch.bfloat16
-"""The dtype that a weight presents when its file names none."""
+"""The dtype that a weight reports when its file does not state one."""
 
 
 def register_dialect(dialect: Dialect) -> Dialect:
@@ -109,17 +116,17 @@ def register_dialect(dialect: Dialect) -> Dialect:
 
 
 def dialect_for(layout: str) -> Dialect:
-    """The dialect that a layout is saved in: the first that lists it, or else the pack's own."""
+    """Return the dialect that a layout is saved in: the first that lists it, or else the pack's own."""
     return next((dialect for dialect in DIALECTS.values() if layout in dialect.layouts), DIALECTS["quant-core"])
 
 
 def parents(key: str) -> list[str]:
-    """What stands before each of the key's dots."""
+    """Return the key's dotted prefixes: "a.b.c" gives "a" and "a.b"."""
     return [key[:index] for index, letter in enumerate(key) if letter == "."]
 
 
 def endings(key: str) -> list[str]:
-    """The key itself, and what stands after each of its dots."""
+    """Return the key and its dotted suffixes: "a.b.c" gives "a.b.c", "b.c" and "c"."""
     return [key, *(key[len(parent) + 1 :] for parent in parents(key))]
 
 
@@ -133,5 +140,5 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def float_dtype(name: str) -> torch.dtype:
     if name not in ("float64", "float32", "bfloat16", "float16"):
-        raise ValueError(f"{name!r} is not a dtype to compute in")
+        raise ValueError(f"{name!r} is not a supported floating-point dtype")
     return getattr(torch, name)

@@ -1,4 +1,4 @@
-"""The keys of bitsandbytes' `Linear4bit` and `Linear8bitLt`."""
+"""The dialect of bitsandbytes' `Linear4bit` and `Linear8bitLt`."""
 
 import math
 from collections.abc import Iterator
@@ -27,8 +27,8 @@ def _read_int8(checkpoint: Checkpoint, prefix: str) -> Packed:
     codes = checkpoint.take_bytes(prefix + "weight").view(torch.int8)
     if prefix + "weight_format" in checkpoint.tensors and checkpoint.take(prefix + "weight_format", 1).item() != 0:
         raise Unreadable(
-            "it is LLM.int8 tiled for one kind of GPU, which bitsandbytes itself no longer reads",
-            "Quantize the float model",
+            "it is LLM.int8 in an old GPU-specific format, which bitsandbytes itself no longer reads",
+            "Quantize the original model",
         )
     parts = {"absmax": checkpoint.take(prefix + "SCB")}
     return Packed(BNB_INT8, shape_of(codes), UNSTATED_DTYPE, codes, parts, {"threshold": 6.0})
@@ -43,9 +43,9 @@ def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
     settings: dict[str, Any] = {"quant_type": kind, "blocksize": int(state["blocksize"])}
     check_shape("it", (rows, columns))
     if settings["blocksize"] not in BLOCK_SIZES or state.get("nested_blocksize", 256) not in BLOCK_SIZES:
-        raise ValueError("its block size is not one that bitsandbytes has")
+        raise ValueError("its block size is not one that bitsandbytes supports")
     blocks = math.ceil(rows * columns / settings["blocksize"])
-    # Whatever dtype the codes are stored as, they are bytes.
+    # bitsandbytes may store the codes under any dtype (`quant_storage`), but they are always raw bytes.
     codes = checkpoint.take(prefix + "weight").flatten().view(torch.uint8).reshape(math.ceil(rows * columns / 2), 1)
     parts = {
         "absmax": checkpoint.take(prefix + "weight.absmax", blocks).flatten(),

@@ -22,8 +22,8 @@ from .base import UNSTATED_DTYPE, Checkpoint, Dialect, Stored, json_tensor, regi
 from .cast_codes import as_codes
 from .comfyui_markers import Marker
 
-Contents = tuple[int, dict[str, Tensor], dict[str, Any]]
-"""A layer's true width, its parts as they are stored, and its settings."""
+LayerContents = tuple[int, dict[str, Tensor], dict[str, Any]]
+"""A layer's number of inputs, its parts as the file stores them, and its settings."""
 
 
 def _row_scales(checkpoint: Checkpoint, prefix: str, codes: Tensor, marker: Marker) -> dict[str, Tensor]:
@@ -36,16 +36,17 @@ def _row_scales(checkpoint: Checkpoint, prefix: str, codes: Tensor, marker: Mark
 def _rotation(marker: Marker, width: int) -> int:
     size = marker.get("convrot_groupsize", 256)
     if size not in ROTATION_SIZES or width % size:
-        raise ValueError(f"a rotation group of {size!r} does not fit {width} inputs")
+        raise ValueError(f"its Hadamard rotation size of {size!r} is not valid for {width} inputs")
     return int(size)
 
 
-def _fp8(checkpoint: Checkpoint, prefix: str, codes: Tensor, marker: Marker) -> Contents:
-    kind = next((kind for kind, dtype in DTYPES.items() if codes.dtype == dtype), None)  # It outranks the marker.
+def _fp8(checkpoint: Checkpoint, prefix: str, codes: Tensor, marker: Marker) -> LayerContents:
+    # The dtype overrides the marker.
+    kind = next((kind for kind, dtype in DTYPES.items() if codes.dtype == dtype), None)
     return codes.shape[1], _row_scales(checkpoint, prefix, codes, marker), {"kind": kind} if kind else {}
 
 
-def _nvfp4(checkpoint: Checkpoint, prefix: str, codes: Tensor, marker: Marker) -> Contents:
+def _nvfp4(checkpoint: Checkpoint, prefix: str, codes: Tensor, marker: Marker) -> LayerContents:
     parts = {
         "scale": checkpoint.take(prefix + "weight_scale_2"),
         "block_scale": checkpoint.take(prefix + "weight_scale"),
@@ -55,34 +56,37 @@ def _nvfp4(checkpoint: Checkpoint, prefix: str, codes: Tensor, marker: Marker) -
     return codes.shape[1] * 2, parts, {}
 
 
-def _mxfp8(checkpoint: Checkpoint, prefix: str, codes: Tensor, marker: Marker) -> Contents:
+def _mxfp8(checkpoint: Checkpoint, prefix: str, codes: Tensor, marker: Marker) -> LayerContents:
     return codes.shape[1], {"block_scale": checkpoint.take(prefix + "weight_scale")}, {}
 
 
-def _int8(checkpoint: Checkpoint, prefix: str, codes: Tensor, marker: Marker) -> Contents:
+def _int8(checkpoint: Checkpoint, prefix: str, codes: Tensor, marker: Marker) -> LayerContents:
     settings = {ROTATION: _rotation(marker, codes.shape[1]) if marker.get("convrot") else 0}
     return codes.shape[1], _row_scales(checkpoint, prefix, codes, marker), settings
 
 
-def _int4(checkpoint: Checkpoint, prefix: str, codes: Tensor, marker: Marker) -> Contents:
+def _int4(checkpoint: Checkpoint, prefix: str, codes: Tensor, marker: Marker) -> LayerContents:
     columns, product = codes.shape[1] * 2, marker.get("linear_dtype", "int4")
     settings = {ROTATION: _rotation(marker, columns)} | ({} if product == "int4" else {"linear_dtype": product})
     return columns, {"scale": checkpoint.take(prefix + "weight_scale")}, settings
 
 
-def _narrow(checkpoint: Checkpoint, prefix: str, codes: Tensor, marker: Marker) -> Contents:
-    """The bits follow from the width of a row, as in comfy-kitchen, whose one class holds all four formats."""
+def _narrow(checkpoint: Checkpoint, prefix: str, codes: Tensor, marker: Marker) -> LayerContents:
+    """Read W3A8 to W6A8. The bit width follows from a row's size, as in comfy-kitchen, which has one class for all."""
     scales = checkpoint.take(prefix + "weight_s_rel")
     if scales.ndim != 2 or len(scales) != len(codes):
         raise ValueError(f"its group scales of shape {tuple(scales.shape)} do not fit {len(codes)} rows")
     columns = scales.shape[1] * marker.get("group_size", 16)
     bits = codes.shape[1] * 8 / columns
     if bits not in PLANES or prefix + "weight_correction" in checkpoint.tensors:
-        raise Unreadable(f"of formats like {marker['format']}, Quant Core reads only 3 to 6 bits without zero points")
+        raise Unreadable(
+            f"it is a variant of {marker['format']} that Quant Core does not read, with zero points or a bit width "
+            "outside 3 to 6"
+        )
     parts = {"scale": checkpoint.take(prefix + "weight_s_channel"), "group_scale": scales}
     if bits == 3 or prefix + "weight_codebook" in checkpoint.tensors:
         if bits not in CODEBOOK_BITS:
-            raise ValueError(f"it has a codebook, which codes of {bits:g} bits never have")
+            raise ValueError(f"it has a codebook, which {bits:g}-bit weights never have")
         parts["codebook"] = checkpoint.take(prefix + "weight_codebook")
     return columns, parts, {"bits": int(bits), ROTATION: _rotation(marker, columns)}
 
@@ -104,7 +108,7 @@ def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
         raise Unreadable(f"its format is {name!r}, which Quant Core does not read")
     markers.refuse_unknown_keys(marker)
     if marker.get("convrot") and name in FORMATS and not LAYOUTS[FORMATS[name][0]].is_rotated:
-        raise Unreadable(f"it is rotated {name}, which Quant Core does not read")
+        raise Unreadable(f"it is {name} with a Hadamard rotation, which Quant Core does not read")
     if "num_experts" in marker and name in FORMATS:
         return _read_bank(checkpoint, prefix, marker)
     sides = [] if scale is None else [side for side in scale.shape if side > 1]
@@ -114,7 +118,7 @@ def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
 
 
 def _take_codes(checkpoint: Checkpoint, prefix: str, name: str, dtype: torch.dtype) -> Tensor:
-    """As in ComfyUI, they may have been cast to a wider float."""
+    """Claim a layer's codes. Like ComfyUI, accept codes that have been cast to a wider float dtype."""
     stored = checkpoint.take(prefix + "weight")
     codes = as_codes(stored, dtype) if stored.is_floating_point() and stored.element_size() > 1 else stored
     if codes is None or codes.dtype not in (
@@ -136,14 +140,15 @@ def _stated_block(marker: Marker) -> int:
 
 
 def _unstated_block(rows: int, columns: int, scale: Tensor) -> int:
-    """A writer either divides a row evenly, or takes a power of two and leaves the last block partial."""
+    """Infer the block size. A writer either divides a row evenly, or uses a power of two with a partial last block."""
     if scale.numel() == 1:
         return max(rows, columns)
     if scale.ndim < 2:
         return 1
     down, across = scale.shape[:2]
     even = [] if columns % across else [columns // across]
-    usual = (16, 32, 64, 128, 256, 512) if scale.ndim == 2 else ()  # A third side comes from an even division.
+    # Scales have a third dimension only if a row was divided evenly.
+    usual = (16, 32, 64, 128, 256, 512) if scale.ndim == 2 else ()
     fitting = {
         (1 if down == rows else min(size, rows), min(size, columns)): size
         for size in (*usual, *even)
@@ -151,14 +156,14 @@ def _unstated_block(rows: int, columns: int, scale: Tensor) -> int:
     }
     if len(fitting) > 1:
         raise Unreadable(
-            f"its marker gives no block size, and its scales fit both {' and '.join(map(str, fitting.values()))}",
-            "Load it with the node pack that made it, or fetch a copy whose markers have a group_size",
+            f"the file states no block size, and its scales fit both {' and '.join(map(str, fitting.values()))}",
+            "Load it with the node pack that made it, or download a copy that states its group_size",
         )
     return next(iter([*fitting.values(), *even]), 1)
 
 
 def _read_blocks(checkpoint: Checkpoint, prefix: str, marker: Marker) -> Packed:
-    """A scale for each square, or for each run of a row. Only other node packs read these."""
+    """Read int8 or fp8 with a scale for each square block or each group in a row. ComfyUI itself cannot read these."""
     is_int8, (_, form) = marker["format"] == markers.BLOCK_INT8, FORMATS.get(marker["format"], FORMATS[markers.INT8])
     codes, scale = (
         _take_codes(checkpoint, prefix, marker["format"], form.codes),
@@ -178,17 +183,17 @@ def _read_blocks(checkpoint: Checkpoint, prefix: str, marker: Marker) -> Packed:
 
 
 def _read_bank(checkpoint: Checkpoint, prefix: str, marker: Marker) -> Packed:
-    """Each tensor has a leading axis of experts, unless they all share it."""
+    """Read a bank of experts. Each tensor has a leading axis of experts, unless all experts share the tensor."""
     codes, count = checkpoint.take(prefix + "weight"), marker["num_experts"]
     if codes.ndim != 3 or len(codes) != count:
         raise ValueError(f"a weight of shape {tuple(codes.shape)} is not that of {count} experts")
     keys = {name: prefix + key for name, (key, _) in _keys(FORMATS[marker["format"]][1]).items()}
     stored = {key: checkpoint.take(key) for key in keys.values() if key in checkpoint.tensors}
     shared = {key for key in stored if key.endswith(("codebook", "pre_quant_scale")) and stored[key].ndim == 1}
-    own = {key: part[0] for key, part in stored.items() if part.shape[:1] == (count,) and key not in shared}
+    of_first_expert = {key: part[0] for key, part in stored.items() if part.shape[:1] == (count,) and key not in shared}
     if codes.element_size() > 1:
         raise ValueError(f"a weight of {codes.dtype} does not fit the format {marker['format']!r}")
-    first = _read_matrix(Checkpoint(stored | own | {prefix + "weight": codes[0]}, {}), prefix, marker)
+    first = _read_matrix(Checkpoint(stored | of_first_expert | {prefix + "weight": codes[0]}, {}), prefix, marker)
     parts = {
         name: stored[keys[name]].view(like.dtype) if like.dtype == torch.uint8 else stored[keys[name]].to(like.dtype)
         for name, like in first.parts.items()
@@ -232,5 +237,5 @@ def _write(weight: Packed) -> Stored:
     return Stored(tensors | {"comfy_quant": json_tensor(marker)})
 
 
-# Before compressed-tensors, which has a `weight_scale` too.
+# This dialect is tried before compressed-tensors, which also has a `weight_scale`.
 COMFYUI = register_dialect(Dialect("comfyui", (*_READERS, BANK), markers.find_markers, _read, _write, priority=20))

@@ -1,4 +1,4 @@
-"""ComfyUI's markers as other programs and older releases write them, brought into one form."""
+"""Normalize ComfyUI's `comfy_quant` markers, which other programs and older releases write in several forms."""
 
 import json
 from collections.abc import Mapping
@@ -16,22 +16,38 @@ from .base import UNMARKED_INT8, Checkpoint, json_tensor
 
 Marker = dict[str, Any]
 FP8, INT8, BLOCK_INT8 = "float8_e4m3fn", "int8_tensorwise", "int8_blockwise"
-_LEAST_EXPERT_SIDE = 32
-_OTHER_NAMES = {
+_MIN_EXPERT_SIZE = 32
+_FORMAT_ALIASES = {
     **dict.fromkeys((f"{FP8}_rowwise", f"{FP8}_blockwise", f"{FP8}_block3d"), FP8),
     "int8_rowwise": INT8,
     "int8_lodewise": BLOCK_INT8,
     "hybrid_mxfp8": "mxfp8",
 }
-_READ = {"format", "params", "full_precision_matrix_mult", "convrot", "convrot_groupsize", "group_size", "block_size"}
-_READ |= {"linear_dtype", "num_experts", "per_row", "per_channel", "weight_rotated", "backing", "quant_group_size"}
-_REMARKS = {"shape", "features", "dtype", "sym", "symmetric", "bits", "scaling_mode", "is_weight"}
-_REMARKS |= {"name", "comment", "version", "source", "tool", "producer", "quantizer"}
-"""These, and keys that end in one of them, repeat what the tensors show or say where they came from."""
+_UNDERSTOOD_KEYS = {
+    "format",
+    "params",
+    "full_precision_matrix_mult",
+    "convrot",
+    "convrot_groupsize",
+    "group_size",
+    "block_size",
+}
+_UNDERSTOOD_KEYS |= {
+    "linear_dtype",
+    "num_experts",
+    "per_row",
+    "per_channel",
+    "weight_rotated",
+    "backing",
+    "quant_group_size",
+}
+_INFORMATIONAL_KEYS = {"shape", "features", "dtype", "sym", "symmetric", "bits", "scaling_mode", "is_weight"}
+_INFORMATIONAL_KEYS |= {"name", "comment", "version", "source", "tool", "producer", "quantizer"}
+"""Marker keys that only repeat what the tensors show or name their origin. Keys that end in one count too."""
 
 
 def _apply_scale(checkpoint: Checkpoint, prefix: str, name: str) -> None:
-    """For what cannot stay packed: a convolution, or a layer that a converter left in float and still gave a scale."""
+    """Dequantize what cannot stay packed: a convolution, or a layer that a converter left in float but gave a scale."""
     weight, scale = checkpoint.tensors[prefix + "weight"], checkpoint.take(prefix + name)
     scale = ScaleSpec.by_row(scale, len(weight)).checked(prefix + name, scale)
     for unused in ("scale_input", "input_scale", "comfy_quant"):
@@ -46,7 +62,7 @@ def _from_header(checkpoint: Checkpoint) -> None:
     tensors, markers = checkpoint.tensors, dict(json.loads(checkpoint.metadata[HEADER])["layers"])
     by_tail = {tail: marker for name, marker in markers.items() for tail in tails(name)}
     for prefix in checkpoint.layers_with("weight"):
-        # The header's names may lack a prefix that the keys have, or the reverse. A stale one may name floats.
+        # The header's names may lack a prefix that the keys have, or the reverse. A stale header may list float layers.
         names = tails(prefix.rstrip("."))
         marker = markers.get(names[0]) or next((by_tail[tail] for tail in names if tail in by_tail), None)
         if marker is not None and (
@@ -71,14 +87,14 @@ def _from_scaled_fp8(checkpoint: Checkpoint) -> None:
         tensors.setdefault(prefix + "comfy_quant", json_tensor(marker))
         tensors[prefix + "weight_scale"] = tensors.pop(prefix + "scale_weight")
         scale = tensors.pop(prefix + "scale_input", None)
-        # Some converters write a 1 for each of the weight's scales.
+        # Some converters write a placeholder `scale_input` with a 1 for each of the weight's scales.
         if scale is not None and (scale.numel() == 1 or not (scale.is_meta or (scale == 1).all())):
             tensors[prefix + "input_scale"] = scale
 
 
 def _is_bank(weight: Tensor | None) -> bool:
-    """ComfyUI does not need `num_experts`. A convolution's last side is its kernel, which is shorter."""
-    return weight is not None and weight.ndim == 3 and min(weight.shape[1:]) >= _LEAST_EXPERT_SIDE
+    """Recognise a bank of experts by its shape, as `num_experts` is optional. A convolution's kernel is smaller."""
+    return weight is not None and weight.ndim == 3 and min(weight.shape[1:]) >= _MIN_EXPERT_SIZE
 
 
 def _decode_convolutions(checkpoint: Checkpoint) -> None:
@@ -96,7 +112,7 @@ def _decode_convolutions(checkpoint: Checkpoint) -> None:
 
 
 def find_markers(checkpoint: Checkpoint) -> list[str]:
-    """The layers with a marker. The header form and the older scaled fp8 are first rewritten as markers."""
+    """Return the layers that have a marker, after converting header entries and legacy scaled fp8 to markers."""
     if HEADER in checkpoint.metadata:
         _from_header(checkpoint)
     _from_scaled_fp8(checkpoint)
@@ -105,7 +121,7 @@ def find_markers(checkpoint: Checkpoint) -> list[str]:
 
 
 def _unstated_format(checkpoint: Checkpoint, prefix: str, marker: Marker) -> str:
-    """ComfyUI-INT8-Fast names none, but says whether it rotated."""
+    """Infer the format of a marker that names none. ComfyUI-INT8-Fast writes such markers, but states its rotation."""
     codes = checkpoint.tensors.get(prefix + "weight")
     if codes is None:
         raise ValueError(f"{prefix}weight is missing")
@@ -115,25 +131,28 @@ def _unstated_format(checkpoint: Checkpoint, prefix: str, marker: Marker) -> str
         return INT8
     if codes.dtype == torch.int8:
         raise Unreadable(*UNMARKED_INT8)
-    raise Unreadable(f"its marker names no format, and its weight of {codes.dtype} could be in several")
+    raise Unreadable(f"the file does not name its format, and several formats use {codes.dtype} weights")
 
 
 def take_marker(checkpoint: Checkpoint, prefix: str) -> Marker:
-    """With the format under the name that the readers know."""
+    """Claim a layer's marker, with its format translated to a name that the readers know."""
     marker = checkpoint.take_json(prefix + "comfy_quant")
     marker = {**(marker.get("params") or {}), **marker}
     if _is_bank(checkpoint.tensors.get(prefix + "weight")):
         marker.setdefault("num_experts", len(checkpoint.tensors[prefix + "weight"]))
     name = marker.get("format") or _unstated_format(checkpoint, prefix, marker)
-    if name == "hybrid_mxfp8":  # A second scale, for cards that have no MXFP8 product.
+    if name == "hybrid_mxfp8":  # Drop the second scale, which is for GPUs without MXFP8 support.
         checkpoint.tensors.pop(prefix + "weight_scalar", None)
     if name == "int4_cr" and marker.get("backing") in ("w4a4", "w4a8"):  # Q4_CR in a GGUF file.
         name, marker = "convrot_w4a4", {"linear_dtype": "int8" if marker["backing"] == "w4a8" else "int4", **marker}
-    return marker | {"format": _OTHER_NAMES.get(name, name)}
+    return marker | {"format": _FORMAT_ALIASES.get(name, name)}
 
 
 def refuse_unknown_keys(marker: Mapping[str, Any]) -> None:
-    """One that is set may stand for a rotation or a shift, which the tensors would not show."""
+    """Refuse a marker with an unknown key that is set. It could mean a rotation or shift that no tensor shows."""
     for key, value in marker.items():
-        if value and key not in _READ and not {key, key.rpartition("_")[2]} & _REMARKS:
-            raise Unreadable(f"its {marker['format']} marker has the key {key!r}, which may change what its codes mean")
+        if value and key not in _UNDERSTOOD_KEYS and not {key, key.rpartition("_")[2]} & _INFORMATIONAL_KEYS:
+            raise Unreadable(
+                f"its {marker['format']} format marker has the unknown setting {key!r}, which may change how its "
+                "weights must be read"
+            )

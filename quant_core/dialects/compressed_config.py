@@ -1,4 +1,4 @@
-"""The `quantization_config` of compressed-tensors: find a layer's scheme in it, and write one."""
+"""Read and write the `quantization_config` of compressed-tensors, which gives each layer's scheme."""
 
 import json
 import re
@@ -13,11 +13,14 @@ from .base import endings
 HEADER = "quantization_config"
 """The key in config.json. A single file carries the same JSON in its header under this name."""
 SCHEME = "weight_scheme"
-_MOST_PATTERNS = 2000
+_MAX_PATTERNS = 2000
 
 
 def _with_whole_numbers(group: Mapping[str, Any]) -> dict[str, Any]:
-    """Tools that rewrite JSON may turn 4 into 4.0 or "4", which the library accepts."""
+    """Convert a group's numbers to int.
+
+    Tools that rewrite JSON may turn 4 into 4.0 or "4", which the library accepts.
+    """
     weights = dict(group["weights"])
     for name in ("num_bits", "group_size"):
         if weights.get(name) is not None:
@@ -28,7 +31,7 @@ def _with_whole_numbers(group: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Schemes:
-    """A config's groups, by their targets."""
+    """Finds the config group that describes a layer, by matching the groups' targets."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         groups = []
@@ -43,28 +46,29 @@ class Schemes:
             if config.get("transform_config"):
                 raise Unreadable("it is compressed-tensors with transforms, which Quant Core does not apply")
             groups = [_with_whole_numbers(group) for group in config["config_groups"].values() if group.get("weights")]
-        # As in the library: the last group with a target owns it, and names come before patterns, each sorted.
-        self._owners = {target: group for group in groups for target in group["targets"]}
-        patterns = sorted(target for target in self._owners if target.startswith("re:"))
-        if len(patterns) > _MOST_PATTERNS:
-            raise ValueError(f"its config has {len(patterns)} regular expressions, and the limit is {_MOST_PATTERNS}")
+        # As in the library, the last group that lists a target wins, and names are tried before patterns, each sorted.
+        self._group_of_target = {target: group for group in groups for target in group["targets"]}
+        patterns = sorted(target for target in self._group_of_target if target.startswith("re:"))
+        if len(patterns) > _MAX_PATTERNS:
+            raise ValueError(f"its config has {len(patterns)} regular expressions, and the limit is {_MAX_PATTERNS}")
         self._patterns = {target: TimeLimitedPattern(target.removeprefix("re:"), target) for target in patterns}
-        by_class = [group for target, group in self._owners.items() if re.fullmatch("[A-Z][A-Za-z0-9]*", target)]
-        # If no target fits, the keys were renamed; what every group agrees on still holds.
-        self._others = by_class or (groups if len(groups) == 1 else [])
+        by_class = [
+            group for target, group in self._group_of_target.items() if re.fullmatch("[A-Z][A-Za-z0-9]*", target)
+        ]
+        # When no target matches, as after keys were renamed, use the groups that target a class, or the only group.
+        self._fallback_groups = by_class or (groups if len(groups) == 1 else [])
 
     def of(self, layer: str) -> list[dict[str, Any]]:
-        """The groups that may describe the layer: the one that names it, or else those that target a class."""
-        names = (
-            name for name in (layer, *sorted(endings(layer))) if name in self._owners
-        )  # Keys may have gained a prefix.
+        """Return the groups that may describe the layer: the one that names it, or else the fallback groups."""
+        # Suffixes are tried too, because the keys may have gained a prefix.
+        names = (name for name in (layer, *sorted(endings(layer))) if name in self._group_of_target)
         patterns = (target for target, pattern in self._patterns.items() if any(map(pattern.match, tails(layer))))
         target = next(names, None) or next(patterns, None)
-        return [self._owners[target]] if target else self._others
+        return [self._group_of_target[target]] if target else self._fallback_groups
 
 
 def gather(keys: list[str], entries: Mapping[str, str]) -> dict[str, str]:
-    """Replace the scheme that each layer put among the header entries by one config."""
+    """Merge the header entries with each layer's scheme into one `quantization_config` entry."""
     targets: dict[str, list[str]] = {}
     others = {}
     for key, text in entries.items():

@@ -1,6 +1,6 @@
 """The dialect of compressed-tensors, which llm-compressor writes and vLLM reads.
 
-The config is used where there is one. Without it, a layer is read only if its tensors leave no doubt.
+The config is used where there is one. Without it, a layer is read only if its tensors are unambiguous.
 """
 
 import json
@@ -25,10 +25,10 @@ from .base import UNMARKED_INT8, UNSTATED_DTYPE, Checkpoint, Dialect, Stored, re
 from .cast_codes import as_codes, codes_or_weights
 from .compressed_config import SCHEME, Schemes, gather
 
-_NO_CONFIG = "no config.json or marker says what its tensors mean, and they could be read in more than one way"
-_KEEP_CONFIG = "Put the model's config.json beside it or, if it has none, use the loader that it was made for"
-_LEAST_E8M0_BYTE = 64
-"""No scale is this large, and no scale's byte is smaller. So these are bytes that were cast to floats."""
+_NO_CONFIG = "no config.json or format marker says which of several possible formats it is in"
+_ADD_CONFIG = "Put the model's config.json beside the file or, if there is none, use the loader that it was made for"
+_MIN_E8M0_BYTE = 64
+"""Real scales are far below this and real E8M0 bytes are not, so larger float "scales" are bytes cast to float."""
 _STATIC_INPUT = ("input_scale", "input_zero_point")
 _WEIGHT_PARTS = ("", "_packed", "_scale", "_global_scale", "_shape", "_zero_point", "_g_idx")
 _NAMES = (*(f"weight{part}" for part in _WEIGHT_PARTS), "input_global_scale", *_STATIC_INPUT)
@@ -41,7 +41,7 @@ def _find(checkpoint: Checkpoint) -> list[str]:
 
 
 def _block(arguments: Mapping[str, Any], shape: tuple[int, int], scale: Tensor) -> list[int]:
-    """The rows and columns that share a scale."""
+    """Return the block size: the rows and columns that share a scale."""
     (rows, columns), strategy = shape, arguments.get("strategy")
     if scale.numel() == 1 and strategy not in ("group", "block", "channel"):
         return [rows, columns]
@@ -53,10 +53,10 @@ def _block(arguments: Mapping[str, Any], shape: tuple[int, int], scale: Tensor) 
         block = [1, int(arguments["group_size"])]
     elif counts[0] == rows and columns % counts[1] == 0:
         block = [1, columns // counts[1]]
-    else:  # Blocks at the edges may be partial, so only whole blocks of the usual size are certain.
+    else:  # Edge blocks may be partial, so the size can be inferred only for whole blocks of the usual 128 x 128.
         block = [128, 128]
         if shape != (counts[0] * 128, counts[1] * 128):
-            raise Unreadable(f"its scales of shape {tuple(scale.shape)} do not fit, or {_NO_CONFIG}", _KEEP_CONFIG)
+            raise Unreadable(f"its scales of shape {tuple(scale.shape)} do not fit, or {_NO_CONFIG}", _ADD_CONFIG)
     if min(block) < 1 or counts != (math.ceil(rows / block[0]), math.ceil(columns / block[1])):
         raise ValueError(f"its scales of shape {tuple(scale.shape)} do not fit blocks of {block}")
     return [min(block[0], rows), min(block[1], columns)]
@@ -80,7 +80,7 @@ def _read_blocks(checkpoint: Checkpoint, prefix: str, scheme: Mapping[str, Any],
             raise ValueError(f"its packed values of shape {tuple(data.shape)} do not fit {(rows, columns)}")
         bits, shape = bits if arguments else fitting[0], (rows, columns)
     elif not arguments and not is_fp8 and (data.dtype != torch.int8 or scale.dtype == torch.float32):
-        raise Unreadable(*UNMARKED_INT8) if data.dtype == torch.int8 else Unreadable(_NO_CONFIG, _KEEP_CONFIG)
+        raise Unreadable(*UNMARKED_INT8) if data.dtype == torch.int8 else Unreadable(_NO_CONFIG, _ADD_CONFIG)
     tensors.pop(prefix + "weight_shape", None)
     if bits not in range(1, 9):
         raise Unreadable(f"it is compressed-tensors with {bits} bits, which Quant Core does not read")
@@ -92,7 +92,7 @@ def _read_blocks(checkpoint: Checkpoint, prefix: str, scheme: Mapping[str, Any],
         data = codes_or_weights(data, dtype, top, parts["scale"].abs().max())
     if prefix + "weight_zero_point" in tensors:
         zero = checkpoint.take(prefix + "weight_zero_point")
-        # Packed down the rows. With one row, that leaves as many words as there are scales.
+        # Zero points are bit-packed along the rows. With one row, their count equals that of unpacked ones.
         if zero.dtype == torch.int32 and (data.dtype == torch.int32 or zero.numel() != scale.numel()):
             zero = unpack_bits(_words(zero.t()), bits, len(parts["scale"])).t()
         if zero.ndim == 2 and zero.shape != parts["scale"].shape:
@@ -103,7 +103,7 @@ def _read_blocks(checkpoint: Checkpoint, prefix: str, scheme: Mapping[str, Any],
         raise ValueError(f"{prefix}weight_zero_point is missing")
     if prefix + "weight_g_idx" in tensors:
         order = checkpoint.take(prefix + "weight_g_idx", shape[1]).flatten().int()
-        if order.is_meta or (order != -1).any():  # All -1 stands for the plain order.
+        if order.is_meta or (order != -1).any():  # A g_idx of all -1 means that activation order was not used.
             if not order.is_meta and not 0 <= order.min() <= order.max() < parts["scale"].shape[1]:
                 raise ValueError("its weight_g_idx names groups that it does not have")
             parts["g_idx"] = order
@@ -131,7 +131,7 @@ def _read_blocks(checkpoint: Checkpoint, prefix: str, scheme: Mapping[str, Any],
 
 
 def _divisor(checkpoint: Checkpoint, key: str) -> Tensor:
-    """A global scale that divides. It is checked here, since its reciprocal would hide an infinity."""
+    """Claim a global scale that divides. It is checked here, since its reciprocal would hide an infinity."""
     divisor = checkpoint.take_scale(key)
     if not divisor.is_meta and not 0 < divisor < math.inf:
         raise ValueError(f"its scale {key} is not finite and positive")
@@ -148,7 +148,7 @@ def _read_microscaled(
     group, kind = (16, "e4m3") if is_nvfp4 else (32, "e8m0")
     if columns % group or (not is_nvfp4 and scale.dtype == torch.float8_e4m3fn):
         raise ValueError(f"its scales of shape {tuple(scale.shape)} do not fit, or weight_global_scale is missing")
-    if not is_nvfp4 and scale.is_floating_point() and not scale.is_meta and scale.float().min() >= _LEAST_E8M0_BYTE:
+    if not is_nvfp4 and scale.is_floating_point() and not scale.is_meta and scale.float().min() >= _MIN_E8M0_BYTE:
         scale = scale if (data_bytes := as_codes(scale, torch.uint8)) is None else data_bytes
     blocks = ScaleSpec((rows, columns // group), kind).checked("weight_scale", scale)
     if (
@@ -156,11 +156,11 @@ def _read_microscaled(
         and data.dtype != torch.uint8
         and scale.shape == (round_up(rows, 128), round_up(columns, 128) // 32)
     ):
-        raise Unreadable(
-            f"it is MXFP8, but {_NO_CONFIG}", _KEEP_CONFIG
-        )  # ComfyUI's swizzled scales would have this shape too.
+        # ComfyUI's swizzled scales would have this shape too.
+        raise Unreadable(f"it is MXFP8, but {_NO_CONFIG}", _ADD_CONFIG)
     if prefix + "weight_zero_point" in tensors:
-        del tensors[prefix + "weight_zero_point"]  # These formats have none, but an uncompressed model stores zeros.
+        # These formats have no zero point, but an uncompressed model stores zeros.
+        del tensors[prefix + "weight_zero_point"]
     weight_only = not scheme.get("input_activations")
     divisor = _divisor(checkpoint, prefix + "weight_global_scale") if is_nvfp4 else blocks.new_ones(())
     if data.element_size() > 1:
@@ -193,14 +193,14 @@ def _read_as(checkpoint: Checkpoint, prefix: str, scheme: Mapping[str, Any]) -> 
     if is_packed and data.is_floating_point() and data.element_size() > 1:
         if (codes := as_codes(data, torch.uint8)) is None or prefix + "weight_shape" in checkpoint.tensors:
             raise Unreadable(
-                f"its packed compressed-tensors codes were cast to {data.dtype}, which has lost most of them",
-                "Use the file from before the cast",
+                f"its compressed-tensors weights were cast to {data.dtype}, which has destroyed most of them",
+                "Use the file from before that conversion",
             )
         data = codes
     if data.ndim != 2 or not data.numel() or not scale.numel():
-        raise ValueError(f"a weight of shape {tuple(data.shape)} is not that of a Linear layer or a table")
+        raise ValueError(f"a weight of shape {tuple(data.shape)} is not that of a Linear layer or an embedding")
     if data.is_floating_point() and data.element_size() > 1 and not arguments:
-        raise Unreadable(f"it has scales beside a float weight, but {_NO_CONFIG}", _KEEP_CONFIG)
+        raise Unreadable(f"it has scales beside a float weight, but {_NO_CONFIG}", _ADD_CONFIG)
     microscaled = data.dtype == torch.uint8 or scale.dtype in (torch.uint8, torch.float8_e8m0fnu)
     if arguments.get("type") == "float" and data.element_size() > 1:
         microscaled |= arguments["num_bits"] == 4 or "uint8" in str(arguments.get("scale_dtype"))
@@ -210,13 +210,13 @@ def _read_as(checkpoint: Checkpoint, prefix: str, scheme: Mapping[str, Any]) -> 
 def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
     if prefix + "weight_scale_2" in checkpoint.tensors:
         raise Unreadable(
-            "it is NVFP4 from NVIDIA Model Optimizer, or ComfyUI's without its marker, and the two differ",
-            "Put Model Optimizer's config.json beside it, or fetch a copy that has ComfyUI's markers",
+            "it is NVFP4, but nothing says whether in NVIDIA Model Optimizer's variant or in ComfyUI's",
+            "Put Model Optimizer's config.json beside the file, or download a copy made for ComfyUI",
         )
     if COMPRESSED_TENSORS.name not in checkpoint.indexes:
         checkpoint.indexes[COMPRESSED_TENSORS.name] = Schemes(checkpoint.config)
     *others, last = checkpoint.indexes[COMPRESSED_TENSORS.name].of(prefix.rstrip(".")) or [{}]
-    # Groups may target classes, which a file does not record. The one that the tensors fit is the layer's.
+    # Groups may target module classes, which a file does not record. Use the first group that the tensors fit.
     for scheme in others:
         before = {key: checkpoint.tensors[key] for name in _NAMES if (key := prefix + name) in checkpoint.tensors}
         try:
@@ -227,7 +227,10 @@ def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
 
 
 def _title(checkpoint: Checkpoint, prefix: str) -> str:
-    """Many programs write a `weight_scale`."""
+    """Name the format in errors.
+
+    Many programs write a `weight_scale`, so that key does not prove compressed-tensors.
+    """
     is_sure = checkpoint.config.get("quant_method") == "compressed-tensors"
     return "compressed-tensors" if is_sure or prefix + "weight_packed" in checkpoint.tensors else "scaled"
 

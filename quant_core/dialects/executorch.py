@@ -1,4 +1,4 @@
-"""ExecuTorch's pre-quantized form, and torchao's 8da4w layer: one value to a byte, `scales`, and perhaps `zeros`."""
+"""The dialect of ExecuTorch and torchao's 8da4w layer: one code per byte, `scales`, and optionally `zeros`."""
 
 import torch
 
@@ -32,7 +32,7 @@ def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
             parts["zero"] = zeros.to(torch.int8)
             if not torch.equal(parts["zero"].float(), zeros.float()):
                 raise ValueError("its zero points are not 8-bit integers")
-    # Only the range of the values tells 4 bits from 8. Where they are not read, the grouping has to do.
+    # Only the range of the codes tells 4 bits from 8. For meta tensors, grouped scales are taken to mean 4 bits.
     four_bits = group < columns if values.is_meta else bool(values.min() >= -8 and values.max() <= 7)
     if four_bits and "zero" not in parts and group <= _LARGEST_GROUP and columns % 2 == 0:
         return Packed(GROUPED_INT4, (rows, columns), UNSTATED_DTYPE, pack_nibbles(values.contiguous(), False), parts)

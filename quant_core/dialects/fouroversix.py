@@ -20,10 +20,13 @@ _DIVISORS = {"static_6": 2688, "static_4": 1792, "mse": 1536, "mae": 1536, "abs_
 
 
 def _divisor(checkpoint: Checkpoint, prefix: str, codes: Tensor, blocks: Tensor) -> float:
-    """What the largest weight was scaled to. No tensor records it, but it is the largest code times its scale."""
+    """Infer the value that the largest weight was scaled to.
+
+    No tensor records it, but it is the largest decoded value.
+    """
     if not blocks.is_meta:
         scales = fp8_to_float(blocks, "e4m3")
-        # A scale of 256 goes with a 6, and 384 or 448 may go with a 4, so only such blocks can hold it.
+        # The largest weight is in a block with a scale of 256 (code 6) or more, so only those blocks are decoded.
         top = scales >= 256
         values = e2m1_to_float(codes.unflatten(1, (-1, 8))[top], high_first=False).abs() * scales[top].unsqueeze(1)
         if values.numel() and values.max().item() in _DIVISORS.values():
@@ -32,7 +35,7 @@ def _divisor(checkpoint: Checkpoint, prefix: str, codes: Tensor, blocks: Tensor)
     config = {**config, **(config.get("module_config_overrides") or {}).get(prefix.rstrip("."), {})}
     rule = config.get("weight_scale_rule") or config.get("scale_rule")
     if rule not in _DIVISORS and not blocks.is_meta and codes.bitwise_and(0x77).any():
-        raise ValueError("neither a config.json nor its values tell its scale rule")
+        raise ValueError("its scale_rule is not in a config.json, and cannot be inferred from its values")
     return _DIVISORS.get(str(rule), 1536)
 
 
@@ -42,7 +45,7 @@ def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
     if not (packed and 0 < rows <= padded_rows and 0 < columns <= padded_columns):
         raise ValueError("its values are not packed, or its sizes are damaged")
     codes = checkpoint.take_bytes(prefix + _VALUES, (padded_rows, padded_columns // 2))
-    # Half of NVFP4's scales would pass for MXFP4's, so their type decides. Only NVFP4 has a use for its amax.
+    # The scales' dtype tells NVFP4 from MXFP4. If they are raw bytes, a float32 amax means NVFP4.
     stored_as, largest = (
         checkpoint.tensors.get(prefix + _SCALES),
         checkpoint.take_scale(prefix + _AMAX, ScaleSpec((), "float")),

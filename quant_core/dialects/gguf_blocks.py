@@ -1,6 +1,6 @@
-"""GGUF's blocks as tensors: the bytes under `weight_blocks`, and their type and shape as JSON under `weight_gguf`.
+"""The dialect for GGUF blocks: the bytes under `weight_blocks`, and their type and shape as JSON in `weight_gguf`.
 
-GGUF files are presented to the readers this way, and a model from one is saved this way.
+The GGUF reader presents a file's tensors in this form, and a model from a GGUF file is saved to safetensors in it.
 """
 
 from dataclasses import replace
@@ -22,7 +22,7 @@ def from_blocks(data: Tensor, kind: str, shape: tuple[int, int]) -> Packed:
     if kind not in TYPES:
         raise Unreadable(
             f"it has GGUF's type {kind}, which Quant Core does not read",
-            "Fetch the model in a type such as Q8_0 or Q4_K",
+            "Download the model in a type such as Q8_0 or Q4_K",
         )
     (rows, columns), block = shape, TYPES[kind]
     check_shape("it", shape)
@@ -39,9 +39,9 @@ def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
     weight = from_blocks(checkpoint.take_bytes(prefix + "weight_blocks"), marker["type"], (rows, columns))
     if any(prefix + name in checkpoint.tensors for name in ("weight_scale", "scale_weight", "comfy_quant")):
         raise Unreadable(
-            f"it is GGUF {marker['type']} that was made from a quantized model, whose scales were left beside it, and "
-            "nothing says whether they were applied",
-            "Load the file that it was made from, or a GGUF file of the float model",
+            f"it is GGUF {marker['type']} that was made from a quantized model. That model's scales are still in the "
+            "file, and nothing says whether they were already applied",
+            "Load the file that it was made from, or a GGUF file made from the original model",
         )
     if marker["type"] != "NVFP4" or prefix + "scale" not in checkpoint.tensors:
         return weight

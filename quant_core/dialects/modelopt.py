@@ -1,4 +1,4 @@
-"""NVFP4 as NVIDIA Model Optimizer exports it: ComfyUI's keys, with the low half first and the scales in plain order."""
+"""The dialect of NVIDIA Model Optimizer's NVFP4: ComfyUI's keys, but low nibble first and with unswizzled scales."""
 
 import torch
 
@@ -9,7 +9,7 @@ from .base import UNSTATED_DTYPE, Checkpoint, Dialect, Stored, register_dialect
 
 
 def _find(checkpoint: Checkpoint) -> list[str]:
-    """Only the config tells it from a ComfyUI file that has lost its markers."""
+    """Only the config distinguishes this dialect from a ComfyUI file that has lost its markers."""
     is_named = str(checkpoint.config.get("quant_method")).startswith("modelopt")
     return checkpoint.layers_with("weight_scale_2") if is_named else []
 
@@ -30,7 +30,7 @@ def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
 
 
 def _write(weight: Packed) -> Stored:
-    raise NotImplementedError("It lists no layout: its weights are saved in ComfyUI's dialect.")
+    raise NotImplementedError("This dialect is only read. Its weights are saved in ComfyUI's dialect.")
 
 
 register_dialect(Dialect("modelopt", (), _find, _read, _write, priority=25))

@@ -1,4 +1,7 @@
-"""For a layout that no other dialect lists: `weight_codes`, `weight_part_<name>`, and JSON under `weight_layout`."""
+"""The pack's own dialect, for any layout that no other dialect stores.
+
+A layer has `weight_codes`, a `weight_part_<name>` for each part, and a JSON description under `weight_layout`.
+"""
 
 from ..errors import Unreadable
 from ..layouts import LAYOUTS
@@ -12,8 +15,8 @@ def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
     layout, (rows, columns) = marker["layout"], map(int, marker["shape"])
     if layout not in LAYOUTS or dialect_for(layout) is not OWN:
         raise Unreadable(
-            f"its layout {layout!r} belongs to another pack, which is not installed",
-            "Install the pack that saved it, or a newer Quant Core if that did",
+            f"its format {layout!r} belongs to another pack, which is not installed",
+            "Install the node pack that saved it, or update Quant Core if a newer release saved it",
         )
     check_shape("it", (rows, columns))
     parts = {name: checkpoint.take(f"{prefix}weight_part_{name}") for name in marker["parts"]}

@@ -1,4 +1,4 @@
-"""A stacked weight: each piece in its own dialect under `piece_<n>`, and their order as JSON under `weight_pieces`."""
+"""The dialect for a stacked weight: each piece in its own dialect under `piece_<n>`, and JSON in `weight_pieces`."""
 
 from ..layers import fitted
 from ..layouts.stacked import FLOAT, STACKED, as_packed, pieces_of, stack
@@ -8,7 +8,7 @@ from .base import Checkpoint, Dialect, Stored, dialect_for, json_tensor, registe
 
 
 def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
-    """This dialect is asked last, so the pieces have been read."""
+    """This dialect is tried last, so the other dialects have already read the pieces."""
     marker, pieces = checkpoint.take_json(prefix + "weight_pieces"), []
     for number, shape in enumerate(marker["shapes"]):
         key = f"{prefix}piece_{number}.weight"
@@ -27,7 +27,7 @@ def _write(weight: Packed) -> Stored:
     )
     for number, piece in enumerate(pieces):
         part = Stored({"weight": piece.codes}) if piece.layout == FLOAT else dialect_for(piece.layout).write(piece)
-        # Cloned, because they are views of one buffer, and safetensors stores no views.
+        # The pieces are views of one buffer, which safetensors cannot store, so they are cloned.
         stored.tensors.update({f"piece_{number}.{name}": tensor.clone() for name, tensor in part.tensors.items()})
         stored.metadata.update({f"piece_{number}.{name}": text for name, text in part.metadata.items()})
     return stored

@@ -1,4 +1,4 @@
-"""torchao's flattened tensors: each part under `_weight_<part>`, and a JSON description in the header."""
+"""The dialect of torchao's flattened tensors: each part under `_weight_<part>`, and JSON in the header."""
 
 import json
 import math
@@ -23,7 +23,7 @@ _CODES = "_weight_qdata"
 def _check_blocks(
     data: Mapping[str, Any], parts: Mapping[str, Tensor], shape: tuple[int, int], by_column: bool
 ) -> None:
-    """The decoders go by the shape of the scales, so half of them would pass for larger blocks."""
+    """Check the scales against the stated block size. The decoders would take missing scales for larger blocks."""
     stated = data.get("block_size")
     if stated is None:
         return
@@ -47,7 +47,7 @@ def _renamed_entries(checkpoint: Checkpoint) -> dict[str, list[str]]:
 
 
 def _entries_for(checkpoint: Checkpoint, key: str) -> list[str]:
-    """The keys may have gained or lost a prefix since the header was written."""
+    """Find a weight's header entries. The keys may have gained or lost a prefix since the header was written."""
     if key in checkpoint.metadata:
         return [key]
     if not (by_ending := checkpoint.indexes.setdefault("torchao", {})):
@@ -70,7 +70,7 @@ def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
         raise Unreadable(f"it is torchao's {element}, which Quant Core does not read")
     parts = {name: checkpoint.take(f"{prefix}_weight_{name}") for name in description["_tensor_data_names"]}
     if parts["qdata"].element_size() != 1:
-        raise ValueError(f"its qdata is {parts['qdata'].dtype} where one byte a value is needed")
+        raise ValueError(f"its qdata is {parts['qdata'].dtype} where an 8-bit type is needed")
     rows, columns = shape_of(parts["qdata"])
     if kind == "Int4Tensor" or parts["qdata"].dtype == torch.uint8:
         columns *= 2
@@ -79,9 +79,8 @@ def _read(checkpoint: Checkpoint, prefix: str) -> Packed:
     weight = from_parts(description, parts, (rows, columns), float_dtype(stated["_data"]) if stated else UNSTATED_DTYPE)
     zero = parts.get("zero_point")
     if kind == "Int8Tensor" and zero is not None and not zero.is_meta and zero.any():
-        return (
-            to_compressed_tensors(with_checked_scales(weight)) or weight
-        )  # torchao's product leaves the zero points out.
+        # torchao's own matmul ignores the zero points, so such a weight moves to another layout.
+        return to_compressed_tensors(with_checked_scales(weight)) or weight
     return weight
 
 
@@ -96,13 +95,13 @@ def _with_index(keys: list[str], entries: dict[str, str]) -> dict[str, str]:
     weights = [key.removesuffix(_CODES) + "weight" for key in keys if key.endswith(_CODES)]
     if not weights:
         return entries
-    # Its reader fails on a name without a dot, and hands back whatever is not listed.
+    # torchao's reader fails on a listed name without a dot, and passes unlisted tensors through.
     plain = [key for key in keys if "._weight_" not in key and "." in key]
     return entries | dict.fromkeys(plain, json.dumps({"_type": "Tensor"})) | {INDEX: json.dumps(weights + plain)}
 
 
 def own_entries(metadata: Mapping[str, str]) -> set[str]:
-    """The header entries that belong to this dialect."""
+    """Return the keys of the header entries that belong to this dialect."""
     if INDEX not in metadata:
         return set()
     return {INDEX} | {key for key, value in metadata.items() if value.startswith('{"_type"')}

@@ -1,4 +1,4 @@
-"""Sources: the containers that a checkpoint comes in. They give flat tensors, and know nothing of quantization."""
+"""Sources read the file formats that a checkpoint comes in. They give flat tensors, which the dialects interpret."""
 
 from .base import ENDINGS, Source
 from .folders import list_models, open_source

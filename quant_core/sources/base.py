@@ -1,4 +1,4 @@
-"""What every container gives."""
+"""The `Source` that every file reader returns, and helpers for memory-mapping files and reporting their errors."""
 
 import json
 import mmap
@@ -24,22 +24,24 @@ _READ_ONLY: "weakref.WeakKeyDictionary[mmap.mmap, Path]" = weakref.WeakKeyDictio
 
 @dataclass
 class Source:
+    """The contents of a checkpoint, before any quantized layer has been recognised."""
+
     tensors: dict[str, Tensor]
-    """Mapped, and not yet read."""
+    """The tensors are memory-mapped, so their data has not been read yet."""
     metadata: dict[str, str] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)
     """The `quantization_config` of a config.json."""
     deferred: dict[str, Callable[[], Tensor]] = field(default_factory=dict)
-    """Makes each tensor of which `tensors` holds only the form, if the caller asked for that."""
+    """With `defer`, a function that computes each tensor for which `tensors` holds only a meta tensor."""
 
 
 def folded(name: str) -> str:
-    """A file name as Windows and macOS compare it."""
+    """Normalize a file name's case and Unicode form, so that names compare as on Windows and macOS."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
 def located(folder: Path, *parts: str) -> Path:
-    """The path, or else one that only Linux would tell from it."""
+    """Join the path. If it does not exist, prefer a file whose name differs only in case or Unicode form."""
     path = folder.joinpath(*parts)
     if path.exists() or not path.parent.is_dir():
         return path
@@ -47,7 +49,7 @@ def located(folder: Path, *parts: str) -> Path:
 
 
 def map_file(path: Path, writable: bool) -> mmap.mmap:
-    """Windows and Linux both reserve memory for the whole of a mapping that may be written to."""
+    """Memory-map a file. Windows and Linux both reserve memory for the whole of a writable mapping."""
     with path.open("rb") as file:
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY if writable else mmap.ACCESS_READ)
     if not writable:
@@ -56,14 +58,17 @@ def map_file(path: Path, writable: bool) -> mmap.mmap:
 
 
 def release_pages(paths: Collection[Path]) -> None:
-    """Take what has been read of these files out of the process's memory. Windows has no such call."""
+    """Drop the pages that were read from these files from the process's memory. This does nothing on Windows."""
     for mapping, path in list(_READ_ONLY.items()):
         if path in paths and hasattr(mapping, "madvise"):
             mapping.madvise(mmap.MADV_DONTNEED)
 
 
 def mapped(data: mmap.mmap, offset: int, size: int, dtype: torch.dtype = torch.uint8) -> Tensor:
-    """A flat tensor over `size` bytes of a mapped file. It is a copy only if they are not aligned for the dtype."""
+    """Return a flat tensor over `size` bytes of a mapped file.
+
+    It is a copy only if they are misaligned for the dtype.
+    """
     if not size:
         return torch.empty(0, dtype=dtype, device="cpu")
     with warnings.catch_warnings():
@@ -87,7 +92,7 @@ def reading_file(path: Path) -> Iterator[None]:
         raise QuantError(f"{path.name} cannot be read: {error.sentences()}") from None
     except (ValueError, TypeError, LookupError, RuntimeError, AttributeError, OSError, struct.error) as error:
         cause = error.strerror if isinstance(error, OSError) and error.strerror else str(error)[:400]
-        remedy = "Fetch it again, or choose another file" if isinstance(error, Damaged) else "Choose another file"
+        remedy = "Download it again, or choose another file" if isinstance(error, Damaged) else "Choose another file"
         raise QuantError(f"{path.name} cannot be read: {cause}. {remedy}.") from None
 
 
@@ -104,14 +109,14 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def refuse_other_content(path: Path) -> bytes:
-    """The file's first bytes, unless they show what a failed download leaves behind."""
+    """Return the file's first bytes. Raises if the file is what a failed download leaves behind."""
     with path.open("rb") as file:
         start = file.read(512)
     text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not start:
         raise Damaged("it is empty")
     if text.startswith(b"version https://git-lfs"):
-        raise Damaged("it is a Git LFS pointer, not the model that it points to")
+        raise Damaged("it is only a Git LFS pointer, a small text file that links to the model")
     if text.startswith((b"<!doctype", b"<html", b"<head", b"<?xml", b"<body", b'{"error"')):
         raise Damaged("it is a web page that was saved in place of the model")
     return start

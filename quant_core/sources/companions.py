@@ -1,4 +1,4 @@
-"""What a published folder keeps around a model's weights: configs, a tokenizer, and the pipeline's other parts."""
+"""Find the files that are published with a model's weights: configs, a tokenizer, and other parts of its pipeline."""
 
 import contextlib
 import re
@@ -19,9 +19,9 @@ TOKENIZER_FILES = {
     TEKKEN: ("tekken.json", "tokenizer.json"),
     TOKENIZER_JSON: ("tokenizer.json",),
 }
-"""The files from which each kind of tokenizer is read, the best first."""
+"""The files from which each kind of tokenizer is read, in order of preference."""
 MODEL_PARTS = ("connectors", "text_conditioner")
-"""A pipeline's folders that hold a part of what is one diffusion model in ComfyUI: of LTX-2, and of Anima."""
+"""The Diffusers folders of LTX-2 and Anima whose weights ComfyUI counts as part of the diffusion model."""
 
 
 def _config_file(folder: Path) -> Path:
@@ -33,10 +33,11 @@ def _scheduler_file(folder: Path) -> Path:
 
 
 def _tokenizer_files(folder: Path, key: str) -> list[Path]:
-    """In the model's folder, or in the one beside it. A pipeline's `text_encoder_2` has `tokenizer_2`."""
+    """Find tokenizer files in or beside the model's folder. A pipeline's `text_encoder_2` uses `tokenizer_2`."""
     number = match[1] if (match := re.fullmatch(r"text_encoder(_\d)", folder.name)) else ""
     places = [folder, folder / "tokenizer", folder.parent / f"tokenizer{number}", folder.parent / "processor"]
-    if folder.name.startswith("text_encoder") and folder.name != "text_encoders":  # The latter is ComfyUI's.
+    # `text_encoders` is ComfyUI's folder, not a pipeline's.
+    if folder.name.startswith("text_encoder") and folder.name != "text_encoders":
         places.append(folder.parent)
     return [file for place in places for name in TOKENIZER_FILES[key] if (file := located(place, name)).is_file()]
 
@@ -47,7 +48,7 @@ def _json_or_nothing(file: Path) -> dict[str, Any]:
 
 
 def model_config(path: Path) -> dict[str, Any]:
-    """The config.json of a model that has a folder of its own."""
+    """Read the config.json of a model that has a folder of its own."""
     return _json_or_nothing(_config_file(folder)) if (folder := own_folder(path)) else {}
 
 
@@ -56,13 +57,13 @@ def scheduler_config(path: Path) -> dict[str, Any]:
 
 
 def part_beside(path: Path, name: str) -> Path | None:
-    """The pipeline's folder of that name, if it holds a model."""
+    """Return the pipeline's sibling folder of that name, if it holds a model."""
     folder = own_folder(path)
     return folder.parent / name if folder and folder.name != name and files_of(folder.parent / name) else None
 
 
 def tokenizer_beside(path: Path, key: str) -> Tensor | None:
-    """The tokenizer of a model that has a folder of its own, as the bytes that ComfyUI expects under `key`."""
+    """Read the tokenizer of a model that has a folder of its own, as the bytes that ComfyUI expects under `key`."""
     folder = own_folder(path)
     file = next(iter(_tokenizer_files(folder, key)), None) if folder else None
     if file is None:
@@ -73,13 +74,13 @@ def tokenizer_beside(path: Path, key: str) -> Tensor | None:
             raise ValueError(f"it is larger than the limit of {HEADER_BYTES} bytes")
         if file.suffix.lower() == ".json":
             content = read_json(file)
-            if file.stem.lower() == "tokenizer" and key != TOKENIZER_JSON:  # transformers 5 saves only this one.
+            if file.stem.lower() == "tokenizer" and key != TOKENIZER_JSON:  # transformers 5 saves only tokenizer.json.
                 return tokenizers.from_transformers(content, key)
         return torch.frombuffer(bytearray(file.read_bytes()), dtype=torch.uint8)
 
 
 def with_companions(path: Path) -> list[Path]:
-    """The model's own files, and every file around them that loading it may read."""
+    """List the model's own files, and every other file that loading it may read."""
     files = files_of(path)
     with contextlib.suppress(OSError):
         if folder := own_folder(path):

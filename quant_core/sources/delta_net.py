@@ -1,7 +1,7 @@
-"""Undo what llama.cpp's converter does to the linear attention of Qwen3.5.
+"""Undo the changes that llama.cpp's converter makes to the linear attention (Gated DeltaNet) of Qwen3.5.
 
-Several value heads share a key head. The model lists them key head by key head; llama.cpp lists the first of each,
-then the second of each.
+Several value heads share one key head. The original model groups the value heads by key head. llama.cpp interleaves
+them: the first value head of every key head, then the second, and so on.
 """
 
 import json
@@ -25,7 +25,7 @@ def _grouped(values: Tensor, dim: int, key_heads: int, value_heads: int) -> Tens
 
 
 def _regroup_output(tensors: dict[str, Tensor], layer: str, key_heads: int, value_heads: int) -> None:
-    """Here the heads are columns. A block that spans two of them cannot be moved, so its matrix is decoded."""
+    """Reorder the output projection, whose heads are columns. It is dequantized if a GGUF block spans two heads."""
     key = f"{layer}.weight_blocks"
     if key in tensors:
         marker, gguf = json.loads(bytes(tensors[f"{layer}.weight_gguf"].tolist())), require("gguf")
@@ -39,7 +39,7 @@ def _regroup_output(tensors: dict[str, Tensor], layer: str, key_heads: int, valu
 
 
 def restored(tensors: dict[str, Tensor], setting: Callable[[str], Any]) -> dict[str, Tensor]:
-    """Takes tensors under ComfyUI's names. A quantized matrix has a row of bytes for each of its rows."""
+    """Restore tensors that already have ComfyUI's names. A quantized matrix has one row of bytes for each row."""
     key_heads, value_heads, key_width = (
         setting(f"ssm.{name}") for name in ("group_count", "time_step_rank", "state_size")
     )
@@ -60,6 +60,6 @@ def restored(tensors: dict[str, Tensor], setting: Callable[[str], Any]) -> dict[
         if name == "out_proj":
             _regroup_output(tensors, f"{block}.linear_attn.out_proj", key_heads, value_heads)
         elif name in (*_BY_HEAD, *_AFTER_KEYS):
-            start = 2 * key_heads * key_width * (name in _AFTER_KEYS)
+            start = 2 * key_heads * key_width if name in _AFTER_KEYS else 0
             tensors[key] = torch.cat((value[:start], _grouped(value[start:], 0, key_heads, value_heads)))
     return tensors

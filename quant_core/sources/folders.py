@@ -1,4 +1,4 @@
-"""A file, or a folder of shards, with the config.json that lies beside it."""
+"""Open a model from a file or a folder of shards, together with the config.json beside it."""
 
 import os
 import re
@@ -19,9 +19,9 @@ _USUAL_NAMES = ("model.safetensors", "diffusion_pytorch_model.safetensors", "mod
 _PUBLISHED_NAME = re.compile(
     r"(diffusion_pytorch_|pytorch_)?model([.-](b?fp?16|\d{5}).*)?\.\w+(\.index.*)?", re.IGNORECASE
 )
-"""What transformers and Diffusers call the weights in a model's folder."""
-_CONFIGURED = re.compile(r"(.*\.|)(weight_scale(_inv)?|weight_packed|quantized_weight_values|qweight)")
-"""The keys whose meaning a config.json may settle."""
+"""Matches the names that transformers and Diffusers give to the weight files in a model's folder."""
+_KEYS_NEEDING_CONFIG = re.compile(r"(.*\.|)(weight_scale(_inv)?|weight_packed|quantized_weight_values|qweight)")
+"""Matches the keys whose meaning may depend on a config.json."""
 
 
 def _read_file(
@@ -37,13 +37,13 @@ def _read_file(
 
 
 def _indexes_and_models(names: Iterable[str]) -> tuple[list[str], list[str]]:
-    """The shard indexes and the model files among the names, without the `._` twins that macOS leaves."""
+    """Pick the shard indexes and the model files from the names, ignoring the `._` metadata files of macOS."""
     names = sorted(name for name in names if not name.startswith("._"))
     return [name for name in names if is_index(name)], [name for name in names if name.lower().endswith(ENDINGS)]
 
 
 def _entry_point(path: Path) -> Path:
-    """The index or the one file that stands for a path. A shard stands for its whole model."""
+    """Return the shard index or the single file to open for a path. Any shard selects its whole model."""
     if not path.exists():
         raise ValueError("it does not exist")
     folder = path if path.is_dir() else path.parent
@@ -60,8 +60,8 @@ def _entry_point(path: Path) -> Path:
 
 
 def _config(folder: Path, source: Source) -> dict[str, Any]:
-    """Many models may share a folder, so its config.json matters only to a file whose keys call for one."""
-    layers = [match[1] for match in map(_CONFIGURED.fullmatch, source.tensors) if match]
+    """Read the quantization config. Many models may share a folder, so it is read only if the file's keys need one."""
+    layers = [match[1] for match in map(_KEYS_NEEDING_CONFIG.fullmatch, source.tensors) if match]
     if HEADER in source.metadata or all(layer + "comfy_quant" in source.tensors for layer in layers):
         return {}
     path = located(folder, "config.json")
@@ -78,7 +78,7 @@ def _config(folder: Path, source: Source) -> dict[str, Any]:
 
 
 def files_of(path: Path) -> list[Path]:
-    """The files that `open_source` may read for a path."""
+    """List the files that `open_source` may read for a path."""
     try:
         entry = _entry_point(path)
         files = [entry, located(entry.parent, "config.json"), *shard_paths(entry).values()]
@@ -88,7 +88,7 @@ def files_of(path: Path) -> list[Path]:
 
 
 def own_folder(path: Path) -> Path | None:
-    """The model's folder, unless it shares that with other models, to which a config or a tokenizer might belong."""
+    """Return the model's folder, or None if other models share it, since its config or tokenizer could be theirs."""
     folder = Path(os.path.normpath((path if path.is_dir() else path.parent).absolute()))
     if path.is_dir() or _PUBLISHED_NAME.fullmatch(path.name):
         return folder
@@ -100,7 +100,8 @@ def open_source(path: Path, headers_only: bool = False, reader: Reader | None = 
     with reading_file(path):
         entry = _entry_point(path)
         if entry.suffix.lower() == ".gguf" and (parts := list(shard_paths(entry).values())):
-            source = _read_file(parts[0], headers_only, reader, parts[1:], defer)  # Only the first has the metadata.
+            # Only the first part has the metadata.
+            source = _read_file(parts[0], headers_only, reader, parts[1:], defer)
         else:
             source = read_whole(entry, lambda file: _read_file(file, headers_only, reader, (), defer))
         source.config = _config(entry.parent, source)
@@ -108,7 +109,7 @@ def open_source(path: Path, headers_only: bool = False, reader: Reader | None = 
 
 
 def list_models(root: Path) -> Iterator[Path]:
-    """Every model below a folder. One in shards is listed once: as its folder, its index or its first shard."""
+    """Yield every model below a folder. A sharded model is yielded once: as its folder, index or first shard."""
     for name, folders, files in os.walk(root, followlinks=True):
         folder = Path(name)
         above = {path.resolve() for path in (folder, *folder.parents)}  # A link to one of these is a loop.

@@ -1,4 +1,4 @@
-"""GGUF files, whole or in parts."""
+"""The reader for GGUF files, whether single or split into parts."""
 
 import functools
 import json
@@ -28,12 +28,12 @@ _PLAIN = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF1
 _PLAIN |= {"I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64}
 _SHAPE_PREFIX, _MARKER_PREFIX = "comfy.gguf.orig_shape.", "comfy.gguf.quant."
 _Stored = tuple[str, Tensor, tuple[int, ...]]
-"""The name of a tensor's type; its values or, with a row for each of its rows, its bytes; and its shape."""
+"""A tensor in the file: the name of its type, its data (a row of bytes per row, if quantized), and its shape."""
 
 
 @functools.lru_cache(maxsize=64)
 def _known_type(number: int) -> tuple[str, int, int] | None:
-    """Its name, and the values and bytes of a block. An older `gguf` package does not know the newest that we read."""
+    """Return a type's name, block size and bytes per block. An older `gguf` package lacks MXFP4 and NVFP4."""
     known = {kind.value: (kind.name, *sizes) for kind, sizes in require("gguf").GGML_QUANT_SIZES.items()}
     newest = {code: (kind, TYPES[kind].values, TYPES[kind].size) for code, kind in ((39, "MXFP4"), (40, "NVFP4"))}
     return (known | newest).get(number)
@@ -43,7 +43,7 @@ def _stored(file: mmap.mmap, start: int, name: str, entry: TensorInfo, headers_o
     if (known := _known_type(entry.type)) is None:
         raise Unreadable(
             f"{name} has GGUF's type number {entry.type}, which the gguf package does not know",
-            "Fetch the model in a type such as Q8_0 or Q4_K",
+            "Download the model in a type such as Q8_0 or Q4_K",
         )
     (kind, values, size), (*rows, columns) = known, entry.shape or (1,)
     if columns % values and math.prod(entry.shape) % values == 0:  # stable-diffusion.cpp lets blocks run across rows.
@@ -71,8 +71,8 @@ def _read_part(path: Path, headers_only: bool, writable: bool) -> tuple[dict[str
     limits.check_total(sum(data.nbytes for _, data, _ in stored.values()), len(mapping))
     plain = {name: (kind, data, shape) for name, (kind, data, shape) in stored.items() if kind in _PLAIN and writable}
     if 2 * sum(data.nbytes for _, data, _ in plain.values()) > len(mapping):
-        own = map_file(path, True)
-        stored |= {name: _stored(own, header.start, name, header.entries[name], False) for name in plain}
+        writable_mapping = map_file(path, True)
+        stored |= {name: _stored(writable_mapping, header.start, name, header.entries[name], False) for name in plain}
     else:
         stored |= {name: (kind, data.clone(), shape) for name, (kind, data, shape) in plain.items()}
     return header.fields, stored
@@ -81,9 +81,9 @@ def _read_part(path: Path, headers_only: bool, writable: bool) -> tuple[dict[str
 def _tensors(
     name: str, kind: str, data: Tensor, shape: tuple[int, ...], fixes: llama_cpp.LlamaCppCorrections
 ) -> dict[str, Tensor]:
-    if kind in _PLAIN and name.endswith(TOKENIZERS):  # They are unsigned bytes, for which GGUF has no type.
+    if kind in _PLAIN and name.endswith(TOKENIZERS):  # A tokenizer is unsigned bytes, for which GGUF has no type.
         return {name: data.to(torch.uint8)}
-    if kind in _PLAIN:  # A single value, such as a layer's scale, has no rows to put in order.
+    if kind in _PLAIN:  # A single value, such as a layer's scale, needs no correction.
         return {name: data.view(shape) if data.numel() == 1 else fixes.values(name, data.view(shape))}
     if len(shape) == 2 and name.endswith(".weight"):
         stored = block_tensors(fixes.values(name, data), kind, (shape[0], shape[1]))
@@ -99,10 +99,10 @@ def _tensors(
 
 
 def _marker(text: Any, shape: tuple[int, ...]) -> Tensor:
-    """ComfyUI's marker, which a fork of ComfyUI-GGUF keeps in the metadata for its Q8_CR and Q4_CR."""
+    """Convert the `comfy_quant` marker that a fork of ComfyUI-GGUF keeps in the metadata for Q8_CR and Q4_CR."""
     marker = dict(json.loads(text))
     if marker.get("format") == "int8_tensorwise":
-        # That converter once asked for a rotation that it had not made. Its loader goes by these two tests.
+        # That fork once marked weights as rotated that were not. Its own loader applies these two tests.
         is_rotated = marker.get("weight_rotated") and shape[-1] % (marker.get("convrot_groupsize") or 256) == 0
         marker |= {"convrot": bool(marker.get("convrot") and is_rotated), "per_row": True}
     return json_tensor(marker)
@@ -115,11 +115,13 @@ def _item(make: Callable[[], dict[str, Tensor]], key: str) -> Tensor:
 def _source(fields: Mapping[str, Any], stored: Mapping[str, _Stored], headers_only: bool, defer: bool) -> Source:
     fixes = llama_cpp.LlamaCppCorrections(fields, {key: shape for key, (_, _, shape) in stored.items()})
     tensors: dict[str, Tensor] = {}
-    makers: dict[int, Callable[[], Tensor]] = {}  # By the form that stands for the tensor, since keys may yet change.
+    # Keyed by the id of the meta tensor, because `finish` may still rename keys.
+    makers: dict[int, Callable[[], Tensor]] = {}
     for key, (kind, data, stored_shape) in stored.items():
         if (name := fixes.name(key)) is None:
             continue
-        marker = fields.get(_MARKER_PREFIX + key)  # Its codes may be two to a byte, under the matrix's own shape.
+        # A marked layer may pack two codes per byte, so its original shape must not be applied to them.
+        marker = fields.get(_MARKER_PREFIX + key)
         stated = None if marker and kind == "I8" and len(stored_shape) == 2 else fields.get(_SHAPE_PREFIX + key)
         shape = fixes.shape(name, tuple(map(int, stated or stored_shape)))
         limits.check_shape(name, shape)
@@ -139,7 +141,8 @@ def _source(fields: Mapping[str, Any], stored: Mapping[str, _Stored], headers_on
     texts |= {key: text for key, text in fields.items() if isinstance(text, str) and key.startswith("general.license")}
     finished = fixes.finish(tensors)
     deferred = {key: makers[id(tensor)] for key, tensor in finished.items() if id(tensor) in makers}
-    if len(deferred) < len(makers):  # The last step needed their values.
+    # `finish` replaced some meta tensors, so it needs their values. Read again without deferring.
+    if len(deferred) < len(makers):
         return _source(fields, stored, headers_only, False)
     return Source(finished, texts | fixes.metadata(), deferred=deferred)
 
@@ -147,9 +150,10 @@ def _source(fields: Mapping[str, Any], stored: Mapping[str, _Stored], headers_on
 def read_gguf(
     path: Path, headers_only: bool, writable: bool = True, later_parts: Sequence[Path] = (), defer: bool = False
 ) -> Source:
-    """Quantized blocks are always mapped read-only. With `writable`, other tensors are copies, or copied on write.
+    """Read a GGUF file. Quantized blocks are always mapped read-only.
 
-    With `defer`, what has to be decoded or put in another order is not held.
+    With `writable`, other tensors are copies or are copied on write. With `defer`, large tensors that must be
+    dequantized or reordered are computed on demand instead of being held in memory.
     """
     fields, stored = _read_part(path, headers_only, writable)
     if fields.get("split.count", 1) not in (0, 1 + len(later_parts)):

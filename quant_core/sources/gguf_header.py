@@ -1,4 +1,4 @@
-"""A GGUF file's header. The `gguf` package's reader checks no count or size, and needs a gigabyte for a tokenizer."""
+"""A parser for GGUF headers. The `gguf` package's own checks no sizes, and needs a gigabyte for a tokenizer."""
 
 import mmap
 import struct
@@ -20,7 +20,7 @@ class TensorInfo:
 
 
 class Header:
-    """Checks every count and size before it reads what they describe."""
+    """A parsed GGUF header. Every count and size is checked before the data that it describes is read."""
 
     def __init__(self, data: mmap.mmap) -> None:
         self._data, self.end, self._count = data, 4, 0
@@ -36,7 +36,7 @@ class Header:
         if type(alignment) is not int or alignment < 1 or alignment & alignment - 1:
             raise Damaged("its header is damaged (the alignment is not a power of two)")
         self.start = self.end + -self.end % alignment
-        """Of the tensors."""
+        """The offset in the file at which the tensor data starts."""
 
     def _take(self, size: int) -> bytes:
         self.end += size

@@ -1,4 +1,4 @@
-"""Undo what llama.cpp's converter does to a text encoder: its names, its row order, and its tokenizer's form."""
+"""Undo the changes that llama.cpp's converter makes to a text encoder's names, row order and tokenizer."""
 
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -73,13 +73,13 @@ _NAMES = {
 ARCHITECTURE = "llama_cpp.architecture"
 WITH_VISION = ("qwen2vl", "qwen3vl", "qwen35", "gemma3", "gemma4")
 _BLOCK = re.compile(r"(enc\.)?blk\.(\d+)\.(\w+)")
-_BARE = {
+_BLOCK_PARAMETERS = {
     "ssm_a": "linear_attn.A_log",
     "ssm_dt.bias": "linear_attn.dt_bias",
     "layer_output_scale.weight": "layer_scalar",
 }
-"""A block's tensors that are no layer's weight or bias."""
-_BY_KEY = (
+"""ComfyUI's names for the tensors of a block that are not the weight or bias of a layer."""
+_ARCHITECTURES_BY_KEY = (
     (r"enc\.(blk|output_norm)\.", ("t5encoder", "t5")),
     (r"blk\.\d+\.ssm_alpha\.", ("qwen35",)),
     (r"blk\.\d+\.layer_output_scale\.", ("gemma4",)),
@@ -88,22 +88,24 @@ _BY_KEY = (
     (r"blk\.\d+\.attn_q\.bias", ("qwen2", "qwen2vl", "llama")),
     (r"blk\.\d+\.attn_q\.", ("llama", *_NAMES)),
 )
-"""The architectures that have a key, the likeliest first. The first row that a file's keys match decides."""
-_OWN_NAME = re.compile(r"(enc\.)?(blk\.\d|(token_embd|output_norm)\.)")
+"""Key patterns with the architectures that have them, likeliest first. The first row that matches a file decides."""
+_LLAMA_CPP_NAME = re.compile(r"(enc\.)?(blk\.\d|(token_embd|output_norm)\.)")
 _USUAL_HEAD_WIDTH, _USUAL_QUERY_WIDTH = 128, 4096
-"""Of every Llama and Mistral that ComfyUI has."""
+"""The head size and query width of every Llama and Mistral in ComfyUI."""
 
 
 def has_llama_cpp_names(keys: Collection[str]) -> bool:
-    return any(map(_OWN_NAME.match, keys))
+    return any(map(_LLAMA_CPP_NAME.match, keys))
 
 
 def _architecture(fields: Mapping[str, Any], keys: Collection[str]) -> str:
-    """Some converters write a name of their own in the architecture field, a wrong one, or none."""
+    """Determine the architecture. Some converters write a name of their own in that field, a wrong one, or none."""
     stated = str(fields.get("general.architecture"))
     if stated not in _NAMES and stated in require("gguf").MODEL_ARCH_NAMES.values():
         return stated  # Many of llama.cpp's models have Llama's keys, and yet compute differently.
-    fitting = next((names for pattern, names in _BY_KEY if any(map(re.compile(pattern).match, keys))), (stated,))
+    fitting = next(
+        (names for pattern, names in _ARCHITECTURES_BY_KEY if any(map(re.compile(pattern).match, keys))), (stated,)
+    )
     if stated in fitting:
         return stated
     if described := [name for name in fitting if f"{name}.block_count" in fields]:
@@ -123,7 +125,7 @@ class LlamaCppCorrections:
         self._names = _NAMES.get(self._architecture, {}) if has_llama_cpp_names(shapes) else {}
 
     def _setting(self, name: str) -> Any:
-        """Its field begins with the architecture's name, or with whatever the converter called that."""
+        """Read a metadata field. Its prefix is the real architecture's name, or the one that the converter wrote."""
         prefixes = (self._architecture, self._fields.get("general.architecture"))
         return next((self._fields[key] for prefix in prefixes if (key := f"{prefix}.{name}") in self._fields), None)
 
@@ -136,13 +138,13 @@ class LlamaCppCorrections:
         return heads
 
     def name(self, name: str) -> str | None:
-        """ComfyUI's name for a tensor. None for the rotary factors, which ComfyUI computes itself."""
+        """Return ComfyUI's name for a tensor, or None for the RoPE frequencies, which ComfyUI computes itself."""
         layer, _, part = name.rpartition(".")
         if self._names and layer == "rope_freqs":
             return None
         bare = re.fullmatch(r"blk\.(\d+)\.(.+)", name)
-        if self._names and bare and bare[2] in _BARE:
-            return f"model.layers.{bare[1]}.{_BARE[bare[2]]}"
+        if self._names and bare and bare[2] in _BLOCK_PARAMETERS:
+            return f"model.layers.{bare[1]}.{_BLOCK_PARAMETERS[bare[2]]}"
         block = _BLOCK.fullmatch(layer)
         if block and block[3] in self._names:
             return f"{'encoder.block' if block[1] else 'model.layers'}.{block[2]}.{self._names[block[3]]}.{part}"
@@ -151,21 +153,21 @@ class LlamaCppCorrections:
     def finish(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         if self._names is _QWEN_35:
             return delta_net.restored(tensors, self._setting)
-        # The first T5 has no gate, and calls its one input layer `wi`.
+        # The original T5 has no gated feed-forward, and calls its one input layer `wi`.
         if self._names is _T5 and not any(".wi_0." in key for key in tensors):
             return {key.replace(".wi_1.", ".wi."): value for key, value in tensors.items()}
         return tensors
 
     def metadata(self) -> dict[str, str]:
-        """What the tensors do not tell: that pictures are read by a part in another file."""
+        """Record the architecture of a vision-language model, whose vision tower is in a separate mmproj file."""
         return {ARCHITECTURE: self._architecture} if self._architecture in WITH_VISION else {}
 
     def shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """GGUF drops a leading 1, which Z-Image's padding tokens have."""
+        """Restore the leading dimension of size 1 that GGUF drops from Z-Image's padding tokens."""
         return (1, *shape) if name.endswith("_pad_token") and len(shape) == 1 else shape
 
     def values(self, name: str, data: Tensor) -> Tensor:
-        """Takes floats, or blocks with one row of bytes for each row of the matrix."""
+        """Undo the converter's changes to a tensor, given as floats or as one row of quantized bytes per row."""
         is_shifted = self._names is _GEMMA or (self._names is _QWEN_35 and ".linear_attn." not in name)
         if is_shifted and name.endswith("norm.weight") and name.startswith("model."):
             return data.float() - 1
@@ -183,7 +185,7 @@ class LlamaCppCorrections:
         return data
 
     def tokenizer(self, field: Callable[[str], Any]) -> dict[str, Tensor]:
-        """ComfyUI has no files of its own for these."""
+        """Rebuild the tokenizer from the metadata, for the encoders whose tokenizer ComfyUI does not ship."""
         names = _NAMES.get(self._architecture)
         if names is _LLAMA and field("tokenizer.ggml.pre") == "tekken":
             return tokenizers.tekken(field)

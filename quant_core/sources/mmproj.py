@@ -1,4 +1,4 @@
-"""llama.cpp keeps an encoder's vision tower in a file of its own, the mmproj. This gives it ComfyUI's names."""
+"""Convert an mmproj file, in which llama.cpp stores an encoder's vision tower, to ComfyUI's names and shapes."""
 
 import math
 import re
@@ -19,16 +19,18 @@ _PATCH, _POSITIONS = "v.patch_embd.weight", "v.position_embd.weight"
 
 @dataclass(frozen=True)
 class _Tower:
+    """How to convert one kind of vision tower."""
+
     architecture: str
-    """Of the text files that it belongs to."""
+    """llama.cpp's name for the architecture of the text model that the tower belongs to."""
     names: Mapping[str, str]
-    """Of tensors, or of layers with a weight and a bias."""
+    """Maps llama.cpp's names outside the blocks to ComfyUI's. A name is that of a tensor or of a whole layer."""
     blocks: str
     block_names: Mapping[str, str]
     restore: Callable[[Tensors], None]
     """Undoes the converter's changes to the values, under llama.cpp's names."""
     output: tuple[str, int]
-    """The tensor and the axis that have the text model's width."""
+    """The tensor and the axis whose size is the text model's hidden size."""
 
 
 def _floats(value: Tensor) -> Tensor:
@@ -43,7 +45,7 @@ def _joined(pieces: list[Tensor]) -> Tensor:
 
 
 def _unswap(tensors: Tensors) -> None:
-    """Converters before mid-2025 called the first layer of the feed-forward `down`, and the second `up`."""
+    """Swap `ffn_up` and `ffn_down` back. Converters before mid-2025 gave them each other's names."""
     down, attention = (tensors.get(f"v.blk.0.{name}.weight") for name in ("ffn_down", "attn_out"))
     if down is not None and attention is not None and len(down) != len(attention):
         swapped = {"ffn_up": "ffn_down", "ffn_down": "ffn_up"}
@@ -57,7 +59,7 @@ def _restore_qwen(tensors: Tensors) -> None:
     for key in [key for key in tensors if ".attn_q." in key]:
         pieces = [tensors.pop(key.replace(".attn_q.", f".attn_{letter}.")) for letter in "qkv"]
         tensors[key.replace(".attn_q.", ".attn_qkv.")] = _joined(pieces)
-    # The mergers of DeepStack are numbered by the block that they follow.
+    # llama.cpp numbers the DeepStack mergers by the block that they follow, and ComfyUI numbers them from 0.
     stacked = {key: tensors.pop(key) for key in list(tensors) if key.startswith("v.deepstack.")}
     blocks = sorted({int(key.split(".")[2]) for key in stacked})
     for key, value in stacked.items():
@@ -71,7 +73,7 @@ def _restore_gemma_3(tensors: Tensors) -> None:
 
 
 def _channels_last(value: Tensor, leading: int) -> Tensor:
-    """llama.cpp lists a patch colour by colour, and Gemma 4 pixel by pixel."""
+    """Reorder a patch from llama.cpp's channels-first order to Gemma 4's channels-last."""
     flat = _floats(value).flatten(leading)
     return flat.unflatten(-1, (3, -1)).transpose(-1, -2).flatten(-2)
 
@@ -146,7 +148,7 @@ _TOWERS = {
             "v.std_scale": "vision_model.std_scale",
         },
         "vision_model.encoder.layers",
-        # Each Linear lies inside a module that holds the limits to which its input and output are clipped.
+        # Each Linear is wrapped in a module that holds the limits to which its input and output are clipped.
         {f"{name}.weight": f"{own}.linear.weight" for name, own in _GEMMA_4_LINEARS.items()}
         | _GEMMA_4_LINEARS
         | {"attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm"}
@@ -188,7 +190,7 @@ def _tower(metadata: Mapping[str, str]) -> _Tower:
 
 
 def text_model_of(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> tuple[str, int]:
-    """llama.cpp's name for the architecture of the text model that an mmproj belongs to, and that model's width."""
+    """Return the llama.cpp architecture and the hidden size of the text model that an mmproj file belongs to."""
     tower = _tower(metadata)
     key, axis = tower.output
     width = math.prod(tensors[key].shape[axis : axis + 1]) if key in tensors else 0
@@ -202,7 +204,7 @@ def _name(key: str, names: Mapping[str, str]) -> str | None:
 
 
 def vision_tower(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> Tensors:
-    """The tensors under ComfyUI's names. Those that it has none for keep theirs."""
+    """Return the tower's tensors under ComfyUI's names. A tensor that ComfyUI has no name for keeps its own."""
     tower, restored, named = _tower(metadata), dict(tensors), {}
     try:
         tower.restore(restored)
@@ -210,7 +212,7 @@ def vision_tower(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> 
         raise QuantError(f"It lacks {error.args[0]}. Choose another mmproj file of this model.") from error
     except (RuntimeError, IndexError, ValueError) as error:
         raise QuantError(
-            f"Its tensors do not have the shapes of such a tower ({error}). Choose another mmproj file."
+            f"Its tensors have the wrong shapes for its type of vision model ({error}). Choose another mmproj file."
         ) from error
     for key, value in restored.items():
         block = _BLOCK.fullmatch(key)

@@ -1,4 +1,4 @@
-"""PyTorch's own files. They are read with `weights_only` and no other way, since a pickle can run code."""
+"""The reader for PyTorch's pickled files. It only ever loads with `weights_only`, since a pickle can run code."""
 
 import io
 import mmap
@@ -25,15 +25,15 @@ _STATE_DICT_NAMES = re.compile(
     r"torch (\w+Storage|Tensor|Size|device|(u?int|b?float)\w+|bool)"
 )
 _LEGACY_PICKLES = 5
-"""Before PyTorch 1.6, a file began with this many."""
+"""The number of pickles at the start of a file from before PyTorch 1.6."""
 
 
 class _RefusedError(ValueError):
-    """A check's own verdict, as opposed to whatever damage raises."""
+    """A check here refused the file. Unlike the errors from a damaged pickle, its message is passed on unchanged."""
 
 
 def _check_names(file: Any) -> None:
-    """`weights_only` also allows calls such as `bytearray(size)`, with which a few bytes can fill the memory."""
+    """Allow only the globals of a state dict. `weights_only` also allows `bytearray(size)`, which can fill the RAM."""
     for operation, argument, _ in pickletools.genops(file):
         if operation.name == "GLOBAL" and not _STATE_DICT_NAMES.fullmatch(str(argument)):
             raise pickle.UnpicklingError(argument)

@@ -1,4 +1,4 @@
-"""safetensors files."""
+"""The reader for safetensors files."""
 
 import json
 import re
@@ -35,11 +35,11 @@ DTYPES = {
     "BOOL": torch.bool,
 }
 MARKER = re.compile(r"(comfy_quant|bitsandbytes__\w+|weight_(shape|format|metadata|gguf|pieces|layout))$")
-"""Small tensors that describe a layer."""
+"""Matches the small tensors that describe a quantized layer."""
 
 
 def _map(path: Path, writable: bool, wanted: Callable[[str], Any] = lambda key: True) -> dict[str, Tensor]:
-    """The tensors of a file whose header has been checked. Those that are not wanted are on the meta device."""
+    """Map the tensors of a file whose header has been checked. Those that are not wanted become meta tensors."""
     data = map_file(path, writable)
     start = 8 + int.from_bytes(data[:8], "little")
     tensors = {}
@@ -55,19 +55,23 @@ def _map(path: Path, writable: bool, wanted: Callable[[str], Any] = lambda key: 
 
 
 def read_only(path: Path) -> dict[str, Tensor]:
-    """A `Reader` for files of any size. Writing to one of its tensors ends the process."""
+    """A `Reader` that reserves no memory, whatever the file's size.
+
+    Writing to one of its tensors crashes the process.
+    """
     return _map(path, False)
 
 
 def _checked(path: Path, start: bytes) -> tuple[set[str], dict[str, str]]:
-    """The dtypes in the file, and its metadata."""
+    """Validate the header, and return the dtypes in the file and its metadata."""
     size, header = path.stat().st_size, int.from_bytes(start[:8], "little")
     if size > 8 and start[8:9] != b"{":
         raise ValueError("it is not a safetensors, GGUF or PyTorch file")
     if header > limits.HEADER_BYTES:
         raise ValueError(f"it declares a header of {header} bytes, and the limit is {limits.HEADER_BYTES}")
     try:
-        with safetensors.safe_open(path, framework="np") as file:  # For torch it would map the file for writing.
+        # With framework="pt", safetensors would map the file as writable.
+        with safetensors.safe_open(path, framework="np") as file:
             keys, dtypes = list(file.keys()), set()
             limits.check_count(len(keys))
             for key in keys:
@@ -87,8 +91,8 @@ def read_safetensors(path: Path, start: bytes, headers_only: bool = False, reade
     dtypes, metadata = _checked(path, start)
     if headers_only:
         return Source(_map(path, False, MARKER.search), metadata)
-    # ComfyUI's reader lets DynamicVRAM stream straight from the file, but goes by the ending and does not know E8M0.
-    suits = path.suffix.lower() in (".safetensors", ".sft") and "F8_E8M0" not in dtypes
-    if reader is read_only or (reader is not None and suits):
+    # ComfyUI's reader lets DynamicVRAM read straight from the file, but needs the right extension and no E8M0.
+    reader_can_open = path.suffix.lower() in (".safetensors", ".sft") and "F8_E8M0" not in dtypes
+    if reader is read_only or (reader is not None and reader_can_open):
         return Source(reader(path), metadata)
     return Source(_map(path, True), metadata)

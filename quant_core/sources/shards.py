@@ -1,4 +1,4 @@
-"""A model in several files, which an index lists or whose names count them."""
+"""Read a model that is split into shards, which an index lists or which have numbered names."""
 
 import contextlib
 import json
@@ -28,14 +28,14 @@ def _weight_map(index: Path) -> dict[str, str]:
 
 
 def shards_of(index: Path) -> set[str]:
-    """Their folded names; none if the index is damaged."""
+    """Return the normalized names of an index's shards, or an empty set if the index is damaged."""
     with contextlib.suppress(OSError, ValueError):
         return {folded("/".join(PureWindowsPath(name).parts)) for name in set(_weight_map(index).values())}
     return set()
 
 
 def one_of_each_model(names: Iterable[str]) -> list[str]:
-    """The names in order, with only the first of each set of numbered shards."""
+    """Sort the names, and keep only the first of each set of numbered shards."""
     models: dict[object, str] = {}
     for name in sorted(names):
         match = _NUMBERED.fullmatch(folded(name))
@@ -57,7 +57,7 @@ def _merge(source: Source, shard: Source) -> None:
 
 
 def shard_paths(entry: Path) -> dict[str, Path]:
-    """By name, the shards of the model that an index or a numbered shard stands for. A single file has none."""
+    """Find the shards, by name, that belong to an index or to a numbered shard. A single file has none."""
     if is_index(entry.name):
         names = sorted(set(_weight_map(entry).values()))
     elif (match := _NUMBERED.fullmatch(entry.name)) and 0 < int(match[2]) <= int(match[4]):
@@ -66,7 +66,7 @@ def shard_paths(entry: Path) -> dict[str, Path]:
         return {}
     paths = {}
     for name in names:
-        # By name alone, since a hub's cache holds every shard as a link to another folder.
+        # Check the name and not the resolved path, since Hugging Face's cache links every shard to another folder.
         spelled = PureWindowsPath(name)
         if spelled.anchor or ".." in spelled.parts or ":" in name or "\0" in name:
             raise ValueError(f"{entry.name} names the shard {name!r}, which is outside its folder")
@@ -77,7 +77,7 @@ def shard_paths(entry: Path) -> dict[str, Path]:
 
 
 def read_whole(entry: Path, read: Callable[[Path], Source]) -> Source:
-    """All of the model that an index, a numbered shard or a single file stands for. `read` reads one file."""
+    """Read the whole model for an index, a numbered shard or a single file. `read` reads one file."""
     paths, source = shard_paths(entry), Source({})
     if not paths:
         return read(entry)

@@ -18,7 +18,7 @@ _NORMAL_PIECE, _UNKNOWN_PIECE, _CONTROL_PIECE, _ADDED_PIECE, _BYTE_PIECE = 1, 2,
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 _CONTROLS = ("<pad>", "<s>", "</s>", "<bos>", "<eos>")
 _PIECE_FIELDS = {46: "<bos>", 47: "<eos>"}
-"""Gemma's first and last token, by the field that names them where they are not `<s>` and `</s>`."""
+"""The SentencePiece trainer fields that name Gemma's start and end tokens, which are not `<s>` and `</s>`."""
 
 
 def _tensor(data: bytes) -> Tensor:
@@ -26,7 +26,10 @@ def _tensor(data: bytes) -> Tensor:
 
 
 def _kind(token: str, stated: int) -> int:
-    """Converters call every special token a control piece, but SentencePiece never finds one of those in a text."""
+    """Correct a token's type.
+
+    Converters mark all special tokens as control pieces, which SentencePiece never matches.
+    """
     if token == "<unk>":
         return _UNKNOWN_PIECE
     if token in _CONTROLS and stated != _NORMAL_PIECE:
@@ -35,7 +38,7 @@ def _kind(token: str, stated: int) -> int:
 
 
 def sentencepiece(field: Field, is_t5: bool) -> dict[str, Tensor]:
-    """Of UMT5, and of Gemma 2 and 3."""
+    """Build the SentencePiece model of UMT5, Gemma 2 or Gemma 3."""
     tokens, scores, kinds = (field(f"tokenizer.ggml.{name}") for name in ("tokens", "scores", "token_type"))
     if not (tokens and scores and kinds):
         return {}
@@ -54,7 +57,7 @@ def sentencepiece(field: Field, is_t5: bool) -> dict[str, Tensor]:
 
 
 def byte_pairs(field: Field) -> dict[str, Tensor]:
-    """Gemma 4's tokenizer.json: merges over text whose spaces are `▁`, with single bytes for what they leave."""
+    """Build Gemma 4's tokenizer.json: byte-pair encoding with `▁` for spaces, and with byte fallback."""
     tokens, kinds, merges = (field(f"tokenizer.ggml.{name}") for name in ("tokens", "token_type", "merges"))
     if not (tokens and kinds and merges):
         return {}
@@ -81,7 +84,7 @@ def byte_pairs(field: Field) -> dict[str, Tensor]:
 
 
 def tekken(field: Field) -> dict[str, Tensor]:
-    """Mistral's tekken.json. The special tokens come first; the rest are in GPT-2's letters for bytes."""
+    """Build Mistral's tekken.json. The special tokens come first, and the rest use GPT-2's byte-to-Unicode mapping."""
     tokens, kinds = field("tokenizer.ggml.tokens"), field("tokenizer.ggml.token_type")
     if not tokens or not kinds:
         return {}
@@ -98,17 +101,17 @@ def tekken(field: Field) -> dict[str, Tensor]:
 
 
 def _steps(stage: Mapping[str, Any] | None) -> list[Mapping[str, Any]]:
-    """Of a tokenizer.json's normalizer or pre-tokenizer, which may be a sequence."""
+    """Flatten a tokenizer.json's normalizer or pre-tokenizer, which may be a nested sequence, into its steps."""
     inner = (stage or {}).get("normalizers") or (stage or {}).get("pretokenizers")
     return [step for part in inner for step in _steps(part)] if inner else [stage or {}]
 
 
 def _pieces(content: Mapping[str, Any]) -> list[tuple[str, float, int]]:
-    """Each token's text, score and kind, in the order of their numbers."""
+    """Return each token's text, score and type, in the order of their ids."""
     model = content["model"]
     if model["type"] == "Unigram":
         scored = dict(enumerate(model["vocab"]))
-    else:  # SentencePiece makes the merge whose result has the highest score.
+    else:  # SentencePiece applies the merge whose result has the highest score, so the score is minus the rank.
         merges = ["".join(merge.split(" ") if isinstance(merge, str) else merge) for merge in model["merges"]]
         ranks = {token: rank for rank, token in reversed(list(enumerate(merges)))}
         scored = {number: (token, -ranks.get(token, len(merges))) for token, number in model["vocab"].items()}
@@ -122,10 +125,13 @@ def _pieces(content: Mapping[str, Any]) -> list[tuple[str, float, int]]:
 
 
 def from_transformers(content: Mapping[str, Any], key: str) -> Tensor:
-    """A tokenizer.json as SentencePiece's model or as Mistral's tekken.json, whichever `key` stands for."""
+    """Convert a tokenizer.json to a SentencePiece model or to Mistral's tekken.json, as `key` requires."""
     steps = {step.get("type"): step for name in ("normalizer", "pre_tokenizer") for step in _steps(content.get(name))}
     if content.get("model", {}).get("type") not in ("Unigram", "BPE") or ("ByteLevel" in steps) != (key == TEKKEN):
-        raise Unreadable("it is not the kind of tokenizer that this encoder has", "Put the encoder's own in its place")
+        raise Unreadable(
+            "it is not the kind of tokenizer that this text encoder uses",
+            "Replace it with the one that was published with the text encoder",
+        )
     tokens, scores, kinds = map(list, zip(*_pieces(content), strict=True))
     is_t5, spaces = content["model"]["type"] == "Unigram", steps.get("Metaspace")
     fields = {
@@ -146,7 +152,7 @@ def _varint(value: int) -> bytes:
 
 
 def _number(field: int, value: int) -> bytes:
-    """A field of a protocol buffer."""
+    """Encode an integer field of a protocol buffer."""
     return _varint(field << 3) + _varint(value)
 
 
