@@ -1,4 +1,4 @@
-"""Full-width Flux blocks: each method's speed, and what LoRAs add through ComfyUI's patcher."""
+"""Benchmarks on full-width Flux blocks: each method's speed, and the time that LoRAs add through ComfyUI's patcher."""
 
 import copy
 import functools
@@ -28,7 +28,7 @@ def _with_layers(block: nn.Module, layers: Mapping[str, nn.Module]) -> nn.Module
 def block_speeds(
     results: Mapping[str, Speeds], device: torch.device, dtype: torch.dtype, tokens: int, rounds: int
 ) -> None:
-    """`results` are those on one layer, which tell whose peers are worth the wait."""
+    """Time a single block. `results` are the timings on one layer, which show which peers are too slow to include."""
     from comfy.ldm.flux.layers import SingleStreamBlock
 
     block = SingleStreamBlock(WIDTH, HEADS, dtype=dtype, device=device, operations=nn).requires_grad_(False)
@@ -43,7 +43,7 @@ def block_speeds(
     for method, speeds in results.items():
         packed = {name: ours(method, layer) for name, layer in floats.items()}
         contenders = {"float": step(block), "own": step(_with_layers(block, packed))}
-        if speeds.peer_goes_on and (peer := peer_of(packed["linear1"])):
+        if speeds.peer_is_worth_timing and (peer := peer_of(packed["linear1"])):
             theirs = {name: peer[1](layer, packed[name]) for name, layer in floats.items()}
             contenders["peer"] = step(_with_layers(block, theirs))
         times = medians(contenders, device, rounds)

@@ -1,4 +1,4 @@
-"""ComfyUI in this process, with the pack loaded as ComfyUI loads it."""
+"""Start ComfyUI in this process, with the pack loaded as ComfyUI loads it."""
 
 import asyncio
 import functools
@@ -16,13 +16,13 @@ _TEMP = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
 
 
 def new_temp_folder() -> None:
-    """The nodes then find none of their earlier results."""
+    """Give ComfyUI an empty temporary folder, so that the nodes find no cached results."""
     importlib.import_module("folder_paths").set_temp_directory(tempfile.mkdtemp(dir=_TEMP.name))
 
 
 @functools.cache
 def start(device: torch.device) -> Any:
-    """The table of nodes. ComfyUI's modules can be imported from then on."""
+    """Start ComfyUI and return its table of nodes. ComfyUI's modules can be imported from then on."""
     sys.path.insert(0, os.environ["COMFYUI_ROOT"])
     importlib.import_module("comfy.cli_args").args.cpu = device.type == "cpu"
     host = importlib.import_module("nodes")

@@ -1,4 +1,4 @@
-"""Generating text with SmolLM2-135M from one int8 file, through Load CLIP and through this pack's loader."""
+"""Benchmark of text generation with SmolLM2-135M from one int8 file, through Load CLIP and this pack's loader."""
 
 import contextlib
 import functools
@@ -22,7 +22,7 @@ _PROMPT = [6403, 1980, 253, 655]
 
 @contextlib.contextmanager
 def _as_comfyuis_llama() -> Iterator[None]:
-    """ComfyUI has the architecture, but fixes its sizes, and lets only other encoders generate."""
+    """Patch ComfyUI's Llama to SmolLM2's sizes, and let it generate text as only other encoders can."""
     llama = importlib.import_module("comfy.text_encoders.llama")
     config = type("Config", (llama.Llama2Config,), {"__init__": lambda self, **given: self.__dict__.update(_SIZES)})
     with mock.patch.multiple(llama, Llama2Config=config, Llama2=type("Llama", (llama.Llama2, llama.BaseGenerate), {})):
@@ -31,7 +31,7 @@ def _as_comfyuis_llama() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _quantized_products(model: torch.nn.Module, device: torch.device) -> Iterator[None]:
-    """What `use_quantized_matmul` does in ComfyUI 0.45, for the hosts that lack it."""
+    """Do what `use_quantized_matmul` does in ComfyUI 0.45, also on releases that lack it."""
     if own := getattr(importlib.import_module("comfy.ops"), "use_quantized_matmul", None):
         with own(model, device):
             yield

@@ -1,4 +1,7 @@
-"""Peak memory while a synthetic bf16 file of Flux.1's real shapes is quantized. Run alone, it is Load and Quantize."""
+"""Benchmark of peak memory while a synthetic bf16 file with Flux.1's shapes is quantized.
+
+Run as a script, this module measures Load and Quantize on one file; `large_file` starts it that way.
+"""
 
 import importlib
 import subprocess
@@ -35,7 +38,7 @@ def write_flux(path: Path, double: int, single: int) -> None:
 
 
 def _run(*arguments: object) -> tuple[int, str]:
-    """The peak of the whole process, with Python and torch in it, and what it printed."""
+    """Run a Python command, and return its peak memory, including Python and torch, and its output."""
     command = [sys.executable, *map(str, arguments)]
     with subprocess.Popen(command, cwd=comfy_host.ROOT, stdout=subprocess.PIPE, text=True) as child:
         # On Windows a virtual environment's python only starts the real one.

@@ -1,4 +1,4 @@
-"""One Flux-sized Linear: each method's speed beside float and beside its peer."""
+"""Benchmark of one Flux-sized Linear: each method's speed against float and against its peer (see `peers`)."""
 
 import functools
 from collections.abc import Sequence
@@ -13,14 +13,14 @@ from quant_core.kernels import describe_kernel
 from quant_core.tensor import unwrap
 
 WIDTH = 3072
-HOPELESS = 0.1
+MIN_PEER_SPEED = 0.1
 """A peer below this share of float's speed is left out of the longer runs."""
 _LIMIT = "`torch._int_mm` alone"
 
 
 @dataclass
 class Speeds:
-    """As multiples of float's speed, by the number of tokens."""
+    """One method's speeds and its peer's, as multiples of float's speed, by the number of tokens."""
 
     kernel: str
     peer_name: str = ""
@@ -28,8 +28,8 @@ class Speeds:
     peer: dict[int, float] = field(default_factory=dict)
 
     @property
-    def peer_goes_on(self) -> bool:
-        return bool(self.peer_name) and all(speed > HOPELESS for tokens, speed in self.peer.items() if tokens > 1)
+    def peer_is_worth_timing(self) -> bool:
+        return bool(self.peer_name) and all(speed > MIN_PEER_SPEED for tokens, speed in self.peer.items() if tokens > 1)
 
 
 def pair(own: float, peer: float | None) -> str:
@@ -37,7 +37,7 @@ def pair(own: float, peer: float | None) -> str:
 
 
 def _heading(tokens: Sequence[int]) -> list[str]:
-    return ["Method", *(f"{count} token{'s' * (count > 1)}" for count in tokens)]
+    return ["Method", *("1 token" if count == 1 else f"{count} tokens" for count in tokens)]
 
 
 def _measure(method: str, layer: nn.Linear, tokens: Sequence[int], rounds: int) -> Speeds:
@@ -48,10 +48,10 @@ def _measure(method: str, layer: nn.Linear, tokens: Sequence[int], rounds: int) 
             theirs = peer[1](layer, packed)
             theirs(torch.ones(1, WIDTH, device=device, dtype=dtype))
             speeds.peer_name = peer[0]
-        except Exception:  # The library has no product for this device.
+        except Exception:  # The library has no kernel for this device.
             pass
     for count in tokens:
-        layers = {"float": layer, "own": packed} | ({"peer": theirs} if speeds.peer_goes_on else {})
+        layers = {"float": layer, "own": packed} | ({"peer": theirs} if speeds.peer_is_worth_timing else {})
         x = torch.randn(count, WIDTH, device=device, dtype=dtype)
         times = medians({name: functools.partial(module, x) for name, module in layers.items()}, device, rounds)
         speeds.own[count] = times["float"] / times["own"]
@@ -79,7 +79,7 @@ def layer_speeds(
 def integer_limit(
     methods: Sequence[str], device: torch.device, dtype: torch.dtype, tokens: Sequence[int], rounds: int
 ) -> None:
-    """The ladder beside the product that it is built on. All rows take turns, so they compare with each other."""
+    """Time int8 and W3A8 to W6A8 against the bare integer matmul. All rows take turns, so they are comparable."""
     layer = nn.Linear(WIDTH, WIDTH, device=device, dtype=dtype).requires_grad_(False)
     layers = {f"`{method}`": ours(method, layer) for method in (INT8, *RUNGS) if method in methods}
     if not layers:

@@ -1,4 +1,4 @@
-"""comfy-kitchen's bypasses for LoKr and LoHa beside an int8 layer, against patching its decoded weight at each step."""
+"""Benchmark of comfy-kitchen's LoKr and LoHa bypasses on an int8 layer, against patching the dequantized weight."""
 
 import functools
 import importlib

@@ -1,4 +1,4 @@
-"""How the time of each job grows with the number of layers, on layers too small to cost anything themselves."""
+"""Benchmark of how each job's time grows with the number of layers, on layers too small to cost time themselves."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""The peak of a process's private memory: what it holds itself, without the files that it maps."""
+"""Measure the peak of a process's private memory, which excludes the files that it maps."""
 
 import contextlib
 import sys
@@ -18,6 +18,8 @@ def private_bytes(process: psutil.Process) -> int:
 
 @dataclass
 class Peak:
+    """A process's private bytes at the start of a measurement, and at their highest."""
+
     start: int
     bytes: int
 

@@ -1,4 +1,4 @@
-"""Each method's layer, and the same format as stock ComfyUI or the format's own library runs it."""
+"""Build each method's layer and its peer: the same format as ComfyUI itself or the format's own library runs it."""
 
 import copy
 import importlib
@@ -24,9 +24,9 @@ from quant_core.tensor import unwrap, wrap
 INT8 = "comfy_kitchen_int8_w8a8"
 RUNGS = {f"comfy_kitchen_int{bits}_w{bits}a8": bits for bits in (3, 4, 5, 6)}
 GGUF_TYPES = {"GGUF Q8_0": "Q8_0", "GGUF Q4_0": "Q4_0"}
-"""These are only read, so the gguf package packs them."""
+"""The pack only reads these types, so the gguf package quantizes them."""
 Peer = tuple[str, Callable[[Any, Any], nn.Module]]
-"""A name, and a function from the float layer and ours to the peer's."""
+"""A peer's name, and a function that builds its layer from the float layer and this pack's quantized layer."""
 
 
 def ours(method: str, layer: nn.Linear) -> Any:
@@ -60,13 +60,13 @@ def _stock(layer: nn.Linear, packed: Any) -> nn.Module:
 
 
 def kitchen_rounded(weight: Tensor, bits: int) -> Tensor:
-    """By comfy-kitchen's own quantizer, which is what ComfyUI rounds with."""
+    """Quantize with comfy-kitchen's own quantizer, which is the one that ComfyUI uses."""
     rotation = fitting_rotation(weight.shape[1], 256)
     return QuantizedTensor.from_float(weight, "AsymW4A8Int8Layout", bits=bits, convrot_groupsize=rotation)
 
 
 def _kitchen(layer: nn.Linear, packed: Any) -> nn.Module:
-    """The tensor that ComfyUI's layer holds, where the host is too old to load one."""
+    """Build a layer on comfy-kitchen's tensor directly, since the pinned ComfyUI is too old to load this format."""
     theirs = copy.deepcopy(layer)
     weight = kitchen_rounded(layer.weight, unwrap(packed.weight).settings["bits"])
     theirs.weight = nn.Parameter(weight, requires_grad=False)
@@ -95,6 +95,8 @@ def _torchao(layer: nn.Linear, packed: Any) -> nn.Module:
 
 
 class _Gguf(nn.Module):
+    """A Linear that dequantizes with the gguf package at every call."""
+
     def __init__(self, layer: nn.Linear, packed: Any) -> None:
         super().__init__()
         weight = unwrap(packed.weight)

@@ -1,4 +1,4 @@
-"""Peak memory of the command's ways to make a file, for a small model and one four times as large."""
+"""Benchmark of the peak memory of `quant-core quantize`, for a small model and one four times as large."""
 
 import argparse
 import subprocess
@@ -19,7 +19,7 @@ WIDTH = 2048
 
 
 def _write_inputs(folder: Path, count: int) -> None:
-    """A chain of layers in bf16, in Q8_0 and in compressed-tensors' NVFP4, and its calibration."""
+    """Write a chain of layers in bf16, in Q8_0 and in compressed-tensors' NVFP4, and its calibration."""
     sys.path.insert(0, str(ROOT))
     import quant_core
 
@@ -58,7 +58,7 @@ def _measure(folder: Path, line: str) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=24, help="of the small model")
+    parser.add_argument("--layers", type=int, default=24, help="the number of layers in the small model")
     least = parser.parse_args().layers
     peaks: dict[str, list[int]] = {}
     for count in (least, 4 * least):

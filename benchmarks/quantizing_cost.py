@@ -1,4 +1,4 @@
-"""What it costs to quantize a Flux-sized weight: size, error, time and memory."""
+"""Benchmark of quantizing one Flux-sized weight: its size, error, time and memory."""
 
 import contextlib
 import ctypes
@@ -25,7 +25,7 @@ def _peak(work: Callable[[], object], device: torch.device) -> int:
         work()
         return torch.cuda.max_memory_allocated(device) - start
     with contextlib.suppress(OSError, AttributeError):
-        ctypes.CDLL("libc.so.6").malloc_trim(0)  # Memory that was freed and kept would hide the growth.
+        ctypes.CDLL("libc.so.6").malloc_trim(0)  # Freed memory that glibc still holds would hide the growth.
     with watching(psutil.Process()) as peak:
         work()
     return max(0, peak.bytes - peak.start)

@@ -1,4 +1,4 @@
-"""What Quantize Model's result costs in private memory, and what it costs to find it again."""
+"""Benchmark of the private memory that Quantize Model's result takes, and of the time to find it in the cache."""
 
 import functools
 import importlib
@@ -20,7 +20,7 @@ def _afresh(job: Any) -> Any:
 
 
 def repeat_cost(nodes: Any, rounds: int) -> None:
-    """The source is in RAM, which is the worst case: all of it is read to identify it."""
+    """The original model is in RAM here, which is the worst case: all of it is read to compute the cache key."""
     cpu, process, rows = torch.device("cpu"), psutil.Process(), []
     blocks = nn.ModuleList(nn.Linear(2048, 2048, dtype=torch.bfloat16) for _ in range(24))
     model = nn.ModuleDict({"diffusion_model": nn.ModuleDict({"blocks": blocks})})

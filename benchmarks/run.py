@@ -20,12 +20,31 @@ LONG_PARTS = ("file",)
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--only", nargs="+", choices=(*PARTS, *LONG_PARTS), default=PARTS, help="file needs 36 GB of temporary disk")
-    add("--methods", nargs="+", default=[""], metavar="TEXT", help="only the methods with such text in their names")
+    add(
+        "--only",
+        nargs="+",
+        choices=(*PARTS, *LONG_PARTS),
+        default=PARTS,
+        help="the parts to run; 'file' needs 36 GB of temporary disk space",
+    )
+    add(
+        "--methods",
+        nargs="+",
+        default=[""],
+        metavar="TEXT",
+        help="only the methods whose names contain one of these texts",
+    )
     add("--cpu", action="store_true", help="use the CPU even if there is a GPU")
-    add("--busy", action="store_true", help="for a CPU that has other work: the least CPU time of one thread")
+    add("--busy", action="store_true", help="on a busy machine: use one thread, and report its shortest CPU time")
     add("--rounds", type=int, default=5, choices=range(1, 100), metavar="N")
-    add("--tokens", type=int, default=1024, choices=range(512, 65537), metavar="N", help="the layer also gets 4 x N")
+    add(
+        "--tokens",
+        type=int,
+        default=1024,
+        choices=range(512, 65537),
+        metavar="N",
+        help="tokens per call; the single layer is also timed with 1 and 4 x N",
+    )
     add("--plot", type=Path, default=comfy_host.ROOT / "benchmark_output" / "speed.png", metavar="FILE")
     return parser
 

@@ -1,4 +1,4 @@
-"""A step of the demo's small Flux, where the cost of a call counts as much as the product."""
+"""Benchmark of a step of the demo's small Flux, where the overhead of a call counts as much as the matmul."""
 
 import functools
 import importlib

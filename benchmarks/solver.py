@@ -1,4 +1,4 @@
-"""How many operations GPTQ launches for a column. On a GPU, launching them takes longer than running them."""
+"""Count the operations that GPTQ launches per column. On a GPU, launching them takes longer than running them."""
 
 from collections.abc import Sequence
 from typing import Any, cast
@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from quant_core import QUANT_METHODS, QuantizeConfig, calibrate
 
 WIDTHS, ROWS = (1024, 1024, 3072), 64
-"""A CPU takes a tall weight in pieces that fit its cache. Up to this many rows, it launches as a GPU does."""
+"""A CPU splits a tall weight to fit its cache. With this few rows it does not, and so launches as a GPU does."""
 
 
 class Launches(TorchDispatchMode):
@@ -25,6 +25,8 @@ class Launches(TorchDispatchMode):
 
 
 class _Layers(nn.ModuleList):
+    """Linear layers of different widths that all read the same input."""
+
     def forward(self, x: torch.Tensor) -> list[torch.Tensor]:
         return [layer(x[:, : layer.in_features]) for layer in self]
 

@@ -1,4 +1,4 @@
-"""The time that the pack adds to ComfyUI's start: ComfyUI's own call that loads it, in fresh processes."""
+"""Benchmark of the time that the pack adds to ComfyUI's start, measured in fresh processes."""
 
 import argparse
 import asyncio
@@ -17,7 +17,7 @@ ROOT = Path(__file__).resolve().parent.parent
 
 
 async def _load(pack: str) -> float:
-    """Before it loads a pack, ComfyUI has imported its server and its own nodes."""
+    """Time the loading of the pack, after importing ComfyUI's server and own nodes as a real start does."""
     sys.path.insert(0, os.environ["COMFYUI_ROOT"])
     importlib.import_module("comfy.cli_args").args.cpu = True
     importlib.import_module("utils.install_util")  # As in main.py: later, `utils` would be found in `comfy/`.

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-_PATIENCE = 10
-"""Seconds. Whatever takes longer is timed once."""
+_MAX_REPEATED_SECONDS = 10
+"""A job that takes longer than this is timed only once."""
 _clock: Callable[[], float] = time.perf_counter
 _typical: Callable[[list[float]], float] = statistics.median
 
@@ -20,12 +20,15 @@ def allow_for_other_work() -> None:
 
 
 def medians(contenders: Mapping[str, Callable[[], object]], device: torch.device, rounds: int) -> dict[str, float]:
-    """Median seconds. The contenders take turns, so that a change in the machine's speed hits them alike."""
+    """Return each contender's median seconds.
+
+    They take turns, so that a change in the machine's load affects all alike.
+    """
     times: dict[str, list[float]] = {name: [] for name in contenders}
     with torch.inference_mode():
         for _ in range(rounds + 1):
             for name, work in contenders.items():
-                if times[name] and times[name][0] > _PATIENCE:
+                if times[name] and times[name][0] > _MAX_REPEATED_SECONDS:
                     continue
                 _wait(device)
                 start = _clock()

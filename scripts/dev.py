@@ -22,7 +22,7 @@ FORWARDED = {
     "templates": (str(REPOSITORY / "scripts" / "make_templates.py"),),
     "screenshots": (str(REPOSITORY / "scripts" / "make_screenshots.py"),),
 }
-# They compare with comfy-kitchen's own quantizer for 3 to 6 bits, which the pinned release lacks.
+# These commands compare with comfy-kitchen's own quantizer for 3 to 6 bits, which the pinned release lacks.
 WITH_NEWEST_KITCHEN = ("bench", "quality")
 
 

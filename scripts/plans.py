@@ -20,11 +20,13 @@ import torch
 GIB = 1 << 30
 CARDS, RAMS = (8, 12, 16, 24), (16, 32, 64)
 SOLVER_SECONDS = (5 * 12e-6, 530 / 300e9)
-"""For each column, five launches of 12 microseconds. For each weight, 530 bytes of traffic on an RTX 3060."""
+"""GPTQ's seconds per column (five launches of 12 microseconds) and per weight (530 bytes of traffic on an RTX 3060)."""
 
 
 @dataclass(frozen=True)
 class Case:
+    """A real model to plan for."""
+
     config: dict[str, Any]
     """What ComfyUI detects in the model's file."""
     encoder_gb: float
@@ -47,7 +49,7 @@ CASES = {
 
 
 def rows(nodes: Any, names: Any = CASES, cards: Any = CARDS, rams: Any = RAMS) -> list[dict[str, Any]]:
-    """`nodes` is ComfyUI's table of nodes, with the pack loaded."""
+    """Compute a row for each model, card and amount of RAM. `nodes` is ComfyUI's node table, with the pack loaded."""
     pack = nodes["QuantCoreAutoQuantize"].__module__.rpartition(".")[0]
     estimate, runners = (importlib.import_module(f"{pack}.host.jobs.auto.{name}") for name in ("estimate", "runners"))
     from quant_core.planning import automatic, formats, speed
@@ -61,7 +63,8 @@ def rows(nodes: Any, names: Any = CASES, cards: Any = CARDS, rams: Any = RAMS) -
         runner = runners.DiffusionRunner(
             patcher, clip=object(), positive=[[None, references]] if case.references else None
         )
-        with mock.patch("comfy.model_management.pytorch_attention_flash_attention", lambda: True):  # As on a card.
+        # Assume flash attention, as a GPU has it.
+        with mock.patch("comfy.model_management.pytorch_attention_flash_attention", lambda: True):
             sampling_bytes, tokens = runner.working()
         menu = automatic.auto_menu(model, (), offer, (), True, False)
         weighed = automatic.without_data(menu)
@@ -87,7 +90,7 @@ def rows(nodes: Any, names: Any = CASES, cards: Any = CARDS, rams: Any = RAMS) -
 
 
 def beside_modulation(nodes: Any) -> list[tuple[str, float, float]]:
-    """For Qwen-Image at the size of W4A8: a format for its modulation layers, their bits, and those of the others."""
+    """For Qwen-Image at W4A8's size, list formats for the modulation layers, their bits and the other layers' bits."""
     from quant_core.planning import Names, Recipe, Rule, automatic, formats
 
     model = _described(nodes["QuantCoreAutoQuantize"].__module__.rpartition(".")[0], CASES["Qwen-Image"])[1]

@@ -4,7 +4,7 @@ from typing import Any
 
 
 async def comfy_entrypoint() -> Any:
-    # Imported late, so that the training and the picture sheet do not load the host's node API.
+    # Imported late, so that the training and the picture sheet do not load ComfyUI's node API.
     from .demo_nodes import DemoExtension
 
     return DemoExtension()

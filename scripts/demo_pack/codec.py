@@ -1,4 +1,4 @@
-"""Fixed stand-ins for a VAE and a text encoder, so that the diffusion model is the only thing to train.
+"""Fixed replacements for a VAE and a text encoder, so that the diffusion model is the only thing to train.
 
 The latent is like a JPEG: each 4 x 4 block of pixels becomes its 10 lowest brightness frequencies and the 3 lowest of
 each of two colour differences, which makes the 16 channels that Flux expects.
@@ -12,12 +12,12 @@ from torch.nn import functional
 
 BLOCK = 4
 PROMPT_TOKENS = 16
-# Brings the latent to about the spread of the noise that it is mixed with.
+# This factor brings the latent to about the standard deviation of the noise that it is mixed with.
 _GAIN = 2.0
 
 
 def _basis() -> torch.Tensor:
-    """Orthonormal filters: (channel, RGB, BLOCK, BLOCK)."""
+    """Return orthonormal DCT filters of shape (channel, RGB, BLOCK, BLOCK)."""
     position = torch.arange(BLOCK) + 0.5
     waves = functional.normalize(torch.cos(torch.arange(BLOCK)[:, None] * position * math.pi / BLOCK))
     colours = functional.normalize(torch.tensor([[1.0, 1.0, 1.0], [1.0, 0.0, -1.0], [1.0, -2.0, 1.0]]))
@@ -32,7 +32,7 @@ def _basis() -> torch.Tensor:
 
 
 def encode(images: torch.Tensor) -> torch.Tensor:
-    """A ComfyUI image batch as the latent that the diffusion model sees."""
+    """Encode a ComfyUI image batch as the diffusion model's latent."""
     return functional.conv2d(images.movedim(-1, 1) - 0.5, _basis(), stride=BLOCK) * _GAIN
 
 

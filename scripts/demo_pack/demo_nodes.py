@@ -1,4 +1,4 @@
-"""Nodes for the demo's server alone: stand-ins for a text encoder and a VAE, and a stopwatch."""
+"""Nodes that only the demo's server loads: replacements for a text encoder and a VAE, and a stopwatch."""
 
 import time
 from typing import Any
@@ -12,7 +12,7 @@ from . import codec
 from .drawings import SUBJECTS
 
 CATEGORY = "quantization/demo"
-# What the host's model families call the width of their text input.
+# The config keys under which ComfyUI's model families give the width of their text input.
 TEXT_WIDTH_SETTINGS = ("context_in_dim", "text_dim", "joint_attention_dim", "cap_feat_dim")
 _STARTED = "quant_core_demo_started"
 
@@ -42,7 +42,7 @@ class Prompt(io.ComfyNode):
         text_width = next((config[name] for name in TEXT_WIDTH_SETTINGS if config.get(name)), None)
         if text_width is None:
             family = type(model.model.model_config).__name__
-            raise ValueError(f"The demo has no stand-in prompt for a {family} model. Give --clip and --clip-type.")
+            raise ValueError(f"The demo has no built-in prompt for a {family} model. Give --clip and --clip-type.")
         text, pooled = codec.embed([known.index(name) for name in names], text_width, config.get("vec_in_dim") or 1)
         return io.NodeOutput([[text, {"pooled_output": pooled}]], len(names))
 
@@ -61,7 +61,7 @@ class Decode(io.ComfyNode):
                 io.Combo.Input(
                     "decoder",
                     options=["demo", "preview"],
-                    tooltip="demo: the demo model's own latent. preview: the host's rough colours for any model.",
+                    tooltip="demo: the demo model's own latent. preview: ComfyUI's rough preview, for any model.",
                 ),
             ],
             outputs=[io.Image.Output()],
@@ -116,7 +116,7 @@ class StopClock(io.ComfyNode):
             node_id="QuantCoreDemoStopClock",
             display_name="Demo Stop Clock",
             category=CATEGORY,
-            description="Reports the seconds since Demo Start Clock, and the model's size as the host counts it.",
+            description="Reports the seconds since Demo Start Clock, and the model's size as ComfyUI counts it.",
             inputs=[io.Model.Input("model"), io.Latent.Input("samples")],
             outputs=[io.Latent.Output()],
             is_output_node=True,

@@ -13,6 +13,8 @@ _OVERSAMPLING = 8
 
 
 class Drawing:
+    """A canvas for simple shapes, in the coordinates of the final picture."""
+
     def __init__(self, background: str) -> None:
         self._image = Image.new("RGB", (SIDE * _OVERSAMPLING,) * 2, background)
         self._draw = ImageDraw.Draw(self._image)

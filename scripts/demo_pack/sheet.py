@@ -30,7 +30,7 @@ def psnr(reference: np.ndarray, pictures: np.ndarray) -> float:
 
 
 def as_grid(pictures: np.ndarray) -> Image.Image:
-    """Small pictures are enlarged without smoothing, which would hide the damage."""
+    """Arrange the pictures in a grid. Small ones are enlarged without smoothing, which would hide their errors."""
     count, height, width, _ = pictures.shape
     across = math.ceil(math.sqrt(count))
     grid = Image.new("RGB", (across * width, math.ceil(count / across) * height), "white")
@@ -60,7 +60,7 @@ def panel(title: str, notes: Sequence[str], pictures: np.ndarray) -> Image.Image
 def column(
     title: str, notes: Sequence[str], pictures: np.ndarray, reference: np.ndarray, name: str
 ) -> list[Image.Image]:
-    """The pictures, above their difference from the reference that has this name."""
+    """Return two panels: the pictures, and their difference from the reference, which is called `name`."""
     below = panel(f"difference from {name}, x {DIFFERENCE_GAIN}", [], difference(reference, pictures))
     return [panel(title, notes, pictures), below]
 

@@ -19,13 +19,18 @@ BATCH = 8
 
 
 class _LayerNorm(nn.LayerNorm):
+    """A LayerNorm that can be trained inside ComfyUI's blocks."""
+
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        # The host's blocks go on to add to this tensor in place, but the backward pass needs it as it was.
+        # ComfyUI's blocks later add to this tensor in place, but the backward pass needs it unchanged.
         return super().forward(input.clone())
 
 
 def build_flux() -> nn.Module:
-    """The host's Flux. It infers only the widths and depths from a file, so the rest must be as in the real model."""
+    """Build ComfyUI's Flux.
+
+    ComfyUI infers only widths and depths from a file, so the rest must match the real model.
+    """
     import comfy.cli_args
 
     comfy.cli_args.args.cpu = True
@@ -95,7 +100,7 @@ def train(model: nn.Module, steps: int) -> None:
     """Flow matching: from a blend of picture and noise, predict noise minus picture."""
     import comfy.model_management
 
-    # Selects the host's differentiable rotary embedding.
+    # This selects ComfyUI's differentiable rotary embedding.
     comfy.model_management.in_training = True
     latents = codec.encode(drawings.draw_all())
     text, pooled = codec.embed(range(len(latents)), PROMPT_WIDTH, PROMPT_WIDTH)

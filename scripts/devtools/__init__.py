@@ -1,4 +1,4 @@
-"""The commands behind `scripts/dev.py`. Standard library only: they run before anything is installed."""
+"""The commands behind `scripts/dev.py`. They use only the standard library, as they run before any install."""
 
 import sys
 from pathlib import Path

@@ -36,6 +36,8 @@ _run_numbers = itertools.count()
 
 @dataclass
 class Result:
+    """The measurements and pictures of one variant of the model."""
+
     label: str
     method: str | None
     model_bytes: int
@@ -61,7 +63,7 @@ def demo(environment: Environment, options: argparse.Namespace) -> int:
             if not server.has_node("QuantCoreQuantizeModel"):
                 raise DevError(f"ComfyUI started, but could not load Quant Core. The reason is in {server.log}")
             results: list[Result] = []
-            for label, method in VARIANTS.items():  # Auto Quantize gets the size of the one before it.
+            for label, method in VARIANTS.items():  # Auto Quantize's target size is that of the variant before it.
                 results.append(
                     _measure(server, scene, label, method, output, results[-1].model_bytes if results else 0)
                 )
@@ -76,12 +78,12 @@ def demo(environment: Environment, options: argparse.Namespace) -> int:
 
 @contextlib.contextmanager
 def _base_folder(home: Path, *, keep: bool) -> Iterator[Path]:
-    """The server's folder. It is kept only for the interface, where the user may save work of their own."""
+    """Provide the server's folder. It is permanent only with --serve, where the user may save work of their own."""
     if keep:
         with exclusive(home / "interface" / "in-use.lock"):
             yield home / "interface"
     else:
-        # Not the system's temporary folder, which is often too small for a model.
+        # The system's temporary folder is often too small for a model.
         with tempfile.TemporaryDirectory(prefix="demo-", dir=home) as folder:
             yield Path(folder)
 

@@ -1,11 +1,11 @@
-"""The demo's command line. It is checked before anything is installed, trained or started."""
+"""The demo's command-line options, which are checked before anything is installed, trained or started."""
 
 import argparse
 from pathlib import Path
 
 from . import REPOSITORY, DevError
 
-# The endings that ComfyUI's loaders list.
+# The file extensions that ComfyUI's loaders list.
 MODEL_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pt", ".pt2", ".pth", ".bin", ".pkl")
 # What demo_pack/drawings.py draws. That module needs torch, so it cannot be imported here.
 SUBJECTS = ("house", "boat", "flower", "fish")

@@ -1,4 +1,4 @@
-"""Run with the releases of comfy-kitchen and of the interface that users of a newer ComfyUI have."""
+"""Run the tests against the releases of comfy-kitchen and of the interface that users of a newer ComfyUI have."""
 
 import dataclasses
 import os
@@ -11,12 +11,12 @@ from pathlib import Path
 from . import DevError
 from .environment import Environment
 
-# comfy-kitchen's own methods, kernels and files, and one foreign weight inside its QuantizedTensor.
+# These select the tests of comfy-kitchen's methods, kernels and files, and of one other method in its tensor class.
 TOUCHING_KITCHEN = (
     "(comfy or ladder or fouroversix_nvfp4 or bitsandbytes_nf4 or test_kernels or manual) and not test_fuzz"
 )
 LADDER_IN_NODES = "ladder or w3a8 or w4a8 or w5a8 or w6a8"
-# Each kind of node once: quantize, patch, stream, save, load, and the same for encoders.
+# These select one test of each job of the nodes: quantize, patch, offload, save and load, also for text encoders.
 MAIN_NODE_TESTS = (
     "test_newer_host or test_banks or test_lokrs or test_dynamic_vram or taken_over or stock_save_node or widens"
     " or (test_quantize_sample_save_and_reload and flux and not flux2) or (test_every_kind_of_patch and int8_w8a8)"
@@ -25,7 +25,7 @@ MAIN_NODE_TESTS = (
 # The tests whose oracle or kernel the pinned comfy-kitchen lacks, so that `test` skips them.
 NEEDING_NEWEST = ("tests/library/test_ladder.py", "tests/library/test_kernels.py", "tests/nodes/test_loras.py")
 KITCHEN_OF_USERS = "comfy-kitchen==0.2.41"
-"""What ComfyUI 0.45 and 0.46 pin."""
+"""The release that ComfyUI 0.45 and 0.46 pin."""
 
 
 @contextmanager
@@ -46,7 +46,7 @@ def _test(environment: Environment, *arguments: str) -> int:
 
 
 def drift(environment: Environment, quick: bool = False) -> int:
-    # These run beside other tests. Processes that each take every core only wait for one another.
+    # These runs share the machine with other tests, and processes that each take every core slow one another down.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     if quick:
         with newest_kitchen(environment) as newest:

@@ -93,7 +93,7 @@ def ensure_venv(venv: Path) -> Path:
 
 
 def _forget_half_installed(venv: Path) -> None:
-    """pip takes a package with metadata for installed, but writes INSTALLER only after its last file."""
+    """Make pip reinstall interrupted packages. It trusts their metadata, but writes INSTALLER only at the very end."""
     for pattern in ("lib/python*/site-packages/*.dist-info", "Lib/site-packages/*.dist-info"):
         for metadata in list(venv.glob(pattern)):
             if not (metadata / "INSTALLER").exists():
@@ -101,14 +101,14 @@ def _forget_half_installed(venv: Path) -> None:
 
 
 def installation_steps(host: Path) -> list[list[str]]:
-    """The lines of one requirements file for each call of pip."""
+    """Return the lines of a requirements file for each call of pip."""
     index = [f"--index-url {WINDOWS_CUDA_INDEX}"] if sys.platform == "win32" and shutil.which("nvidia-smi") else []
     ours = [
         line
         for name in ("requirements.txt", "requirements-dev.txt")
         for line in (REPOSITORY / name).read_text(encoding="utf-8").splitlines()
     ]
-    # The pins come again, so that no other package's requirements can replace this torch.
+    # The torch pins are repeated, so that no other package's requirements can replace this torch.
     return [[*index, *TORCH], [*TORCH, *host_requirements(host), *ours]]
 
 

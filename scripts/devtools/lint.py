@@ -1,4 +1,4 @@
-"""ruff over everything, mypy and import-linter over the source, and deno over the JavaScript."""
+"""The lint command: ruff on everything, mypy and import-linter on the source, and deno on the JavaScript."""
 
 import re
 import shutil

@@ -29,6 +29,8 @@ Outputs = dict[str, dict[str, list[Any]]]
 
 @dataclass(frozen=True)
 class Server:
+    """A running ComfyUI server, with its base folder and its log."""
+
     url: str
     base: Path
     log: Path
@@ -49,7 +51,7 @@ class Server:
         return history[prompt_id]["outputs"]
 
     def path_of(self, file: dict[str, str]) -> Path:
-        """Where a file that a node reported lies."""
+        """Return the path of a file that a node reported."""
         return self.base / file["type"] / file["subfolder"] / file["filename"]
 
     def has_node(self, node_id: str) -> bool:
@@ -123,7 +125,7 @@ def running_server(
     port = _free_port()
     command: list[str | Path] = [environment.python, "-u", environment.host / "main.py", "--base-directory", base]
     command += ["--listen", ADDRESS, "--port", str(port), "--disable-api-nodes", "--disable-auto-launch"]
-    # The database is the one file that --base-directory leaves in the host's folder.
+    # The database is the one file that --base-directory leaves in ComfyUI's own folder.
     command += ["--database-url", "sqlite:///:memory:"]
     command += [*(["--cpu"] if cpu else []), *flags]
     with log.open("wb") as output:

@@ -1,6 +1,6 @@
 """Run the library's file tests on Windows' own Python and wheels, under Wine.
 
-That shows Windows' rules for sharing files and for paths. It does not show NTFS or the commit charge.
+That tests Windows' rules for file sharing and paths. It does not test NTFS or the commit charge.
 """
 
 import os
@@ -14,7 +14,7 @@ from .environment import TORCH, Environment
 from .links_and_locks import exclusive
 
 PYTHON = "3.11"
-"""From 3.12 on, Python asks WMI for the platform, and Wine's hangs."""
+"""From 3.12 on, Python asks WMI for the platform, which hangs under Wine."""
 TESTS = ("cli", "folders", "gguf", "limits", "quantize_file", "released_library", "sources", "writing")
 _DOWNLOADS = "test_the_tokenizer_is_rebuilt_from_the_metadata"
 _LINKER = "x86_64-w64-mingw32-ld"
@@ -31,7 +31,7 @@ _UNDECLARED = (
     "win32-setctime",
     "sentencepiece",
 )
-"""pip reads markers for this system, whatever the target. So these packages' needs on Windows are named here."""
+"""Dependencies that must be named, because pip evaluates environment markers for this system and not for Windows."""
 _RANDOM_NUMBERS = "LIBRARY bcryptprimitives.dll\nEXPORTS\nProcessPrng=advapi32.SystemFunction036\n"
 """Rust's standard library imports this function, which Wine 8 has under another name."""
 

@@ -6,7 +6,7 @@ from typing import Any
 from .server import Workflow
 
 SEED = 100
-"""Auto Quantize calibrates from the seeds below it."""
+"""The seed for sampling. Auto Quantize calibrates with lower seeds, so it never sees this noise."""
 # Every workflow here has a node with the id "model", whose first output is the MODEL under test.
 MODEL = ["model", 0]
 _SOURCE = ["source", 0]
@@ -42,7 +42,10 @@ def quantize(name: str, method: str) -> Workflow:
 
 
 def auto_quantize(scene: Scene, size: int) -> Workflow:
-    """With a text encoder it calibrates on its own prompts, and else on the scene's, from other noise."""
+    """Build the Auto Quantize workflow.
+
+    It calibrates on its own prompts if there is a text encoder, else the scene's.
+    """
     nodes, inputs = _sampler_inputs(scene, _SOURCE, "calibration ", SEED)
     links = {name: inputs[name] for name in ("positive", "latent_image", "steps", "cfg")}
     if scene.clips:
