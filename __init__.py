@@ -1,4 +1,4 @@
-"""ComfyUI's entry point."""
+"""The entry point that ComfyUI imports. It checks ComfyUI's version, loads the library and registers the nodes."""
 
 import importlib
 import importlib.util
@@ -30,5 +30,5 @@ def comfy_entrypoint() -> Any:
         _load_library()
         return importlib.import_module(".nodes.extension", __name__).QuantCoreExtension()
     except Exception:
-        logging.exception("Quant Core could not be loaded.")  # ComfyUI drops the traceback.
+        logging.exception("Quant Core could not be loaded.")  # ComfyUI logs the error without its traceback.
         raise

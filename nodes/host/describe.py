@@ -1,4 +1,4 @@
-"""The report on a patcher."""
+"""Builds the report on a ModelPatcher: its layers, their kernels, and which loader could open it once saved."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -24,7 +24,7 @@ from .text_encoders import encoders_of, file_keys
 
 
 def listed_layers(root: nn.Module, component: Component) -> dict[str, Any]:
-    """The Linear layers and the token tables."""
+    """Return the Linear layers and the token embedding tables, by name."""
     return {
         name: module
         for name, module in root.named_modules()
@@ -33,7 +33,7 @@ def listed_layers(root: nn.Module, component: Component) -> dict[str, Any]:
 
 
 def _loaders(patcher: Any, root: nn.Module) -> list[StockLoader]:
-    """The stock loader's view of each file that the patcher would be saved as."""
+    """Return how ComfyUI's built-in loader would read each file that the patcher would be saved as."""
     files = [encoder.transformer.state_dict() for encoder in encoders_of(root).values() if patcher.is_clip]
     metadata = origin_of(patcher).metadata
     loaders = [EncoderLoader({name: file[key] for key, name in file_keys(file).items()}, metadata) for file in files]
@@ -48,10 +48,11 @@ def misread_by_load_clip(root: nn.Module, layers: Sequence[Layer], metadata: Map
         prefix, file = f"{encoder_name}.transformer.".lstrip("."), encoder.transformer.state_dict()
         own = [x for x in layers if x.name.startswith(prefix) and not x.skip_reason and not int8.unfit(x.shape)]
         usual = {x for x in own if x.is_table or not TEXT_ENCODER.protects(x.name, x.shape)}
-        # It reads all layers of some encoders, and none of others. A few lose the scale of a head or of a table.
+        # Load CLIP reads every quantized layer of some encoders and none of others. For a few encoders it ignores the
+        # scale of the output head or of the token table. So try ever smaller sets until the file opens.
         for tried in (set(own), usual, {x for x in usual if not x.is_table}, set()):
-            forms = {f"{x.name.removeprefix(prefix)}.weight": wrap(int8.config.empty(x.shape, x.dtype)) for x in tried}
-            tensors = {name: forms.get(key, file[key]) for key, name in file_keys(file).items()}
+            packed = {f"{x.name.removeprefix(prefix)}.weight": wrap(int8.config.empty(x.shape, x.dtype)) for x in tried}
+            tensors = {name: packed.get(key, file[key]) for key, name in file_keys(file).items()}
             if EncoderLoader(tensors, metadata).opens:
                 break
         misread |= {x.name for x in layers if x.name.startswith(prefix) and x not in tried}
@@ -69,10 +70,11 @@ def describe(patcher: Any) -> Report:
             kernel = describe_kernel(unwrap(layer.weight), patcher.load_device, dtype, layer.weight_only)
             kernels[f"Kernel for {method_of(layer.weight)} on {patcher.load_device}: {kernel}"] = True
     loaders = _loaders(patcher, root)
-    telling = [loader for loader in loaders if not loader.opens] or [x for x in loaders if x.weights] or loaders
-    report.size, report.stock = patcher.model_size(), telling[0].opens
-    report.facts = [*kernels, *dict.fromkeys(loader.sentence("Once you save it, the file") for loader in telling)]
-    # Many files lack CLIP's projection, and ComfyUI then leaves whatever was in memory there.
+    # Report on the files that would not open, if there are any, or else on those with quantized weights.
+    reported = [loader for loader in loaders if not loader.opens] or [x for x in loaders if x.weights] or loaders
+    report.size, report.stock = patcher.model_size(), reported[0].opens
+    report.facts = [*kernels, *dict.fromkeys(loader.sentence("Once you save it, the file") for loader in reported)]
+    # Many files lack CLIP's text_projection, and ComfyUI then leaves that tensor uninitialized.
     floats = {key: tensor for key, tensor in root.state_dict().items() if "text_projection" not in key}
     report.warnings += damage_warnings([key for key, tensor in floats.items() if is_damaged(key, tensor)])
     return report

@@ -1,4 +1,4 @@
-"""Ask the running ComfyUI what its own loaders would make of a file."""
+"""Asks the running ComfyUI which model its built-in loaders would build from a set of tensors."""
 
 import functools
 from collections.abc import Mapping
@@ -23,13 +23,16 @@ from .text_encoders import kind_of, reads_markers
 
 
 def detect(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> object:
+    """Return the model configuration that ComfyUI detects from these tensors, or None if it detects none."""
     try:
         return comfy.model_detection.detect_unet_config(tensors, "", metadata=dict(metadata))
-    except Exception:  # Whatever it trips over, the stock loader would too.
+    except Exception:  # Any error here would also stop ComfyUI's own loader.
         return None
 
 
-class _Watched(dict[str, Tensor]):
+class _RecordingDict(dict[str, Tensor]):
+    """A state dict that records which keys are read."""
+
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         super().__init__(tensors)
         self.read: set[str] = set()
@@ -44,20 +47,23 @@ class _Watched(dict[str, Tensor]):
 
 
 def widths_read(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> set[str]:
-    """The weights whose width decides which model ComfyUI builds, found by halving each one that it looks at."""
-    watched = _Watched(tensors)
+    """Return the keys of the weights whose width decides which model ComfyUI builds.
+
+    Each matrix that the detection reads is halved in turn, to see whether the detected configuration changes.
+    """
+    watched = _RecordingDict(tensors)
     config = detect(watched, metadata)
-    found = set()
+    keys = set()
     for key in watched.read:
         if key in tensors and tensors[key].ndim == 2:
             rows, columns = tensors[key].shape
             if detect({**tensors, key: torch.empty(rows, columns // 2, device="meta")}, metadata) != config:
-                found.add(key)
-    return found
+                keys.add(key)
+    return keys
 
 
 def _stored_forms(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The keys and shapes that the file will have."""
+    """Return the tensors as a saved file would hold them, with each packed weight split into meta tensors."""
     forms = {}
     for key, value in tensors.items():
         if is_packed(value):
@@ -68,11 +74,15 @@ def _stored_forms(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 class _RunningLoader(StockLoader):
+    """A built-in loader that has the quantized formats of the running ComfyUI."""
+
     def has(self, form: ComfyFormat) -> bool:
         return form.name in comfy.quant_ops.QUANT_ALGOS
 
 
 class ModelLoader(_RunningLoader):
+    """Predicts how the running ComfyUI's Load Diffusion Model would read a file."""
+
     def __init__(self, tensors: Mapping[str, Tensor], metadata: Mapping[str, str], prefix: str = "") -> None:
         super().__init__(DIFFUSION_MODEL, tensors, prefix)
         self._metadata = metadata
@@ -82,13 +92,18 @@ class ModelLoader(_RunningLoader):
 
 
 class ReleasedModelLoader(ModelLoader):
-    """The newest release's, for a file that goes to other people. An older one fails with the name of the format."""
+    """Predicts how the newest ComfyUI release would read a file that is published for other people.
+
+    An older release that lacks a format fails with an error that names the format.
+    """
 
     def has(self, form: ComfyFormat) -> bool:
         return form.since is not None
 
 
 class EncoderLoader(_RunningLoader):
+    """Predicts how the running ComfyUI's Load CLIP would read a file."""
+
     def __init__(self, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> None:
         super().__init__(TEXT_ENCODER, tensors)
         self._is_qwen3_vl = (metadata or {}).get(ARCHITECTURE) == "qwen3vl"
@@ -104,7 +119,7 @@ class EncoderLoader(_RunningLoader):
 
     @functools.cached_property
     def _reads_markers(self) -> bool:
-        """A weight in a format that this ComfyUI lacks is tried as fp8, which it has for every kind of layer."""
+        """A weight in a format that this ComfyUI lacks is tested as fp8, which every kind of layer supports."""
         stored: dict[str, Tensor] = {}
         for key, value in self.tensors.items():
             if is_packed(value) and self.runs(unwrap(value)):
@@ -119,7 +134,7 @@ class EncoderLoader(_RunningLoader):
 
 
 def has_format_of(rule: Rule) -> bool:
-    """Whether this ComfyUI runs what a built-in method makes."""
+    """Return whether the running ComfyUI has the format that the rule's built-in method produces."""
     backend = rule.backend()
     assert isinstance(backend, PackedBackend)
     return ModelLoader({}, {}).runs(backend.config.empty((32, 256), torch.float32))
@@ -128,7 +143,11 @@ def has_format_of(rule: Rule) -> bool:
 def builds(tensors: Mapping[str, Tensor], metadata: Mapping[str, str], model_config: Any) -> bool:
     """Whether ComfyUI would build the given configuration from these tensors."""
     detected = detect(tensors, metadata)
-    found = None if detected is None else comfy.model_detection.model_config_from_unet_config(detected, tensors, "")
-    if found is None or type(found) is not type(model_config):
+    built_config = (
+        None if detected is None else comfy.model_detection.model_config_from_unet_config(detected, tensors, "")
+    )
+    if built_config is None or type(built_config) is not type(model_config):
         return False
-    return all(found.unet_config.get(key) == value for key, value in model_config.unet_config.items() if key != "dtype")
+    return all(
+        built_config.unet_config.get(key) == value for key, value in model_config.unet_config.items() if key != "dtype"
+    )

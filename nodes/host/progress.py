@@ -1,4 +1,4 @@
-"""ComfyUI's progress bar and Cancel button."""
+"""Connects long jobs to ComfyUI's progress bar and Cancel button."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ from quant_core.support.cancel import cancellable, check_cancel
 from quant_core.support.devices import advising_on_memory
 
 Progress = Callable[[str, float], None]
-"""Is told what is being done, and what share of the work is done."""
+"""A callback that takes a description of the current step, and the share of the work that is done."""
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""What is particular to a CLIP object: its encoders, their files, and ComfyUI's way of telling them apart."""
+"""Helpers for CLIP objects: the encoders inside one, their files, and how ComfyUI tells encoders apart."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -65,7 +65,7 @@ def kind_of(tensors: Mapping[str, Tensor]) -> str:
 
 
 def file_keys(tensors: Mapping[str, Tensor]) -> dict[str, str]:
-    """The key in the file for each key of an encoder. ComfyUI knows some Qwen models only by their published names."""
+    """Map each of an encoder's keys to its key in a file. ComfyUI knows some Qwen models only by published names."""
     published = {"model.lm_head.": "lm_head.", "model.": "model.language_model.", "visual.": "model.visual."}
     renamed = {}
     for key in tensors:
@@ -77,15 +77,15 @@ def file_keys(tensors: Mapping[str, Tensor]) -> dict[str, str]:
 
 
 @contextmanager
-def _only_choosing() -> Iterator[None]:
-    """Makes ComfyUI's loader give what it has chosen to build, in place of building it."""
+def _without_building() -> Iterator[None]:
+    """Make ComfyUI's loader return the encoder class that it has chosen, instead of building it."""
 
     def chosen(target: Any, **arguments: Any) -> tuple[Any, dict[str, Any]]:
         return target, arguments
 
     real, level = comfy.sd.CLIP, logging.root.manager.disable
     comfy.sd.CLIP = chosen
-    logging.disable(logging.WARNING)  # Of a load that the user did not ask for.
+    logging.disable(logging.WARNING)  # The user did not ask for this load, so hide its warnings.
     try:
         yield
     finally:
@@ -103,14 +103,14 @@ def _quantized_layers(target: Any, arguments: Mapping[str, Any]) -> int:
 
 
 def reads_markers(stored: Mapping[str, Tensor]) -> bool:
-    """Whether Load CLIP makes a quantized layer of each that has a marker. Otherwise it takes the codes for weights.
+    """Return whether Load CLIP reads every marked layer as quantized. If not, it takes the codes for weights.
 
     That depends on the encoder, its names and the type, so the loader itself is run, on the meta device.
     """
     wanted, tried = sum(key.endswith(".comfy_quant") for key in stored), set()
-    with _only_choosing():
+    with _without_building():
         for kind in comfy.sd.CLIPType:
-            with suppress(Exception):  # Whatever it trips over, Load CLIP would too.
+            with suppress(Exception):  # Any error here would also stop Load CLIP with this type.
                 target, arguments = comfy.sd.load_text_encoder_state_dicts([dict(stored)], clip_type=kind)
                 if (name := (target.clip.__module__, target.clip.__qualname__)) not in tried:
                     tried.add(name)

@@ -1,4 +1,4 @@
-"""Refuse a ComfyUI that is too old, before anything else of it is imported."""
+"""Refuses a ComfyUI that is too old, before any other part of ComfyUI is imported."""
 
 import re
 

@@ -1,1 +1,1 @@
-"""Between files and patchers."""
+"""This package loads files into ComfyUI's model patchers, and saves patchers to files."""

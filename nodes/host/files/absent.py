@@ -1,4 +1,4 @@
-"""The parts of an encoder that its files leave out. They take no memory, and using one is an error."""
+"""Removes the vision and audio parts that a text encoder's files lack, so that using one is a clear error."""
 
 import functools
 from collections.abc import Collection, Mapping
@@ -16,6 +16,8 @@ PARTS = {
 
 
 class MissingPart(nn.Module):
+    """Takes the place of a module whose weights no file had, and raises when it is called."""
+
     def __init__(self, message: str) -> None:
         super().__init__()
         self.message = message
@@ -24,8 +26,10 @@ class MissingPart(nn.Module):
         raise QuantError(self.message)
 
 
-def _checked(messages: Mapping[str, str], encoder: Any, embed: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-    """ComfyUI may ask a tower for more than its `forward`."""
+def _checked_preprocess_embed(
+    messages: Mapping[str, str], encoder: Any, embed: Mapping[str, Any], *args: Any, **kwargs: Any
+) -> Any:
+    """Replaces `preprocess_embed`, which may use other attributes of a missing part before it calls `forward`."""
     if message := messages.get("audio" if embed.get("type") == "audio" else "image"):
         raise QuantError(message)
     return type(encoder).preprocess_embed(encoder, embed, *args, **kwargs)
@@ -36,7 +40,7 @@ def modules_for(encoder: nn.Module, kind: str) -> list[str]:
 
 
 def lacking(encoder: nn.Module, kind: str, missing: Collection[str]) -> list[str]:
-    """The parameters for this kind of input that no file had."""
+    """Return the keys of the missing parameters in the modules that read this kind of input."""
     own = (
         f"{name}.{key}"
         for name in modules_for(encoder, kind)
@@ -46,9 +50,9 @@ def lacking(encoder: nn.Module, kind: str, missing: Collection[str]) -> list[str
 
 
 def leave_out(encoder: Any, messages: Mapping[str, str]) -> None:
-    """`messages` has the error for each kind of input that the encoder is not to take."""
+    """Remove the modules for each kind of input in `messages`, which gives the error to raise for that kind."""
     for kind, message in messages.items():
         for name in modules_for(encoder, kind):
             setattr(encoder, name, MissingPart(message))
     if messages:
-        encoder.preprocess_embed = functools.partial(_checked, dict(messages), encoder)
+        encoder.preprocess_embed = functools.partial(_checked_preprocess_embed, dict(messages), encoder)

@@ -1,4 +1,4 @@
-"""What to tell a user whose file is sound, but gives ComfyUI no whole model. Fetching it again cannot help."""
+"""Advice for a user whose file is undamaged but gives ComfyUI no complete model, so a new download cannot help."""
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -24,8 +24,8 @@ _OWN_LOADER = "Use the loader that the file was made for."
 
 def _unknown_keys(keys: Collection[str]) -> str:
     return (
-        f"No model that is known here has keys such as {some(keys, 2)}. {_OWN_LOADER} A later ComfyUI can help only "
-        "if the model was published for ComfyUI after this release."
+        f"No model that is known here has tensor names such as {some(keys, 2)}. {_OWN_LOADER} Updating ComfyUI helps "
+        "only if the model came out for ComfyUI after your version did."
     )
 
 
@@ -40,12 +40,12 @@ def for_unknown_model(tensors: Mapping[str, Tensor], path: Path) -> str:
         return f"It is {model.family.name}, which this ComfyUI does not have yet. Update ComfyUI."
     name = model_config(path).get("_class_name")
     if model.in_diffusers_names or (model.family and not name):
-        return f"It has only some of its family's layers, or is a variant that ComfyUI does not build. {_OWN_LOADER}"
+        return f"It has only some of its family's layers, or is a variant that ComfyUI does not support. {_OWN_LOADER}"
     if name or any(key.endswith(_DIFFUSERS_LAYERS) for key in tensors):
-        what = f"It is Diffusers' {name}, for whose layers" if name else "Its layers are named as in Diffusers, and"
+        what = f"It is the Diffusers model {name}" if name else "Its layers are named as in Diffusers"
         return (
-            f"{what} Quant Core knows no names in ComfyUI. Use the file that is published for ComfyUI if there is "
-            "one, or open this one with Diffusers."
+            f"{what}, and Quant Core cannot translate its layer names into ComfyUI's. Use the file that is published "
+            "for ComfyUI if there is one, or open this one with Diffusers."
         )
     return _unknown_keys(tensors)
 
@@ -62,15 +62,15 @@ def for_unknown_encoder(tensors: Mapping[str, Tensor]) -> str:
 
 
 def for_missing(missing: Collection[str], unused: Collection[str]) -> str:
-    """`missing` are the model's tensors that the file did not give, and `unused` those that it has besides."""
+    """`missing` are the model's tensors that the file lacks, and `unused` are the file's that the model lacks."""
     if any("embeddings_connector." in key for key in missing):
         return (
-            f"It lacks LTX-2's text connectors: {some(missing, 2)}. Diffusers keeps them in a folder named connectors, "
-            "which has to lie beside the model's own. Otherwise use a file that has them."
+            f"It lacks LTX-2's text connectors: {some(missing, 2)}. Diffusers stores them in a folder named "
+            "connectors. Put that folder next to the model's folder, or use a file that includes the connectors."
         )
     if unused:
         return (
             f"It lacks {some(missing)}, and has {some(unused)} instead.{mistaken_kind(unused)} So it is in a format, "
-            f"or is a variant of the model, that is not known here. {_OWN_LOADER}"
+            f"or is a variant of the model, that Quant Core does not know. {_OWN_LOADER}"
         )
     return f"It lacks {some(missing)}. It was saved without them, so use a file that holds the whole model."

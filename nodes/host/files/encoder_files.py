@@ -1,4 +1,4 @@
-"""The text encoders that a file holds, each under the names by which ComfyUI knows it."""
+"""Finds the text encoders in a file, and renames their tensors to the names that ComfyUI expects."""
 
 import re
 from pathlib import Path
@@ -24,7 +24,7 @@ _LTX_PROJECTION = "text_embedding_projection."
 
 
 def _unwrapped(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Without the wrapper that an all-in-one checkpoint has around an encoder. OpenCLIP's names become ComfyUI's."""
+    """Remove the key prefix that an all-in-one checkpoint puts on an encoder, and convert OpenCLIP's names."""
     for prefix in ("", "model."):
         if f"{prefix}transformer.resblocks.0.ln_1.weight" in tensors:
             return comfy.utils.clip_text_transformers_convert(behind(prefix, tensors), "", "")
@@ -34,13 +34,16 @@ def _unwrapped(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def encoders_in(path: Path, opened: OpenedFile) -> list[EncoderFile]:
-    """Only an all-in-one checkpoint has several. LTX-2's projection counts as one, as it does in ComfyUI."""
+    """Return the file's text encoders. Only an all-in-one checkpoint has more than one.
+
+    LTX-2's text projection counts as an encoder, as it does in ComfyUI.
+    """
     tensors = opened.tensors
-    found: dict[str, dict[str, Tensor]] = {}
+    by_prefix: dict[str, dict[str, Tensor]] = {}
     for key, value in tensors.items():
         if (match := _IN_CHECKPOINT.match(key)) and _LTX_PROJECTION not in key:
-            found.setdefault(match[0], {})[key.removeprefix(match[0])] = value
-    with_layers = (part for part in found.values() if any(value.ndim == 2 for value in part.values()))
+            by_prefix.setdefault(match[0], {})[key.removeprefix(match[0])] = value
+    with_layers = (part for part in by_prefix.values() if any(value.ndim == 2 for value in part.values()))
     parts = [with_encoder_names(_unwrapped(part)) for part in with_layers]
     if not parts:
         return [EncoderFile(path, with_encoder_names(_unwrapped(tensors)), opened.metadata)]
@@ -56,12 +59,14 @@ def require_tokenizer(encoder: EncoderFile) -> None:
     key = tokenizer_key(encoder.tensors)
     if key and key not in encoder.tensors:
         raise QuantError(
-            f"It has no tokenizer, and ComfyUI has none for this encoder. Give {encoder.path.name} a folder of its "
-            f"own, and put the model's {' or '.join(TOKENIZER_FILES[key])} there, or in a folder named tokenizer "
-            "beside that."
+            f"It has no tokenizer, and ComfyUI does not include one for this encoder. Move {encoder.path.name} into a "
+            f"folder of its own. Then put the model's {' or '.join(TOKENIZER_FILES[key])} into that folder, or into a "
+            "folder named tokenizer next to it."
         )
     if key == SENTENCEPIECE:
         try:
             sentencepiece.SentencePieceProcessor(model_proto=encoder.tensors[key].numpy().tobytes())
         except (RuntimeError, TypeError) as error:
-            raise QuantError("Its tokenizer is cut off, or is no SentencePiece model. Replace it.") from error
+            raise QuantError(
+                "Its tokenizer is cut off, or is not a SentencePiece model. Download the tokenizer again."
+            ) from error

@@ -1,4 +1,4 @@
-"""Build text encoders around packed weights. No float weight is made for a quantized layer."""
+"""Loads text encoders with their weights still packed. No float weight is allocated for a quantized layer."""
 
 import re
 from collections.abc import Sequence
@@ -49,8 +49,11 @@ def _open(paths: Sequence[Path]) -> list[EncoderFile]:
     return encoders
 
 
-def _never_used(model: nn.Module) -> tuple[str, ...]:
-    """Gemma 4's last blocks take their keys and values from earlier ones, and converters drop their own."""
+def _unused_prefixes(model: nn.Module) -> tuple[str, ...]:
+    """Return the key prefixes of the layers that the model has but never runs.
+
+    Gemma 4's last blocks reuse the keys and values of earlier blocks, so converters drop their projections.
+    """
     configs: list[Any] = [
         module.config
         for module in model.modules()
@@ -62,19 +65,21 @@ def _never_used(model: nn.Module) -> tuple[str, ...]:
 
 def _empty_layers(model: nn.Module) -> list[str]:
     """The layers that no file had, and that the model may run."""
-    spare = _never_used(model)
+    unused_prefixes = _unused_prefixes(model)
     empty = (name for name, module in model.named_modules() if isinstance(module, DeferredLayer) and module.is_empty)
-    return [name for name in empty if not f"{name}.".endswith(spare)]
+    return [name for name in empty if not f"{name}.".endswith(unused_prefixes)]
 
 
 def _require_whole(model: nn.Module, contents: list[dict[str, Tensor]], kind: str, log: LoadLog) -> None:
-    """ComfyUI would leave a layer, or one of the type's encoders, with whatever its memory held."""
-    spare = _never_used(model)
-    if missing := [key for key in log.missing() if not _OPTIONAL.search(key) and not key.startswith(spare)]:
+    """Raise if the files lack a layer or a whole encoder, which ComfyUI would leave uninitialized."""
+    unused_prefixes = _unused_prefixes(model)
+    if missing := [key for key in log.missing() if not _OPTIONAL.search(key) and not key.startswith(unused_prefixes)]:
         raise QuantError(f"{advice.for_missing(missing, log.unexpected())} Check also that {kind} is the model's type.")
     if empty := [name for name in _empty_layers(model) if not _OPTIONAL.search(name)]:
         parts = dict.fromkeys(name.partition(".")[0] for name in empty)
-        raise QuantError(f"The type {kind} also needs {some(parts)}. Choose the file that has it as another clip_name.")
+        raise QuantError(
+            f"The type {kind} also needs the text encoder {some(parts)}. Choose its file in another clip_name input."
+        )
     for tensors in contents:
         if kind_of(tensors) == "CLIP_G" and not {"text_projection", "text_projection.weight"} & tensors.keys():
             raise QuantError("Its CLIP-G lacks the text_projection that makes the pooled output. Use another file.")
@@ -82,7 +87,7 @@ def _require_whole(model: nn.Module, contents: list[dict[str, Tensor]], kind: st
 
 def _build(encoders: list[EncoderFile], kind: str, log: LoadLog) -> Any:
     contents = [for_any_module(encoder.for_comfyui()) for encoder in encoders]
-    offered = any(is_packed(value) for tensors in contents for value in tensors.values())
+    has_packed = any(is_packed(value) for tensors in contents for value in tensors.values())
     if not any(map(kind_of, contents)):
         raise QuantError(f"ComfyUI does not recognise it as a text encoder. {advice.for_unknown_encoder(contents[0])}")
     for encoder in encoders:
@@ -95,40 +100,45 @@ def _build(encoders: list[EncoderFile], kind: str, log: LoadLog) -> Any:
     with fitted_to_modules():
         clip = comfy.sd.load_text_encoder_state_dicts(contents, embeddings, clip_type(kind), options)
     model = clip.patcher.model
-    if offered and not any(map(is_packed, model.parameters())):
-        raise QuantError(f"The type {kind} has no place for this encoder. Choose the model's type.")
+    if has_packed and not any(map(is_packed, model.parameters())):
+        raise QuantError(f"The type {kind} does not use this text encoder. Set type to match your diffusion model.")
     _require_whole(model, contents, kind, log)
     refuse_needed(log.unexpected(), *(encoder.transformer for encoder in encoders_of(model).values()))
     return clip
 
 
-def _settle_towers(model: nn.Module, encoders: list[EncoderFile], missing: set[str]) -> tuple[list[str], list[str]]:
-    """Take out the parts for pictures and sound that are not whole. Gives facts and warnings for the report."""
+def _remove_incomplete_towers(
+    model: nn.Module, encoders: list[EncoderFile], missing: set[str]
+) -> tuple[list[str], list[str]]:
+    """Remove the vision and audio parts that the files leave incomplete. Return facts and warnings to report."""
     facts, warnings = [], []
     source = next((encoder for encoder in encoders if encoder.architecture or encoder.has_tower), encoders[0])
     for built in (encoder.transformer for encoder in encoders_of(model).values()):
-        messages, has_place = {}, bool(absent.modules_for(built, "image"))
-        lost = absent.lacking(built, "image", missing)
-        if lost and source.mmproj:
-            raise QuantError(f"{source.mmproj.name}: It lacks {some(lost)}. Choose another mmproj file.")
-        if lost:
-            what = f"{some(lost)} of its vision tower" if source.has_tower else "its vision tower"
-            messages["image"] = f"The text encoder cannot read a picture, as it lacks {what}. {source.remedy()}"
-            warnings.append(f"it lacks {what}, so it reads only text, and a picture is an error. {source.remedy()}")
-        elif source.mmproj and has_place:
+        messages, takes_images = {}, bool(absent.modules_for(built, "image"))
+        missing_keys = absent.lacking(built, "image", missing)
+        if missing_keys and source.mmproj:
+            raise QuantError(f"{source.mmproj.name}: It lacks {some(missing_keys)}. Choose another mmproj file.")
+        if missing_keys:
+            what = f"{some(missing_keys)} of its vision tower" if source.has_tower else "its vision tower"
+            messages["image"] = f"The text encoder cannot read images, because it lacks {what}. {source.remedy()}"
+            warnings.append(
+                f"the text encoder lacks {what}, so it reads only text, and giving it an image will fail. "
+                f"{source.remedy()}"
+            )
+        elif source.mmproj and takes_images:
             facts.append(f"Vision tower: {source.mmproj.name}.")
         if absent.lacking(built, "audio", missing):
             messages["audio"] = (
-                "The text encoder cannot read sound: its files lack that part, or have it only in an mmproj, where "
-                "Quant Core does not read it. Use the model's safetensors file."
+                "The text encoder cannot read audio, because its files lack the audio part. Quant Core does not read "
+                "that part from an mmproj file. Use the model's safetensors file."
             )
-            facts.append("It has no part for sound, so audio is an error.")
+            facts.append("The files have no audio part, so giving the text encoder audio will fail.")
         absent.leave_out(built, messages)
     return facts, warnings
 
 
-def _zero_the_rest(model: nn.Module) -> None:
-    """The optional layers that no file had."""
+def _zero_missing_layers(model: nn.Module) -> None:
+    """Fill the optional layers that no file had with zeros."""
     empty = {name: m for name, m in model.named_modules() if isinstance(m, DeferredLayer) and m.is_empty}
     for key, tensor in list(model.named_parameters()):
         if tensor.is_meta or key.rpartition(".")[0] in empty:
@@ -145,12 +155,15 @@ def load_text_encoders(names: Sequence[str], kind: str) -> tuple[Any, Report]:
     with naming(" and ".join(path.name for path in paths)):
         clip = _build(encoders, kind, log)
     model, metadata = clip.patcher.model, dict(encoders[0].metadata) if len(encoders) == 1 else {}
-    facts, warnings = _settle_towers(model, encoders, set(log.missing()))
-    if not warnings:  # Only a file without its tower needs this to be known again.
+    facts, warnings = _remove_incomplete_towers(model, encoders, set(log.missing()))
+    if not warnings:  # The architecture is needed only to recognise a saved file that lacks its vision tower.
         metadata.pop(ARCHITECTURE, None)
     if empty := _empty_layers(model):
-        warnings.append(f"the files lack {some(empty)}, which are left at zero.")
-    _zero_the_rest(model)
+        warnings.append(
+            f"the files lack the optional layers {some(empty)}, so those were filled with zeros. If your workflow "
+            "needs them, use a file that has them."
+        )
+    _zero_missing_layers(model)
     patcher = finish(clip.patcher, [encoder.path for encoder in encoders], metadata)
     placeholders = {
         key for encoder in encoders for key, value in encoder.for_comfyui().items() if is_placeholder(value)

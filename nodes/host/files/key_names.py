@@ -1,4 +1,4 @@
-"""Bring a checkpoint's keys into ComfyUI's names, without rounding any weight again."""
+"""Converts a checkpoint's keys to ComfyUI's names, without quantizing any weight again."""
 
 from collections.abc import Mapping
 
@@ -13,7 +13,8 @@ from ..detection import detect
 from .lazy_weights import placeholder
 
 
-def _made(assembly: Assembly, tensors: Mapping[str, Tensor], lazy: bool) -> Tensor:
+def _assembled(assembly: Assembly, tensors: Mapping[str, Tensor], lazy: bool) -> Tensor:
+    """Build one of ComfyUI's tensors from the file's tensors, such as a fused QKV weight from its three parts."""
     pieces = [tensors[key] for key in assembly.keys]
     if assembly.only_renames or assembly.is_flattened or pieces[0].ndim != 2:
         return assembly.make(pieces)
@@ -33,9 +34,9 @@ def in_comfyui_names(
     """
     for prefix in KEY_PREFIXES:
         inside = behind(prefix, tensors)
-        # This comes first, because ComfyUI takes some models under Diffusers' names for other models.
+        # Rename first, because ComfyUI mistakes some models with Diffusers' names for other models.
         if naming := naming_of(inside):
-            inside = {own: _made(assembly, inside, lazy) for own, assembly in assemblies(naming, inside).items()}
+            inside = {own: _assembled(assembly, inside, lazy) for own, assembly in assemblies(naming, inside).items()}
         if inside and detect(inside, metadata) is not None:
             return inside, [key for key in tensors if not key.startswith(prefix)]
     return {}, list(tensors)

@@ -1,4 +1,4 @@
-"""Weights that stay in their file until they are packed. A placeholder, which takes no memory, holds their place."""
+"""Lazy weights stay in their file until they are quantized. Meanwhile a layer holds an empty placeholder."""
 
 from collections.abc import Callable, Collection
 from typing import Any
@@ -12,6 +12,7 @@ Read = Callable[[], Tensor]
 
 
 def placeholder(shape: tuple[int, ...], dtype: torch.dtype, read: Read) -> Tensor:
+    """Return a tensor of NaN that takes no memory, and that carries the function which reads the real weight."""
     tensor: Any = torch.full((), torch.nan, dtype=dtype, device="cpu").expand(shape)
     tensor.quant_core_read = read
     return tensor
@@ -22,14 +23,14 @@ def reader_of(tensor: Tensor) -> Read:
 
 
 def set_lazy_weight(layer: Any, value: Tensor, dtype: torch.dtype) -> None:
-    """Give the layer a placeholder for its weight, which is to be `value` in that dtype."""
+    """Give the layer a placeholder as its weight. Reading the weight later gives `value` in this dtype."""
     read = reader_of(value)
     layer._parameters["weight"] = as_parameter(placeholder(tuple(value.shape), dtype, read))
     layer.quant_core_read = lambda: read().to(dtype)
 
 
 def weight_of(layer: Any) -> Tensor:
-    """The layer's true weight. A lazy one may be mapped, and must not be written to."""
+    """Return the layer's real weight. A lazy one may be memory-mapped, and must not be written to."""
     return layer.quant_core_read() if is_lazy(layer) else layer.weight
 
 

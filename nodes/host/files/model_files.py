@@ -1,4 +1,4 @@
-"""The models and calibrations in ComfyUI's folders."""
+"""Lists and finds the models and calibrations in ComfyUI's folders, and names new files."""
 
 import contextlib
 import filecmp
@@ -28,7 +28,7 @@ def _roots(kind: str) -> list[Path]:
 
 
 def _in_folders(kind: str) -> Iterator[tuple[str, Path, Path]]:
-    """Each file's name, its folder and its path. ComfyUI's own lists leave out GGUF files and folders of shards."""
+    """Yield each file's name, root folder and path. ComfyUI's own lists omit GGUF files and sharded folders."""
     if kind == OutputKind.CALIBRATION:
         for root in _roots(kind):
             yield from ((path.relative_to(root).as_posix(), root, path) for path in sorted(root.rglob("*.safetensors")))
@@ -39,15 +39,18 @@ def _in_folders(kind: str) -> Iterator[tuple[str, Path, Path]]:
 
 
 def listed(kind: str) -> dict[str, Path]:
-    """The files by the name that a list shows. Of several with one name, ComfyUI's own choice keeps it."""
-    found: dict[str, Path] = {}
+    """Return the files by their name in a node's list.
+
+    Where several files have one name, the file that ComfyUI would choose gets it, and the others get longer names.
+    """
+    by_name: dict[str, Path] = {}
     for name, root, path in _in_folders(kind):
-        if name in found and found[name].resolve() == path.resolve():
+        if name in by_name and by_name[name].resolve() == path.resolve():
             continue
-        further = (f"{root.parent.name}/{root.name}/{name}", path.as_posix())
-        found[next(option for option in (name, *further) if option not in found)] = path
-    known = set(found.values())
-    return {**found, **{name: path for name, path in saved_files(kind).items() if path not in known}}
+        longer_names = (f"{root.parent.name}/{root.name}/{name}", path.as_posix())
+        by_name[next(option for option in (name, *longer_names) if option not in by_name)] = path
+    known = set(by_name.values())
+    return {**by_name, **{name: path for name, path in saved_files(kind).items() if path not in known}}
 
 
 def model_names(kind: str) -> list[str]:
@@ -64,7 +67,10 @@ def model_path(kind: str, name: str) -> Path:
 
 
 def fingerprint(kind: str, *names: object) -> str:
-    """Changes when a file is deleted or replaced. A name that comes from another node is None, and may be any."""
+    """Return a text that changes when one of the named files is deleted or replaced.
+
+    ComfyUI passes None for a name that comes from another node. All files are then covered.
+    """
     models = {key.replace("\\", "/"): path for key, path in listed(kind).items()}
     wanted = {str(name).replace("\\", "/") for name in names}
     paths = [path for name, path in models.items() if name in wanted or None in names]
@@ -77,13 +83,16 @@ def fingerprint(kind: str, *names: object) -> str:
 
 
 def new_names(kind: str, prefix: str, suffix: str = "") -> Iterator[Path]:
-    """Numbered past every listed file of that name, so that one that was moved cannot hide the new one."""
+    """Yield paths for a new file. Their numbers follow those of all listed files with this name, in any folder.
+
+    An earlier file that the user moved to the models folder therefore cannot hide the new one in a list.
+    """
     target = paths.resolve_prefix(Path(folder_paths.get_output_directory()), prefix)
     return paths.numbered(target.with_name(re.sub(r"\.\.+", ".", target.name) + suffix), listed(kind).values())
 
 
 def first_copy_of(path: Path) -> Path:
-    """The file that was just saved, unless an earlier number holds the same bytes. Then the new one is deleted."""
+    """If an earlier numbered file has the same bytes as this new one, delete the new one. Return the one left."""
     stem = path.name.rsplit("_", 2)[0]
     for other in sorted(path.parent.glob(f"{glob.escape(stem)}_[0-9]*_.safetensors"), reverse=True):
         if other != path and other.is_file() and filecmp.cmp(other, path, shallow=False):
@@ -93,13 +102,15 @@ def first_copy_of(path: Path) -> Path:
 
 
 def whereabouts(kind: str, path: Path, prefix: str, stock_loader: str = "") -> list[str]:
-    """Lines on how the loaders come to list a file that was just saved."""
+    """Return the lines that tell the user how to find a newly saved file in the loaders' lists."""
     name = next((name for name, other in listed(kind).items() if other == path), path.name)
     lines = [f"Press R to refresh the lists. It is listed as {name}."]
     if stock_loader and not any(map(path.is_relative_to, _roots(kind))):
         lines[0] += f" {stock_loader} lists it only after you move it to models/{kind}."
     if ".." in prefix.replace("\\", "/").rpartition("/")[2]:
-        lines.append("Its name has one dot where the prefix has several, as ComfyUI would not let you download it.")
+        lines.append(
+            "Repeated dots in filename_prefix became one dot, because ComfyUI refuses to download such a file."
+        )
     return lines
 
 

@@ -1,4 +1,4 @@
-"""Build a diffusion model around packed weights. No float weight is made for a quantized layer."""
+"""Loads a diffusion model with its weights still packed. No float weight is allocated for a quantized layer."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -39,6 +39,7 @@ _OTHER_PARTS = re.compile(
 
 
 def finish(patcher: Any, paths: Sequence[Path], metadata: dict[str, str]) -> Any:
+    """Turn the patcher that ComfyUI's loader built into one that can run and patch packed layers."""
     tree = ModuleTree(OriginalModel.of(patcher))
     tree.require_separate()
     origin = origin_in(paths, tree.model, metadata=metadata, is_mapped=True)
@@ -78,13 +79,13 @@ def _build(opened: OpenedFile, lazy: bool) -> tuple[Any, list[str]]:
     if patcher is None:
         raise UnrecognisedModel("ComfyUI does not recognise it as a diffusion model.")
     # ComfyUI removes from `tensors` all that it uses.
-    strays = [*log.unexpected(), *(key for key in tensors if not outer), *outside]
-    strays = [key for key in strays if not key.startswith(_MARKERS) and not _OTHER_PARTS.match(key)]
+    unused_keys = [*log.unexpected(), *(key for key in tensors if not outer), *outside]
+    unused_keys = [key for key in unused_keys if not key.startswith(_MARKERS) and not _OTHER_PARTS.match(key)]
     parameters = dict(patcher.model.diffusion_model.named_parameters())
     if missing := [key for key in log.missing() if key in parameters]:
-        raise QuantError(advice.for_missing(missing, strays))
-    refuse_needed(strays, patcher.model.diffusion_model)
-    facts = [f"Not used, as ComfyUI's model has no place for them: {some(strays)}."] if strays else []
+        raise QuantError(advice.for_missing(missing, unused_keys))
+    refuse_needed(unused_keys, patcher.model.diffusion_model)
+    facts = [f"Not used, because ComfyUI's model has no such tensors: {some(unused_keys)}."] if unused_keys else []
     if others := [key for key in outside if _OTHER_PARTS.match(key)]:
         facts.append(f"Not loaded, as they are not part of the diffusion model: {_parts(others)}.")
     return patcher, facts
@@ -110,7 +111,7 @@ def _open_read_only(path: Path) -> OpenedFile:
 
 
 def load_lazily(path: Path) -> tuple[Any, list[str]]:
-    """A patcher that is fit only to be quantized: its Linear weights are still in the file, which may exceed RAM."""
+    """Load a model whose Linear weights stay in the file, so it may exceed RAM. It can be quantized but not run."""
     files = SourceFiles(with_companions(path))
     patcher, metadata, facts = _build_model(path, _open_read_only, lazy=True)
     patcher.model.quant_core = origin_in([path], patcher.model, metadata=metadata, lazy_files=files)

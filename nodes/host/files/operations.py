@@ -1,4 +1,4 @@
-"""Layers for ComfyUI to build a model from. They allocate nothing, and become packed if their weight is."""
+"""The layer classes that ComfyUI builds a model from. They allocate nothing, and accept packed weights."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -23,12 +23,12 @@ _TRIMMED_ROWS = ((262144,), (262208,))
 
 
 def is_too_large_to_copy(tensors: Iterable[Tensor]) -> bool:
-    """Then the float matrices stay mapped, so that a model which is about to be quantized may exceed RAM."""
+    """Return whether the float matrices should stay memory-mapped, which lets a model exceed RAM until quantized."""
     return sum(tensor.nbytes for tensor in tensors if tensor.ndim > 1 and not is_packed(tensor)) > _COPIED_BYTES
 
 
 class LoadLog:
-    """torch's own lists of missing and unexpected keys, which ComfyUI only logs. Each load has one pair."""
+    """Holds a load's settings, and collects torch's missing and unexpected keys, which ComfyUI only logs."""
 
     def __init__(self, lazy: bool = False, in_place: bool = False) -> None:
         self.lazy = lazy
@@ -45,7 +45,7 @@ class LoadLog:
 
 
 class DeferredLayer(nn.Module):
-    """Built on the meta device, and takes the checkpoint's tensors without copying them."""
+    """A layer that is built on the meta device, and then takes the checkpoint's tensors without copying them."""
 
     weight: Any
     log: LoadLog
@@ -60,7 +60,8 @@ class DeferredLayer(nn.Module):
         unexpected += [key for key in tensors if key.startswith(prefix) and key.removeprefix(prefix) not in names]
         given = [name for name in names if prefix + name in tensors and not is_placeholder(tensors[prefix + name])]
         missing += [prefix + name for name in names if name not in given]
-        if "weight" not in given and self.weight.is_meta:  # ComfyUI would fill it, though it may never be used.
+        # ComfyUI would allocate a missing weight, even one that is never used.
+        if "weight" not in given and self.weight.is_meta:
             self._parameters["weight"] = as_parameter(no_memory(self.weight))
         is_table = isinstance(self, nn.Embedding)
         # Other tables, and layers with a forward of their own, read their weight directly.
@@ -78,12 +79,12 @@ class DeferredLayer(nn.Module):
                 set_lazy_weight(self, value, value.dtype if current.dtype.itemsize == 1 else current.dtype)
                 self.is_empty = False
                 continue
-            # fp8 is how ComfyUI stores a model, not a dtype that a packed weight can present.
+            # ComfyUI may store a model in fp8, but a packed weight cannot have fp8 as its dtype.
             keep_dtype = is_packed(value) and current.dtype.itemsize == 1
             is_half = name == "weight" and not is_packed(value) and value.dtype in (torch.float16, torch.bfloat16)
             if is_half and current.dtype.itemsize > 1 and self.log.in_place:
                 keep_dtype = True
-                if current.dtype == torch.float32:  # DynamicVRAM would hold it in that.
+                if current.dtype == torch.float32:  # DynamicVRAM would otherwise hold the weight in float32.
                     self.weight_comfy_model_dtype = value.dtype
             self._parameters[name] = as_parameter(value, dtype=None if keep_dtype else current.dtype)
             self.is_empty = False
@@ -94,6 +95,8 @@ class DeferredLayer(nn.Module):
 
 
 def operations(own_log: LoadLog) -> type:
+    """Return the class to pass to ComfyUI's loaders as `custom_operations`."""
+
     class Operations(comfy.ops.manual_cast):
         class Linear(DeferredLayer, comfy.ops.manual_cast.Linear):
             log = own_log

@@ -1,4 +1,4 @@
-"""Files that the save nodes wrote into the output folder, outside the folders that ComfyUI's loaders list."""
+"""Finds the files that the save nodes wrote to the output folder, which ComfyUI's loaders do not list."""
 
 import contextlib
 import functools
@@ -19,12 +19,12 @@ from quant_core.sources import open_source
 from ..text_encoders import kind_of
 
 _SAVED = re.compile(r".*_\d+_\.safetensors")
-_SETTLED_SECONDS = 3
-"""A folder's date is coarse, so one that has just changed may change again unseen."""
+_MTIME_RESOLUTION_SECONDS = 3
+"""Modification times are coarse, so a folder that changed this recently may change again with the same time."""
 
 
 class OutputKind(Wording):
-    """By the name of its folder."""
+    """The kinds of saved file. Each value is the name of that kind's folder."""
 
     MODEL = "diffusion_models"
     ENCODER = "text_encoders"
@@ -34,8 +34,8 @@ class OutputKind(Wording):
 @functools.lru_cache(maxsize=4096)
 def _entries(folder: Path, version: float) -> tuple[list[Path], list[Path]]:
     """An output folder may hold a hundred thousand pictures, so it is read again only when it has changed."""
-    with os.scandir(folder) as found:
-        entries = [entry for entry in found if not entry.name.startswith(".")]
+    with os.scandir(folder) as scan:
+        entries = [entry for entry in scan if not entry.name.startswith(".")]
     files = sorted(Path(entry) for entry in entries if _SAVED.fullmatch(entry.name))
     return files, sorted(Path(entry) for entry in entries if entry.is_dir(follow_symlinks=False))
 
@@ -43,7 +43,7 @@ def _entries(folder: Path, version: float) -> tuple[list[Path], list[Path]]:
 def _saved_below(folder: Path) -> Iterator[Path]:
     with contextlib.suppress(OSError):
         changed = folder.stat().st_mtime
-        files, folders = _entries(folder, changed if time.time() - changed > _SETTLED_SECONDS else time.time())
+        files, folders = _entries(folder, changed if time.time() - changed > _MTIME_RESOLUTION_SECONDS else time.time())
         yield from files
         for below in folders:
             yield from _saved_below(below)
@@ -64,10 +64,10 @@ def _kind(path: Path, version: int) -> OutputKind | None:
 
 
 def saved_files(kind: str) -> dict[str, Path]:
-    """By the name that a list shows."""
-    output, found = Path(folder_paths.get_output_directory()), {}
+    """Return the saved files of this kind, by their name in a node's list."""
+    output, by_name = Path(folder_paths.get_output_directory()), {}
     for path in _saved_below(output):
         with contextlib.suppress(OSError):
             if _kind(path, path.stat().st_mtime_ns) == kind:
-                found[f"output/{path.relative_to(output).as_posix()}"] = path
-    return found
+                by_name[f"output/{path.relative_to(output).as_posix()}"] = path
+    return by_name

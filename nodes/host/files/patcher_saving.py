@@ -1,4 +1,4 @@
-"""Save a patcher with its patches merged in, one tensor at a time."""
+"""Saves a ModelPatcher to a file, one tensor at a time, with its LoRAs and other patches merged in."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -33,6 +33,8 @@ from .stored_dtype import source_dtype
 
 @dataclass(frozen=True)
 class SaveResult:
+    """The files that a save node wrote, and the lines that it shows."""
+
     files: list[Path]
     lines: list[str]
 
@@ -79,25 +81,39 @@ def _lines(path: Path, contents: TensorsToSave, loader: StockLoader) -> list[str
     name = path.relative_to(folder_paths.get_output_directory()).as_posix()
     lines = [f"Saved {name} ({format_size(path.stat().st_size)})."]
     if contents.from_source:
-        lines.append(f"The LoRAs were merged into the source of {len(contents.from_source)} layers, and rounded once.")
+        lines.append(
+            f"The LoRAs were merged into the original weights of {len(contents.from_source)} layers, which were then "
+            "quantized once."
+        )
     if contents.adapted:
         lines.append(
-            f"The float source cannot be read, so the LoRAs are kept unrounded beside {len(contents.adapted)} layers. "
-            f"For a file with the LoRAs rounded in, give the float model to {loader.component.quantize_node}."
+            f"The original model cannot be read, so the LoRAs of {len(contents.adapted)} layers were saved "
+            "unquantized next to the quantized weights. To merge the LoRAs into the weights, connect the original "
+            f"model with its LoRAs to {loader.component.quantize_node}."
         )
     if contents.in_float:
-        lines.append(f"Saved in float, as rounding them again would fade their patches: {some(contents.in_float)}.")
+        lines.append(
+            "These layers were saved unquantized, because quantizing them again would weaken their LoRAs or other "
+            f"patches: {some(contents.in_float)}."
+        )
     if any(weight.layout == GROUPED_INT4 for weight in loader.weights):
         lines.append("torchao stores 8da4w with one value to a byte, so the file is larger than the model in memory.")
     return lines
 
 
 def _unsaved(patcher: Any, model: nn.Module, saved: tuple[str, ...]) -> list[str]:
+    """Return warnings about the parts and patches of the model that the file does not hold."""
     names = [name for name, _ in model.named_parameters() if not name.startswith(saved) and "logit_scale" not in name]
-    lines = [f"Warning: not saved, as such a file has no place for them: {some(names)}."] if names else []
+    lines = []
+    if names:
+        lines.append(
+            f"Warning: these tensors were not saved, because this kind of file has no place for them: {some(names)}. "
+            "Keep the original file if you need them."
+        )
     if patcher.weight_wrapper_patches or patcher.forced_hooks or any(patcher.injections.values()):
         lines.append(
-            "Warning: hooks, bypass LoRAs and other patches that act while the model runs are not in the file."
+            "Warning: hooks, bypass LoRAs and other patches that act while the model runs are not in the file. Add "
+            "their nodes again after you load it."
         )
     return lines
 
@@ -107,7 +123,10 @@ def _prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _markers(model: Any) -> dict[str, Tensor]:
-    """Tensors by which ComfyUI tells the kinds of SDXL and PixArt apart. The loader consumed them."""
+    """Return the marker tensors by which ComfyUI tells the variants of SDXL and PixArt apart.
+
+    ComfyUI's loader removes them, so they are rebuilt from the model's configuration.
+    """
     config = getattr(model, "model_config", None)
     if isinstance(config, comfy.supported_models.PixArtAlpha) and "input_size" in config.unet_config:
         return {"pos_embed": torch.empty(1, (config.unet_config["input_size"] // 2) ** 2, 0)}
@@ -136,6 +155,8 @@ def _quantized_tree(patcher: Any, stock_node: str) -> nn.Module:
 
 @dataclass(frozen=True)
 class WrittenFile:
+    """A saved file, with its contents and the way that ComfyUI's built-in loader will read it."""
+
     path: Path
     contents: TensorsToSave
     loader: StockLoader
@@ -146,7 +167,7 @@ class WrittenFile:
 def write_model(
     patcher: Any, model: nn.Module, targets: Iterable[Path], read_by: type[ModelLoader] = ModelLoader, **facts: Any
 ) -> WrittenFile:
-    """Write a copy of the patcher's tree under the first of the targets that is free. `facts` go into its header."""
+    """Write a copy of the patcher's model to the first target that does not exist. `facts` go into its header."""
     root, prefix = root_of(model)
     contents, origin = TensorsToSave(patcher, root, prefix), origin_of(patcher)
     metadata = origin.metadata
@@ -172,24 +193,27 @@ def save_model(patcher: Any, filename_prefix: str) -> SaveResult:
     if written.builds:
         lines.append(written.loader.sentence())
     else:
-        lines.append("Warning: ComfyUI will not build this same model from the file's tensors. Keep the original file.")
+        lines.append(
+            "Warning: ComfyUI will not recognise the saved file as this same model, so it may not load correctly. "
+            "Keep the original file."
+        )
     stock = written.loader.component.stock_loader if written.builds and written.loader.opens else ""
     lines += whereabouts(OutputKind.MODEL, path, filename_prefix, stock)
     return SaveResult([path], lines + _unsaved(patcher, model, (root_of(model)[1],)))
 
 
 def save_for_others(patcher: Any, path: Path, facts: Mapping[str, Any]) -> list[str]:
-    """Save a model for the newest ComfyUI, even if this one lacks its formats. Gives warnings."""
+    """Save a model for the newest ComfyUI release, even if the running one lacks its formats. Return warnings."""
     model = _quantized_tree(patcher, "ModelSave")
     written = write_model(patcher, model, [path], ReleasedModelLoader, **facts)
     if not written.builds:
         path.unlink()
-        raise QuantError("ComfyUI would not build this same model from a saved file, so it cannot be published.")
+        raise QuantError("ComfyUI would not recognise a saved file as this same model, so it cannot be published.")
     return _unsaved(patcher, model, (root_of(model)[1],))
 
 
 def save_text_encoders(clip: Any, filename_prefix: str) -> SaveResult:
-    """One file for each encoder, as ComfyUI's loaders take them."""
+    """Save one file for each encoder of the CLIP, as ComfyUI's loaders expect."""
     patcher = clip.patcher
     announce("Saving")
     model = _quantized_tree(patcher, "CLIPSave")
@@ -204,7 +228,7 @@ def save_text_encoders(clip: Any, filename_prefix: str) -> SaveResult:
                 contents.narrow(source_dtype(origin))
                 names = file_keys(contents.forms)
                 loader = EncoderLoader({names[key]: value for key, value in contents.forms.items()}, metadata)
-                targets = new_names(OutputKind.ENCODER, filename_prefix, f"_{name}" * (len(encoders) > 1))
+                targets = new_names(OutputKind.ENCODER, filename_prefix, f"_{name}" if len(encoders) > 1 else "")
                 extra = tokenizer_state(clip, name)
                 header = _header(origin, contents, len(encoders) == 1)
                 path = _write(targets, contents, names, extra, metadata, loader, advance, header)

@@ -1,4 +1,4 @@
-"""Where the nodes keep the results of long jobs: in files, which cost no private RAM and outlive the node cache."""
+"""The stores in which the nodes cache long jobs. The files take no private RAM and outlive ComfyUI's node cache."""
 
 import contextlib
 import shutil
@@ -26,7 +26,7 @@ _FOLDER = "quant_core_cache"
 
 
 def cache_store() -> Store:
-    """extra_model_paths.yaml may name another folder."""
+    """Return the permanent cache. extra_model_paths.yaml may name another folder for it."""
     if _FOLDER in folder_paths.folder_names_and_paths:
         return Store(Path(folder_paths.get_folder_paths(_FOLDER)[0]))
     return Store(Path(folder_paths.models_dir) / _FOLDER)
@@ -37,9 +37,9 @@ def temp_store() -> Store:
 
 
 class ResultStores:
-    """The stores as one run of a node uses them: the cache if it is given one, and otherwise ComfyUI's temp folder.
+    """The stores for one run of a node: the permanent cache if one is given, and then ComfyUI's temp folder.
 
-    A key of None stands for inputs that cannot be told from others. Such a result is never found again.
+    A key of None means that the inputs have no reliable digest. Such a result is stored, but never found again.
     """
 
     def __init__(self, cache: Store | None) -> None:
@@ -47,14 +47,14 @@ class ResultStores:
         self._node, others = running_nodes()
         self._other_nodes = {f"{node} {kind}" for node in others for kind in ("model", "calibration")}
         self.storage = Storage()
-        """What became of the result that was last found or kept, and all that was evicted or refused."""
+        """For the report: where the latest result is, and everything that was evicted or refused."""
 
     @staticmethod
     def full_key(key: str | None) -> str:
         return key_for([FORMAT, key])
 
     def discard(self, entries: Sequence[Entry]) -> None:
-        """These are never served again. Any that is still in use is deleted later."""
+        """Retire these entries and delete them. An entry that is still in use is deleted later."""
         with contextlib.suppress(OSError, NotWritten):
             for entry in entries:
                 entry.retire()
@@ -69,7 +69,7 @@ class ResultStores:
             yield
 
     def entries(self) -> list[Entry]:
-        """The entries that can serve, the most recently used first. Their files are not checked."""
+        """Return the usable entries of each store, the most recently used first. Their files are not verified."""
         return [entry for store in self._stores.values() for entry in store.entries() if entry.key]
 
     def has_room_for(self, size: int) -> bool:
@@ -105,7 +105,10 @@ class ResultStores:
         return self._put_in(StorageLocation.CACHE, kind, entry.key, label, entry.size, copy, started)
 
     def find(self, kind: str, key: str | None, serves: Callable[[Any], bool] = lambda notes: True) -> Entry | None:
-        """`kind` says what is looked for, in a word. A result in the temp folder goes to the cache if it can."""
+        """Return the entry with this key whose notes pass `serves`. `kind` is "model" or "calibration".
+
+        A result that is found in the temp folder is copied to the permanent cache, if that has room.
+        """
         for place, store in self._stores.items():
             with contextlib.suppress(NotWritten):
                 if key and (entry := store.find(self.full_key(key), serves)):
@@ -118,10 +121,16 @@ class ResultStores:
     def put(
         self, kind: str, key: str | None, label: str, size: int, write: Callable[[Path], Any], started: float
     ) -> Entry | None:
-        """None if no store can take the result, so that it has to stay in RAM."""
+        """Store a result. Return None if no store can take it, in which case it has to stay in RAM."""
         for place in self._stores:
             if place is StorageLocation.CACHE and key is None:
-                self.storage.refusals.append((kind, place, "It depends on a patch that cannot be told from others."))
+                self.storage.refusals.append(
+                    (
+                        kind,
+                        place,
+                        "It depends on a patch from another node that Quant Core could not recognise in a later run.",
+                    )
+                )
             elif entry := self._put_in(
                 place, kind, self.full_key(key or uuid.uuid4().hex), label, size, write, started
             ):

@@ -1,4 +1,4 @@
-"""Tell the tensors that a model can do without from those without which a weight would be wrong."""
+"""Refuses a file with unused tensors, such as unknown scales, without which a loaded weight would be wrong."""
 
 from collections.abc import Collection
 

@@ -1,4 +1,4 @@
-"""Bring a text encoder and its vision tower together, where llama.cpp has put them in two files."""
+"""Joins a text encoder with its vision tower, which llama.cpp stores in a separate mmproj file."""
 
 import contextlib
 import re
@@ -20,43 +20,43 @@ from .module_shapes import placeholder
 _KINDS = {"QWEN25": "qwen2vl", "QWEN35": "qwen35", "QWEN3VL": "qwen3vl", "GEMMA_3": "gemma3", "GEMMA_4": "gemma4"}
 """llama.cpp's architecture, by the beginning of ComfyUI's name for an encoder."""
 _TOWER = re.compile(r"(model\.)?(visual|vision_model)\.")
-_NO_NAME = re.compile(r"mmproj|model|gguf|b?fp?(16|32)|i?q\d\w*")
+_GENERIC_WORDS = re.compile(r"mmproj|model|gguf|b?fp?(16|32)|i?q\d\w*")
 """The words of a file's name that do not tell one model from another."""
 
 
-def _beside(path: Path) -> list[Path]:
+def _mmproj_files_near(path: Path) -> list[Path]:
     files = sorted(file for file in path.parent.iterdir() if not file.name.startswith("."))
     return [file for file in files if "mmproj" in file.name.lower() and file.suffix.lower() == ".gguf"]
 
 
 def mmproj_names(names: Iterable[str]) -> list[str]:
-    """Of the files beside these encoders. Other names are passed over."""
-    found = []
+    """Return the names of the mmproj files next to these encoders. A name that is no listed file is skipped."""
+    file_names = []
     for name in names:
         with contextlib.suppress(QuantError, OSError):
-            found += [file.name for file in _beside(model_path("text_encoders", name))]
-    return found
+            file_names += [file.name for file in _mmproj_files_near(model_path("text_encoders", name))]
+    return file_names
 
 
 def _words(path: Path) -> list[str]:
     without_type = re.sub(r"i?q\d(_[0-9a-z]{1,3})*(?![0-9a-z])", "", path.name.lower())
-    return [word for word in re.split(r"[^0-9a-z]+", without_type) if word and not _NO_NAME.fullmatch(word)]
+    return [word for word in re.split(r"[^0-9a-z]+", without_type) if word and not _GENERIC_WORDS.fullmatch(word)]
 
 
 @dataclass
 class EncoderFile:
-    """One encoder's tensors, and what is known of its part for pictures."""
+    """One text encoder's tensors, and the mmproj file that supplies its vision tower, if there is one."""
 
     path: Path
     tensors: dict[str, Tensor]
     metadata: Mapping[str, str]
     mmproj: Path | None = None
     passed_over: list[str] = field(default_factory=list)
-    """Files beside it that would fit, but are named after another model."""
+    """The mmproj files next to it that would fit, but are named after another model."""
 
     @property
     def architecture(self) -> str:
-        """Empty for an encoder that is not known to read pictures."""
+        """llama.cpp's name for the architecture. It is empty for an encoder that is not known to read images."""
         kind = kind_of({name: self.tensors[key] for key, name in file_keys(self.tensors).items()})
         by_kind = next((name for start, name in _KINDS.items() if kind.startswith(start)), "")
         return self.metadata.get(ARCHITECTURE, by_kind)
@@ -70,6 +70,7 @@ class EncoderFile:
         return any(map(_TOWER.match, self.tensors))
 
     def takes(self, mmproj: OpenedFile) -> bool:
+        """Return whether the mmproj file holds a vision tower for this encoder."""
         architecture, width = text_model_of(mmproj.tensors, mmproj.metadata)
         # Only its metadata tells Qwen3-VL's text model from Qwen3.
         may_be = (
@@ -85,12 +86,15 @@ class EncoderFile:
         self.mmproj = path
 
     def find_mmproj(self) -> Path | None:
-        """One beside it that fits, and whose name says no more than its own. The closest wins, then the largest."""
+        """Find a fitting mmproj file in the encoder's folder, every word of whose name is in the encoder's name.
+
+        Of several, the one with the longest such name wins, and then the largest file.
+        """
         if self.has_tower or not (ARCHITECTURE in self.metadata or self.path.suffix.lower() == ".gguf"):
             return None
         own, named = "".join(_words(self.path)), []
-        for file in _beside(self.path) if self.architecture else ():
-            with contextlib.suppress(QuantError):  # Another model's, or still being downloaded.
+        for file in _mmproj_files_near(self.path) if self.architecture else ():
+            with contextlib.suppress(QuantError):  # The file is another model's, or is still being downloaded.
                 opened = open_checkpoint(file, headers_only=True)
                 if is_mmproj(opened.tensors) and self.takes(opened):
                     if all(word in own for word in _words(file)):
@@ -100,7 +104,10 @@ class EncoderFile:
         return max(named, key=lambda file: (len("".join(_words(file))), file.stat().st_size), default=None)
 
     def for_comfyui(self) -> dict[str, Tensor]:
-        """Under the names by which ComfyUI knows the encoder. It knows some only by tensors of their tower."""
+        """Return the tensors under ComfyUI's names.
+
+        ComfyUI recognises some encoders only by tensors of their vision tower, so a missing tower gets placeholders.
+        """
         tensors = self.tensors
         if self.metadata.get(ARCHITECTURE) == "qwen3vl" and not self.has_tower:
             tensors = tensors | {
@@ -115,17 +122,21 @@ class EncoderFile:
         return {names[key]: value for key, value in tensors.items()}
 
     def remedy(self) -> str:
-        """For a picture that it cannot read."""
+        """Return advice on how to supply the missing vision tower."""
         if ARCHITECTURE not in self.metadata and self.path.suffix.lower() != ".gguf":
-            return f"Use a file that has it in place of {self.path.name}, or choose the model's mmproj as clip_name2."
+            return (
+                f"Replace {self.path.name} with a file that includes the vision tower, or choose the model's mmproj "
+                "file as clip_name2."
+            )
         others = f" Named after another model, and so not used: {some(self.passed_over)}." if self.passed_over else ""
         return (
-            f"It is in the model's mmproj file, such as mmproj-{self.path.stem}.gguf. Put that beside "
-            f"{self.path.name}, or choose it as clip_name2.{others}"
+            f"The vision tower is in the model's mmproj file, such as mmproj-{self.path.stem}.gguf. Put that file "
+            f"next to {self.path.name}, or choose it as clip_name2.{others}"
         )
 
 
 def attach_chosen(encoders: list[EncoderFile], path: Path, mmproj: OpenedFile) -> None:
+    """Attach an mmproj file that the user chose to the first encoder that it fits."""
     with naming(mmproj.name):
         architecture, width = text_model_of(mmproj.tensors, mmproj.metadata)
         fitting = [encoder for encoder in encoders if encoder.takes(mmproj)]
@@ -133,8 +144,9 @@ def attach_chosen(encoders: list[EncoderFile], path: Path, mmproj: OpenedFile) -
             raise QuantError("It holds only a vision tower. Choose the text encoder too, as another clip_name.")
         if not fitting:
             raise QuantError(
-                f"It is the vision tower of a {architecture} encoder of width {width}, which "
-                f"{some(encoder.path.name for encoder in encoders)} is not. Choose the mmproj published with that."
+                f"It is the vision tower of a {architecture} encoder of width {width}, and does not fit "
+                f"{some(encoder.path.name for encoder in encoders)}. Choose the mmproj file that was published with "
+                "your text encoder."
             )
         if fitting[0].has_tower:
             raise QuantError(f"{fitting[0].path.name} has a vision tower already. Set this clip_name to none.")

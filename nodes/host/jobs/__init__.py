@@ -1,1 +1,1 @@
-"""The long jobs: quantize, calibrate and compare."""
+"""This package holds the long jobs that the nodes run: quantize, calibrate, compare and publish."""

@@ -1,4 +1,4 @@
-"""Calibrate a MODEL or a CLIP while ComfyUI runs it, wherever ComfyUI keeps its weights."""
+"""Calibrates a MODEL or a CLIP by recording its layers' inputs while ComfyUI runs it."""
 
 import functools
 import itertools
@@ -54,11 +54,12 @@ RUN_TIME_PATCHES = (
 """The attributes in which a patcher holds the patches that act while the model runs."""
 _FEWEST_PUBLIC_PROMPTS = 32
 _PROMPTS_PROBED = 16
-"""More than for pictures, as a prompt has few tokens."""
+"""A text encoder gets more sensitivity probes than a diffusion model, because a prompt has few tokens."""
 
 
 @functools.cache
 def shipped(name: str) -> list[str]:
+    """Return the built-in prompts of this list."""
     return (Path(__file__).parents[2] / "prompts" / f"{name}.txt").read_text("utf-8").splitlines()
 
 
@@ -91,9 +92,10 @@ def record_sampling(
     show: Progress = lambda detail, share: None,
     is_public: bool = False,
 ) -> Calibration:
-    """With `measure`, each later probe is at a later step.
+    """Sample the runs and record a calibration.
 
-    `is_public` says that no prompt or picture in the runs is the user's.
+    With `measure`, the layers' sensitivities are probed too, at steps that are spread over the schedule. `is_public`
+    says that no prompt or image in the runs is the user's.
     """
     root, count = root_of(model.model)[0], max(PROBES, min(len(runs), 2 * PROBES))
     prober = Prober(recorder, root, measure, family_of(model).without_caches)
@@ -129,6 +131,7 @@ def _without_left_padding(encoder: Any, rows: Any) -> Any:
 def record_encoding(
     clip: Any, prompts: Sequence[str], recorder: Recorder, measure: bool, show: Progress = lambda detail, share: None
 ) -> Calibration:
+    # Set for each prompt below, and read by the hook.
     probing = False
 
     def before_encoder(encoder: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -136,7 +139,7 @@ def record_encoding(
             probe(recorder, encoder, (_without_left_padding(encoder, args[0]), *args[1:]), kwargs, 0)
 
     def before_transformer(is_zeroed: bool, transformer: Any, args: Any) -> None:
-        """Padding that is zeroed or cut off afterwards, as it is on the left, makes errors there cost nothing."""
+        """Mask out the padding tokens whose outputs are later zeroed or cut off, since their errors do not count."""
         mask = args[1] if len(args) > 1 and isinstance(args[1], Tensor) else None
         recorder.mask = mask if mask is not None and (is_zeroed or not mask[..., 0].any()) else None
 
@@ -171,7 +174,7 @@ def mapped_calibration(entry: Entry) -> Calibration:
 def keep_calibration(
     calibration: Calibration, results: ResultStores, key: str | None, name: str, started: float, notes: dict[str, Any]
 ) -> Calibration:
-    """The calibration, mapped from the store if that can take it."""
+    """Cache the calibration and return it memory-mapped from there. If no store has room, return it as it is."""
 
     def write(path: Path) -> dict[str, Any]:
         write_calibration(calibration, path)
@@ -182,15 +185,17 @@ def keep_calibration(
 
 
 def calibration_key(calibration: Calibration | None) -> Any:
-    """All of a calibration that a result can depend on."""
-    return calibration and [calibration.digest(), [(r.sensitivity, r.probes) for r in calibration.layers.values()]]
+    """Return the parts of a calibration that a result depends on, for use in a cache key."""
+    if calibration is None:
+        return None
+    return [calibration.digest(), [(record.sensitivity, record.probes) for record in calibration.layers.values()]]
 
 
-def _running_state(found: PatcherSurvey) -> list[Any]:
-    """All but the weights that decides what a patcher computes."""
-    patcher, modules = found.patcher, list(found.tree.model.modules())
+def _running_state(surveyed: PatcherSurvey) -> list[Any]:
+    """Return everything besides the weights that decides what a patcher computes."""
+    patcher, modules = surveyed.patcher, list(surveyed.tree.model.modules())
     return [
-        [patcher.patches, getattr(found.tree.model, "model_sampling", None), compute_dtype(patcher)],
+        [patcher.patches, getattr(surveyed.tree.model, "model_sampling", None), compute_dtype(patcher)],
         [getattr(patcher, name) for name in RUN_TIME_PATCHES],
         [f for by_key in patcher.callbacks.values() for key, fs in by_key.items() if key != CALLBACK_KEY for f in fs],
         [hook for m in modules for hook in (*m._forward_hooks.values(), *m._forward_pre_hooks.values())],
@@ -200,24 +205,24 @@ def _running_state(found: PatcherSurvey) -> list[Any]:
 
 @dataclass(frozen=True)
 class CalibrationRequest:
-    """What the Calibrate nodes are given. They find a result again only for exactly the same inputs."""
+    """The inputs that both Calibrate nodes have. A cached result is reused only for exactly the same inputs."""
 
     earlier: Calibration | None
     memory: int
     cache: Store | None
     measure: bool = True
-    """Whether to measure each layer's effect, which only a plan needs."""
+    """Whether to measure each layer's sensitivity, which is needed only to choose formats for a size."""
 
     @with_inputs("statistics_gb")
     def _run(
         self, patcher: Any, settings: Any, steps: int, record: Callable[[Recorder], Calibration]
     ) -> tuple[Calibration, Storage]:
-        found, results = survey(patcher), ResultStores(self.cache)
+        surveyed, results = survey(patcher), ResultStores(self.cache)
         with progress(0):
-            weights, name, blank = found.weights_key(), found.name, found.blank_calibration()
+            weights, name, blank = surveyed.weights_key(), surveyed.name, surveyed.blank_calibration()
             own = [calibration_key(self.earlier), self.memory, self.measure]
-            key = joined(weights, key_of(_running_state(found), settings, own))
-        del found  # Its tree would hold on to whatever ComfyUI moves while the model runs.
+            key = joined(weights, key_of(_running_state(surveyed), settings, own))
+        del surveyed  # The survey's module tree would keep alive the weights that ComfyUI moves while the model runs.
         with cancellable(comfy.model_management.throw_exception_if_processing_interrupted), results.locked(key):
             if entry := results.find("calibration", key):
                 return mapped_calibration(entry), results.storage
@@ -235,7 +240,7 @@ class CalibrationRequest:
 
     def for_text_encoder(self, clip: Any, prompts: Sequence[str]) -> tuple[Calibration, Storage]:
         if not prompts:
-            raise QuantError("There are no prompts to calibrate with. Type some of your own, one a line.")
+            raise QuantError("There are no prompts to calibrate with. Type some of your own, one per line.")
         settings = [list(map(clip.tokenize, prompts)), clip.layer_idx, clip.use_clip_schedule]
         record = functools.partial(record_encoding, clip, prompts, measure=self.measure)
         calibration, storage = self._run(clip.patcher, settings, 0, record)
@@ -243,20 +248,26 @@ class CalibrationRequest:
 
 
 def with_public_twin(calibration: Calibration, clip: Any) -> Calibration:
-    """Let an encoder's calibration be made again on the pack's prompts when it is saved.
+    """Attach a function that repeats an encoder's calibration on the built-in prompts, for saving it privately.
 
-    Every layer of an encoder sees only the prompts, so hiding them would leave little. The encoder is not kept alive.
+    All of an encoder's statistics come from the prompts, so removing the private ones would leave little. The function
+    holds only a weak reference to the encoder.
     """
     records = [record for record in calibration.layers.values() if record.rows is not None]
     if all(record.is_public for record in records if record.inputs):
         return calibration
     memory = max(calibration.nbytes, least_bytes([record.layer.shape[1] for record in records]))
-    request, alive = CalibrationRequest(None, memory, None, any(record.probes for record in records)), weakref.ref(clip)
+    request, clip_ref = (
+        CalibrationRequest(None, memory, None, any(record.probes for record in records)),
+        weakref.ref(clip),
+    )
 
     def twin() -> Calibration | None:
-        every, encoder = shipped("calibration"), alive()
-        picked = sorted(spread(len(every), max(_FEWEST_PUBLIC_PROMPTS, calibration.runs)))
-        return None if encoder is None else request.for_text_encoder(encoder, [every[index] for index in picked])[0]
+        all_prompts, encoder = shipped("calibration"), clip_ref()
+        picked = sorted(spread(len(all_prompts), max(_FEWEST_PUBLIC_PROMPTS, calibration.runs)))
+        return (
+            None if encoder is None else request.for_text_encoder(encoder, [all_prompts[index] for index in picked])[0]
+        )
 
     result = replace(calibration, public_twin=twin)
     result.known.update(calibration.known)

@@ -1,7 +1,8 @@
-"""Sample two models from the same seed, and measure where they part.
+"""Samples two models from the same seeds, and measures how much they differ.
 
-Each model samples every seed on its own, for its pictures and its time. The second then goes along the first one's
-path, so that an error at one step or layer is its own and not inherited. The two never have to be loaded together.
+Each model first samples every seed on its own, which gives its images and its speed. The second model is then run on
+the reference's latent at every step, so that errors do not accumulate from earlier steps or layers. The two models
+never have to be loaded together.
 """
 
 import functools
@@ -36,14 +37,14 @@ from .sampling import Sampling, step_of
 _KEY = "quant_core_compare"
 _STEPS_SAMPLED = 3
 _TOKENS = 16
-"""Of each layer's input, at each of those steps."""
+"""How many tokens of each layer's input are recorded at each sampled step."""
 _LayerSamples = dict[str, dict[int, tuple[Tensor, Tensor]]]
 """A layer's inputs and outputs, by its name and by the step."""
 
 
 @dataclass
 class Trace:
-    """Wraps each of the sampler's calls for a prediction, which covers both prompts and `cfg`."""
+    """Records and times a sampler's predictions. One prediction covers both prompts and `cfg`."""
 
     path: "list[tuple[float, Tensor]] | None" = None
     """The reference's predictions. If given, the sampler gets those, and this model's are only compared with them."""
@@ -64,7 +65,7 @@ class Trace:
             self.predictions.append((level, prediction))
             return prediction.to(x.device, copy=True)
         wanted = self.path[min(len(self.errors), len(self.path) - 1)][1]
-        # Relative to the noise that the reference takes out, since the latent itself is common to both.
+        # The error is relative to the noise that the reference removes, since both models start from the same latent.
         self.errors.append((level, relative_error(x.cpu() - wanted, x.cpu() - prediction)))
         return wanted.to(x.device, copy=True)
 
@@ -74,12 +75,12 @@ class Trace:
         return sampling.run(traced)
 
     def seconds_per_step(self) -> float:
-        """The median passes over the first call, which loads and warms up. Some samplers call twice in a step."""
+        """The median ignores the first call, which loads and warms up. Some samplers call twice in a step."""
         return statistics.median_low(self.seconds) * len(self.seconds) / self.steps
 
 
-class _Layers:
-    """A few of the reference's inputs and outputs for each layer, and the model's outputs for the same inputs."""
+class _LayerProbe:
+    """Forward hooks that record some of the reference's layer inputs and outputs, and replay them on the model."""
 
     def __init__(self, samples: _LayerSamples) -> None:
         self.samples = samples
@@ -87,10 +88,8 @@ class _Layers:
 
     def keep(self, trace: Trace, name: str, layer: nn.Module, args: Any, output: Tensor) -> None:
         if trace.step in spread(trace.steps, _STEPS_SAMPLED) and args and args[0].numel():
-            x, output = (
-                args[0].flatten(0, -2) if args[0].ndim > 1 else args[0][None],
-                output.reshape(-1, output.shape[-1]),
-            )
+            x = args[0].flatten(0, -2) if args[0].ndim > 1 else args[0][None]
+            output = output.reshape(-1, output.shape[-1])
             if trace.step not in self.samples.setdefault(name, {}) and len(x) == len(output):
                 tokens = sorted(spread(len(x), _TOKENS))
                 self.samples[name][trace.step] = (x[tokens].cpu(), output[tokens].cpu())
@@ -102,7 +101,7 @@ class _Layers:
                 self.errors[name] = relative_error(wanted, layer.forward(x.to(args[0])).float().cpu())
 
 
-def _watched(patcher: Any, sampling: Sampling, trace: Trace, hook: Any) -> dict[str, Any]:
+def _run_with_layer_hooks(patcher: Any, sampling: Sampling, trace: Trace, hook: Any) -> dict[str, Any]:
     with ExitStack() as hooks:
         if "torch_compile_kwargs" not in patcher.model_options:  # A hook would be compiled in, or skipped.
             hooks.enter_context(every_layer_called())
@@ -116,15 +115,21 @@ def _layers(patcher: Any) -> dict[str, Any]:
 
 
 def _preview(patcher: Any, samples: Tensor) -> Tensor:
-    """The colours of ComfyUI's own preview, for every frame, and in floats."""
-    form = patcher.get_model_object("latent_format")
-    latent = form.process_in((samples.unbind()[0] if getattr(samples, "is_nested", False) else samples).float())
-    if form.latent_rgb_factors is None:
+    """Return ComfyUI's Latent2RGB preview of every frame, as floats."""
+    latent_format = patcher.get_model_object("latent_format")
+    latent = latent_format.process_in(
+        (samples.unbind()[0] if getattr(samples, "is_nested", False) else samples).float()
+    )
+    if latent_format.latent_rgb_factors is None:
         factors = torch.eye(latent.shape[1])[:, [index % latent.shape[1] for index in range(3)]] / 3
     else:
-        factors = torch.tensor(form.latent_rgb_factors)
-        latent = latent if form.latent_rgb_factors_reshape is None else form.latent_rgb_factors_reshape(latent)
-    colours = latent.cpu().movedim(1, -1) @ factors + torch.tensor(form.latent_rgb_factors_bias or 0.0)
+        factors = torch.tensor(latent_format.latent_rgb_factors)
+        latent = (
+            latent
+            if latent_format.latent_rgb_factors_reshape is None
+            else latent_format.latent_rgb_factors_reshape(latent)
+        )
+    colours = latent.cpu().movedim(1, -1) @ factors + torch.tensor(latent_format.latent_rgb_factors_bias or 0.0)
     colours = colours[:, None] if colours.ndim == 3 else colours.flatten(0, -4)
     return ((colours + 1) / 2).clamp_(0, 1)
 
@@ -137,7 +142,7 @@ def pictures_of(patcher: Any, latent: Mapping[str, Any], vae: Any) -> Tensor:
 
 
 def middle_picture(pictures: Tensor) -> Image.Image:
-    """The one picture that stands for a batch or a video."""
+    """Return the middle image of a batch or a video."""
     return Image.fromarray((pictures[len(pictures) // 2].clamp(0, 1) * 255).round().byte().numpy())
 
 
@@ -151,25 +156,27 @@ class _Sample:
 
 
 def _sample(name: str, patcher: Any, sampling: Sampling, keeps_layers: bool = False) -> _Sample:
-    trace, layers = Trace(), _Layers({})
-    latent = _watched(patcher, sampling, trace, layers.keep) if keeps_layers else trace.run(patcher, sampling)
+    trace, layers = Trace(), _LayerProbe({})
+    latent = (
+        _run_with_layer_hooks(patcher, sampling, trace, layers.keep) if keeps_layers else trace.run(patcher, sampling)
+    )
     if not all(prediction.isfinite().all() for _, prediction in trace.predictions):
         raise QuantError(f"The {name} gives NaN or infinite values. Try it in KSampler, or choose another method.")
     return _Sample(trace, latent, layers.samples)
 
 
 @dataclass
-class _Remembered:
+class _CachedSamples:
     """The samples of a reference under the settings that it was last compared with."""
 
     key: object
     sampling: Sampling
-    """Held so that no other object takes an id that is in the key."""
+    """It is held so that no other object can reuse an id that is part of the key."""
     samples: dict[tuple[int, bool], _Sample]
-    """By the seed, and by whether the layers were kept."""
+    """The samples, by their seed and by whether layer inputs were recorded."""
 
 
-_remembered: weakref.WeakKeyDictionary[Any, _Remembered] = weakref.WeakKeyDictionary()
+_cached_samples: weakref.WeakKeyDictionary[Any, _CachedSamples] = weakref.WeakKeyDictionary()
 """By the reference's patcher. A node that changes a model gives a new patcher, and the old one's entry goes with it."""
 
 
@@ -177,12 +184,12 @@ def _earlier_samples(reference: Any, sampling: Sampling) -> dict[tuple[int, bool
     # A prompt with a ControlNet has no digest, but ComfyUI hands over the same object for as long as it is unchanged.
     settings = [key_of(value) or id(value) for name, value in vars(sampling).items() if name != "seed"]
     key = (reference.patches_uuid, settings)
-    if reference not in _remembered or _remembered[reference].key != key:
-        _remembered[reference] = _Remembered(key, sampling, {})
-    return _remembered[reference].samples
+    if reference not in _cached_samples or _cached_samples[reference].key != key:
+        _cached_samples[reference] = _CachedSamples(key, sampling, {})
+    return _cached_samples[reference].samples
 
 
-def _run_of(patcher: Any, samples: Sequence[_Sample], vae: Any) -> SampledModel:
+def _sampled_model(patcher: Any, samples: Sequence[_Sample], vae: Any) -> SampledModel:
     seconds = statistics.median_low(sample.trace.seconds_per_step() for sample in samples)
     return SampledModel(
         patcher.model_size(), seconds, torch.cat([pictures_of(patcher, s.latent, vae) for s in samples])
@@ -196,7 +203,7 @@ def _step_errors(traces: Sequence[Trace]) -> list[tuple[float, float]]:
 
 
 def compare(reference: Any, model: Any, sampling: Sampling, vae: Any, seed_count: int = 1) -> Comparison:
-    """It takes the sampling's seed and those that follow it. The layers are compared on the first."""
+    """Compare the models on `seed_count` consecutive seeds. The layers are compared only on the first seed."""
     if type(reference.model) is not type(model.model) or _layers(reference).keys() != _layers(model).keys():
         raise QuantError("The two models have different layers. Compare a model with a quantized copy of itself.")
     if seed_count < 1:
@@ -207,25 +214,34 @@ def compare(reference: Any, model: Any, sampling: Sampling, vae: Any, seed_count
         announce(stage if seed_count == 1 else f"{stage}, seed {seeds.index(seed) + 1} of {seed_count}")
         return replace(sampling, seed=seed)
 
-    known, wanted = _earlier_samples(reference, sampling), [(seed, seed == seeds[0]) for seed in seeds]
-    for unwanted in known.keys() - set(wanted):
-        del known[unwanted]
-    reused = len(known)
-    for seed, is_first in (each for each in wanted if each not in known):
-        known[seed, is_first] = _sample("reference", reference, started("1 of 3: the reference", seed), is_first)
-    before = [known[each] for each in wanted]
-    after = [_sample("model", model, started("2 of 3: the model", seed)) for seed in seeds]
+    cached, wanted = _earlier_samples(reference, sampling), [(seed, seed == seeds[0]) for seed in seeds]
+    for unwanted in cached.keys() - set(wanted):
+        del cached[unwanted]
+    reused = len(cached)
+    for seed, is_first in (each for each in wanted if each not in cached):
+        cached[seed, is_first] = _sample(
+            "reference", reference, started("1 of 3: sampling the reference", seed), is_first
+        )
+    reference_samples = [cached[each] for each in wanted]
+    model_samples = [_sample("model", model, started("2 of 3: sampling the model", seed)) for seed in seeds]
 
-    led, layers = [Trace(sample.trace.predictions) for sample in before], _Layers(dict(before[0].layers))
-    stage = "3 of 3: the model on the reference's path"
-    _watched(model, started(stage, seeds[0]), led[0], layers.check)
-    for seed, trace in zip(seeds[1:], led[1:], strict=True):
+    guided, layers = (
+        [Trace(sample.trace.predictions) for sample in reference_samples],
+        _LayerProbe(dict(reference_samples[0].layers)),
+    )
+    stage = "3 of 3: measuring the error at each step"
+    _run_with_layer_hooks(model, started(stage, seeds[0]), guided[0], layers.check)
+    for seed, trace in zip(seeds[1:], guided[1:], strict=True):
         trace.run(model, started(stage, seed))
 
-    notes = [] if vae is not None else ["No VAE: the pictures, and so the PSNR, are of a rough preview of the latent."]
+    notes = (
+        []
+        if vae is not None
+        else ["No VAE is connected, so the images and the PSNR come from a rough preview of the latent."]
+    )
     if not layers.errors:
-        notes.append("Layers were not compared, as a model is compiled.")
+        notes.append("The layers were not compared, because one of the models is compiled.")
     if reused:
         notes.append("The reference is unchanged, so its samples and its time are from an earlier run.")
-    runs = _run_of(reference, before, vae), _run_of(model, after, vae)
-    return Comparison(*runs, _step_errors(led), layers.errors, notes, seeds)
+    runs = _sampled_model(reference, reference_samples, vae), _sampled_model(model, model_samples, vae)
+    return Comparison(*runs, _step_errors(guided), layers.errors, notes, seeds)

@@ -1,4 +1,4 @@
-"""Turn a patcher's quantized layers back into float ones, in a new patcher."""
+"""Makes a new patcher in which the quantized layers are float layers again."""
 
 import functools
 from typing import Any
@@ -22,13 +22,13 @@ from .quantize import make_room
 
 def _refusal(name: str, weight: Any, cause: str) -> QuantError:
     return QuantError(
-        f"{name}, in the layout {weight._layout_cls}, cannot be turned into float: {cause}. "
-        "Update Quant Core, or load the float model."
+        f"{name}, in the format {weight._layout_cls}, cannot be dequantized: {cause}. Update Quant Core, or load the "
+        "original model."
     )
 
 
 def _quantized_layers(model: nn.Module) -> dict[str, Any]:
-    """Also those in a layout that only ComfyUI knows."""
+    """Return the quantized layers by name, including those in a layout that only ComfyUI knows."""
     layers = {}
     for key, weight in model.named_parameters():
         if isinstance(weight, QuantizedTensor):
@@ -38,7 +38,7 @@ def _quantized_layers(model: nn.Module) -> dict[str, Any]:
                 is_bank(layer) or isinstance(layer, nn.Embedding) or (is_linear(layer) and has_stock_forward(layer))
             )
             if part != "weight" or not is_known:
-                raise _refusal(key, weight, f"Quant Core has no float form of a {type(layer).__name__}")
+                raise _refusal(key, weight, f"Quant Core has no unquantized version of a {type(layer).__name__} layer")
     return layers
 
 
@@ -55,7 +55,7 @@ def _decode(name: str, layer: Any, dtype: torch.dtype, target: torch.device, dev
 
 
 def dequantize(patcher: Any, dtype: torch.dtype | None) -> Any:
-    """Patches pass on unchanged. A dtype of None means the one that the model computes in."""
+    """Return a patcher with float weights and the same patches. A dtype of None means the model's compute dtype."""
     if not any(isinstance(weight, QuantizedTensor) for weight in patcher.model.parameters()):
         return patcher.clone()
     make_room(patcher, patcher.load_device)

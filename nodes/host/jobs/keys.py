@@ -1,4 +1,4 @@
-"""Keys for the store: exact digests of ComfyUI's weights, patches and settings."""
+"""Computes the cache keys for the store, which are exact digests of ComfyUI's weights, patches and settings."""
 
 import enum
 import os
@@ -22,7 +22,9 @@ _mapped_digests: weakref.WeakKeyDictionary[Any, dict[object, str]] = weakref.Wea
 """The digests of tensors in read-only mappings, by their storage. Only a change of the file can change those."""
 
 
-class _Unknown(Exception):
+class _NoDigest(Exception):
+    """A value has no reliable digest."""
+
     pass
 
 
@@ -36,7 +38,7 @@ def _host_mapping(tensor: Tensor) -> Any:
 
 
 def release_pages(weight: Tensor) -> None:
-    """Give back the pages that reading a mapped weight brought in. The system can read them again."""
+    """Free the RAM pages that reading a memory-mapped weight brought in. The system can read them again."""
     for mapping in filter(None, map(_host_mapping, _plain_tensors(weight))):
         mapping.bounce()
 
@@ -62,39 +64,41 @@ def is_merge(value: Any) -> bool:
     return False
 
 
-def _data(value: Any) -> object:
+def _key_data(value: Any) -> object:
+    """Return plain data that identifies the value, with a digest in place of each tensor."""
     if isinstance(value, _PLAIN):
         return repr(value)
     if is_packed(value):
-        return [value.params.spec, _data(_plain_tensors(value))]
+        return [value.params.spec, _key_data(_plain_tensors(value))]
     if isinstance(value, Tensor) and is_plain(value):
         return tuple(value.shape) if value.is_meta else _digest(value)
     if isinstance(value, QuantizedTensor):  # One in a layout of ComfyUI's own, as a merge node passes it on.
-        return [value._layout_cls, _data(value.state_dict())]
+        return [value._layout_cls, _key_data(value.state_dict())]
     if getattr(value, "is_nested", False):  # A latent of pictures and sound.
-        return _data(list(value.unbind()))
+        return _key_data(list(value.unbind()))
     if isinstance(value, Mapping):
-        return [[repr(key), _data(item)] for key, item in value.items()]
+        return [[repr(key), _key_data(item)] for key, item in value.items()]
     if is_merge(value):
-        return _data([value[0][0], *value[1:]])
+        return _key_data([value[0][0], *value[1:]])
     if isinstance(value, list | tuple | set):
-        return [type(value).__name__, *map(_data, sorted(value) if isinstance(value, set) else value)]
+        return [type(value).__name__, *map(_key_data, sorted(value) if isinstance(value, set) else value)]
     if isinstance(value, WeightAdapterBase):
-        return [type(value).__name__, _data(value.weights)]
+        return [type(value).__name__, _key_data(value.weights)]
     classes = type(value).__mro__
     if isinstance(value, nn.Module) and any(cls.__module__ == comfy.model_sampling.__name__ for cls in classes):
         own = {name: item for name, item in vars(value).items() if not name.startswith("_")}
-        return [[cls.__qualname__ for cls in classes], _data([own, value._buffers])]
-    raise _Unknown
+        return [[cls.__qualname__ for cls in classes], _key_data([own, value._buffers])]
+    raise _NoDigest
 
 
 def key_of(*values: Any) -> str | None:
-    """None if the values hold a function or an object of an unknown kind, which might hide a difference."""
+    """Return a digest of the values, or None if they hold a function or an object of an unknown kind."""
     try:
-        return key_for(_data(values))
-    except _Unknown:
+        return key_for(_key_data(values))
+    except _NoDigest:
         return None
 
 
 def joined(*keys: str | None) -> str | None:
+    """Combine several keys into one. The result is None if any of them is."""
     return key_for(keys) if all(keys) else None

@@ -1,4 +1,4 @@
-"""Quantize a plan's layers into an entry of the store, and map them from there."""
+"""Quantizes a plan's layers into an entry of the store, and memory-maps the weights from there."""
 
 import contextlib
 import math
@@ -31,13 +31,13 @@ from .survey import PatcherSurvey
 
 @dataclass(frozen=True)
 class QuantizedWeights:
-    """The new weights of a model's layers, with what rounding cost each."""
+    """The new weights of a model's layers, with the outcome of quantizing each."""
 
     tensors: Mapping[str, Tensor]
     outcomes: Mapping[str, Outcome]
     notes: dict[str, Any]
     entry: Entry | None = None
-    """None if they are in RAM."""
+    """The store entry that holds the weights, or None if they are in RAM."""
 
     @classmethod
     @advising_on_memory()
@@ -50,13 +50,13 @@ class QuantizedWeights:
         return cls(tensors, outcomes, entry.notes, entry)
 
 
-def lazy_float_layers(found: PatcherSurvey, plan: Plan) -> list[str]:
+def lazy_float_layers(surveyed: PatcherSurvey, plan: Plan) -> list[str]:
     """The layers that stay in float and are still in their file. They are stored beside the quantized ones."""
-    return [d.layer.name for d in plan.decisions if not d.backend and is_lazy(found.modules[d.layer.name])]
+    return [d.layer.name for d in plan.decisions if not d.backend and is_lazy(surveyed.modules[d.layer.name])]
 
 
 def pack(
-    found: PatcherSurvey,
+    surveyed: PatcherSurvey,
     plan: Plan,
     calibration: Calibration | None,
     device: torch.device,
@@ -66,15 +66,15 @@ def pack(
     notes: Mapping[str, Any] | None = None,
     show: Progress = lambda detail, share: None,
 ) -> QuantizedWeights:
-    """Do the plan's work, and keep it under the key with these notes. The work for it began at the time `started`."""
-    inputs_of = calibration.inputs_for(plan, found.unpatched) if calibration else None
-    in_float, outcomes, before = lazy_float_layers(found, plan), dict[str, Outcome](), found.key_for(plan)
+    """Quantize the plan's layers, and store them under `key` with these notes. `started` is when the job began."""
+    inputs_of = calibration.inputs_for(plan, surveyed.unpatched) if calibration else None
+    in_float, outcomes, source_key = lazy_float_layers(surveyed, plan), dict[str, Outcome](), surveyed.key_for(plan)
 
     def weights() -> Generator[tuple[str, Tensor], None, None]:
         total, finished = sum(math.prod(decision.layer.shape) for decision in plan.work), 0
         with progress(len(plan.work)) as advance:
             show(f"0 of {len(plan.work)} layers", 0)
-            for done in run(plan, found.patched, inputs_of, device):
+            for done in run(plan, surveyed.patched, inputs_of, device):
                 outcomes[done.decision.layer.name] = done.outcome
                 yield done.decision.layer.name, done.weight
                 release(done.decision.layer.name)
@@ -82,28 +82,31 @@ def pack(
                 show(f"{len(outcomes)} of {len(plan.work)} layers", finished / total)
                 advance()
             for name in in_float:
-                yield name, weight_of(found.modules[name]).clone()
+                yield name, weight_of(surveyed.modules[name]).clone()
                 release(name)
-            if found.key_for(plan) != before:
+            if surveyed.key_for(plan) != source_key:
                 raise changed_while_read("The model's or a LoRA's file")
 
     def release(name: str) -> None:
-        release_pages(found.modules[name].weight)
-        if found.origin.lazy_files:
-            found.origin.lazy_files.release_pages()
+        release_pages(surveyed.modules[name].weight)
+        if surveyed.origin.lazy_files:
+            surveyed.origin.lazy_files.release_pages()
 
     def write(path: Path) -> dict[str, Any]:
         with contextlib.closing(weights()) as each:
             described = write_weights(path, len(plan.work) + len(in_float), size, each)
-        listed = {name: [o.error, o.rounding and o.rounding.name, o.fallback] for name, o in outcomes.items()}
+        listed = {
+            name: [outcome.error, outcome.rounding.name if outcome.rounding else None, outcome.fallback]
+            for name, outcome in outcomes.items()
+        }
         return {**(notes or {}), "weights": described, "outcomes": listed}
 
     # Only the pack's own layouts can be rebuilt from a file.
     if plan.work and all(isinstance(decision.backend, PackedBackend) for decision in plan.work):
-        packed = sum(map(found.model.weight_bytes, plan.work))
-        size = packed + sum(found.modules[name].weight.nbytes for name in in_float)
+        packed = sum(map(surveyed.model.weight_bytes, plan.work))
+        size = packed + sum(surveyed.modules[name].weight.nbytes for name in in_float)
         bits = 8 * packed / sum(decision.layer.shape[0] * decision.layer.shape[1] for decision in plan.work)
-        if entry := results.put("model", key, f"{found.name} {bits:.1f} bits", size, write, started):
+        if entry := results.put("model", key, f"{surveyed.name} {bits:.1f} bits", size, write, started):
             return QuantizedWeights.mapped_from(entry)
-    in_ram = {name: as_parameter(weight, found.patcher.offload_device) for name, weight in weights()}
+    in_ram = {name: as_parameter(weight, surveyed.patcher.offload_device) for name, weight in weights()}
     return QuantizedWeights(in_ram, outcomes, dict(notes or {}))

@@ -1,4 +1,7 @@
-"""Measure the layers' effect inside ComfyUI's sampler, on a part of the latent, so that it fits in RAM."""
+"""Measures the layers' sensitivities inside ComfyUI's sampler.
+
+A probe needs a backward pass, so it runs on a crop of the latent in order to fit in RAM.
+"""
 
 import contextlib
 import gc
@@ -18,7 +21,7 @@ from quant_core.calibration import Recorder
 from quant_core.calibration.replay import tensors_in
 
 PROBE_TOKENS = 2304
-"""A picture of 768 pixels a side. The backward pass keeps each block's input in RAM, 0.6 MiB a token in Wan 14B."""
+"""The tokens of a 768 x 768 image. The backward pass keeps each block's input in RAM: 0.6 MiB a token in Wan 14B."""
 _UNCROPPED_TOKENS = 2 * PROBE_TOKENS
 Arguments = tuple[Any, dict[str, Any]]
 
@@ -50,7 +53,7 @@ def _torch_attention(chosen: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _for_side_call(args: Any, kwargs: dict[str, Any], without_caches: Mapping[str, Any]) -> Arguments:
-    """Copies, and without the caches that would carry a call's results into the sampler's next one."""
+    """Copy the arguments, and turn off the caches that would carry an extra call's results into the next step."""
     options = {**kwargs.get("transformer_options", {}), "wrappers": {}, "prefetch_dynamic_vbars": False}
     options |= without_caches
     args, kwargs = tree_map_only(Tensor, torch.clone, (args, {**kwargs, "transformer_options": None}))
@@ -58,7 +61,7 @@ def _for_side_call(args: Any, kwargs: dict[str, Any], without_caches: Mapping[st
 
 
 def _middle(tensor: Tensor, axis: int, share: float) -> Tensor:
-    """Sides stay multiples of what patches and a UNet's halvings need."""
+    """Crop an axis to about this share, around its middle. The length stays divisible by patch and UNet strides."""
     side = tensor.shape[axis]
     step = 8 if side * share >= 32 else 2
     kept = min(side, max(step, int(side * share) // step * step))
@@ -67,13 +70,15 @@ def _middle(tensor: Tensor, axis: int, share: float) -> Tensor:
 
 @dataclass(frozen=True)
 class Crop:
+    """A part of the latent. The default is the whole latent."""
+
     side: float = 1.0
     """The share of the height and of the width."""
     frames: int = 0
-    """The first so many, or all."""
+    """How many frames to keep from the start, or 0 for all."""
 
     def of(self, args: Any, kwargs: dict[str, Any]) -> Arguments:
-        """Cuts the latent, and all that is laid over it: references, masks, and a time for each frame or token."""
+        """Crop the latent, and all inputs that align with it: references, masks and per-frame or per-token times."""
         if self == Crop():
             return args, kwargs
         latent, times = tensors_in(args)[0], args[1]
@@ -96,21 +101,23 @@ class Crop:
 
 
 def crops(latent: Tensor, tokens: int) -> list[Crop]:
-    """Those to try, the best first."""
-    share, found = PROBE_TOKENS / max(1, tokens), []
+    """Return the crops to try, the best first."""
+    share, candidates = PROBE_TOKENS / max(1, tokens), []
     if share < 1 and latent.ndim == 5 and (frames := latent.shape[2]) > 2:
         kept = max(2, round(frames * share ** (1 / 3)))
-        found.append(Crop(math.sqrt(share * frames / kept), kept))
+        candidates.append(Crop(math.sqrt(share * frames / kept), kept))
     if share < 1 and latent.ndim >= 4:
-        found.append(Crop(math.sqrt(share)))
-    return found + [Crop()] * (tokens <= _UNCROPPED_TOKENS or latent.ndim < 4)
+        candidates.append(Crop(math.sqrt(share)))
+    if tokens <= _UNCROPPED_TOKENS or latent.ndim < 4:
+        candidates.append(Crop())
+    return candidates
 
 
 class Prober:
-    """The further calls of a diffusion model that a calibration takes. Each is given the sampler's own arguments."""
+    """Makes the extra calls of a diffusion model that a calibration needs, with the sampler's own arguments."""
 
-    def __init__(self, recorder: Recorder, model: Any, wanted: bool, without_caches: Mapping[str, Any]) -> None:
-        self._recorder, self._model, self._wanted, self._without_caches = recorder, model, wanted, without_caches
+    def __init__(self, recorder: Recorder, model: Any, measure: bool, without_caches: Mapping[str, Any]) -> None:
+        self._recorder, self._model, self._measure, self._without_caches = recorder, model, measure, without_caches
         self._crop: Crop | None = None
         self._is_prepared = False
 
@@ -118,7 +125,7 @@ class Prober:
         args, kwargs = crop.of(*_for_side_call(args, kwargs, self._without_caches))
         self._model.forward(*args, **kwargs)
 
-    def _runs(self, crop: Crop, args: Any, kwargs: dict[str, Any]) -> bool:
+    def _accepts(self, crop: Crop, args: Any, kwargs: dict[str, Any]) -> bool:
         with contextlib.suppress(Exception), self._recorder.paused():  # Some conditionings cannot be cut.
             if crop != Crop():
                 self._run(crop, args, kwargs)
@@ -126,18 +133,20 @@ class Prober:
         return False
 
     def prepare(self, args: Any, kwargs: dict[str, Any]) -> None:
-        if self._is_prepared or not (self._wanted or self._recorder.is_cramped):
+        """At the first call, count each layer's tokens and find a crop that the model accepts."""
+        if self._is_prepared or not (self._measure or self._recorder.is_cramped):
             return
         self._is_prepared = True
         with self._recorder.rehearsal() as tokens:
             self._run(Crop(), args, kwargs)
-        if self._wanted:
+        if self._measure:
             tried = crops(tensors_in(args)[0], max(tokens.values(), default=0))
-            self._crop = next((crop for crop in tried if self._runs(crop, args, kwargs)), None)
+            self._crop = next((crop for crop in tried if self._accepts(crop, args, kwargs)), None)
             if self._crop is None:
                 self._recorder.warn(
-                    "The layers' effect was not measured, as this model's inputs cannot be cut down to the "
-                    f"{PROBE_TOKENS} tokens that it takes. Give a smaller latent_image."
+                    "The sensitivity of the layers was not measured, because this model's inputs cannot be cropped to "
+                    f"{PROBE_TOKENS} tokens. Formats that are chosen from this calibration may give lower quality. "
+                    "Give a smaller latent_image."
                 )
 
     def probe(self, args: Any, kwargs: dict[str, Any], seed: int) -> None:
@@ -145,5 +154,6 @@ class Prober:
             args, kwargs = self._crop.of(*_for_side_call(args, kwargs, self._without_caches))
             kwargs["transformer_options"]["optimized_attention_override"] = _torch_attention
             probe(self._recorder, self._model, args, kwargs, seed)
-            if self._crop != Crop():  # Its copies may lie in cycles, which Python would collect only much later.
+            # The cropped copies may be in reference cycles, which Python would collect only much later.
+            if self._crop != Crop():
                 gc.collect()

@@ -1,4 +1,4 @@
-"""Which statistics of a calibration are free of the user's prompts, and so can be saved whole."""
+"""Finds the layers whose statistics do not come from the user's prompts, and so can be saved in full."""
 
 import math
 import re
@@ -10,13 +10,13 @@ from torch import Tensor
 from quant_core.calibration.replay import tensors_in
 
 _PATCH_AREAS = (1, 4, 16, 64)
-"""The positions of the latent that one picture token may stand for."""
+"""The numbers of latent positions that one image token may cover."""
 _CROSS_ATTENTION = re.compile(r"cross|attn2")
-"""Its output has a token for each of the picture's, but those are mixtures of the prompt's tokens."""
+"""Cross-attention outputs one token for each image token, but each is a mixture of the prompt's tokens."""
 
 
 class TokenCounts:
-    """Tells a diffusion model's layers that see only the picture, by the number of tokens that they get."""
+    """Identifies a diffusion model's layers that see only the image, by the number of tokens that they get."""
 
     def __init__(self) -> None:
         self._positions = self._text_tokens = 0
@@ -28,7 +28,7 @@ class TokenCounts:
         self._text_tokens = max(self._text_tokens, text_tokens)
 
     def picture_layers(self, most_tokens: Mapping[str, int]) -> set[str]:
-        """A count that the prompt could also give, alone or joined to the picture, is left out."""
+        """Return the image-only layers. A token count that could also include the prompt does not qualify."""
         counts = {self._positions // area for area in _PATCH_AREAS if self._positions % area == 0}
         counts = {count for count in counts if count > self._text_tokens and count - self._text_tokens not in counts}
         return {name for name, count in most_tokens.items() if count in counts and not _CROSS_ATTENTION.search(name)}

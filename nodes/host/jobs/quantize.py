@@ -1,4 +1,4 @@
-"""Quantize a patcher, one layer at a time, into a new one."""
+"""Quantizes a patcher, one layer at a time, into a new patcher."""
 
 import time
 from collections.abc import Sequence
@@ -43,11 +43,14 @@ from .source_rounding import round_from_source_when_saved
 from .survey import PatcherSurvey, survey
 
 WORKING_BYTES_PER_WEIGHT = 24
-"""The float32 weight, its decoded twin, and the solvers' temporaries."""
+"""The memory needed to quantize: the float32 weight, its decoded copy, and the solver's temporary tensors."""
 
 
 def make_room(patcher: Any, device: torch.device) -> None:
-    """Call this before the tree is copied: the copy would hold on to whatever ComfyUI then moves off the device."""
+    """Free enough VRAM to quantize the largest layer.
+
+    Call this before the module tree is copied, or the copy would keep alive what ComfyUI moves off the GPU.
+    """
     if device.type != "cpu":
         largest = max((weight.numel() for weight in patcher.model.parameters()), default=0)
         comfy.model_management.free_memory(largest * WORKING_BYTES_PER_WEIGHT, device)
@@ -56,7 +59,7 @@ def make_room(patcher: Any, device: torch.device) -> None:
 def _merge_into_float(
     tree: ModuleTree, key: str, patches: Sequence[Patch], dtype: torch.dtype, device: torch.device
 ) -> bool:
-    """False if the tensor is quantized, and so has to keep its patches."""
+    """Merge the patches into a float tensor. Return False, and do nothing, if the tensor is quantized."""
     path, _, name = key.rpartition(".")
     module: Any = tree.model.get_submodule(path)
     tensor = getattr(module, name)
@@ -72,18 +75,21 @@ def _merge_into_float(
     return True
 
 
-def attach(found: PatcherSurvey, plan: Plan, weights: QuantizedWeights, device: torch.device) -> tuple[Any, Report]:
-    """A new patcher with these weights, and the report on it. It takes over the survey's tree."""
-    source, tree, origin, dtype = found.patcher, found.tree, found.origin, compute_dtype(found.patcher)
+def attach(surveyed: PatcherSurvey, plan: Plan, weights: QuantizedWeights, device: torch.device) -> tuple[Any, Report]:
+    """Return a new patcher with these weights, and its report. The patcher takes over the survey's module tree."""
+    source, tree, origin, dtype = surveyed.patcher, surveyed.tree, surveyed.origin, compute_dtype(surveyed.patcher)
     if origin.lazy_files:
-        copy_out_of_file(tree.model, [found.modules[name] for name in weights.tensors])
-    patches, rounded = dict(source.patches), {found.keys[name]: outcome for name, outcome in weights.outcomes.items()}
+        copy_out_of_file(tree.model, [surveyed.modules[name] for name in weights.tensors])
+    patches, rounded = (
+        dict(source.patches),
+        {surveyed.keys[name]: outcome for name, outcome in weights.outcomes.items()},
+    )
     for name, weight in weights.tensors.items():
-        if found.keys[name] in rounded:
-            tree.replace(found.modules[name], packed_layer(found.modules[name], weight))
-            patches[found.keys[name]] = found.adapters.get(found.keys[name], [])
+        if surveyed.keys[name] in rounded:
+            tree.replace(surveyed.modules[name], packed_layer(surveyed.modules[name], weight))
+            patches[surveyed.keys[name]] = surveyed.adapters.get(surveyed.keys[name], [])
         else:
-            fill(found.modules[name], weight)
+            fill(surveyed.modules[name], weight)
     with progress(len(patches)) as advance:
         for key in sorted(patches):
             if not patches[key] or _merge_into_float(tree, key, patches[key], dtype, device):
@@ -105,29 +111,30 @@ def attach(found: PatcherSurvey, plan: Plan, weights: QuantizedWeights, device: 
     report = describe(result)
     report.add_work(plan, weights.outcomes, source.size or comfy.model_management.module_size(source.model))
     if merged_keys:
-        report.facts.append(f"Patches on {len(merged_keys)} tensors were merged in float before rounding.")
+        report.facts.append(f"LoRAs or other patches on {len(merged_keys)} tensors were merged in before quantizing.")
     if origin.dtype and dtype == torch.float32 and any(weight.dtype == dtype for weight in source.model.parameters()):
         report.facts.append(
-            "The sizes are those in memory, where ComfyUI has widened this file's weights to float32. "
-            "Against the file, the share is larger."
+            "These sizes are in memory, where ComfyUI has widened this file's weights to float32. "
+            "Compared with the file on disk, the saving is smaller."
         )
     return result, report
 
 
 def _check_budget(model: Model, recipe: Recipe, plan: Plan) -> list[str]:
-    """Rules that Fit to Memory made for one model can be connected to another. Returns warnings."""
+    """Check the size that Fit to Memory promised, since its rules can be used on another model. Return warnings."""
     size, budget = model.size_under(plan), min((rule.budget for rule in recipe.rules if rule.budget), default=0)
     if not budget or size <= budget:
         return []
     if model.size_under(model.plan(replace(recipe, main=replace(recipe.main, excludes=Names())))) <= budget:
         return [
-            f"exclude_modules takes the model to {format_size(size)}, past the {format_size(budget)} that Fit to "
-            "Memory planned for. To keep the size, give Fit to Memory a rule that keeps those layers."
+            f"exclude_modules makes the model {format_size(size)}, which is more than the {format_size(budget)} that "
+            "Fit to Memory planned for. To stay within that size, give Fit to Memory a keep rule for those layers "
+            "instead."
         ]
     raise QuantError(
-        f"Fit to Memory made these rules for {format_size(budget)}, but this model would take "
-        f"{format_size(size)}. It differs from the calibrated one in its weight_dtype, its LoRAs, or in being "
-        "quantized already. Calibrate it as it is loaded here, or an int8 copy of it, and fit again."
+        f"Fit to Memory made these rules for {format_size(budget)}, but this model would take {format_size(size)}. It "
+        "has another weight_dtype or other LoRAs than the calibrated model, or one of the two is quantized already. "
+        "Calibrate the model as it is loaded here, or an int8 copy of it, and run Fit to Memory again."
     )
 
 
@@ -137,27 +144,29 @@ def quantize(
 ) -> tuple[Any, Report]:
     device, results = CPU if on_cpu else patcher.load_device, ResultStores(cache)
     make_room(patcher, device)
-    found = survey(patcher)
-    plan = found.model.plan(recipe, patcher.load_device)
+    surveyed = survey(patcher)
+    plan = surveyed.model.plan(recipe, patcher.load_device)
     plan.require_work()
-    plan = protect_unbalanced(plan, lambda layer: sample_rows(found.unpatched(layer)))
-    warnings = _check_budget(found.model, recipe, plan)
-    if calibration and not found.origin.lazy_files and any(decision.method == LOW_RANK for decision in plan.work):
-        # The calibration may be of a fine-tune, or lack a LoRA on the time embedder, and so hold another curve.
+    plan = protect_unbalanced(plan, lambda layer: sample_rows(surveyed.unpatched(layer)))
+    warnings = _check_budget(surveyed.model, recipe, plan)
+    if calibration and not surveyed.origin.lazy_files and any(decision.method == LOW_RANK for decision in plan.work):
+        # Sweep again, because the calibration may come from a fine-tune or lack a LoRA on the time embedder.
         calibration = with_sweep(calibration, embedder_of(patcher, patcher.patches))
     announce(f"Quantizing {len(plan.work)} layers")
     with progress(0):
-        methods = [[d.layer.name, d.method, repr(d.backend and d.backend.config), d.layer.dtype] for d in plan.work]
-        settings = key_of(methods, lazy_float_layers(found, plan), calibration and calibration.digest())
-        digest = found.key_for(plan)
+        methods = [
+            [d.layer.name, d.method, repr(d.backend.config if d.backend else None), d.layer.dtype] for d in plan.work
+        ]
+        settings = key_of(methods, lazy_float_layers(surveyed, plan), calibration.digest() if calibration else None)
+        digest = surveyed.key_for(plan)
         key = joined(digest, settings)
         with results.locked(key):
             if entry := results.find("model", key):
                 weights = QuantizedWeights.mapped_from(entry)
             else:
-                weights = pack(found, plan, calibration, device, results, key, time.time())
-    result, report = attach(found, plan, weights, device)
-    round_from_source_when_saved(result, found, plan, calibration, lambda again: again.key_for(plan), digest)
+                weights = pack(surveyed, plan, calibration, device, results, key, time.time())
+    result, report = attach(surveyed, plan, weights, device)
+    round_from_source_when_saved(result, surveyed, plan, calibration, lambda again: again.key_for(plan), digest)
     report.storage, report.warnings[:0] = results.storage, warnings
     return result, report
 

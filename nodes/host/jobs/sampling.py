@@ -1,4 +1,4 @@
-"""Run ComfyUI's own sampler."""
+"""Runs ComfyUI's own sampler."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from quant_core.errors import QuantError
 
 @dataclass(frozen=True)
 class Sampling:
-    """KSampler's inputs, less the model."""
+    """The inputs of KSampler, except the model."""
 
     positive: Any
     negative: Any
@@ -26,7 +26,7 @@ class Sampling:
     scheduler: str = "simple"
     denoise: float = 1.0
     sigmas: Tensor | None = None
-    """In place of `steps`, `scheduler` and `denoise`."""
+    """If given, these replace `steps`, `scheduler` and `denoise`."""
 
     def __post_init__(self) -> None:
         if not self.positive:
@@ -52,7 +52,7 @@ class Sampling:
             latents = SamplerCustom.execute(
                 model, True, self.seed, self.cfg, *prompts, sampler, self.sigmas, self.latent_image
             )
-            return latents[1] if self.sigmas[-1] > 0 else latents[0]  # The second is without the noise that is left.
+            return latents[1] if self.sigmas[-1] > 0 else latents[0]  # The second latent is the denoised one.
         settings = (self.seed, self.steps, self.cfg, self.sampler_name, self.scheduler)
         return nodes.common_ksampler(model, *settings, self.positive, self.negative, self.latent_image, self.denoise)[0]
 

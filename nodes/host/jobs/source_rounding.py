@@ -1,4 +1,4 @@
-"""Save a quantized model with its unrounded LoRAs, by rounding each of their layers once from the source."""
+"""Lets a save node merge a quantized model's LoRAs into the source weights, and quantize the sum only once."""
 
 import functools
 import weakref
@@ -22,66 +22,75 @@ from .keys import is_merge
 from .survey import PatcherSurvey, survey
 
 
-def _is_derived(found: PatcherSurvey) -> bool:
+def _is_derived(surveyed: PatcherSurvey) -> bool:
     """Whether another node of this pack made the source, so that no loader can make it again."""
-    return hasattr(found.patcher.model, "quant_core") and not found.origin.lazy_files
+    return hasattr(surveyed.patcher.model, "quant_core") and not surveyed.origin.lazy_files
 
 
-def _reloading(found: PatcherSurvey) -> Callable[[], Any]:
-    """Gives the source's patcher back, or None if it is gone. It does not keep the float weights in memory."""
-    alive, paths = weakref.ref(found.patcher), found.origin.paths
-    if found.origin.lazy_files:
+def _reloading(surveyed: PatcherSurvey) -> Callable[[], Any]:
+    """Return a function that gets the source's patcher again, or None. It keeps no float weights in memory."""
+    patcher_ref, paths = weakref.ref(surveyed.patcher), surveyed.origin.paths
+    if surveyed.origin.lazy_files:
         return lambda: load_lazily(paths[0])[0]
-    if _is_derived(found) or not found.patcher.cached_patcher_init:
-        return alive
-    load, arguments, *index = found.patcher.cached_patcher_init
-    return lambda: alive() or (load(*arguments)[index[0]] if index else load(*arguments))
+    if _is_derived(surveyed) or not surveyed.patcher.cached_patcher_init:
+        return patcher_ref
+    load, arguments, *index = surveyed.patcher.cached_patcher_init
+    return lambda: patcher_ref() or (load(*arguments)[index[0]] if index else load(*arguments))
 
 
-def _is_on_a_grid(found: PatcherSurvey, plan: Plan) -> bool:
-    """Float weights from Dequantize Once would be rounded back to their old codes, without the LoRA."""
-    return _is_derived(found) and not all(is_packed(found.modules[d.layer.name].weight) for d in plan.work)
+def _was_dequantized(surveyed: PatcherSurvey, plan: Plan) -> bool:
+    """Return whether the source's float weights come from Dequantize Once.
+
+    Such weights would round back to their old codes, and the LoRA would be lost.
+    """
+    return _is_derived(surveyed) and not all(is_packed(surveyed.modules[d.layer.name].weight) for d in plan.work)
 
 
 def round_from_source_when_saved(
     result: Any,
-    found: PatcherSurvey,
+    surveyed: PatcherSurvey,
     plan: Plan,
     calibration: Calibration | None,
     digest_of: Callable[[PatcherSurvey], str | None],
     digest: str | None,
 ) -> None:
-    """Note in the result's origin how to do that. `found` is the source's survey, and `digest_of` it is `digest`."""
-    decisions = {found.keys[d.layer.name]: d for d in plan.work}
+    """Give the result's origin a function that quantizes a layer from the source again, with further patches.
+
+    `surveyed` is the source's survey, and `digest` is `digest_of(surveyed)`. A reloaded source must match it.
+    """
+    decisions = {surveyed.keys[d.layer.name]: d for d in plan.work}
     origin = origin_of(result)
     lacks_calibration = calibration is None and bool(origin.calibrated.intersection(decisions))
-    if lacks_calibration or digest is None or not decisions or _is_on_a_grid(found, plan):
+    if lacks_calibration or digest is None or not decisions or _was_dequantized(surveyed, plan):
         return
-    reload, held = _reloading(found), {key: found.rounded_in(d.layer.name) for key, d in decisions.items()}
-    counts = {key: len(patches) for key, patches in held.items() if patches}
-    if any(is_merge(patch[1]) for patches in held.values() for patch in patches):
+    reload, merged_patches = (
+        _reloading(surveyed),
+        {key: surveyed.rounded_in(d.layer.name) for key, d in decisions.items()},
+    )
+    counts = {key: len(patches) for key, patches in merged_patches.items() if patches}
+    if any(is_merge(patch[1]) for patches in merged_patches.values() for patch in patches):
         # To hold a merge's patches would keep the other model in memory, so they are taken from the input if it lives.
-        reload, held = weakref.ref(found.patcher), {}
+        reload, merged_patches = weakref.ref(surveyed.patcher), {}
 
     def surveyed_again() -> PatcherSurvey | None:
         try:
             if (loaded := reload()) is None:
                 return None
             source = loaded.clone()
-            source.patches = {key: (held or loaded.patches)[key][:count] for key, count in counts.items()}
-            again = survey(source)
-            return again if digest_of(again) == digest else None
+            source.patches = {key: (merged_patches or loaded.patches)[key][:count] for key, count in counts.items()}
+            reloaded = survey(source)
+            return reloaded if digest_of(reloaded) == digest else None
         except Exception as error:  # A loader may raise anything, and the LoRAs can be saved without the source.
             logger.info("Quant Core: the source could not be loaded again (%s).", first_line(error))
             return None
 
     def open_source() -> RoundWith | None:
-        if (again := surveyed_again()) is None:
+        if (reloaded := surveyed_again()) is None:
             return None
-        inputs_of = calibration.inputs_for(plan, again.unpatched) if calibration else None
+        inputs_of = calibration.inputs_for(plan, reloaded.unpatched) if calibration else None
 
         def weight_with(patches: Sequence[Patch], key: str, layer: Layer, device: torch.device | None) -> Tensor:
-            return merged(key, again.unpatched(layer), [*again.rounded_in(layer.name), *patches], device)
+            return merged(key, reloaded.unpatched(layer), [*reloaded.rounded_in(layer.name), *patches], device)
 
         def round_with(key: str, patches: Sequence[Patch], device: torch.device) -> Tensor:
             one_layer = replace(plan, decisions=[decisions[key]])

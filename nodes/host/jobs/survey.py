@@ -1,4 +1,4 @@
-"""Describe a patcher: its layers as the planner takes them, their weights and patches, and their keys for the store."""
+"""Surveys a patcher: its layers as the planner sees them, their weights and patches, and their cache keys."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -33,7 +33,7 @@ from .keys import key_of
 
 @dataclass(frozen=True)
 class PatcherSurvey:
-    """A copy of a patcher's tree, and the layers in it that a plan decides on."""
+    """A copy of a patcher's module tree, and the layers in it that a plan decides on."""
 
     patcher: Any
     origin: Origin
@@ -43,7 +43,7 @@ class PatcherSurvey:
     keys: Mapping[str, str]
     """The key of each layer's weight among the patcher's."""
     adapters: Mapping[str, list[Patch]]
-    """By key, the patches that are to stay unrounded. They are the last of their weight's patches."""
+    """By key, the patches that stay separate from the quantized weight. They are the last in that weight's list."""
 
     @property
     def name(self) -> str:
@@ -63,7 +63,7 @@ class PatcherSurvey:
         return merged(self.keys[layer.name], weight, patches, device) if patches else weight
 
     def key_for(self, plan: Plan) -> str | None:
-        """A digest of the weights that the plan quantizes, and of the patches that are rounded in."""
+        """Return a digest of the weights that the plan quantizes, and of the patches that are merged into them."""
         names = [decision.layer.name for decision in plan.work]
         if files := self.origin.lazy_files:
             digests = list(map(file_digest, files.paths))
@@ -74,7 +74,7 @@ class PatcherSurvey:
     def weights_key(self) -> str | None:
         """A digest of all weights, without any patch."""
         tensors = root_of(self.tree.model)[0].state_dict()
-        # Many files lack CLIP's projection, and ComfyUI then leaves whatever was in memory there.
+        # Many files lack CLIP's text_projection, and ComfyUI then leaves that tensor uninitialized.
         return key_of({key: tensor for key, tensor in tensors.items() if "text_projection" not in key})
 
     def blank_calibration(self) -> Calibration:
@@ -116,20 +116,22 @@ def _layer(name: str, key: str, module: Any, patches: Sequence[Patch], dtype: to
 
 
 def survey(patcher: Any, keep_adapters: bool = False) -> PatcherSurvey:
-    """With `keep_adapters`, the LoRAs that can run beside a quantized product are not to be rounded in."""
+    """Survey the patcher. With `keep_adapters`, LoRAs that can run beside a quantized layer are not merged."""
     tree, origin = open_tree(patcher), origin_of(patcher)
     root, prefix = root_of(tree.model)
     modules = listed_layers(root, component_of(patcher))
-    if patcher.is_clip:  # Only what lies in an encoder has a place in a saved file.
+    if patcher.is_clip:  # Only the layers inside an encoder can be saved.
         inside = tuple(f"{name}.transformer.".lstrip(".") for name in encoders_of(root))
-        modules, read = {name: module for name, module in modules.items() if name.startswith(inside)}, set()
+        modules, width_keys = {name: module for name, module in modules.items() if name.startswith(inside)}, set()
     else:
-        read = widths_read(root.state_dict(), origin.metadata)
+        width_keys = widths_read(root.state_dict(), origin.metadata)
     if not modules:
         raise QuantError("The model has no Linear layers, so there is nothing that Quant Core can quantize.")
     keys, dtype = {name: f"{prefix}{name}.weight" for name in modules}, compute_dtype(patcher)
     layers = [
-        _layer(name, key, modules[name], patcher.patches.get(key, ()), dtype, width_is_read=f"{name}.weight" in read)
+        _layer(
+            name, key, modules[name], patcher.patches.get(key, ()), dtype, width_is_read=f"{name}.weight" in width_keys
+        )
         for name, key in keys.items()
     ]
     sizes, adapters = _tensor_sizes(patcher, tree), {}

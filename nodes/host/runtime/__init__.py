@@ -1,1 +1,1 @@
-"""A packed model while ComfyUI runs it: its module tree, its patcher, its layers and their adapters."""
+"""This package runs a packed model inside ComfyUI. It holds the module tree, patcher, layers and adapters."""

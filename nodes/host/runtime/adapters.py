@@ -1,4 +1,4 @@
-"""ComfyUI's weight patches, applied to a packed layer without ever being rounded."""
+"""Applies ComfyUI's weight patches, such as LoRAs, to a packed layer without ever quantizing them."""
 
 import importlib.util
 from collections.abc import Sequence
@@ -14,10 +14,10 @@ from quant_core.errors import logger
 from quant_core.tensor import to_float
 
 Patch = tuple[float, Any, float, tuple[int, int, int] | None, Any]
-"""Strength, value, the factor on the weight so far, the slice as (dimension, start, length), and a function."""
+"""ComfyUI's patch: strength, value, factor on the weight so far, slice as (dimension, start, length), function."""
 Kronecker = tuple[Tensor, Tensor]
-_BYPASSES: Any = importlib.util.find_spec("comfy_kitchen.adapters") and importlib.import_module(
-    "comfy_kitchen.adapters"
+_KITCHEN_ADAPTERS: Any = (
+    importlib.import_module("comfy_kitchen.adapters") if importlib.util.find_spec("comfy_kitchen.adapters") else None
 )
 """Newer releases of comfy-kitchen multiply by a LoKr without building it."""
 
@@ -46,9 +46,9 @@ class Adapter:
     """Patches that need the decoded weight. They come first."""
     up: Tensor | None
     down: Tensor | None
-    """The remaining LoRAs, joined into one pair that runs beside the packed product."""
+    """The remaining LoRAs, joined into one pair of factors whose output is added to the packed layer's."""
     kroneckers: tuple[Kronecker, ...] = ()
-    """The remaining LoKrs, which run beside it too."""
+    """The remaining LoKrs, whose outputs are added too."""
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -69,7 +69,9 @@ class Adapter:
 
     def add_branch(self, output: Tensor, x: Tensor) -> Tensor:
         for outer, inner in self.kroneckers:
-            output = _BYPASSES.lokr_bypass(x, outer.to(x.device, x.dtype), inner.to(x.device, x.dtype), base=output)
+            output = _KITCHEN_ADAPTERS.lokr_bypass(
+                x, outer.to(x.device, x.dtype), inner.to(x.device, x.dtype), base=output
+            )
         if self.up is None or self.down is None:
             return output
         hidden = x.reshape(-1, x.shape[-1]) @ self.down.to(x.device, x.dtype).t()
@@ -79,7 +81,7 @@ class Adapter:
 
 @dataclass(frozen=True)
 class Merger:
-    """A weight function for an output head. To generate text, ComfyUI fetches its weight and skips its `forward`."""
+    """A weight function that patches an output head. Text generation reads that weight and skips `forward`."""
 
     key: str
     patches: Sequence[Patch]
@@ -94,7 +96,7 @@ def _patched_shape(patch: Patch, shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _plain_lora(patch: Patch) -> tuple[Tensor, Tensor] | None:
-    """The two matrices, if the patch only adds their product."""
+    """Return the up and down matrices if the patch is a plain LoRA, which only adds their product."""
     _, value, on_weight, _, function = patch
     if type(value) is not LoRAAdapter or on_weight != 1 or function is not None:
         return None
@@ -103,8 +105,8 @@ def _plain_lora(patch: Patch) -> tuple[Tensor, Tensor] | None:
 
 
 def pair_values(patches: Sequence[Patch], shape: Sequence[int]) -> int:
-    """The size of the factors that these patches would put beside a layer, at most."""
-    factors = [pair for patch in patches if _BYPASSES and (pair := _kronecker(patch, tuple(shape)))]
+    """Return an upper bound on the number of values in the LoRA and LoKr factors of these patches."""
+    factors = [pair for patch in patches if _KITCHEN_ADAPTERS and (pair := _kronecker(patch, tuple(shape)))]
     low_rank = sum(shape) * sum(len(pair[1]) for pair in map(_plain_lora, patches) if pair)
     return low_rank + sum(outer.numel() + inner.numel() for outer, inner in factors)
 
@@ -123,9 +125,9 @@ def _has_effect(key: str, patch: Patch, shape: tuple[int, ...]) -> bool:
 
 
 def _headroom(norms: Tensor) -> Tensor:
-    """Moves from the first factor to the second, so that the first product cannot overflow float16.
+    """Return a scale to move from the first factor to the second, so the first matmul cannot overflow float16.
 
-    A power of two rounds nothing.
+    The scale is a power of two, so it adds no rounding error.
     """
     return norms.clamp(min=1e-20).mul(8).log2().ceil().exp2()
 
@@ -161,9 +163,7 @@ def _kronecker(patch: Patch, shape: tuple[int, ...]) -> Kronecker | None:
         outer, rank = outer_up.float() @ outer_down.float(), len(outer_down)
     if inner is None:
         inner, rank = inner_up.float() @ inner_down.float(), len(inner_down)
-    if (outer.ndim, inner.ndim) != (2, 2) or tuple(
-        a * b for a, b in zip(outer.shape, inner.shape, strict=True)
-    ) != shape:
+    if (outer.ndim, inner.ndim) != (2, 2) or (len(outer) * len(inner), outer.shape[1] * inner.shape[1]) != shape:
         return None
     size = _headroom(inner.float().norm(dim=1).max())
     scale = strength * (1 if alpha is None or rank is None else alpha / rank)
@@ -175,12 +175,12 @@ def lora_patch(up: Tensor, down: Tensor) -> Patch:
 
 
 def trailing_adapters(weight: Tensor, patches: Sequence[Patch], is_table: bool) -> list[Patch]:
-    """The patches at the end of the list that can run beside the quantized product."""
+    """Return the patches at the end of the list that can run as a separate branch beside a quantized layer."""
     shape, count = tuple(weight.shape), 0
     for patch in reversed(patches):
         pair = _plain_lora(patch)
         is_pair = pair is not None and (len(pair[0]), pair[1].shape[1]) == _patched_shape(patch, shape)
-        if not is_pair and not (_BYPASSES and not is_table and _kronecker(patch, shape)):
+        if not is_pair and not (_KITCHEN_ADAPTERS and not is_table and _kronecker(patch, shape)):
             break
         count += 1
     return list(patches[len(patches) - count :])
@@ -194,11 +194,11 @@ def build_adapter(
         return Adapter(key, list(patches), None, None)
     dense = [patch for patch in patches if _has_effect(key, patch, shape)]
     pairs, kroneckers = [], []
-    # Only those at the end: a DoRA or a merge further on depends on everything before it.
+    # Only patches at the end can run as a branch, because a DoRA or a merge depends on all patches before it.
     while dense:
         if pair := _factors(dense[-1], shape):
             pairs.append(pair)
-        elif _BYPASSES and not is_table and (pair := _kronecker(dense[-1], shape)):
+        elif _KITCHEN_ADAPTERS and not is_table and (pair := _kronecker(dense[-1], shape)):
             kroneckers.append((pair[0].to("cpu", dtype), pair[1].to("cpu", dtype)))
         else:
             break

@@ -1,4 +1,4 @@
-"""A patcher's tensors with its patches merged in, for saving."""
+"""Prepares a patcher's tensors for saving, with its patches merged in."""
 
 import functools
 from collections.abc import Mapping
@@ -42,19 +42,20 @@ class TensorsToSave:
         self._originals = _with_settings(module.state_dict(), patcher.object_patches, prefix)
         self.linears = [name for name, layer in module.named_modules() if is_linear(layer)]
         self.forms = dict(self._originals)
+        """The tensors to save. One that is not computed yet is a meta tensor with the final shape and dtype."""
         self._pending = {key for key in self.forms if prefix + key in patcher.patches}
         self._narrowed: set[str] = set()
         self.from_source: list[str] = []
-        """Packed weights that are rounded anew from their source, with their patches."""
+        """The packed weights that are quantized again from their source, with their patches merged in."""
         self.adapted: list[str] = []
-        """Packed weights that keep their codes, with their LoRAs unrounded beside them."""
+        """The packed weights that keep their codes, and are saved with their LoRAs' factors."""
         self.in_float: list[str] = []
-        """Packed weights whose patches can be kept in neither way."""
+        """The packed weights that are saved in float, because neither of those ways suits their patches."""
         for key in sorted(self._pending):
-            self._settle(key)
+            self._choose_saved_form(key)
 
-    def _settle(self, key: str) -> None:
-        """Choose how a patched tensor is saved. Rounding a packed one again would mostly give its old codes back."""
+    def _choose_saved_form(self, key: str) -> None:
+        """Choose how a patched tensor is saved. Quantizing a packed one again would mostly undo the patch."""
         tensor, name, dtype = self.forms[key], self._prefix + key, compute_dtype(self._patcher)
         patches = self._patcher.patches[name]
         shape = merged_shape(name, tensor, patches)
@@ -87,9 +88,9 @@ class TensorsToSave:
         return any(self._prefix + key in self._origin.calibrated for key in packed)
 
     def narrow(self, dtype: torch.dtype | None) -> None:
-        """Give float32 tensors this type again, where that loses nothing. ComfyUI widens a file on a CPU.
+        """Convert float32 tensors back to the file's dtype where that is lossless. ComfyUI widens them on a CPU.
 
-        A matrix with a LoRA in it is rounded to that type, as it is on a card.
+        A matrix with a merged LoRA is rounded to that dtype, as it would be on a GPU.
         """
         for key, tensor in self.forms.items():
             if not dtype or not is_plain(tensor) or tensor.dtype != torch.float32:
@@ -102,9 +103,11 @@ class TensorsToSave:
                 fitting = next((kind for kind in kinds if torch.equal(tensor.to(kind).float(), tensor)), None)
             if fitting:
                 self.forms[key] = torch.empty(tensor.shape, dtype=fitting, device="meta")
-                self._narrowed.update([key] * (not is_pending))
+                if not is_pending:
+                    self._narrowed.add(key)
 
     def final(self, key: str) -> Tensor:
+        """Compute the tensor that is written for this key."""
         if key in self._narrowed:
             return self._originals[key].to(self.forms[key].dtype)
         if key not in self._pending:
@@ -119,15 +122,18 @@ class TensorsToSave:
 
 
 def state_for_stock_save(patcher: Any, prefix: str) -> dict[str, Tensor]:
-    """The tensors for ComfyUI's own save nodes. Those write no guard, so what they could not read back is refused."""
+    """Return the tensors for ComfyUI's own save nodes, or raise if ComfyUI could not load them again.
+
+    Those nodes do not write the guard that stops a loader from misreading a file.
+    """
     if patcher.is_clip:
         raise QuantError("This node cannot save a quantized text encoder. Use Save Quantized Text Encoder.")
     model = ModuleTree(OriginalModel.of(patcher)).model
     contents = TensorsToSave(patcher, model.get_submodule(prefix.rstrip(".")), prefix)
     if not ModelLoader(contents.forms, origin_of(patcher).metadata).opens:
-        cause = "ComfyUI could not read this model back from a file of its own"
+        cause = "ComfyUI could not load this model again if this node saved it"
         if contents.adapted:
-            cause = "The float source cannot be read, so this node could only save the LoRAs faded"
+            cause = "The original model cannot be read, so saving with this node would weaken the LoRAs"
         raise QuantError(f"{cause}. Use Save Quantized Model, or put Dequantize Once before this node.")
     tensors = {}
     for key in contents.forms:

@@ -1,4 +1,4 @@
-"""ComfyUI multiplies some of its own quantized layers without calling them, and so without their hooks."""
+"""Turns off ComfyUI's fused path, which runs some quantized layers without calling them or their hooks."""
 
 import contextlib
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Packed layers that ComfyUI can stream and patch."""
+"""The packed layers that run inside ComfyUI, which can offload and patch them."""
 
 import contextlib
 import functools
@@ -24,7 +24,7 @@ _EXTRAS = ("input_scale", "pre_quant_scale")
 
 
 class HostLayer(PackedModule):
-    """What the patcher needs of a packed layer."""
+    """The base of all packed layers inside ComfyUI. It holds the adapters that the patcher binds."""
 
     weight_class = PinnableTensor
     comfy_cast_weights = True
@@ -33,6 +33,7 @@ class HostLayer(PackedModule):
     weight_function: list[Any]
     bias_function: list[Any]
     resident = False
+    """Whether ComfyUI has loaded the layer onto its device."""
     adapter: Adapter | None = None
     hook_adapter: Adapter | None = None
     """Takes the place of `adapter`, whose patches it includes, while a hook is active."""
@@ -46,7 +47,7 @@ class HostLayer(PackedModule):
         return adapter
 
     def cast(self, input: Tensor) -> tuple[Tensor, Tensor | None, Any]:
-        """Asking for the weight's own dtype keeps it packed on its way to the device."""
+        """Move the weight and bias to the input's device. Asking for the weight's own dtype keeps it packed."""
         return comfy.ops.cast_bias_weight(
             self, None, dtype=self.weight.dtype, device=input.device, bias_dtype=input.dtype, offloadable=True
         )
@@ -55,12 +56,16 @@ class HostLayer(PackedModule):
         return weight.dequantize() if isinstance(weight, QuantizedTensor) else weight
 
     def set_weight(self, weight: Tensor, **kwargs: Any) -> None:
-        raise QuantError("A node tried to round a quantized weight again. Move that node before Quantize Model.")
+        raise QuantError(
+            "A node tried to quantize a weight that is quantized already. Move that node before Quantize Model."
+        )
 
 
 class PackedLinear(HostLayer, QuantLinear, comfy.ops.manual_cast.Linear):
+    """A Linear layer with a packed weight and an optional adapter."""
+
     weight_only = False
-    """Never round the input. Text encoders run this way, as they do in ComfyUI."""
+    """Whether the activations stay unquantized. Text encoders run this way, as they do in ComfyUI."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         QuantLinear.__init__(self, weight, bias)
@@ -81,25 +86,25 @@ class PackedLinear(HostLayer, QuantLinear, comfy.ops.manual_cast.Linear):
 
 
 class WidenedLayer(PackedLinear):
-    """Stands in for a packed layer while a LoRA that changes its shape is loaded. Its weight holds all its patches."""
+    """Replaces a packed layer while a LoRA changes its shape. Its float weight has all patches merged in."""
 
     def __init__(self, original: PackedLinear, weight: Tensor) -> None:
         super().__init__(weight, None)
         self.bias = original.bias
         self.__dict__.update({name: hooks for name, hooks in vars(original).items() if name.startswith("_forward_")})
-        self.__dict__["original"] = original  # Not as a child, which ComfyUI would load.
+        self.__dict__["original"] = original  # It must not be a child module, which ComfyUI would load.
 
 
 class PackedTable(HostLayer):
-    """Mixed into a token table's own class, which may scale the rows that it looks up."""
+    """A packed token embedding. It is mixed into the table's own class, which may scale the rows it looks up."""
 
     rows_dtype: torch.dtype | None = None
-    """Of the rows, where the weight presents another."""
+    """The dtype of the looked-up rows, if it differs from the weight's."""
     state_dict = nn.Module.state_dict
     """ComfyUI's own quantized table would write the weight's parts as those of its format."""
 
     def host_rows(self, input: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
-        """ComfyUI asks this of a table that is not on the device. A look-up here never moves the table."""
+        """ComfyUI calls this for a table that is not on the device. Our look-up never moves the table."""
         return self(input, out_dtype=out_dtype)
 
     def forward_comfy_cast_weights(self, input: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
@@ -164,6 +169,8 @@ def _expert(bank: Any, index: int) -> Tensor:
 
 
 class PackedBank(HostLayer, Bank):
+    """A bank of experts with a packed weight."""
+
     def patched(self, weight: Tensor) -> Tensor:
         adapter = self.take_adapter()
         return weight if adapter is None else adapter.patched(weight)
@@ -175,19 +182,19 @@ def _table_class(original: type) -> type:
 
 
 def packed_layer(layer: Any, weight: Tensor) -> nn.Module:
-    """A layer like the given one around a quantized weight. A table is changed in place."""
+    """Return a layer like the given one, with this quantized weight. An embedding is changed in place."""
     if not isinstance(layer, nn.Embedding):
         return (PackedBank if is_bank(layer) else PackedLinear)(weight, layer.bias).train(layer.training)
     if not isinstance(layer, PackedTable):
         layer.__class__ = _table_class(cast(type, type(layer)))
     layer.weight = as_parameter(weight)
     layer.__dict__.pop("comfy_cast_weights", None)
-    vars(layer).update(quant_format=None, layout_type=None)  # ComfyUI would read the bytes as these say.
+    vars(layer).update(quant_format=None, layout_type=None)  # ComfyUI would otherwise decode the bytes in that format.
     return layer
 
 
 def float_layer(layer: Any, weight: Tensor) -> nn.Module:
-    """A layer like the given quantized one around a float weight."""
+    """Return a float layer like the given quantized one, with this weight."""
     plain: Any
     if is_bank(layer):
         plain = Bank(weight.view(layer.num_experts, layer.out_features, layer.in_features), layer.bias)
@@ -214,7 +221,7 @@ def is_linear(module: nn.Module) -> bool:
 
 
 def adopted_layers(model: nn.Module) -> Iterator[tuple[nn.Module, nn.Module]]:
-    """Each layer that ComfyUI loaded in quantized form, with a packed layer over the same bytes."""
+    """Yield each layer that ComfyUI loaded in quantized form, with a packed layer that shares its bytes."""
     for layer in list(model.modules()):
         weight: Any = layer._parameters.get("weight")
         if isinstance(layer, HostLayer) or not isinstance(weight, QuantizedTensor):

@@ -1,4 +1,4 @@
-"""Facts about a patcher's model."""
+"""Reads basic facts from a patcher: its model's family, its compute dtype and its root module."""
 
 from typing import Any
 

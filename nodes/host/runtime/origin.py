@@ -1,4 +1,4 @@
-"""All that the pack knows about a model beyond its weights. It hangs on the model as one record."""
+"""The origin is all that Quant Core knows about a model besides its weights. It is one attribute of the model."""
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
@@ -17,11 +17,13 @@ from quant_core.store.digests import SourceFiles
 from quant_core.store.entry import Entry
 
 RoundWith = Callable[[str, Sequence[Any], torch.device], Tensor]
-"""Quantizes the source's weight of this key once more, with these patches merged into it first."""
+"""A function that merges patches into the source's weight of a key, and quantizes the sum on a device."""
 
 
 @dataclass(frozen=True)
 class Origin:
+    """Where a model's weights came from, and what has been done to them."""
+
     paths: Sequence[Path] = ()
     """The files that it was loaded from."""
     metadata: Mapping[str, str] = field(default_factory=dict)
@@ -38,7 +40,7 @@ class Origin:
     entries: tuple[Entry, ...] = ()
     """The entries of the store that hold its weights. They cannot be evicted while this record lives."""
     open_source: Callable[[], RoundWith | None] | None = None
-    """Lets a save node round the source and a LoRA together. It gives None if the source can no longer be read."""
+    """Lets a save node quantize the source with a LoRA merged in. It returns None if the source is unreadable."""
     from_source: frozenset[str] = frozenset()
     """The keys of the weights that `open_source` serves."""
 
@@ -57,7 +59,7 @@ def origin_in(paths: Sequence[Path], model: Any, **known: Any) -> Origin:
 
 
 def origin_of(patcher: Any) -> Origin:
-    """For a model from a stock loader, it is read from the files that the loader names."""
+    """Return the model's origin. For a model from a built-in loader, it is read from that loader's files."""
     if hasattr(patcher.model, "quant_core"):
         return patcher.model.quant_core
     arguments = patcher.cached_patcher_init[1] if patcher.cached_patcher_init else ()

@@ -1,4 +1,4 @@
-"""A patcher for trees with packed layers, mixed into whichever patcher class the input has."""
+"""The ModelPatcher for models with packed layers. It is mixed into whichever patcher class the input has."""
 
 import functools
 import types
@@ -40,12 +40,12 @@ _HOLDERS_OF_CODE = ("model_options", "wrappers", "callbacks", "attachments", "ob
 
 @dataclass
 class _Binding:
-    """The adapters that a loaded model's layers hold. All clones of a patcher share the model, and so this."""
+    """Records which adapters a loaded model's layers hold. All clones of a patcher share it, with the model."""
 
     patches: object = None
-    """Tells which clone's patches they are."""
+    """Identifies the clone whose patches the adapters were built from."""
     placed: int = 0
-    """Their bytes on the device."""
+    """The bytes of the adapters that are on the load device."""
 
 
 _bindings: weakref.WeakKeyDictionary[nn.Module, _Binding] = weakref.WeakKeyDictionary()
@@ -61,7 +61,7 @@ def _packed_weight(layer: HostLayer) -> Tensor:
 
 
 class PackedPatcher(ModelPatcher):
-    """Keeps patches on packed weights away from ComfyUI, which would round them, and binds them to the layers."""
+    """Hides the patches on packed weights from ComfyUI, which would requantize them, and binds them as adapters."""
 
     _all_patches: dict[str, list[Patch]] | None = None
     patches: dict[str, list[Patch]]
@@ -77,8 +77,8 @@ class PackedPatcher(ModelPatcher):
             return
         packed, self._all_patches = packed_layers(self.model), self.patches
         self.patches = {key: patches for key, patches in self.patches.items() if key not in packed}
-        # To loading and unloading this flag means "on the device". To nodes such as Extract LoRA it means
-        # "the weight holds its patches", which a packed one never does. So only the former may see it.
+        # When ComfyUI loads and unloads, this flag means "on the device". To nodes such as Extract LoRA it means "the
+        # patches are merged in", which is never true of a packed weight. So it is set only inside this block.
         for layer in packed.values():
             vars(layer)["comfy_patched_weights"] = layer.resident
         try:
@@ -95,9 +95,10 @@ class PackedPatcher(ModelPatcher):
         return [] if isinstance(layer, WidenedLayer) else self._patches_of(key)
 
     def model_size(self) -> int:
-        """With the LoRA pairs, which lie on the device beside the packed weights."""
+        """Return the size including the LoRA factors, which are on the device beside the packed weights."""
         size, patches = super().model_size(), self.patches
-        if self._all_patches is not None:  # ComfyUI is loading the weights, and would count the pairs as some.
+        # ComfyUI is loading the weights, and would count the LoRA factors as weights.
+        if self._all_patches is not None:
             return size
         if getattr(self, "_pairs", (None, 0))[0] != self.patches_uuid:
             layers = packed_layers(self.model).items() if patches else ()
@@ -140,13 +141,16 @@ class PackedPatcher(ModelPatcher):
         self.model.get_submodule(parent)._modules[name] = layer
 
     def _place(self, device: torch.device) -> None:
-        """ComfyUI cannot stream the adapters, so they go to the device only if it has room to spare."""
+        """Move the adapters to the device if it has memory to spare. ComfyUI cannot offload them piece by piece."""
         layers = packed_layers(self.model)
         adapters = [layer.adapter for layer in layers.values() if layer.adapter is not None]
         needed = sum(a.nbytes for a in adapters if a.tensors and a.tensors[0].device != device)
         spare = comfy.model_management.minimum_inference_memory()
         if needed and device != self.offload_device and self.get_free_memory(device) < needed + spare:
-            warn_once(f"there is no room on {device} for the LoRAs, so they are copied to it at every step.")
+            warn_once(
+                f"the LoRAs do not fit in the free memory of {device}, so they are copied there at every step, which "
+                "is slower. Use fewer LoRAs or a smaller model."
+            )
             device = self.offload_device
         self._binding.placed = sum(adapter.nbytes for adapter in adapters) if device == self.load_device else 0
         for layer in layers.values():
@@ -200,7 +204,7 @@ class PackedPatcher(ModelPatcher):
         return loaded
 
     def partially_unload(self, device_to: torch.device, memory_to_free: float = 0, *args: Any, **kwargs: Any) -> Any:
-        """The adapters go last: they are small, and each step would have to copy them back."""
+        """Unload the adapters last, because they are small and every step would have to copy them back."""
         with self._packed_keys_hidden():
             freed = super().partially_unload(device_to, memory_to_free, *args, **kwargs)
         placed = self._binding.placed
@@ -236,11 +240,11 @@ class PackedPatcher(ModelPatcher):
         return super().patch_weight_to_device(key, device_to, inplace_update, return_weight, *args, **kwargs)
 
     def get_key_patches(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        found = super().get_key_patches(*args, **kwargs)
+        key_patches = super().get_key_patches(*args, **kwargs)
         for key, layer in packed_layers(self.model).items():
-            if key in found and isinstance(layer, WidenedLayer):
-                found[key][0] = (_packed_weight(layer), *found[key][0][1:])
-        return found
+            if key in key_patches and isinstance(layer, WidenedLayer):
+                key_patches[key][0] = (_packed_weight(layer), *key_patches[key][0][1:])
+        return key_patches
 
     def get_combined_hook_patches(self, hooks: Any) -> dict[str, list[Patch]]:
         packed = packed_layers(self.model)
@@ -253,8 +257,8 @@ class PackedPatcher(ModelPatcher):
             watch_adapters(self.model)
         # Positive and negative prompts may have different hooks, which then alternate at every step.
         cache = self.__dict__.setdefault("_hook_adapters", {})
-        which = (self.patches_uuid, *((key, patch[0], id(patch[1])) for key in hooked for patch in hooked[key]))
-        if which not in cache:
+        cache_key = (self.patches_uuid, *((key, patch[0], id(patch[1])) for key in hooked for patch in hooked[key]))
+        if cache_key not in cache:
             require_fitted_inputs(
                 self, {key: self._patches_of(key) + hooked.get(key, []) for key in {*self.patches, *hooked}}
             )
@@ -268,13 +272,11 @@ class PackedPatcher(ModelPatcher):
                 for key, m in layers.items()
                 if key in hooked
             }
-            # `hooked` is kept so that the ids in the key stay taken.
-            cache[which] = (
-                {key: adapter and adapter.to(layers[key].weight.device) for key, adapter in built.items()},
-                hooked,
-            )
+            # `hooked` is stored too, so that no other object can reuse the ids in the cache key.
+            placed = {key: adapter.to(layers[key].weight.device) for key, adapter in built.items() if adapter}
+            cache[cache_key] = (placed, hooked)
         for key, layer in layers.items():
-            layer.hook_adapter = cache[which][0].get(key)
+            layer.hook_adapter = cache[cache_key][0].get(key)
 
     def clear_cached_hook_weights(self) -> None:
         super().clear_cached_hook_weights()
@@ -282,7 +284,7 @@ class PackedPatcher(ModelPatcher):
 
     def unpatch_hooks(self, *args: Any, **kwargs: Any) -> None:
         super().unpatch_hooks(*args, **kwargs)
-        if not self.is_dynamic():  # There ComfyUI leaves `current_hooks` as it is.
+        if not self.is_dynamic():  # A dynamic patcher leaves `current_hooks` as it is, so its hook adapters must stay.
             for layer in packed_layers(self.model).values():
                 layer.hook_adapter = None
 
@@ -304,7 +306,7 @@ def _unmixed(cls: type) -> type:
 
 
 def _restore_class(original: Any, clone: Any) -> None:
-    """A clone for the compile node or for hooks is made as a plain ModelPatcher."""
+    """Make a clone a PackedPatcher again. ComfyUI makes clones for compiling and for hooks as plain patchers."""
     clone.__class__ = _mixed(clone.__class__)
     clone.size = original.size  # Without the LoRA pairs, which the clone adds itself.
 
@@ -326,7 +328,7 @@ def _fresh_patcher(
 
 
 def _captured(value: Any) -> list[Any]:
-    """What a patch object holds on to, one level deep."""
+    """Return the objects that a patch object refers to, one level deep."""
     if isinstance(value, nn.Module):
         return list(value.modules())
     if isinstance(value, types.MethodType):
@@ -338,7 +340,7 @@ def _captured(value: Any) -> list[Any]:
 
 
 def _redirected_patches(holder: Any, old_model: nn.Module, tree: ModuleTree, new_patcher: object) -> dict[str, Any]:
-    """The holder's attributes that contain other nodes' code, made to act on the tree in place of the old model."""
+    """Return the holder's attributes that contain other nodes' code, redirected from the old model to the tree."""
 
     def successor(value: Any) -> Any:
         if isinstance(value, ModelPatcher):
@@ -350,14 +352,14 @@ def _redirected_patches(holder: Any, old_model: nn.Module, tree: ModuleTree, new
         return redirected({name: getattr(holder, name) for name in _HOLDERS_OF_CODE}, successor)
     except CannotRedirect as error:
         raise QuantError(
-            "The input has a step cache or another patch that is tied to its layers. "
-            "Move the node that does this so that it comes after this one."
+            "The input model has a step cache, such as TeaCache, or another patch that is tied to its layers. Move "
+            "the node that adds the patch so that it comes after this one."
         ) from error
 
 
 def open_tree(patcher: Any) -> ModuleTree:
-    """A copy of the patcher's tree. Refuses a patcher whose patches would go on calling the original."""
-    require_fitted_inputs(patcher, patcher.patches)  # In a copy they would be merged, and could no longer be checked.
+    """Return a copy of the patcher's module tree. Raise if its patches would go on calling the original."""
+    require_fitted_inputs(patcher, patcher.patches)  # In a copy the patches are merged, and can no longer be checked.
     tree = ModuleTree(OriginalModel.of(patcher))
     cause = ""
     if "torch_compile_kwargs" in patcher.model_options:
@@ -379,7 +381,7 @@ def open_tree(patcher: Any) -> ModuleTree:
 
 
 def _detach_saved_loras(tree: ModuleTree) -> dict[str, list[Patch]]:
-    """Take out the LoRAs that a file held beside its weights. As patches, they run as they did before it was saved."""
+    """Remove the LoRA factors that a file held beside its weights, and return them as ordinary patches."""
     patches = {}
     for key, layer in packed_layers(tree.model).items():
         if is_packed(layer.weight) and (weight := unwrap(layer.weight)).layout == MERGED:
@@ -391,15 +393,14 @@ def _detach_saved_loras(tree: ModuleTree) -> dict[str, list[Patch]]:
 def derive(
     patcher: Any, tree: ModuleTree, patches: dict[str, list[Patch]], origin: Origin, in_place: bool = False
 ) -> Any:
-    """A patcher like the given one over the tree. It keeps nothing of the old tree alive.
+    """Return a patcher like the given one for this module tree. It keeps nothing of the old tree alive.
 
     With `in_place` no tensor is copied, which is safe only if the given patcher is never used again.
     """
     saved = _detach_saved_loras(tree)
-    # A text encoder's hooks stay applied after it has run.
-    tree.settle(
-        patcher.offload_device, in_place or not patcher.is_clip, not in_place and patcher.load_device.type == "cpu"
-    )
+    # A text encoder's hooks stay applied after it has run, so its tensors are not shared.
+    share, align = in_place or not patcher.is_clip, not in_place and patcher.load_device.type == "cpu"
+    tree.settle(patcher.offload_device, share, align)
     tree.model.quant_core = origin
     new = patcher.clone(model_override=(tree.model, ({}, {}, {}, set())))
     new.size, new.parent = 0, None

@@ -1,4 +1,4 @@
-"""What can be reached from a module tree, by any kind of reference."""
+"""Searches the objects that a module tree refers to, directly or through any other object."""
 
 import gc
 import logging
@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 ENDS = (str, int, float, type(None), type, types.ModuleType, types.FrameType, logging.Logger, Tensor)
-"""These hold nothing, or lead to the whole program."""
+"""The search stops at these types, which hold nothing or lead to the whole program."""
 
 
 def held_by(value: Any) -> Iterable[Any]:

@@ -1,4 +1,4 @@
-"""Point a model's wrappers and callbacks at a copy of its module tree.
+"""Points a model's wrappers and callbacks at a copy of its module tree.
 
 A step cache such as TeaCache keeps the network in a closure, and patches it whenever the sampler calls the wrapper.
 Left as it is, that wrapper would patch a network that no longer runs, and keep its float weights in memory.
@@ -16,7 +16,7 @@ from comfy.model_patcher import ModelPatcher
 from .reach import ENDS, held_by
 
 Successor = Callable[[Any], Any]
-"""Gives what takes an object's place, or the object itself if it stays."""
+"""A function that returns an object's replacement, or the object itself if it needs none."""
 
 
 class CannotRedirect(Exception):
@@ -32,19 +32,23 @@ def _members(value: Any) -> Iterable[Any]:
 
 
 def _explore(root: Any, successor: Successor) -> tuple[dict[int, Any], list[Any]]:
-    """What each object under the root becomes, by its id, if it needs no copy; and the objects that need one."""
-    found, waiting = {id(root): root}, [root]
+    """Walk all objects that `root` refers to, and sort them into two groups.
+
+    Return, by id, the replacement of each object that needs no copy; and the list of objects that must be copied
+    because they lead to a replaced one.
+    """
+    objects, waiting = {id(root): root}, [root]
     holders: dict[int, list[Any]] = defaultdict(list)
     while waiting:
         value = waiting.pop()
         if successor(value) is value:
             for member in _members(value):
                 holders[id(member)].append(value)
-                if id(member) not in found:
-                    found[id(member)] = member
+                if id(member) not in objects:
+                    objects[id(member)] = member
                     waiting.append(member)
-    successors = {key: successor(value) for key, value in found.items()}
-    waiting = [value for key, value in found.items() if successors[key] is not value]
+    successors = {key: successor(value) for key, value in objects.items()}
+    waiting = [value for key, value in objects.items() if successors[key] is not value]
     to_copy = []
     while waiting:
         for holder in holders[id(waiting.pop())]:

@@ -1,4 +1,4 @@
-"""A patcher's time embedder, as plain weights that can be run without loading the model."""
+"""Extracts a patcher's time embedder as plain weights, and guards the low-rank layers that depend on it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,11 +20,11 @@ from .tree import OriginalModel
 Patches = Mapping[str, Sequence[Patch]]
 _TIMESTEPS_CHECKED = 256
 _MOST_DROPPED = 0.01
-"""What a patch may add to the part of their input that low-rank layers drop. It is about the error of int8."""
+"""The most error that a patch may add to the input of the low-rank layers. It is about the error of int8."""
 
 
 def _modulation_of(patcher: Any) -> Modulation | None:
-    """A family's row also serves models that are derived from it, and those may embed the timestep in another way."""
+    """Return the family's modulation layers, unless this is a derived network, whose embedder may differ."""
     modulation, network = family_of(patcher).modulation, type(root_of(patcher.model)[0])
     return modulation if modulation and network.__name__ == modulation.network else None
 
@@ -49,7 +49,7 @@ def embedder_of(patcher: Any, patches: Patches) -> Embedder | None:
 
 
 def _fewest_directions(patcher: Any, modulation: Modulation) -> Tensor | None:
-    """The directions of the input that the thinnest of the low-rank modulation layers keeps, if there is one."""
+    """Return the `down` factor of the modulation layer with the lowest rank, or None if none is low-rank."""
     weights = (
         base_of(unwrap(weight))
         for key, weight in patcher.model.named_parameters()
@@ -63,9 +63,9 @@ def require_fitted_inputs(patcher: Any, patches: Patches) -> None:
     modulation = _modulation_of(patcher)
     if modulation is None or not embedder_patches(patcher, patches):
         return
-    if (kept := _fewest_directions(patcher, modulation)) is None:
+    if (down := _fewest_directions(patcher, modulation)) is None:
         return
-    directions = kept.to(CPU).float()
+    directions = down.to(CPU).float()
 
     def dropped_power(patches: Patches) -> float:
         if (embedder := embedder_of(patcher, patches)) is None:
@@ -75,7 +75,7 @@ def require_fitted_inputs(patcher: Any, patches: Patches) -> None:
 
     if (added := dropped_power(patches) - dropped_power({})) > _MOST_DROPPED**2:
         raise QuantError(
-            "A LoRA or a merge changes the time embedder, and this model's low_rank layers were fitted without it. "
-            f"They would drop {added**0.5:.0%} of their input, and with it much of that change. Put it before "
-            "Auto Quantize, on the float model, or quantize that model with stock_formats_only on."
+            "A LoRA or a merge changes the model's time embedder, but the model's low_rank layers were made without "
+            f"that change, and would lose much of it ({added**0.5:.0%} of their input). Apply the LoRA or merge to "
+            "the original model before Auto Quantize, or quantize that model with stock_formats_only on."
         )

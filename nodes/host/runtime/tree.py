@@ -1,4 +1,4 @@
-"""Copy a patcher's module tree as it is with nothing applied, whichever of its clones happens to be loaded."""
+"""Copies a patcher's module tree in its unpatched state, whichever of the patcher's clones is loaded."""
 
 import functools
 import re
@@ -49,6 +49,7 @@ class OriginalModel:
         return cls(patcher.model, backups, patcher.object_patches_backup)
 
     def true_tensor(self, key: str, current: Tensor) -> Tensor:
+        """Return the tensor as it was before any patch, from the backups if it has been replaced."""
         weights, hooked, buffers = self.backups
         if key in weights:
             return weights[key].weight
@@ -59,7 +60,7 @@ class OriginalModel:
 
 
 def _is_load_state(owner: object, name: str) -> bool:
-    """On a layer, all names like those of DynamicVRAM's count. A model's own modules may have such names too."""
+    """Return whether ComfyUI's loading set this attribute. Any `_v_` name counts on a layer, but not elsewhere."""
     return bool(_LOAD_STATE.fullmatch(name)) or (name.startswith("_v_") and hasattr(owner, "comfy_cast_weights"))
 
 
@@ -91,7 +92,7 @@ class ModuleTree:
             self.replace(old, new)
 
     def _relink(self) -> None:
-        """Point whatever refers to a module, besides its parent, at this tree's."""
+        """Point all references to modules, other than those from their parents, at this tree's copies."""
         for owner in (*self._groups.values(), *self.model.modules()):
             state = vars(owner)
             for name, value in state.items():
@@ -116,7 +117,8 @@ class ModuleTree:
                 holder[name] = original
                 if original is comfy.utils.ATTR_UNSET:
                     del holder[name]
-        # Another clone's bypass LoRA wraps `forward`. Once removed, any such patch leaves the class's own behind.
+        # Another clone's bypass LoRA may wrap `forward`, so unwrap it. A removed patch leaves the class's own `forward`
+        # as an instance attribute, bound to the old module, so delete that too.
         while hasattr(getattr(state.get("forward"), "__self__", None), "original_forward"):
             state["forward"] = state["forward"].__self__.original_forward
         if getattr(state.get("forward"), "__func__", None) is type(module).forward:
@@ -134,7 +136,7 @@ class ModuleTree:
         if not is_plain(tensor) and not isinstance(tensor, QuantizedTensor):
             raise QuantError(
                 f"{key} is a {type(tensor).__name__}, which Quant Core cannot read. If it comes from another pack's "
-                "loader, use a stock loader or Load Prequantized. If from ComfyUI itself, update Quant Core."
+                "loader, use Load Prequantized or ComfyUI's own loader. Otherwise update Quant Core."
             )
         if id(tensor) not in self._copies:
             self._copies[id(tensor)] = as_parameter(tensor) if is_parameter else tensor.detach()
@@ -150,7 +152,7 @@ class ModuleTree:
             module.adapter, module.hook_adapter, module.resident = None, None, False
 
     def rebound(self, value: Any) -> Any:
-        """The value with each module of the source in it, or method of one, exchanged for the copy's."""
+        """Return the value with each source module in it, or method of one, replaced by this tree's copy."""
         if isinstance(value, nn.Module):
             return self._copies.get(id(value), value)
         if isinstance(value, types.MethodType) and isinstance(value.__self__, nn.Module):
@@ -186,7 +188,7 @@ class ModuleTree:
         self._slots.replace(old, new)
         vars(new).update({name: value for name, value in vars(old).items() if id(value) in self._groups})
         original = self._originals[id(new)] = self._originals.pop(id(old))
-        # An old layer is kept, so that its id stays taken. Those that it had replaced now lead to the new one too.
+        # The old layer is held so that its id is not reused. The layers that it had replaced map to the new one too.
         self._replaced.append(old)
         earlier = self._earlier[id(new)] = [*self._earlier.pop(id(old), []), id(old)]
         self._copies.update(dict.fromkeys((original, *earlier), new))
@@ -196,19 +198,19 @@ class ModuleTree:
         layers = {
             id(m): name for name, m in self._source.model.named_modules() if next(m.parameters(), None) is not None
         }
-        if found := path_to(self.model, layers):
-            holder, target = found
+        if reference := path_to(self.model, layers):
+            holder, target = reference
             raise QuantError(
-                f"The model's {holder} keeps hold of {layers[target] or 'the model'} in a way that Quant Core cannot "
-                "copy, so the result would go on using the original. If a node before this one patches the model, "
-                "move it after. Otherwise this ComfyUI is newer than Quant Core knows: update Quant Core."
+                f"The model's {holder} refers to {layers[target] or 'the model'} in a way that Quant Core cannot "
+                "copy, so the result would go on using the original model. If an earlier node patches the model, move "
+                "it after this one. Otherwise this ComfyUI is newer than Quant Core supports, so update Quant Core."
             )
 
     def settle(self, device: torch.device, share: bool, align: bool = False) -> None:
-        """Put every tensor on the device. Without `share`, float tensors get storage of their own.
+        """Move every tensor to the device. Without `share`, float tensors get storage of their own.
 
-        Hook LoRAs write into float weights in place, so two trees that may be hooked at once cannot share them.
-        With `align`, so do those that lie misaligned in a mapped file, so that no result depends on a file's layout.
+        Hook LoRAs write into float weights in place, so two trees that may be hooked at once cannot share them. With
+        `align`, tensors that are misaligned in a mapped file are copied too, so that no result depends on their offset.
         """
         self._relink()
         moved: dict[int, tuple[Tensor, Tensor]] = {}

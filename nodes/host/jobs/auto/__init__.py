@@ -1,1 +1,1 @@
-"""Auto Quantize: size, calibration, plan, packing and a measured error, each done once."""
+"""This package is Auto Quantize: it chooses a size, calibrates, plans, quantizes and measures the error."""

@@ -1,4 +1,4 @@
-"""Weigh each free layer's formats with the statistics that there are, and choose among them."""
+"""Estimates the output error of each format in each undecided layer, and lets the allocator choose among them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,11 +21,14 @@ _MODULATION_WEIGHT = 4
 
 
 def _for_timestep_layers(job: Job, calibration: Calibration | None) -> list[Rule]:
-    """Their further formats, without any rank that would lose more of their input than 4 bits lose of a weight."""
-    rules = job.offer.for_timestep_layers
-    if calibration is None or not job.timestep_layers or not job.offer.fitted:
+    """Return the extra formats for the layers that see only the timestep.
+
+    A rank is left out if its error on those layers' inputs would exceed the typical error of W4A8.
+    """
+    rules = job.offered_formats.for_timestep_layers
+    if calibration is None or not job.timestep_layers or not job.offered_formats.fitted:
         return rules
-    inputs = calibration.layers[job.timestep_layers[0]].inputs  # They all share it.
+    inputs = calibration.layers[job.timestep_layers[0]].inputs  # All these layers have the same input.
     components = components_of(inputs) if inputs else None
 
     def is_close(rank: int) -> bool:
@@ -34,8 +37,11 @@ def _for_timestep_layers(job: Job, calibration: Calibration | None) -> list[Rule
     return [rule for rule in rules if rule.method != LOW_RANK or is_close(rule.options["rank"])]
 
 
-def _without_effects(job: Job, menu: LayerChoices, calibration: Calibration | None) -> LayerChoices:
-    """The layers count by their sizes. For those that see only the timestep, each format's own error is measured."""
+def _without_effects(job: Job, layer_choices: LayerChoices, calibration: Calibration | None) -> LayerChoices:
+    """Estimate each choice's error from the layer's size, for want of measured sensitivities.
+
+    For the layers that see only the timestep, each format's rounding error is measured.
+    """
     device, measured = job.source.patcher.load_device, set(job.timestep_layers)
 
     def with_measured_noise(layer: Layer, choice: Choice) -> Choice:
@@ -48,25 +54,32 @@ def _without_effects(job: Job, menu: LayerChoices, calibration: Calibration | No
     def weigh(layer: Layer, choices: Sequence[Choice]) -> list[Choice]:
         return [with_measured_noise(layer, choice) for choice in by_size_alone(layer, choices)]
 
-    return without_data(menu, weigh)
+    return without_data(layer_choices, weigh)
 
 
 def choose_rules(job: Job, calibration: Calibration | None) -> tuple[dict[str, Rule], list[str]]:
-    """The rule for each free layer, and warnings."""
+    """Return the rule for each layer that the allocator decides, and warnings."""
     warnings = list(calibration.warnings if calibration else ())
-    applied = calibration and calibration.applied_to(job.source.blank)
-    menu = with_more_choices(job.menu, job.source.model, job.timestep_layers, _for_timestep_layers(job, applied))
+    applied = calibration.applied_to(job.source.blank) if calibration else None
+    layer_choices = with_more_choices(
+        job.layer_choices, job.source.model, job.timestep_layers, _for_timestep_layers(job, applied)
+    )
     if applied:
-        menu = safe_choices(menu, applied, job.source.patcher.load_device)
+        layer_choices = safe_choices(layer_choices, applied, job.source.patcher.load_device)
     if job.request.size:
-        menu.require_fit(job.request.size, "Layers that the calibration has no statistics for need 4 bits or more.")
-    with progress(len(menu.choices)) as advance:
+        layer_choices.require_fit(
+            job.request.size, "Layers that the calibration has no statistics for need 4 bits or more."
+        )
+    with progress(len(layer_choices.choices)) as advance:
         if applied and any(record.probes for record in applied.layers.values()):
-            effects = Effects(applied, menu.choices, job.source.patcher.load_device)
-            menu = menu.weighed(effects, lambda share: advance())
+            effects = Effects(applied, layer_choices.choices, job.source.patcher.load_device)
+            layer_choices = layer_choices.weighed(effects, lambda share: advance())
             warnings += effects.warnings
         else:
-            menu = _without_effects(job, menu, applied)
+            layer_choices = _without_effects(job, layer_choices, applied)
             if calibration and not calibration.is_partial:
-                warnings.append("the calibration holds no measure of the layers' effect, so they all count alike.")
-    return rules_of(choose(menu, job.budget, job.timing)), warnings
+                warnings.append(
+                    "the calibration does not say how sensitive each layer is, so all layers count alike when the "
+                    "formats are chosen. The quality may be lower than this size allows."
+                )
+    return rules_of(choose(layer_choices, job.budget, job.timing)), warnings

@@ -1,4 +1,7 @@
-"""Temporary quantized copies of the source: one to run in its place, and one in ComfyUI's own rounding."""
+"""Temporary quantized copies of the source model.
+
+One kind runs in place of a source that is too large. Another shows the error of ComfyUI's own quantization.
+"""
 
 import contextlib
 import gc
@@ -22,16 +25,16 @@ from .job import Job
 T = TypeVar("T")
 
 
-def with_copy(job: Job, plan: Plan, work: Callable[[Any], T]) -> T:
-    """Do the work on a copy of the source that this plan rounds without data, and then delete the copy."""
+def with_copy(job: Job, plan: Plan, action: Callable[[Any], T]) -> T:
+    """Call `action` on a copy of the source that this plan quantizes without a calibration, then delete the copy."""
     patcher, device = job.source.patcher, job.source.patcher.load_device
     make_room(patcher, device)
-    found = survey(patcher, job.source.keeps_adapters)
-    weights = pack(found, plan, None, device, ResultStores(None), None, time.time())
-    copy, entry = attach(found, plan, weights, device)[0], weights.entry
-    del found, weights
+    surveyed = survey(patcher, job.source.keeps_adapters)
+    weights = pack(surveyed, plan, None, device, ResultStores(None), None, time.time())
+    copy, entry = attach(surveyed, plan, weights, device)[0], weights.entry
+    del surveyed, weights
     try:
-        return work(copy)
+        return action(copy)
     finally:
         comfy.model_management.unload_model_and_clones(copy, all_devices=True)
         del copy
@@ -46,10 +49,12 @@ def rules_of(chosen: Mapping[str, Choice]) -> dict[str, Rule]:
     return {name: choice.rule for name, choice in chosen.items()}
 
 
-def with_runnable(job: Job, work: Callable[[Any], T]) -> T:
-    """Do the work on the source or, if that is too large to run, on a smaller copy of it."""
-    if not job.work.copy_size:
-        return work(job.source.patcher)
-    announce("Making a smaller copy to run")
-    menu = without_data(auto_menu(job.source.model, (), job.offer, job.source.may_stay, False, False))
-    return with_copy(job, menu.plan(rules_of(menu.allocate(job.work.copy_size))), work)
+def with_runnable(job: Job, action: Callable[[Any], T]) -> T:
+    """Call `action` on the source or, if that is too large to run, on a smaller copy of it."""
+    if not job.work_estimate.copy_size:
+        return action(job.source.patcher)
+    announce("Making a temporary smaller copy, because the original model is too large to run")
+    layer_choices = without_data(
+        auto_menu(job.source.model, (), job.offered_formats, job.source.may_stay, False, False)
+    )
+    return with_copy(job, layer_choices.plan(rules_of(layer_choices.allocate(job.work_estimate.copy_size))), action)

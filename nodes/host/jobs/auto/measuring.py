@@ -1,4 +1,4 @@
-"""What Auto Quantize reports about its result: the output's error, the room that is left, and the kernels."""
+"""Measures what Auto Quantize reports about its result: the output error, the spare memory and the kernels."""
 
 import contextlib
 import logging
@@ -28,47 +28,51 @@ from .copies import with_copy, with_runnable
 from .job import Job
 from .signature import has_code_patches
 
-_ERRORS_KEPT = 32
-_tokens: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+_MOST_CACHED_ERRORS = 32
+_patcher_ids: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 def _baseline(job: Job, with_seed: bool) -> tuple[Baseline, str, bool, float | None]:
-    """The source's outputs; the data in words; whether a copy ran in the source's place; and another seed's error."""
+    """Run the source to get a baseline.
+
+    Also return a description of the prompts, whether a copy ran in the source's place, and another seed's error.
+    """
 
     def run(reference: Any) -> tuple[Baseline, str, bool, float | None]:
-        baseline, data = job.work.runner.baseline(reference)
+        baseline, data = job.work_estimate.runner.baseline(reference)
         return baseline, data, reference is not source, baseline.another_seed(reference) if with_seed else None
 
-    # A card streams the source from its file. Apple's GPU needs all of it in memory, and so does a CPU for a LoRA.
+    # A GPU reads the source from its file as needed. Apple's GPU needs the whole model in memory, and so does a CPU if
+    # there is a LoRA.
     source = job.source.patcher
-    needs_memory = not job.work.room.is_card and (bool(source.patches) or source.load_device.type != "cpu")
+    needs_memory = not job.work_estimate.memory.is_card and (bool(source.patches) or source.load_device.type != "cpu")
     return with_runnable(job, run) if needs_memory else run(source)
 
 
 def _stock_error(job: Job, baseline: Baseline, report: Report) -> tuple[float, str] | None:
-    """The error of ComfyUI's own rounding in the nearer of its two sizes, and that format's name."""
+    """Return the error of ComfyUI's own quantization, NVFP4 or int8 whichever is nearer in size, and its name."""
     is_small = (report.packed_bits() or 8) < 6.25
     rule, name = (Rule("comfy_kitchen_nvfp4"), "NVFP4 (4.5 bits)") if is_small else (INT8, "int8")
-    tables = {decision.layer.name for decision in job.menu.base.decisions if decision.layer.is_table}
-    plan = job.menu.plan({layer: INT8 if layer in tables else rule for layer in job.menu.choices})
+    tables = {decision.layer.name for decision in job.layer_choices.base.decisions if decision.layer.is_table}
+    plan = job.layer_choices.plan({layer: INT8 if layer in tables else rule for layer in job.layer_choices.choices})
     if not ResultStores(None).has_room_for(job.source.model.size_under(plan)):
         return None
-    announce("Measuring ComfyUI's own rounding, for scale")
+    announce("Measuring the error of ComfyUI's own quantization, for comparison")
     return with_copy(job, plan, baseline.measure).error, name
 
 
 def _conditions(job: Job) -> str | None:
-    """A key for all that makes the returned model what it is, besides the entry's weights."""
+    """Return a key for everything besides the cached weights that affects the result's error."""
     patcher = job.source.patcher
-    # Another node's code cannot be told from similar code, so a figure then holds only for this very patcher.
-    code = _tokens.setdefault(patcher, uuid.uuid4().hex) if has_code_patches(patcher) else None
+    # Another node's code has no digest, so an error that is measured with it holds only for this patcher object.
+    code = _patcher_ids.setdefault(patcher, uuid.uuid4().hex) if has_code_patches(patcher) else None
     data = None if job.calibrates else job.signature  # With its own calibration, the entry implies the data.
     machine = [device_name(patcher.load_device), compute_dtype(patcher)]
     return key_of(sorted(patcher.patches.items()), code, job.request.runner.conditions(), data, machine)
 
 
 def _measure(job: Job, result: Any, report: Report, notes: dict[str, Any], auto: AutoDetails) -> None:
-    """Fill in the errors. The entry's notes keep one for each set of conditions that it has been returned with."""
+    """Fill the errors into `auto`. The entry's notes cache one error for each set of conditions."""
     key, errors, other = _conditions(job), notes["errors"], job.request.compare_with
     auto.error = OutputError(**errors[key]) if key in errors else None
     auto.scale = ReferenceErrors(**notes["scale"]) if notes.get("scale") else None
@@ -81,11 +85,11 @@ def _measure(job: Job, result: Any, report: Report, notes: dict[str, Any], auto:
         raise FloatingPointError("the output holds NaN. Check that the model works in a sampler before this node")
     auto.error = OutputError(own.error, data, on_copy)
     if key:
-        notes["errors"] = dict([*errors.items(), (key, asdict(auto.error))][-_ERRORS_KEPT:])
+        notes["errors"] = dict([*errors.items(), (key, asdict(auto.error))][-_MOST_CACHED_ERRORS:])
     if "scale" not in notes:
         stock = _stock_error(job, baseline, report)
         auto.scale = ReferenceErrors(own.error, *stock, another_seed) if stock and math.isfinite(stock[0]) else None
-        notes["scale"] = auto.scale and asdict(auto.scale)
+        notes["scale"] = asdict(auto.scale) if auto.scale else None
     if other is not None:
         announce("Measuring the model in compare_with")
         theirs = baseline.measure(other)
@@ -95,15 +99,16 @@ def _measure(job: Job, result: Any, report: Report, notes: dict[str, Any], auto:
 
 
 def _fast_share(job: Job, result: Any, report: Report) -> float:
+    """Return the share of the quantized weights that run on a fast kernel."""
     if component_of(result).float_activations:
         return 0.0
     device, fast = result.load_device, 0
-    as_they_came = {
+    input_formats = {
         x.name: "fp8" if x.is_fp8 else "int8" for x in job.source.model.layers if x.name in job.source.may_stay
     }
     methods = {row.name: row.method for row in report.packed}
-    for row in (row for row in report.packed if row.error is None and row.name in as_they_came):
-        methods[row.name] = full_name(as_they_came[row.name])
+    for row in (row for row in report.packed if row.error is None and row.name in input_formats):
+        methods[row.name] = full_name(input_formats[row.name])
     known = {method for method in methods.values() if method in QUANT_METHODS}
     backends = {name: build_backend(name, {}) for name in known if guidance(name, device).state is Speed.FAST}
     for row in report.packed:
@@ -114,20 +119,24 @@ def _fast_share(job: Job, result: Any, report: Report) -> float:
 
 
 def summary(job: Job, run: NodeRun, result: Any, report: Report, weights: QuantizedWeights) -> AutoDetails:
-    request, room, made = job.request, job.work.room, weights.notes["calibration"]
+    request, memory, calibration_notes = job.request, job.work_estimate.memory, weights.notes["calibration"]
     embedder = job.source.embedder
     auto = AutoDetails(
         run=run,
-        on_card=room.is_card,
-        spare=room.weights - report.size,
+        on_card=memory.is_card,
+        spare=memory.weights - report.size,
         default=job.default,
         stayed_fp8=any(layer.is_fp8 for layer in job.source.model.layers if layer.name in job.source.may_stay),
         fast_share=_fast_share(job, result, report),
         coarse=job.source.coarse,
         adapters=len(result.patches),
-        calibrated_on=made["data"] if made else "the calibration that is connected" if request.calibration else "",
+        calibrated_on=calibration_notes["data"]
+        if calibration_notes
+        else "the calibration that is connected"
+        if request.calibration
+        else "",
         swept=sum(map(embedder.modulation.includes, weights.outcomes)) if embedder else 0,
-        scope=CalibrationScope(**made["scope"]) if made else None,
+        scope=CalibrationScope(**calibration_notes["scope"]) if calibration_notes else None,
     )
     if job.signature and weights.outcomes:
         try:
@@ -140,7 +149,13 @@ def summary(job: Job, run: NodeRun, result: Any, report: Report, weights: Quanti
                 if weights.entry:
                     weights.entry.save()
     elif request.compare_with is not None:
-        report.warnings.append("compare_with was not measured. That needs clip, and a model that the node changes.")
+        report.warnings.append(
+            "the model in compare_with was not measured. To compare the two, connect clip, and give model one that "
+            "still needs quantizing."
+        )
     if auto.comparison and bool(job.source.patcher.patches) != bool(request.compare_with.patches):
-        report.warnings.append("only one of model and compare_with has LoRAs, so they differ by those too.")
+        report.warnings.append(
+            "only one of model and compare_with has LoRAs, so the comparison includes the effect of the LoRAs. Give "
+            "both the same LoRAs."
+        )
     return auto

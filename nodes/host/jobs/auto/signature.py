@@ -1,7 +1,7 @@
-"""A signature: a few measured numbers that tell whether a stored calibration still suits a run.
+"""A signature is a few measured numbers that tell whether a cached calibration still suits a run.
 
-A calibration serves the same weights under other LoRAs, prompts, sizes and schedules, so those are in no key. Only a
-large change in what the layers see calls for a new one, and that is found by comparing signatures.
+A calibration stays useful for the same weights under other LoRAs, prompts, sizes and schedules, so those are not part
+of its cache key. Only a large change in the layers' inputs needs a new one, and comparing signatures finds it.
 """
 
 import math
@@ -49,7 +49,7 @@ def _sampled(values: Tensor, count: int) -> Tensor:
 
 
 def of_conditioning(conditioning: Sequence[Any]) -> list[list[float]]:
-    """The direction of its first tokens and of its pooled output, each with the logarithm of its size."""
+    """Return the direction and the log of the norm, for a conditioning's first tokens and for its pooled output."""
     tokens, extras = conditioning[0]
     vectors = []
     for output in (part for part in (tokens, extras.get("pooled_output")) if isinstance(part, Tensor)):
@@ -80,14 +80,11 @@ def has_code_patches(model: Any) -> bool:
 
 
 def of_patches(model: Any, short_run: Sampling) -> list[list[float]]:
-    """What the model is taken to predict, and what other nodes' code changes in the result of a short run."""
+    """Return two vectors: the model's prediction type, and how other nodes' code changes a short run's result."""
     schedule, sigma, one = model.get_model_object("model_sampling"), torch.full((1,), 0.5), torch.ones(1, 1)
-    # Ten times, so that any other kind of prediction is past the tolerance.
-    prediction = (
-        (10 * torch.cat([schedule.calculate_input(sigma, one), schedule.calculate_denoised(sigma, one, one)]))
-        .flatten()
-        .tolist()
-    )
+    scaling = torch.cat([schedule.calculate_input(sigma, one), schedule.calculate_denoised(sigma, one, one)])
+    # The factor of 10 puts any other prediction type past the tolerance.
+    prediction = (10 * scaling).flatten().tolist()
     if not has_code_patches(model):
         return [prediction, [0.0] * _LATENT_VALUES]
     patched = model.clone()
@@ -100,7 +97,11 @@ def of_patches(model: Any, short_run: Sampling) -> list[list[float]]:
     try:
         before, after = (parts_of(short_run.run(each)["samples"])[0].flatten() for each in (plain, patched))
     except Exception as error:  # A patch may hold a mask of its own size, or the model may need a picture.
-        logger.warning("Quant Core: the effect of the model's patches was not measured (%s).", first_line(error))
+        logger.warning(
+            "Quant Core: the effect of the model's patches was not measured (%s), so a cached calibration is used as "
+            "if there were none. Turn recalibrate on to make a new one.",
+            first_line(error),
+        )
         return [prediction, [0.0] * _LATENT_VALUES]
     before, after = _sampled(before, _LATENT_VALUES), _sampled(after, _LATENT_VALUES)
     return [prediction, ((after - before) / before.norm().clamp(min=1e-9)).tolist()]

@@ -1,4 +1,4 @@
-"""What the running node shows: its stage, the plan, the time that is left, and the sampler's preview."""
+"""Shows the progress of Auto Quantize on its node: the stage, the plan, the time left and the sampler's preview."""
 
 import contextlib
 import time
@@ -16,20 +16,25 @@ from .job import Job
 
 
 def show_plan(job: Job, estimate: Estimate | None) -> str:
-    """Shows the plan and the wait, and returns the plan's words for the stages to repeat."""
+    """Show the plan and its estimated cost. Return the plan's text, which later stages repeat."""
     weights = sum(
-        d.layer.shape[0] * d.layer.shape[1] for d in job.menu.base.decisions if d.layer.name in job.menu.choices
+        d.layer.shape[0] * d.layer.shape[1]
+        for d in job.layer_choices.base.decisions
+        if d.layer.name in job.layer_choices.choices
     )
-    size = min(job.budget, job.menu.size_of(all_int8(job.menu)))
-    plan = f"Plan: about {format_size(size)}" + (
-        f" at {8 * (size - job.menu.fixed) / weights:.1f} bits" if weights else ""
-    )
+    size = min(job.budget, job.layer_choices.size_of(all_int8(job.layer_choices)))
+    plan = f"Plan: about {format_size(size)}"
+    if weights:
+        plan += f" at {8 * (size - job.layer_choices.fixed) / weights:.1f} bits per weight"
     announce(f"{plan}. It will take {estimate_text(estimate)}." if estimate else plan)
     return plan
 
 
 def countdown(stage: str, plan: str, expected: float, afterwards: float) -> Progress:
-    """Shows the time that is left: `expected` seconds until steps have been timed, and then the later stages."""
+    """Return a callback that shows the time left.
+
+    The stage counts as `expected` seconds until its steps have been timed. Later stages add `afterwards` seconds.
+    """
     marks: list[tuple[float, float]] = []
 
     def show(detail: str, share: float) -> None:
@@ -45,7 +50,7 @@ def countdown(stage: str, plan: str, expected: float, afterwards: float) -> Prog
 
 @contextlib.contextmanager
 def previews() -> Iterator[None]:
-    """ComfyUI shows no previews by default. Those from the latent's colours cost next to nothing."""
+    """Turn on Latent2RGB previews, which cost almost nothing, if ComfyUI's previews are off."""
     options, methods = comfy.cli_args.args, comfy.cli_args.LatentPreviewMethod
     before = options.preview_method
     options.preview_method = methods.Latent2RGB if before == methods.NoPreviews else before

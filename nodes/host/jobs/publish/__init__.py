@@ -1,1 +1,1 @@
-"""Publish Quantized Set: a folder of files in several sizes, with a model card."""
+"""This package is Publish Quantized Set: it writes a folder of model files in several sizes, with a model card."""

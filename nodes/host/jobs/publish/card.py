@@ -1,4 +1,4 @@
-"""The model card: a README.md with the front matter that Hugging Face reads."""
+"""Writes the model card: a README.md with the front matter that Hugging Face reads."""
 
 import html
 import re
@@ -27,15 +27,15 @@ _HUB_LICENCES = re.compile(
 
 
 def repository_in(base_model: str) -> str:
-    """The `owner/name` in what the user typed, which may be nothing."""
-    found = _REPOSITORY.fullmatch(base_model.strip())
-    if base_model.strip() and not found:
+    """Return the `owner/name` in what the user typed, or an empty string if nothing was typed."""
+    match = _REPOSITORY.fullmatch(base_model.strip())
+    if base_model.strip() and not match:
         raise QuantError("base_model has to be a Hugging Face repository, such as Tongyi-MAI/Z-Image-Turbo, or empty.")
-    return found[1] if found else ""
+    return match[1] if match else ""
 
 
-def _text(text: str) -> str:
-    """One line of Markdown that shows the text as it is."""
+def _escaped(text: str) -> str:
+    """Escape the text, so that it shows literally as one line of Markdown."""
     line = " ".join("".join(c if c.isprintable() else " " for c in text).split())
     return re.sub(r"[\\`*_{}\[\]()#!|~$:@]|(?<=www)\.", r"\\\g<0>", html.escape(line, quote=False))
 
@@ -57,6 +57,8 @@ def error_of(file: ModelFile) -> str:
 
 @dataclass(frozen=True)
 class ModelCard:
+    """The model card of a published set. `str()` gives its Markdown."""
+
     title: str
     files: Sequence[ModelFile]
     base_model: str
@@ -64,13 +66,13 @@ class ModelCard:
     is_patched: bool
     """Whether LoRAs or another model are merged into the source."""
     sampling_bytes: int
-    """What ComfyUI keeps free on a card to sample the model."""
+    """The VRAM that ComfyUI keeps free to sample the model."""
     sheet: str
     """The name of the sheet of pictures, if there is one."""
 
     @property
     def licence(self) -> str:
-        """Some files hold their licence's whole text, which begins with its name."""
+        """The licence's name. Some files hold the whole text of their licence, which begins with its name."""
         stated = (self.given_licence, *(self.files[0].metadata.get(key, "") for key in _LICENCE_KEYS))
         return next((cut(text.strip().splitlines()[0], 200) for text in stated if text.strip()), "")
 
@@ -90,61 +92,61 @@ class ModelCard:
         return next((f"{gb} GB or more" for gb in fitting), "none")
 
     def _table(self) -> str:
-        rows = [["File", "Size", "Bits", "Layers", "Output error", "Opens with", "Fits whole on a card of"]]
+        rows = [["File", "Size", "Bits", "Layers", "Output error", "Opens with", "VRAM to hold it all"]]
         rows.append(["---"] * len(rows[0]))
         for file in self.files:
-            size, link = file.path.stat().st_size, f"[{_text(file.path.name)}]({quote(file.path.name)})"
-            figures = [format_size(size), f"{file.record.bits:.1f}", _text(_formats(file)), error_of(file)]
+            size, link = file.path.stat().st_size, f"[{_escaped(file.path.name)}]({quote(file.path.name)})"
+            figures = [format_size(size), f"{file.record.bits:.1f}", _escaped(_formats(file)), error_of(file)]
             rows.append([link, *figures, loader_of(file), self._smallest_card(size)])
         return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
     def _scale(self) -> str:
         scales = [ReferenceErrors(**file.record.scale) for file in self.files if file.record.scale]
-        others = {f"ComfyUI's own rounding to {scale.stock_format}": scale.stock for scale in scales}
+        others = {f"ComfyUI's own quantization to {scale.stock_format}": scale.stock for scale in scales}
         if scales and scales[0].another_seed:
             others["another seed"] = scales[0].another_seed
         figures = "; ".join(f"{name} gives {error:.1%}" for name, error in others.items())
-        return f" For scale, {figures}." if figures else ""
+        return f" For comparison, {figures}." if figures else ""
 
     def _explanations(self) -> str:
         records = [file.record for file in self.files]
         device = "a CPU" if any(record.device == "cpu" for record in records) else "a GPU"
-        against = "a quantized copy of the source" if any(r.against_copy for r in records) else "the source"
+        against = "a quantized copy of the original" if any(r.against_copy for r in records) else "the original model"
         return (
-            "- **Bits** are for each weight of the quantized layers, scales included. Small or sensitive layers stay "
-            "in float.\n"
-            f"- **Output error** is how far a step's prediction is from that of {against}, on prompts or seeds that "
-            f"the calibration did not see. Lower is closer. It was measured with Quant Core on {device}."
-            f"{self._scale()}\n"
-            "- **Cards** are counted from the file's size and the room that sampling needs, and were not tried. On a "
-            "smaller card ComfyUI streams the rest from RAM. On NVIDIA cards, int8 has a fast kernel from the RTX 20 "
-            "series on, and w4a8 and w6a8 from the RTX 30 series on."
+            "- **Bits** is the average number of bits per weight in the quantized layers, scales included. Small or "
+            "sensitive layers are not quantized.\n- **Output error** is how much the prediction at one sampling step "
+            f"differs from that of {against}, on prompts or seeds that the calibration did not see. Lower is closer. "
+            f"It was measured with Quant Core on {device}.{self._scale()}\n- **VRAM** is calculated from the file's "
+            "size and the memory that sampling needs, and was not tested. With less VRAM, ComfyUI offloads the rest "
+            "to RAM. On NVIDIA cards, int8 has a fast kernel from the RTX 20 series on, and w4a8 and w6a8 from the "
+            "RTX 30 series on."
         )
 
     def _source(self) -> str:
         source = self.files[0].header.get("source", {})
-        lines = [f"- Model: [{_text(self.base_model)}](https://huggingface.co/{self.base_model})"]
-        lines = lines if self.base_model else []
-        lines.append(f"- File: {_text(source.get('name', 'not known'))}")
+        lines = []
+        if self.base_model:
+            lines.append(f"- Model: [{_escaped(self.base_model)}](https://huggingface.co/{self.base_model})")
+        lines.append(f"- File: {_escaped(source.get('name', 'not known'))}")
         hashes = source.get("files") or ({source["name"]: source["sha256"]} if "sha256" in source else {})
-        lines += [f"- SHA-256 of {_text(name)}: `{digest}`" for name, digest in hashes.items()]
+        lines += [f"- SHA-256 of {_escaped(name)}: `{digest}`" for name, digest in hashes.items()]
         if self.is_patched:
-            lines.append("- LoRAs or other weights were merged into that file's before quantizing.")
-        lines.append(f"- Licence: {_text(self.licence) or 'not known; see the source'}")
+            lines.append("- LoRAs or other weights were merged into the model before it was quantized.")
+        lines.append(f"- Licence: {_escaped(self.licence) or 'not known; see the original model'}")
         return "\n".join(lines)
 
     def __str__(self) -> str:
         pictures = [
             "## Pictures",
             "Each row has one prompt and one seed. A small error can move things in a picture without making it worse.",
-            f"![The source's pictures beside those of each file]({quote(self.sheet)})",
+            f"![Pictures from the original model next to those from each file]({quote(self.sheet)})",
         ]
         parts = [
             self._front_matter(),
-            f"# {_text(self.title)}",
-            f"Quantized for ComfyUI with Quant Core {_text(self.files[0].header['version'])}. Put one file into "
-            "`models/diffusion_models`, and use the source's text encoder and VAE. On an older ComfyUI than the table "
-            "names, open it with Quant Core's Load Prequantized.",
+            f"# {_escaped(self.title)}",
+            f"Quantized for ComfyUI with Quant Core {_escaped(self.files[0].header['version'])}. Put one file into "
+            "`models/diffusion_models`, and use the original model's text encoder and VAE. If your ComfyUI is older "
+            "than the table says, open the file with Quant Core's Load Prequantized node.",
             self._table(),
             self._explanations(),
             *(pictures if self.sheet else ()),

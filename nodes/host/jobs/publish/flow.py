@@ -1,4 +1,4 @@
-"""Check the folder and the disk, run Auto Quantize for each size that is not there yet, and describe the files."""
+"""The main steps of publishing: check the folder, run Auto Quantize for each missing size, and write the card."""
 
 import gc
 import re
@@ -35,10 +35,12 @@ DEFAULT_SIZES = "int8, 6.5, 4.5"
 
 @dataclass(frozen=True)
 class Publication:
+    """The inputs of Publish Quantized Set."""
+
     runner: DiffusionRunner
     name: str
     sizes: Sequence[float]
-    """In bits for each weight, from the largest down."""
+    """The sizes in bits per weight, from the largest down."""
     base_model: str = ""
     licence: str = ""
     vae: Any = None
@@ -52,23 +54,23 @@ def parse_sizes(text: str) -> list[float]:
     words = ["8" if word == "int8" else word for word in re.findall(r"[^,;\s]+", text.lower())]
     if not words or not all(re.fullmatch(r"\d(\.\d\d?)?", word) and 4.5 <= float(word) <= 8 for word in words):
         raise QuantError(
-            f"sizes is {cut(text, 80)!r}. Give bits for each weight from 4.5 to 8, such as {DEFAULT_SIZES}. "
-            "ComfyUI's own loader opens nothing smaller."
+            f"sizes is {cut(text, 80)!r}. Give bits per weight from 4.5 to 8, such as {DEFAULT_SIZES}. ComfyUI's own "
+            "loader opens nothing smaller."
         )
     return sorted(set(map(float, words)), reverse=True)
 
 
 def _key(publication: Publication, job: Job) -> str:
-    """A model with a patch that has no digest cannot be told from others, so its set is never resumed."""
+    """Return the key that identifies the set. It is random if a patch has no digest, so that set never resumes."""
     runner, patches = publication.runner, sorted(job.source.patcher.patches.items())
     settings = key_of(patches, runner.effort, runner.sigmas, calibration_key(publication.calibration))
     return joined(job.source.key, runner.key(), settings) or uuid.uuid4().hex
 
 
 def _require_room(folder: SetFolder, job: Job, missing: Sequence[float]) -> None:
-    """The cache holds the calibration, and one size at a time."""
-    sizes = [size_for_bits(job.menu, bits) for bits in missing]
-    calibration = job.work.calibrating.disk if job.calibrates else 0
+    """Raise unless the disk can hold the missing files, and in the cache the calibration and one size."""
+    sizes = [size_for_bits(job.layer_choices, bits) for bits in missing]
+    calibration = job.work_estimate.calibrating.disk if job.calibrates else 0
     folder.require_room(sum(sizes), max(sizes) + calibration, cache_store().folder)
 
 
@@ -77,13 +79,13 @@ def _source_entry(job: Job) -> dict[str, Any]:
     paths = origin_of(job.source.patcher).paths
     if len(paths) != 1 or not paths[0].exists():
         return {}
-    announce("Hashing the source")
+    announce("Computing the SHA-256 of the original model")
     with progress(0):
         return {"source": source_of(paths[0], lambda share: None)}
 
 
 def _make_file(request: AutoRequest, job: Job, path: Path, key: str, facts: Mapping[str, Any]) -> tuple[Report, Any]:
-    """Gives Auto Quantize's report and calibration."""
+    """Quantize and save one size. Return Auto Quantize's report and calibration."""
     result, report, calibration = auto_quantize(request)
     assert report.auto is not None
     error, scale, bits = report.auto.error, report.auto.scale, report.packed_bits() or report.bits()
@@ -105,14 +107,15 @@ def _make_file(request: AutoRequest, job: Job, path: Path, key: str, facts: Mapp
 
 
 def _make_files(publication: Publication, job: Job, folder: SetFolder, missing: Sequence[float], key: str) -> list[str]:
-    """Gives warnings."""
+    """Make the file of each missing size. Return warnings."""
     facts, lines = _source_entry(job), []
     for bits in missing:
         announce(f"File {missing.index(bits) + 1} of {len(missing)}: {label_of(bits)}")
         # The calibration is held until the next size has found it, so that the cache cannot evict it meanwhile.
         report, calibration = _make_file(publication.request(bits), job, folder.model_path(bits), key, facts)
         lines += [f"Warning: {warning}" for warning in report.all_warnings()]
-        if any(kind == "calibration" for kind, _, _ in report.storage.refusals):  # It may not be found again.
+        # The calibration was not cached, so pass it on directly.
+        if any(kind == "calibration" for kind, _, _ in report.storage.refusals):
             publication = replace(publication, calibration=calibration)
     return list(dict.fromkeys(lines))
 
@@ -120,15 +123,22 @@ def _make_files(publication: Publication, job: Job, folder: SetFolder, missing: 
 def _advice(publication: Publication, card: ModelCard, card_path: Path) -> list[str]:
     lines = []
     if card_path.name != CARD:
-        lines.append(f"Warning: {CARD} differs from the new card, and was left as it is. See {card_path.name}.")
+        lines.append(
+            f"Warning: the existing {CARD} differs from the new model card, and was left as it is. The new card is "
+            f"{card_path.name}."
+        )
     if not card.base_model:
-        lines.append("Without base_model, Hugging Face cannot list the set on the source's page.")
+        lines.append("Without base_model, Hugging Face cannot list the set on the original model's page.")
     if not card.licence:
-        lines.append("The source's file names no licence. Give it in license, and check that it allows sharing.")
+        lines.append(
+            "The original model's file names no licence. Type it into license, and check that it allows sharing."
+        )
     latent = publication.runner.latent_image
     has_picture = latent is not None and any(part.any() for part in parts_of(latent["samples"]))
     if card.sheet and (has_picture or publication.runner.positive is not None):
-        lines.append(f"A picture in positive or latent_image shows in {card.sheet}. Look at it before you upload.")
+        lines.append(
+            f"An image from positive or latent_image may show in {card.sheet}. Look at that file before you upload it."
+        )
     return lines
 
 
@@ -140,8 +150,8 @@ def publish(publication: Publication) -> SaveResult:
         job = describe_job(publication.request(min(sizes)))
         if job.source.coarse:
             raise QuantError(
-                f"{some(job.source.coarse, 2)} have fewer than 8 bits already, so the files would not be what their "
-                "names say. Load the float model or one of 8 bits."
+                f"{some(job.source.coarse, 2)} have fewer than 8 bits already, so the files would be of lower quality "
+                "than their names say. Load the float model, or an 8-bit version of it."
             )
         key, missing = _key(publication, job), [bits for bits in sizes if not folder.model_path(bits).exists()]
         folder.require_own(key)
@@ -168,8 +178,8 @@ def publish(publication: Publication) -> SaveResult:
     for file in card.files:
         size = format_size(file.path.stat().st_size)
         lines.append(f"{file.path.name}: {size}, output error {error_of(file)}. {loader_of(file)}.")
-    if kept := [label_of(bits) for bits in sizes if bits not in missing]:
-        lines.append(f"Kept from an earlier run: {', '.join(kept)}.")
+    if reused := [label_of(bits) for bits in sizes if bits not in missing]:
+        lines.append(f"Reused from an earlier run: {', '.join(reused)}.")
     announce("Done")
     paths = [card_path, *([sheet] if card.sheet else []), *(file.path for file in card.files)]
     return SaveResult(paths, [*lines, *_advice(publication, card, card_path), *notes])

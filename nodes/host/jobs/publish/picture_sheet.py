@@ -1,4 +1,4 @@
-"""The sheet of pictures: a row for each prompt, and a column for the source and for each file."""
+"""Draws the comparison sheet: a row for each prompt, and a column for the original model and for each file."""
 
 import io
 from collections.abc import Mapping, Sequence
@@ -54,14 +54,14 @@ def _laid_out(columns: Mapping[str, Sequence[Image.Image]]) -> Image.Image:
 
 
 def write_sheet(path: Path, job: Job, files: Mapping[str, ModelFile], vae: Any) -> None:
-    """`files` are by their headings. The sheet has no metadata, so it carries no workflow."""
-    announce("Sampling the source's pictures")
-    assert isinstance(job.work.runner, DiffusionRunner)
-    samplings = job.work.runner.held_out(_PROMPTS)
+    """Write the sheet. `files` maps column headings to files. The JPEG has no metadata, so it holds no workflow."""
+    announce("Sampling the original model's pictures")
+    assert isinstance(job.work_estimate.runner, DiffusionRunner)
+    samplings = job.work_estimate.runner.held_out(_PROMPTS)
     if any(file.record.against_copy for file in files.values()):
-        columns = {"source's copy": with_runnable(job, lambda copy: _column(copy, samplings, vae))}
+        columns = {"original's copy": with_runnable(job, lambda copy: _column(copy, samplings, vae))}
     else:
-        columns = {"source": _column(job.source.patcher, samplings, vae)}
+        columns = {"original": _column(job.source.patcher, samplings, vae)}
     for heading, file in files.items():
         announce(f"Sampling the pictures of {heading}")
         columns[heading] = _column_of_file(job, file.path, samplings, vae)

@@ -1,4 +1,4 @@
-"""The folder of a set. Each model file's header says what it was made from, so the folder alone is enough to resume."""
+"""The folder of a published set. Each file's header says what it was made from, so a stopped run can resume."""
 
 import re
 import shutil
@@ -19,19 +19,19 @@ from quant_core.sources import open_source
 from ...files.outputs import OutputKind
 
 ENTRY = "published"
-"""The name of a `PublishedFigures` in the header entry `quant_core`."""
+"""The key under which the header entry `quant_core` holds the `PublishedFigures`."""
 CARD = "README.md"
 _LONGEST_NAME = 80
 
 
 @dataclass(frozen=True)
 class PublishedFigures:
-    """What a file's header keeps for the card, beyond what every saved file says of itself."""
+    """The figures for the model card that a published file has in its header."""
 
     key: str
     """A digest of the weights and the settings that the set is made from. No prompt goes into it."""
     bits: float
-    """For each weight of the quantized layers."""
+    """The bits per weight of the quantized layers."""
     error: float | None
     against_copy: bool
     device: str
@@ -42,6 +42,8 @@ class PublishedFigures:
 
 @dataclass(frozen=True)
 class ModelFile:
+    """A published model file, with its header."""
+
     path: Path
     header: Mapping[str, Any]
     metadata: Mapping[str, str]
@@ -66,6 +68,8 @@ def _existing(folder: Path) -> Path:
 
 @dataclass(frozen=True)
 class SetFolder:
+    """The folder below ComfyUI's output folder into which one set is published."""
+
     path: Path
 
     @classmethod
@@ -106,7 +110,7 @@ class SetFolder:
                 )
 
     def require_room(self, files: int, cached: int, cache: Path) -> None:
-        """`files` are the bytes to be written here, and `cached` those that the work keeps in the cache meanwhile."""
+        """Raise unless the disk can hold `files` bytes here, and `cached` more if the cache is on the same disk."""
         if self.path.is_dir():
             remove_stale_parts(self.path)
         here = _existing(self.path)
