@@ -1,6 +1,7 @@
-"""Quantize the Linear layers of any `nn.Module`, save them and load them again. Never imports ComfyUI.
+"""Quant Core's library quantizes the Linear layers of any `nn.Module`, saves them and loads them again.
 
-The library is imported when one of its names is first used, so that `quant-core --help` does not wait for torch.
+It never imports ComfyUI. Its modules are imported when one of its names is first used, so that `quant-core --help` does
+not wait for torch.
 """
 
 import importlib

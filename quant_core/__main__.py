@@ -1,3 +1,5 @@
+"""Runs the command line for `python -m quant_core`."""
+
 import sys
 
 from .cli import main

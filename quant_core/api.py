@@ -1,4 +1,4 @@
-"""The public names, which the package offers as its own."""
+"""The library's public names, which `quant_core` re-exports."""
 
 from .backends import BackendConfig, QuantBackend
 from .calibration import Calibration, calibrate, calibrating, load_calibration, save_calibration

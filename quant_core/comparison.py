@@ -1,4 +1,4 @@
-"""Two models on the same seed: the figures and the pictures."""
+"""The result of comparing two models on the same seeds: its figures, its images and its text."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,12 +12,14 @@ from .errors import format_size
 
 DIFFERENCE_GAIN = 8
 _WORST_LAYERS = 10
-_LAST_BITS = 5e-5
-"""The same layer sums in another order for another number of tokens."""
+_FLOAT_NOISE = 5e-5
+"""Errors below this are float rounding, since a layer sums in another order for another number of tokens."""
 
 
 @dataclass(frozen=True)
 class SampledModel:
+    """The size, the speed and the images of one of the compared models."""
+
     size: int
     seconds_per_step: float
     pictures: Tensor
@@ -35,10 +37,12 @@ def _finite(value: float) -> float | None:
 
 @dataclass(frozen=True)
 class Comparison:
+    """How a model differs from a reference."""
+
     reference: SampledModel
     model: SampledModel
     step_errors: Sequence[tuple[float, float]]
-    """The noise level, and the relative error of the model's prediction from the reference's input."""
+    """For each step, its sigma and the relative error of the model's prediction, given the reference's latent."""
     layer_errors: Mapping[str, float]
     """The relative error of each layer's output, from the reference's input to that layer."""
     notes: Sequence[str] = ()
@@ -79,16 +83,18 @@ class Comparison:
             f"{after.seconds_per_step:.3g} s for the model",
             f"PSNR: {self.psnr:.1f} dB" if self.psnr != math.inf else "PSNR: infinite, as the pictures are the same",
             *(seeds if len(seeds) > 1 and self.psnr != math.inf else ()),
-            f"Picture: the reference, the model, and their difference times {DIFFERENCE_GAIN}",
+            f"Picture: the reference, the model, and their difference magnified {DIFFERENCE_GAIN} times",
             *self.notes,
             "",
-            "Prediction error by noise level, from the reference's latent at each step:",
+            "Prediction error at each step, when both models start from the same latent:",
             *(f"  sigma {sigma:<8.4g} {error:.2%}" for sigma, error in self.step_errors),
             "",
         ]
-        differing = [(name, error) for name, error in self.layer_errors.items() if error > _LAST_BITS]
+        differing = [(name, error) for name, error in self.layer_errors.items() if error > _FLOAT_NOISE]
         worst = sorted(differing, key=lambda item: -item[1])[:_WORST_LAYERS]
         width = max((len(name) for name, _ in worst), default=0)
         if self.layer_errors:
-            lines.append("Worst layers, by output error from the reference's input:" if worst else "No layer differs.")
+            lines.append(
+                "Worst layers, by the error of their output for the same input:" if worst else "No layer differs."
+            )
         return "\n".join(lines + [f"  {name:<{width}}  {error:.2%}" for name, error in worst])

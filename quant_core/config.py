@@ -1,4 +1,4 @@
-"""Quantize any `nn.Module` in place. The calls follow DiffSynth-Studio's quantization API."""
+"""The configs that quantize any `nn.Module` in place. Their methods follow DiffSynth-Studio's quantization API."""
 
 import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -35,7 +35,7 @@ logger = logging.getLogger("quant_core")
 
 
 def _assigned(model: nn.Module, plan: Plan) -> Iterator[tuple[Any, QuantBackend]]:
-    """Each layer that will be replaced, with its backend. They are fetched in turn, so that each can be freed."""
+    """Yield each layer that will be replaced, with its backend. This is lazy, so that each can be freed in turn."""
     return ((model.get_submodule(d.layer.name), d.backend) for d in plan.decisions if d.backend)
 
 
@@ -52,14 +52,14 @@ def _with_unbalanced_in_float(model: nn.Module, plan: Plan) -> Plan:
 
 
 def _uses_loop(backend: QuantBackend | None, is_calibrated: bool) -> TypeGuard[PackedBackend]:
-    """False for a backend that makes its layers itself."""
+    """Return whether the shared loop quantizes for this backend, rather than the backend making its own layers."""
     if not isinstance(backend, PackedBackend):
         return False
     return is_calibrated or type(backend).create_quantized_linear is PackedBackend.create_quantized_linear
 
 
 class _Config:
-    """The calls, over one config or several."""
+    """The methods that QuantizeConfig and MixedQuantizeConfig share."""
 
     mode: str
     load_prequantized: bool
@@ -70,10 +70,10 @@ class _Config:
     def plan(
         self, model: nn.Module, family: Family | None = None, kept: Collection[str] = (), tied: Collection[str] = ()
     ) -> Plan:
-        """Decide on each layer, and raise before anything has changed. No quantized layer is taken as a source.
+        """Decide on each layer, and raise before anything has changed. Quantized layers are never quantized again.
 
-        The layers `kept`, and those whose weight is tied already, stay in float unless `target_modules` names them.
-        The layers `tied` will get another layer's weight when the model is loaded, and always stay in float.
+        The layers `kept`, and those whose weight is tied already, stay in float unless `target_modules` names them. The
+        layers `tied` will get another layer's weight when the model is loaded, and always stay in float.
         """
         layers, rules = [], [config._rule() for config in self._children()]
         for layer in survey_linears(model):
@@ -93,7 +93,7 @@ class _Config:
         return plan
 
     def _is_quantized(self, module: nn.Module) -> bool:
-        """By this config's backends, or by any other."""
+        """Return whether any backend has quantized the module, not only this config's."""
         is_packed = isinstance(module, QuantLinear) or isinstance(weight_in(module), QuantizedTensor)
         return is_packed or self.is_quantized_linear(module)
 
@@ -104,9 +104,10 @@ class _Config:
         model_device: Device = None,
         calibration: Calibration | None = None,
     ) -> M:
-        """Pack the selected layers in place, one at a time. A device of None means where the layer is.
+        """Quantize the selected layers in place, one at a time. A device of None means where the layer is.
 
-        With a calibration, the methods of 3 to 6 bits and int8 round so as to keep each layer's output.
+        With a calibration, int8 and the methods of 3 to 6 bits use GPTQ, which minimises the error of each layer's
+        output.
         """
         if self.load_prequantized:
             return model
@@ -132,7 +133,7 @@ class _Config:
             if _uses_loop(backend, inputs_of is not None):
                 result = next(results)
                 new, outcome = backend.around(result.weight, old, model_device or old.weight.device), result.outcome
-            else:  # Its layers may be of any kind.
+            else:  # Such a backend may make any kind of layer.
                 new = backend.create_quantized_linear(old, compute_device, model_device)
                 outcome = Outcome(rounding=Rounding.NOT_CALIBRATED if inputs_of else None)
             if outcome.fallback or outcome.rounding not in (None, Rounding.CALIBRATED):
@@ -182,7 +183,7 @@ class _Config:
         return [config.backend for config in self._children()]
 
     def _serializers(self) -> Iterator[QuantBackend]:
-        """One backend of each kind. Any built-in one handles the layers of them all."""
+        """Yield one backend of each kind. Any built-in backend can serialize the layers of all built-in ones."""
         kinds = {PackedBackend if isinstance(b, PackedBackend) else type(b): b for b in self._backends()}
         yield from sorted(kinds.values(), key=lambda backend: not isinstance(backend, PackedBackend))
 
@@ -197,7 +198,7 @@ class _Config:
     def unflatten_state_dict(
         self, state_dict: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None
     ) -> dict[str, Tensor]:
-        """What `load_state_dict(assign=True)` takes."""
+        """Undo `flatten_state_dict`, giving a state dict for `load_state_dict(assign=True)`."""
         tensors = dict(state_dict)
         for backend in reversed(list(self._serializers())):
             tensors = backend.unflatten_state_dict(tensors, metadata or {})
@@ -231,7 +232,7 @@ class QuantizeConfig(_Config):
         return [self]
 
     def _rule(self) -> Rule:
-        # To a rule, no targets means all layers.
+        # A rule without targets selects all layers, so an empty list has to become an exclusion of all.
         excludes = ["*"] if self.target_modules == [] else self.exclude_modules or ()
         return Rule(self.method, {}, Names.exact(self.target_modules or ()), Names.exact(excludes), built=self.backend)
 

@@ -1,4 +1,4 @@
-"""The errors that the library raises, and helpers that word them."""
+"""The errors that the library raises, and helpers for the text of messages."""
 
 import difflib
 import logging
@@ -9,7 +9,7 @@ LONGEST_MESSAGE = 2000
 
 
 def printable(text: str) -> str:
-    """The text as one line that cannot steer a terminal. A name from a file may hold line ends and escape codes."""
+    """Escape line ends and terminal control codes, which a name from a file may contain."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
@@ -28,7 +28,7 @@ logger.addFilter(_escape_arguments)
 
 
 def cut(text: str, length: int) -> str:
-    """Without its middle, if it is longer."""
+    """Shorten the text to about this length by removing its middle."""
     return text if len(text) <= length else f"{text[: length // 2]} ... {text[-(length // 2 - 5) :]}"
 
 
@@ -44,7 +44,7 @@ class UnavailableError(QuantError):
 
 
 class Unreadable(ValueError):
-    """A layer is sound, but in a format that is not read. The arguments are the cause, and perhaps a remedy."""
+    """A layer is undamaged, but in an unsupported format. The arguments are the cause and, optionally, a remedy."""
 
     def sentences(self) -> str:
         cause, remedy = (*self.args, "Use the loader that the file was made for, or quantize the float model")[:2]
@@ -52,7 +52,7 @@ class Unreadable(ValueError):
 
 
 class Damaged(ValueError):
-    """A file is not as it was published, as after a failed download. Only then can fetching it again help."""
+    """A file is damaged, as after a failed download, so downloading it again may help."""
 
 
 def some(names: Iterable[str], limit: int = 4) -> str:
@@ -79,11 +79,11 @@ def format_size(size: int) -> str:
 
 
 def typable_gib(size: int) -> str:
-    """Rounded up to what the nodes' fields take, which is three decimals."""
+    """Format a size in GiB, rounded up to the three decimals that the nodes' fields accept."""
     return f"{-(-size * 1000 // 2**30) / 1000:.3f}".rstrip("0").rstrip(".")
 
 
 class Wording(str, Enum):
-    """A fact that code compares by its member, and that a report shows as its text."""
+    """An enum whose members code compares, and whose values are the text that a report shows."""
 
     __str__ = str.__str__

@@ -36,7 +36,7 @@ _GENERIC_RULE = r"(.*[._])?(\w*embed\w*|time|timestep|guidance|head|final|router
 
 @dataclass(frozen=True)
 class Mlp:
-    """The names of two Linear layers, with SiLU between them."""
+    """The names of the two Linear layers of an MLP with SiLU between them."""
 
     first: str
     second: str
@@ -44,20 +44,24 @@ class Mlp:
 
 @dataclass(frozen=True)
 class Modulation:
-    """The layers whose input is SiLU of the sum of a few embeddings, of which the timestep's is always one."""
+    """Describes a family's modulation (adaLN) layers.
+
+    Their input is SiLU of a sum of embeddings, one of the timestep.
+    """
 
     network: str
-    """The name of ComfyUI's class for which this holds."""
+    """The name of the ComfyUI class that this description is true of."""
     layers: str
+    """A regular expression for the names of the modulation layers."""
     time: Mlp
-    """It takes the cosines and then the sines of a timestep from 0 to 1, times `scale`."""
+    """The time embedder. Its input is the cosines and then the sines of `scale` times a timestep from 0 to 1."""
     scale: float = 1000.0
     guidance: Mlp | None = None
-    """It takes the guidance in the same way. A model of the family may lack this part, and those below."""
+    """The guidance embedder, with the same kind of input. A model may lack this part, and those below."""
     pooled: Mlp | None = None
-    """It takes CLIP-L's pooled output."""
+    """The MLP that embeds CLIP-L's pooled output."""
     table: str = ""
-    """An Embedding, one of whose rows is added."""
+    """The name of an Embedding, one of whose rows is added to the sum."""
 
     def includes(self, name: str) -> bool:
         return re.fullmatch(rf"(.*\.)?({self.layers})", name) is not None
@@ -70,34 +74,35 @@ class Modulation:
 
 @dataclass(frozen=True)
 class Family:
-    """The texts are regular expressions. Those for layers match whole components of a dotted name."""
+    """One family of models. Most text fields are regular expressions, which match whole parts of a dotted name."""
 
     name: str
     configs: str = ""
     """ComfyUI's configuration classes for it. A subclass that no row names belongs to its parent's family."""
     mark: str = ""
-    """The beginning of a key that its files have, and those of no later row."""
+    """The start of a key that identifies its files. No later row's files have such a key."""
     keep: str = ""
     """The family's preset: the layers that stay in float. Without one, the generic rule applies."""
     widths_read: tuple[str, ...] = ()
-    """The layers from whose stored width ComfyUI configures the model. Of several that match, it reads the first."""
+    """The layers whose stored width ComfyUI reads to configure the model. Of several matches it reads the first."""
     harmed_by: tuple[str, ...] = ()
     """Methods that are reported to ruin its pictures."""
     encoders: tuple[str, ...] = ()
     """The text encoders of an all-in-one file that Load Checkpoint reads when they are quantized."""
     gguf_trimmed: Mapping[int, str] = field(default_factory=dict, hash=False)
-    """Tensors of which GGUF drops a first side of 1, by the number of sides that are left."""
+    """The tensors whose leading axis of size 1 GGUF drops, by the number of axes that are left."""
     gguf_convolutions: str = ""
     """Linear weights that stable-diffusion.cpp stores as convolutions of 1 x 1."""
     usage: TypicalUsage | None = PICTURES
-    """None if it makes neither pictures nor video."""
+    """None if the family makes neither images nor video."""
     cfg: float = 1.0
+    """The cfg to calibrate with."""
     expert_boundary: float = 0.0
     """If it also comes as two models for high and low noise, the sigma at which the second takes over."""
     layers_without_picture: str = r"(?i)mod|adaln|time|emb|norm|guidance|lm_head|txt_|add_[qkv]_proj|to_add_out"
-    """Part of the name of each layer that sees only the timestep, a pooled vector or the prompt's few tokens."""
+    """Matches the names of the layers that see only the timestep, a pooled vector or the prompt's few tokens."""
     modulation: Modulation | None = None
-    """Only where those layers are a large part of the model, and so worth a sweep."""
+    """Given only where the modulation layers are a large part of the model, and so are worth a sweep."""
     latents: Callable[[int, int, int], Sequence[tuple[int, ...]]] | None = None
     """For video with sound: the shapes of both latents, from the frames and the latent's height and width."""
     without_caches: Mapping[str, Any] = field(default_factory=dict, hash=False)

@@ -1,4 +1,4 @@
-"""Fit to Memory: the allocator's choices for a calibrated model, as rules that any quantize node takes."""
+"""Implements Fit to Memory, which turns the allocator's choices into rules that any quantize node accepts."""
 
 import math
 import re
@@ -21,12 +21,14 @@ from .support.devices import CPU, Device, usable
 
 @dataclass(frozen=True)
 class Fit:
+    """The result of `fit_to_memory`."""
+
     rules: tuple[Rule, ...]
-    """Those that were given, and then the new ones."""
+    """The rules that were given, followed by the new ones."""
     size: int
-    """The bytes of the whole model under them."""
+    """The bytes of the whole model under those rules."""
     choices: Mapping[str, Choice]
-    """For each layer that was free."""
+    """The choice for each layer that the allocator decided."""
     budget: int
     warnings: Sequence[str]
 
@@ -35,12 +37,14 @@ class Fit:
         counts = Counter(sorted(choice.rule.method for choice in self.choices.values()))
         lines = [
             f"Size: {format_size(self.size)} of the {format_size(self.budget)} allowed",
-            f"Layers: {', '.join(f'{count} {method}' for method, count in counts.items()) or 'none is free'}",
+            f"Layers: {', '.join(f'{count} {method}' for method, count in counts.items()) or 'none left to decide'}",
         ]
         if all(rule.method == KEEP for rule in self.rules):
             lines.insert(0, "The model fits as it is, so these rules change nothing. Give a smaller size.")
         if noise := sum(choice.effect for choice in self.choices.values()):
-            lines.append(f"Predicted signal to noise in the output: {-10 * math.log10(noise):.1f} dB")
+            lines.append(
+                f"Predicted signal-to-noise ratio of the output: {-10 * math.log10(noise):.1f} dB (higher is better)"
+            )
         lines += [*(f"Warning: {warning}" for warning in self.warnings), ""]
         if new := _as_rules(self.choices, self.budget):
             lines.append("# The rules. The command line reads these lines as a rules file.")
@@ -50,7 +54,7 @@ class Fit:
         return self.report
 
     def config(self) -> MixedQuantizeConfig:
-        """The rules, for a model outside ComfyUI."""
+        """Return the rules as a config, for a model outside ComfyUI."""
         configs = []
         for rule in (rule for rule in self.rules if rule.method != KEEP):
             targets, excludes = ([f"re:{p.regex.pattern}" for p in n.patterns] for n in (rule.targets, rule.excludes))
@@ -61,12 +65,18 @@ class Fit:
 
 
 def exact_patterns(names: Sequence[str]) -> list[str]:
-    """`re:` lines for just these layers, one for each place in a block. A plain name would also match longer ones."""
+    """Return `re:` lines that match exactly these layers, one for each kind of layer in the numbered blocks.
+
+    A plain name would not do, because it also matches longer names.
+    """
     groups: dict[tuple[str, ...], list[str]] = {}
     for name in names:
         head, *rest = re.split(r"(?<![^.])(\d+)(?![^.])", name, maxsplit=1)
         groups.setdefault((head, "".join(rest[1:])), []).extend(rest[:1])
-    numbers = {key: "".join(found) if len(found) < 2 else f"({'|'.join(found)})" for key, found in groups.items()}
+    numbers = {
+        key: "".join(block_numbers) if len(block_numbers) < 2 else f"({'|'.join(block_numbers)})"
+        for key, block_numbers in groups.items()
+    }
     return [f"re:{re.escape(head)}{number}{re.escape(tail)}" for (head, tail), number in numbers.items()]
 
 
@@ -83,7 +93,7 @@ def _as_rules(chosen: Mapping[str, Choice], budget: int) -> list[Rule]:
 
 
 def _float_source(calibration: Calibration) -> Model:
-    """The calibrated model. Where a quantized layer stood in for a float one, the plan is for the float one."""
+    """Describe the calibrated model. If a quantized copy was calibrated, describe its float source."""
     records = calibration.layers.values()
     layers = [record.layer.as_source() if record.layer.is_already_quantized else record.layer for record in records]
     return Model(layers, {r.layer.name: r.size for r in records}, calibration.size, family_named(calibration.preset))
@@ -100,36 +110,42 @@ def fit_to_memory(
     advice: str = "",
     in_float: Collection[str] = (),
 ) -> Fit:
-    """Rules under which the whole model takes at most `budget` bytes. Plans the layers that `rules` leave free.
+    """Return rules under which the whole model takes at most `budget` bytes.
 
-    Each gets one of `formats` or stays as it is. If that cannot fit, the slower formats in `reserve` are allowed too,
-    and `advice` is added to the warning or the error. The activations are rounded as on `compute_device`. `advance`
-    is told what share of the work is done. The layers `in_float` stay as they are.
+    Each layer that `rules` do not decide gets one of `formats`, or stays as it is. If that cannot fit, the slower
+    formats in `reserve` are allowed too, and `advice` is added to the warning or the error. Activations are quantized
+    as they would be on `compute_device`. `advance` gets the share of the work that is done. The layers `in_float` stay
+    as they are.
     """
     if isinstance(formats, str) or not formats:
         raise QuantError(f"formats must be a list of methods, such as ['w4a8', 'int8'], not {formats!r}.")
     offered = [form if isinstance(form, Rule) else Rule(form) for form in (*formats, *reserve)]
-    menu, device = (
-        LayerChoices.of(_float_source(calibration), Recipe(INT8, rules), offered),
-        usable(compute_device) or CPU,
-    )
-    menu = menu.only(lambda name, choice: name not in in_float or choice.rule.method == KEEP)
-    menu = safe_choices(menu, calibration, device).avoiding(reserve, budget)
-    if coarse := [name for name in menu.choices if 0 < calibration.layers[name].quantized_bits < 8]:
+    device = usable(compute_device) or CPU
+    layer_choices = LayerChoices.of(_float_source(calibration), Recipe(INT8, rules), offered)
+    layer_choices = layer_choices.only(lambda name, choice: name not in in_float or choice.rule.method == KEEP)
+    layer_choices = safe_choices(layer_choices, calibration, device).avoiding(reserve, budget)
+    if coarse := [name for name in layer_choices.choices if 0 < calibration.layers[name].quantized_bits < 8]:
         raise QuantError(
-            f"The calibrated model was already quantized to fewer than 8 bits ({some(coarse, 2)}), so it cannot tell "
-            "what rounding costs its float source. Calibrate the float model or an int8 copy of it. This calibration "
-            "still serves the nodes that quantize."
+            f"The calibrated model was already quantized to fewer than 8 bits ({some(coarse, 2)}), so the calibration "
+            "cannot tell how much each format would harm the original model. Calibrate the float model or an int8 "
+            "copy of it. You can still connect this calibration to the quantize nodes."
         )
-    menu.require_fit(budget, advice)
-    effects = Effects(calibration, menu.choices, device)
-    chosen = menu.weighed(effects, advance).allocate(budget)
+    layer_choices.require_fit(budget, advice)
+    effects = Effects(calibration, layer_choices.choices, device)
+    chosen = layer_choices.weighed(effects, advance).allocate(budget)
 
-    warnings = [*drawbacks(menu.plan({name: choice.rule for name, choice in chosen.items()}).work), *effects.warnings]
+    warnings = [
+        *drawbacks(layer_choices.plan({name: choice.rule for name, choice in chosen.items()}).work),
+        *effects.warnings,
+    ]
     if slow := {choice.rule.method for choice in chosen.values()} & {rule.method for rule in reserve}:
         warnings.append(
-            f"to fit, layers get {some(sorted(slow))}, which saves memory here but not time. {advice}".strip()
+            f"to fit this size, some layers get {some(sorted(slow))}, which saves memory on this device but is not "
+            f"faster. {advice}".strip()
         )
     if any(record.layer.is_already_quantized for record in calibration.layers.values()):
-        warnings.append("the calibrated model was already quantized. Use these rules on its float source.")
-    return Fit((*rules, *_as_rules(chosen, budget)), menu.size_of(chosen), chosen, budget, warnings)
+        warnings.append(
+            "the calibrated model was already quantized. Use these rules on the original model, not on the quantized "
+            "one."
+        )
+    return Fit((*rules, *_as_rules(chosen, budget)), layer_choices.size_of(chosen), chosen, budget, warnings)

@@ -1,4 +1,4 @@
-"""Modules that hold a packed weight."""
+"""The library's modules that hold a packed weight: QuantLinear and QuantEmbedding."""
 
 import itertools
 import math
@@ -30,14 +30,17 @@ def _is_folded(stored: Sequence[int], shape: Sequence[int]) -> bool:
 
 
 def restored(value: Tensor, shape: Sequence[int]) -> Tensor | None:
-    """The tensor in the model's shape, if its container only folded or trimmed that. A packed one is decoded."""
+    """Return the tensor in the model's shape if its file only folded or dropped axes, and otherwise None.
+
+    A packed tensor is decoded.
+    """
     if len(value.shape) == len(shape) or not _is_folded(value.shape, shape):
         return None
     return (value.dequantize() if isinstance(value, QuantizedTensor) else value).reshape(tuple(shape))
 
 
 def fitted(weight: Tensor, shape: tuple[int, ...], key: str) -> Tensor:
-    """The weight with the layer's shape. Some files store only a padded or a folded one."""
+    """Return the weight in the layer's shape, or raise. Some files store only a padded or a folded shape."""
     if tuple(weight.shape) == shape:
         return weight
     if is_packed(weight) and weight.ndim == len(shape) and weight.shape[:-2] == shape[:-2]:
@@ -54,12 +57,12 @@ def fitted(weight: Tensor, shape: tuple[int, ...], key: str) -> Tensor:
 
 
 def _held(value: Any) -> Any:
-    """A parameter as a state dict or a pickle holds it."""
+    """Return the parameter in the form that a state dict or a pickle holds."""
     return sized(value) if isinstance(value, QuantizedTensor) and not isinstance(value, SizedTensor) else value
 
 
 def _can_hold(parameter: Tensor, moved: Tensor) -> bool:
-    """Whether torch can give the parameter this data. One that was made in inference mode has no version counter."""
+    """Return whether `parameter.data = moved` is allowed. An inference-mode parameter has no version counter."""
     return parameter.is_meta == moved.is_meta and (moved.is_inference() or not parameter.is_inference())
 
 
@@ -81,7 +84,7 @@ class PackedModule(nn.Module):
         return value if is_there else self._parameter(value, target.device, target.dtype)
 
     def _apply(self: M, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> M:
-        """The library's layers keep their Parameters, as torch's do, for tied weights, optimizers and offload hooks."""
+        """Move the weights in place where possible, since tied weights, optimizers and offload hooks hold them."""
         for name, value in self._parameters.items():
             if value is None or (moved := self._moved(value, fn)) is value:
                 continue
@@ -162,10 +165,10 @@ class QuantLinear(PackedModule, nn.Linear):
         layer.__class__ = nn.Linear
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Shells are made without seeing a weight, so one may stand for a layer that its columns kept in float."""
+        """Load the weight. A shell becomes a float Linear if the saved layer was left in float as unbalanced."""
         value = state.get(f"{prefix}weight")
         is_float = isinstance(value, Tensor) and is_plain(value) and value.is_floating_point() and value.itemsize > 1
-        # That was decided on a sample of the rows, hence the margin.
+        # The imbalance was first measured on a sample of the rows, so allow a margin.
         if (
             is_float
             and not isinstance(self.weight, QuantizedTensor)
@@ -190,7 +193,7 @@ class QuantEmbedding(PackedModule, nn.Embedding):
 
 
 class ModuleSlots:
-    """Where each module of a model is held, so that replacing one does not search the model."""
+    """Records the parents of each module in a model, so that replacing a module needs no search."""
 
     def __init__(self, model: nn.Module) -> None:
         self._slots: dict[int, list[tuple[nn.Module, str]]] = {}

@@ -1,4 +1,4 @@
-"""Check This Machine: which kernels run here, whether they are right, and how fast they are. It needs no model."""
+"""Implements Check This Machine, which tests each method's kernel for correctness and speed without a model."""
 
 import functools
 import platform
@@ -28,19 +28,21 @@ INT8, W4A8, NVFP4, FP8 = (
 )
 METHODS = (INT8, *(f"comfy_kitchen_int{bits}_w{bits}a8" for bits in (3, 4, 5, 6)), NVFP4, FP8)
 SIZES = {"cpu": (2048, 1024), "other": (3072, 4096)}
-"""The side of the layer, and the tokens."""
+"""For each device type, the width of the square test layer and the number of tokens."""
 
 
 @dataclass(frozen=True)
 class MethodCheck:
+    """The result of testing one method."""
+
     method: str
     kernel: str = ""
     fault: str | None = None
-    """None if the product agrees with the decoder."""
+    """What went wrong, or None if the kernel's result agrees with multiplying by the decoded weight."""
     speed: float = 0.0
-    """Of what ran, as a multiple of float's."""
+    """The speed of the kernel that ran, as a multiple of the float layer's."""
     is_fallback: bool = False
-    """What ran was not the method's own kernel."""
+    """Whether a fallback ran in place of the method's own kernel."""
 
     @property
     def kernel_speed(self) -> float:
@@ -49,8 +51,8 @@ class MethodCheck:
 
     def __str__(self) -> str:
         speed = f"{self.speed:.2f} x float" if self.speed else "not timed"
-        kernel = f"{self.kernel}; not its own kernel" if self.is_fallback else self.kernel
-        return f"{self.method}: {speed}, {self.fault or 'agrees with the decoder'}\n    {kernel}".rstrip()
+        kernel = f"{self.kernel}; a fallback, not the method's own kernel" if self.is_fallback else self.kernel
+        return f"{self.method}: {speed}, {self.fault or 'result correct'}\n    {kernel}".rstrip()
 
 
 def _try(method: str, weight: Tensor, x: Tensor) -> MethodCheck:
@@ -87,13 +89,13 @@ def _facts(device: torch.device, host: str, folder: Path) -> list[str]:
 
 
 def advice(findings: list[MethodCheck]) -> list[str]:
-    """The method with the least loss at each size, unless it is slow here and the other one is not."""
+    """Recommend the most accurate method at each size, unless it is slow here and the alternative is fast."""
     speeds = {finding.method: 0 if finding.fault else finding.speed for finding in findings}
     fast = {finding.method for finding in findings if finding.kernel_speed >= FAST_FROM}
     lines = []
-    for size, best, other in (("half the size", INT8, FP8), ("about a quarter", W4A8, NVFP4)):
+    for size, best, other in (("half the size", INT8, FP8), ("about a quarter of the size", W4A8, NVFP4)):
         method = other if (other in fast and best not in fast) or not speeds[best] else best
-        effect = f"{speeds[method]:.1f} times as fast as float" if method in fast else "which saves memory but not time"
+        effect = "which saves memory but is not faster" if method in fast else "which saves memory but not time"
         lines.append(
             f"For {size}, use {method}, {effect}."
             if speeds[method]
@@ -111,7 +113,7 @@ def check_machine(
     folder: Path,
     advance: Callable[[float], object] = lambda share: None,
 ) -> str:
-    """The report. `folder` is where models would be written. Guidance on methods then goes by these speeds."""
+    """Return the report. `folder` is where models would be written. Later advice on methods uses these speeds."""
     facts, (side, tokens) = _facts(device, host, folder), SIZES.get(device.type, SIZES["other"])
     generator, findings = torch.Generator("cpu").manual_seed(0), []
     weight, x = (torch.randn(rows, side, generator=generator, device="cpu") for rows in (side, tokens))
@@ -120,12 +122,12 @@ def check_machine(
         try:
             with torch.no_grad():
                 findings.append(_try(method, weight, x))
-        except Exception as error:  # That is what the user came to find out.
+        except Exception as error:  # A failure is a finding to report.
             findings.append(MethodCheck(method, fault=f"failed with {first_line(error)}"))
         if not choice.is_plain_forced():
             for name in (method, "comfy_kitchen_nvfp4") if method == NVFP4 else (method,):
                 remember_speed(name, device, findings[-1].kernel_speed)
         advance((index + 1) / len(METHODS))
-    heading = f"A Linear {side} x {side} with {tokens} tokens, in {str(dtype).removeprefix('torch.')}:"
+    heading = f"Tested on a {side} x {side} Linear layer with {tokens} tokens, in {str(dtype).removeprefix('torch.')}:"
     block = [*facts, "", heading, *map(str, findings)]
     return "\n".join(["What to use here", *advice(findings), "", "To paste into a bug report:", "```", *block, "```"])

@@ -1,4 +1,4 @@
-"""A packed weight as plain tensors. Layouts, kernels and dialects all work on this."""
+"""Defines `Packed`, a quantized weight as plain tensors. Layouts, kernels and dialects all work on it."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,10 +10,12 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Packed:
+    """A quantized matrix: its codes, its scales and other parts, and the name of the layout that decodes them."""
+
     layout: str
     shape: tuple[int, int]
     dtype: torch.dtype
-    """The dtype that the weight presents. Products follow their input's dtype instead."""
+    """The dtype that the weight reports and decodes to. A matrix multiplication uses its input's dtype instead."""
     codes: Tensor
     parts: Mapping[str, Tensor]
     """Scales and the like. Here and in `codes`, fp8 is held as uint8, which every device can store."""

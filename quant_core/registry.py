@@ -1,4 +1,4 @@
-"""The tables of backends and methods."""
+"""The registry of backends and quantization methods, which other packs can extend."""
 
 import dataclasses
 import importlib
@@ -22,11 +22,13 @@ SHORT_NAMES = {
 }
 """The method that is recommended for each format. ComfyUI's own dialect holds them all."""
 _GGUF_TYPE = re.compile(r"(?<![a-z\d])[it]?q(?P<bits>[1-68])(_?(xxs|xs|nl|xl|[01ksml]))*(?![a-z\d])", re.IGNORECASE)
-_ALSO = {"w8a8": "int8", **{f"int{bits}": f"w{bits}a8" for bits in (6, 5, 4, 3)}}
+_ALIASES = {"w8a8": "int8", **{f"int{bits}": f"w{bits}a8" for bits in (6, 5, 4, 3)}}
 
 
 @dataclasses.dataclass(frozen=True)
 class QuantMethodSpec:
+    """A registered method: the name of its backend, and how to configure that."""
+
     backend: str
     config_factory: Callable[[dict[str, Any]], Any]
     """Takes the user's options, and gives the config that the backend is built from."""
@@ -37,6 +39,8 @@ class QuantMethodSpec:
 
 @dataclasses.dataclass(frozen=True)
 class Option:
+    """One option of a method, for help texts and for the nodes' widgets."""
+
     name: str
     default: Any
     help: str = ""
@@ -72,9 +76,9 @@ def register_quant_method(
 
 
 def full_name(name: str) -> str:
-    """Of a method that may be given by its short name."""
+    """Return a method's full name, given its short or its full name."""
     is_short = isinstance(name, str) and name not in QUANT_METHODS
-    return SHORT_NAMES.get(_ALSO.get(name, name), name) if is_short else name
+    return SHORT_NAMES.get(_ALIASES.get(name, name), name) if is_short else name
 
 
 def _suggestion(text: str) -> str:
@@ -86,7 +90,7 @@ def _suggestion(text: str) -> str:
 
 
 def gguf_advice(text: str) -> str:
-    """For someone who asks for GGUF. If the text names one of its types, such as Q4_K_M, the method of that size."""
+    """Return advice for someone who asks for GGUF. For a type such as Q4_K_M, name the method of that size."""
     by_bits = {"3": "w3a8", "4": "w4a8", "5": "w5a8", "6": "w6a8", "8": "int8"}
     if not (kind := _GGUF_TYPE.search(text)):
         sizes = ", ".join(f"{method} for Q{bits}" for bits, method in by_bits.items())

@@ -1,6 +1,7 @@
-"""Present a `Packed` weight as comfy-kitchen's `QuantizedTensor`, the class that ComfyUI knows how to stream.
+"""Wraps a `Packed` weight as comfy-kitchen's `QuantizedTensor`, the class that ComfyUI knows how to offload.
 
-The layout has a name of its own because ComfyUI skips a layer's `forward`, and so its LoRA, for its own int8 layout.
+The layout is registered under a name of its own, because for its own int8 layout ComfyUI skips a layer's `forward`, and
+with it our LoRA branch.
 """
 
 import functools
@@ -32,12 +33,12 @@ aten = torch.ops.aten
 LAYOUT_NAME = "QuantCoreLayout"
 _SLOTS = ("scale", "part_1", "part_2", "part_3", "part_4", "part_5")
 OUTSIDE_USES: ContextVar[set[int] | None] = ContextVar("outside_uses", default=None)
-"""While it holds a set, each weight that is decoded or multiplied as a tensor, not by its layer, adds its `mark`."""
+"""While this holds a set, a weight adds its `mark` whenever code outside its layer decodes or multiplies it."""
 
 
 @dataclass(frozen=True)
 class SlotParams(BaseLayoutParams):
-    """ComfyUI moves only dataclass fields that are tensors, so each part takes a slot; `spec` holds the rest."""
+    """A packed weight's parts as dataclass fields, the only tensors that ComfyUI moves. `spec` is the rest as JSON."""
 
     spec: str = ""
     part_1: Tensor | None = None
@@ -46,11 +47,11 @@ class SlotParams(BaseLayoutParams):
     part_4: Tensor | None = None
     part_5: Tensor | None = None
     transposed: bool = False
-    """Only on the way from `weight.t()` to a product."""
+    """True only for the result of `weight.t()`, on its way into a matrix multiplication."""
 
     @property
     def mark(self) -> int:
-        """The same for a weight's copies on every device, which all share the one string."""
+        """An id that is the same for a weight's copies on every device, because they share one `spec` string."""
         return id(self.spec)
 
     def note_use(self) -> None:
@@ -65,11 +66,15 @@ class SlotParams(BaseLayoutParams):
 
 
 class QuantCoreLayout(QuantizedLayout):
+    """The one comfy-kitchen layout under which all of our layouts run. `spec` names the real one."""
+
     Params = SlotParams
 
     @classmethod
     def quantize(cls, tensor: Tensor, **kwargs: Any) -> tuple[Tensor, SlotParams]:
-        raise QuantError("A node tried to round a quantized weight again. Move that node before Quantize Model.")
+        raise QuantError(
+            "A node tried to quantize a weight that is quantized already. Move that node before Quantize Model."
+        )
 
     @classmethod
     def dequantize(cls, qdata: Tensor, params: SlotParams) -> Tensor:
@@ -144,7 +149,7 @@ class PackedTensor(QuantizedTensor):
         self._overwrite(values)
 
     def _overwrite(self, value: Tensor) -> None:
-        """Take the values of a float or packed tensor, which the caller gives up."""
+        """Take over the values of a float or packed tensor. The caller must not use that tensor again."""
         if self._is_read_only:
             refuse_write_to_view()
         if self.is_meta or not is_packed(self) or value.shape != self.shape:
@@ -196,10 +201,12 @@ class PackedTensor(QuantizedTensor):
         if func is aten.copy_.default and not isinstance(args[0], QuantizedTensor):
             return args[0].copy_(args[1].dequantize())  # A float layer is loading this weight.
         if func.is_view and isinstance(args[0], PackedTensor):
-            # In inference mode, `to`, `contiguous` and `reshape` arrive whole. Each may give a view or a copy.
+            # In inference mode, `to`, `contiguous` and `reshape` are not decomposed before they get here. Each may
+            # return a view or a copy.
             if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
-            with torch.inference_mode(args[0].is_inference()):  # A view must be of its base's kind.
+            # A view must be an inference tensor exactly if its base is.
+            with torch.inference_mode(args[0].is_inference()):
                 return _view(func, types, args, kwargs)
         return super().__torch_dispatch__(func, types, args, kwargs)
 
@@ -276,7 +283,7 @@ def _view(operator: Any, types: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _merged(weight: PackedTensor, change: Any, alpha: float) -> Tensor | None:
-    """The sum with the weight's own codes, if the change is a LoRA's."""
+    """Return the weight plus a low-rank change, with its codes unchanged, or None if that is not possible."""
     if not is_packed(weight) or weight.ndim != 2 or weight.is_meta or not isinstance(change, Tensor):
         return None
     if not is_plain(change) or not change.is_floating_point() or change.shape != weight.shape:

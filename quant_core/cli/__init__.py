@@ -1,4 +1,4 @@
-"""The command `quant-core`."""
+"""This package is the `quant-core` command line."""
 
 from collections.abc import Sequence
 
@@ -9,6 +9,6 @@ __all__ = ["main"]
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parse(arguments)
-    from .commands import run  # Only now, as importing torch takes seconds.
+    from .commands import run  # Imported late, because importing torch takes seconds.
 
     return run(options)

@@ -1,4 +1,4 @@
-"""The subcommands' arguments. Nothing here imports torch."""
+"""Defines and parses the command line's arguments. Nothing here imports torch."""
 
 import argparse
 import math
@@ -13,8 +13,8 @@ from ..version import VERSION
 DIALECTS = ("comfyui", "compressed-tensors")
 
 
-class _Given(argparse.Action):
-    """Also notes that the flag was given, since its default may be typed too."""
+class _StoreMethod(argparse.Action):
+    """Stores --method and records that it was given, since a user may also type the default value."""
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
         setattr(namespace, self.dest, values)
@@ -41,23 +41,52 @@ def _add_recipe(command: argparse.ArgumentParser) -> None:
     command.set_defaults(has_method=False)
     add(
         "--method",
-        action=_Given,
+        action=_StoreMethod,
         default=DEFAULT_METHOD,
-        help=f"{', '.join(SHORT_NAMES)}, or any that `quant-core methods` lists; default: int8",
+        help=f"the method: {', '.join(SHORT_NAMES)}, or any that `quant-core methods` lists; default: int8",
     )
-    add("--option", action="append", default=[], metavar="NAME=VALUE", help="one of the method's options")
-    add("--rules", type=Path, metavar="FILE", help="other methods for some layers: lines like 'keep: final_layer'")
-    add("--calibration", type=Path, metavar="FILE", help="from Save Calibration; lowers the error of the output")
-    add("--size-gb", type=_size, metavar="GIB", help="choose each layer's method for a file of at most this size")
-    add("--formats", metavar="METHODS", help="those that --size-gb chooses among; default: w3a8,w4a8,w5a8,w6a8,int8")
-    add("--requantize", action="store_true", help="also take the layers that are already quantized")
-    add("--target-modules", action="append", default=[], metavar="NAMES", help="the layers to take; default: all")
-    add("--exclude-modules", action="append", default=[], metavar="NAMES", help="the layers to leave")
+    add(
+        "--option",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="set one of the method's options, which `quant-core methods` lists; may be repeated",
+    )
+    add(
+        "--rules",
+        type=Path,
+        metavar="FILE",
+        help="a text file that gives some layers another method, with lines like 'keep: final_layer'",
+    )
+    add(
+        "--calibration",
+        type=Path,
+        metavar="FILE",
+        help="a file from the Save Calibration node; it lowers the error of the model's output",
+    )
+    add(
+        "--size-gb",
+        type=_size,
+        metavar="GIB",
+        help="choose each layer's method so that the file is at most this size; needs --calibration",
+    )
+    add(
+        "--formats",
+        metavar="METHODS",
+        help="the methods that --size-gb chooses among; default: w3a8,w4a8,w5a8,w6a8,int8",
+    )
+    add(
+        "--requantize",
+        action="store_true",
+        help="also quantize the layers that are already quantized, which adds to their error",
+    )
+    add("--target-modules", action="append", default=[], metavar="NAMES", help="the layers to quantize; default: all")
+    add("--exclude-modules", action="append", default=[], metavar="NAMES", help="the layers to leave unquantized")
     add(
         "--protect-sensitive",
         action=argparse.BooleanOptionalAction,
         default=True,
-        help="keep the layers of the family's preset in float",
+        help="leave unquantized the layers that are known to be sensitive in this kind of model",
     )
     add("--device", default="auto", help="where each layer is quantized, such as cpu or cuda:1; default: a GPU if any")
     add("--layers", action="store_true", help="list every layer in the summary")
@@ -68,10 +97,16 @@ def parser() -> argparse.ArgumentParser:
     root = argparse.ArgumentParser("quant-core", description="Quantize, inspect and convert checkpoints.")
     root.add_argument("--version", action="version", version=f"%(prog)s {VERSION}")
     commands = root.add_subparsers(required=True, metavar="COMMAND", dest="command")
-    commands.add_parser("methods", help="list the methods and their options")
-    check = commands.add_parser("check", help="say which methods are right and fast on this machine")
-    check.add_argument("--device", default="auto", help="such as cpu or cuda:1; default: a GPU if any")
-    inspect = commands.add_parser("inspect", help="list a checkpoint's origin and layers, from its headers alone")
+    commands.add_parser("methods", help="list the quantization methods and their options")
+    check = commands.add_parser(
+        "check", help="test which methods work correctly on this machine, and how fast they are"
+    )
+    check.add_argument(
+        "--device", default="auto", help="the device to test, such as cpu or cuda:1; default: a GPU if any"
+    )
+    inspect = commands.add_parser(
+        "inspect", help="list a checkpoint's layers and how it was made, without loading its weights"
+    )
     inspect.add_argument("file", type=Path, help="a file, or a folder of shards")
     quantize = commands.add_parser("quantize", help="quantize a checkpoint of any size, one layer at a time")
     _add_recipe(quantize)
@@ -82,10 +117,15 @@ def parser() -> argparse.ArgumentParser:
         "--dtype",
         choices=("float32", "bfloat16", "float16"),
         default="float32",
-        help="of the decoded weights; the default, float32, loses nothing",
+        help="the dtype of the dequantized weights; the default, float32, loses nothing",
     )
-    converter = commands.add_parser("convert", help="store the same codes in another dialect, or refuse")
-    converter.add_argument("--dialect", type=_dialect, choices=DIALECTS, required=True)
+    converter = commands.add_parser(
+        "convert",
+        help="rewrite a quantized checkpoint for another program without changing its weights, if that is possible",
+    )
+    converter.add_argument(
+        "--dialect", type=_dialect, choices=DIALECTS, required=True, help="the file convention to write"
+    )
     for command in (quantize, dequantize, converter):
         command.add_argument("input", type=Path, help="a file, or a folder of shards")
         command.add_argument(
@@ -95,13 +135,20 @@ def parser() -> argparse.ArgumentParser:
     return root
 
 
-def _fault(options: argparse.Namespace) -> str | None:
+def _usage_error(options: argparse.Namespace) -> str | None:
     if options.output is None and not options.dry_run:
         return "give the name of the output, or pass --dry-run"
     if options.size_gb is None:
-        return "--formats lists what --size-gb chooses among; without it, use --method" if options.formats else None
+        return (
+            "--formats lists the methods that --size-gb chooses among; without --size-gb, use --method"
+            if options.formats
+            else None
+        )
     if options.calibration is None:
-        return "--size-gb needs a --calibration, which tells what each layer's error costs; Save Calibration writes one"
+        return (
+            "--size-gb needs a --calibration, which tells how sensitive each layer is; the Save Calibration node "
+            "writes one"
+        )
     if options.has_method or options.option:
         return "--size-gb chooses the methods itself; in place of --method and --option, use --formats or --rules"
     return None
@@ -109,12 +156,12 @@ def _fault(options: argparse.Namespace) -> str | None:
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     root = parser()
-    options, left = root.parse_known_args(arguments)
+    options, left_over = root.parse_known_args(arguments)
     # argparse settles an optional positional at the first one, so an output that follows a flag is left over.
-    if options.command == "quantize" and options.output is None and left and not left[0].startswith("-"):
-        options.output = Path(left.pop(0))
-    if left:
-        root.error(printable(f"unrecognized arguments: {' '.join(left)}"))
-    if options.command == "quantize" and (fault := _fault(options)):
-        root.error(fault)
+    if options.command == "quantize" and options.output is None and left_over and not left_over[0].startswith("-"):
+        options.output = Path(left_over.pop(0))
+    if left_over:
+        root.error(printable(f"unrecognized arguments: {' '.join(left_over)}"))
+    if options.command == "quantize" and (problem := _usage_error(options)):
+        root.error(problem)
     return options

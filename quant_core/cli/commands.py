@@ -1,4 +1,4 @@
-"""What each subcommand does."""
+"""Implements the command line's subcommands."""
 
 import argparse
 import contextlib
@@ -47,7 +47,7 @@ from .output_error import OutputMeter
 from .sizing import plan_for_size
 from .terminal import as_json, progress_bar
 
-_ENDINGS = (".safetensors", ".sft")
+_EXTENSIONS = (".safetensors", ".sft")
 
 
 def _methods(options: argparse.Namespace) -> None:
@@ -61,19 +61,19 @@ def _inspect(options: argparse.Namespace) -> None:
 
 
 def _is_among(path: Path, others: Iterable[Path]) -> bool:
-    """`new/../name` is `name` as soon as the folder `new` has been made for it."""
+    """Return whether the path is one of the other files. It is resolved first, as `new/../name` may not exist yet."""
     target = Path(os.path.realpath(path))
     return target.exists() and any(other.exists() and target.samefile(other) for other in others)
 
 
 @dataclass(frozen=True)
-class _Reading:
-    """Make it before the inputs are opened."""
+class _InputFiles:
+    """Opens a command's input files, and checks that they do not change meanwhile. Create it before opening them."""
 
     files: SourceFiles
 
     @classmethod
-    def of(cls, *paths: Path | None) -> "_Reading":
+    def of(cls, *paths: Path | None) -> "_InputFiles":
         return cls(SourceFiles(file for path in paths if path for file in with_companions(path)))
 
     def open(self, source: Path, fast: bool = False) -> OpenedFile:
@@ -81,12 +81,12 @@ class _Reading:
         return opened.reshaped(true_shapes(opened.tensors))
 
     def open_for_comfyui(self, source: Path, fast: bool = False) -> tuple[OpenedFile, list[str]]:
-        """With the tokenizer, the config and the other parts that ComfyUI expects inside the file."""
+        """Open the file, and add the tokenizer, the config and other parts that ComfyUI expects inside it."""
         return completed(self.open(source, fast), source, lambda part: self.open(part, fast))
 
     @contextmanager
     def step(self, title: str = "") -> Iterator[Callable[[float], None]]:
-        """The last step of writing comes before the output gets its name."""
+        """Show a progress bar for one stage. The inputs are checked at 100%, before the output gets its final name."""
         with progress_bar(title) as show:
 
             def advance(share: float) -> None:
@@ -110,24 +110,23 @@ def _check_outputs(options: argparse.Namespace, outputs: Sequence[Path]) -> None
             raise QuantError(f"{path} is the input, or part of it. Choose another name.")
         if path.exists() and not options.force:
             raise QuantError(f"{path} already exists. Choose another name, or pass --force.")
-    if outputs[0].suffix.lower() not in _ENDINGS:  # ComfyUI chooses its reader by the ending.
+    if outputs[0].suffix.lower() not in _EXTENSIONS:  # ComfyUI chooses its reader by the file's extension.
         raise QuantError(f"{outputs[0]} would be a safetensors file. Give a name that ends in .safetensors.")
 
 
 def _device(name: str) -> torch.device:
-    found = "cuda" if torch.cuda.is_available() else "cpu"
-    return usable(found if name == "auto" else name) or CPU
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    return usable(default if name == "auto" else name) or CPU
 
 
 def _check(options: argparse.Namespace) -> None:
     device = _device(options.device)
     half = torch.bfloat16 if nvidia_capability(device) >= (8, 0) else torch.float16
-    dtype, host = (
-        torch.float32 if device.type == "cpu" else half,
-        "not running; its usual choice of backends is imitated",
-    )
+    dtype = torch.float32 if device.type == "cpu" else half
+    host = "not running; the kernels are chosen as ComfyUI would choose them"
     with progress_bar() as advance, backends_of_comfyui(), tempfile.TemporaryDirectory() as folder:
-        before = measurements.keep_in(Path(folder, "measurements.json"))  # So that kernels are timed, as in ComfyUI.
+        # With a file for the timings, kernels are chosen by their speed, as in ComfyUI.
+        before = measurements.keep_in(Path(folder, "measurements.json"))
         try:
             report = check_machine(device, dtype, host, Path.cwd(), advance)
         finally:
@@ -160,27 +159,31 @@ def _plan(
     recipe: Recipe,
     calibration: Calibration | None,
     facts: dict[str, Any],
-    reading: _Reading,
+    input_files: _InputFiles,
 ) -> tuple[Plan, list[str]]:
-    """Also gives what the report should say of it."""
+    """Return the plan, and the lines that the report should have about it."""
     device = _device(options.device)
     if options.size_gb is None or calibration is None:
-        with reading.step("Checking the layers") as advance:
+        with input_files.step("Checking the layers") as advance:
             return protect_unbalanced(model.plan(recipe, device), functools.partial(_rows_of, model, advance)), []
-    if not options.requantize:  # With it, a file that has the default method already may still be made smaller.
+    # With --requantize, a file that already has the default method may still be made smaller.
+    if not options.requantize:
         quantize_file.require_work(model, model.plan(recipe, None))
     budget, formats = int(options.size_gb * 2**30), _formats(options.formats)
-    with reading.step("Planning") as advance:
+    with input_files.step("Planning") as advance:
         plan, noise = plan_for_size(model, recipe, calibration, budget, formats, facts, device, advance)
-    predicted = f", with a predicted signal to noise of {-10 * math.log10(noise):.1f} dB in the output" if noise else ""
-    if noise and model.opened.dialects:
-        predicted += ", counting what the source's formats typically lose against float"
-    return plan, [f"Fitted to {format_size(budget)}{predicted}."]
+    if not noise:
+        return plan, [f"Fitted to {format_size(budget)}."]
+    predicted = f"a predicted signal-to-noise ratio of {-10 * math.log10(noise):.1f} dB in the output"
+    if model.opened.dialects:
+        predicted += ", including the typical error of the formats that the input is quantized in"
+    return plan, [f"Fitted to {format_size(budget)}, with {predicted}."]
 
 
 def _print_report(options: argparse.Namespace, report: Report, size: int, origin: dict[str, Any]) -> None:
     if options.json:
-        written = {"output": options.output and str(options.output), "file_size": size, "dry_run": options.dry_run}
+        output = str(options.output) if options.output else None
+        written = {"output": output, "file_size": size, "dry_run": options.dry_run}
         print(as_json({**written, **origin, **report.data()}))
         return
     print(str(report) if options.layers or options.dry_run else str(report).partition("\n\n")[0])
@@ -191,18 +194,22 @@ def _print_report(options: argparse.Namespace, report: Report, size: int, origin
 
 
 def _quantize(options: argparse.Namespace) -> None:
-    recipe, device, reading = _recipe(options), _device(options.device), _Reading.of(options.input, options.calibration)
+    recipe, device, input_files = (
+        _recipe(options),
+        _device(options.device),
+        _InputFiles.of(options.input, options.calibration),
+    )
     if not options.dry_run:
         if _is_among(options.output, filter(None, (options.rules, options.calibration))):
             raise QuantError(f"{options.output} is one of the inputs. Choose another name.")
         _check_outputs(options, [options.output])
     calibration = load_calibration(options.calibration) if options.calibration else None
-    opened, supplied = reading.open_for_comfyui(options.input, fast=True)  # Fast, as Load and Quantize does.
+    opened, supplied = input_files.open_for_comfyui(options.input, fast=True)  # As in Load and Quantize.
     model = FileModel(opened, options.requantize)
     if calibration:
         calibration = quantize_file.calibration_for(model, calibration)
     facts: dict[str, Any] = {"source": source_of(options.input), "calibrated": False}
-    plan, notes = _plan(options, model, model.typed(recipe), calibration, facts, reading)
+    plan, notes = _plan(options, model, model.with_file_prefix(recipe), calibration, facts, input_files)
     quantize_file.require_work(model, plan)
     inputs_of = quantize_file.calibrated_inputs(model, plan, calibration)
     meter = OutputMeter(model, plan, calibration) if calibration else None
@@ -211,10 +218,10 @@ def _quantize(options: argparse.Namespace) -> None:
     if options.dry_run:
         facts["source"] = {"name": facts["source"]["name"]}
     else:
-        with reading.step("Hashing the source") as advance:
+        with input_files.step("Computing the input's SHA-256") as advance:
             facts["source"] = source_of(options.input, advance)
         output = model.output(plan, facts)
-        with reading.step() as advance:
+        with input_files.step() as advance:
             outcomes, warnings = quantize_file.write(
                 model, plan, output, options.output, inputs_of, meter, device, options.force, advance
             )
@@ -223,30 +230,30 @@ def _quantize(options: argparse.Namespace) -> None:
     if meter:
         meter.add_to(report)
     if options.rules and not recipe.rules:
-        report.surprises.insert(0, f"{options.rules.name} holds no rule, so it had no effect. Write one a line.")
+        report.surprises.insert(0, f"{options.rules.name} holds no rule, so it had no effect. Write one rule per line.")
     origin = {"version": VERSION, **facts, "oldest_comfyui": output.loader.oldest_host()}
     _print_report(options, report, output.size, origin)
 
 
 def _dequantize(options: argparse.Namespace) -> None:
     _check_outputs(options, [options.output])
-    reading = _Reading.of(options.input)
-    with reading.step() as advance:
-        opened, dtype = reading.open(options.input), getattr(torch, options.dtype)
+    input_files = _InputFiles.of(options.input)
+    with input_files.step() as advance:
+        opened, dtype = input_files.open(options.input), getattr(torch, options.dtype)
         convert.dequantize(opened, options.output, dtype, options.force, advance)
     print(f"Wrote {printable(str(options.output))} ({format_size(options.output.stat().st_size)}).")
 
 
 def _convert(options: argparse.Namespace) -> None:
     path: Path = options.output
-    as_folder = options.dialect == "compressed-tensors" and path.suffix.lower() not in _ENDINGS
+    as_folder = options.dialect == "compressed-tensors" and path.suffix.lower() not in _EXTENSIONS
     outputs = [path / "model.safetensors", path / "config.json"] if as_folder else [path]
     _check_outputs(options, outputs)
-    reading, is_new = _Reading.of(options.input), not path.exists()
+    input_files, is_new = _InputFiles.of(options.input), not path.exists()
     try:
-        with reading.step() as advance:
+        with input_files.step() as advance:
             for_comfyui = options.dialect == "comfyui"
-            opened = reading.open_for_comfyui(options.input)[0] if for_comfyui else reading.open(options.input)
+            opened = input_files.open_for_comfyui(options.input)[0] if for_comfyui else input_files.open(options.input)
             convert.convert(opened, outputs[0], options.dialect, options.force, advance, *outputs[1:])
     except BaseException:
         if as_folder and is_new:

@@ -1,4 +1,4 @@
-"""From a checkpoint's keys to a plan, and to the form of the file that it would give."""
+"""Plans the quantization of a checkpoint from its keys and shapes, and lays out the file that would result."""
 
 import functools
 from collections.abc import Mapping
@@ -28,7 +28,7 @@ from ..tensor import is_packed, unwrap, wrap
 
 @dataclass(frozen=True)
 class _WithEncoders(Family):
-    """The layers behind these prefixes follow the text encoders' preset."""
+    """The family of an all-in-one checkpoint. The layers under `prefixes` follow the text encoders' preset."""
 
     prefixes: tuple[str, ...] = ()
 
@@ -43,7 +43,7 @@ def _form(config: Method, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
 
 
 def _is_foreign(weight: Tensor) -> bool:
-    """In a format that no released ComfyUI runs."""
+    """Return whether the weight is in a format that no released ComfyUI runs."""
     if not is_packed(weight):
         return False
     form = comfy_format_of(unwrap(weight))
@@ -52,14 +52,15 @@ def _is_foreign(weight: Tensor) -> bool:
 
 @dataclass(frozen=True)
 class PlannedFile:
-    """A file before it is written. Its header goes first, so this must hold for the tensors that come."""
+    """The layout of a file before it is written. The header is written first, so the tensors must match this."""
 
     forms: dict[str, Tensor]
+    """The tensors. Those that are still to be computed are meta tensors."""
     decoded: list[str]
     """The keys of quantized weights that are written in float."""
     loader: ReleasedLoader
     contents: dict[str, Tensor]
-    """The forms, with any guard."""
+    """The same tensors, with any guard that stops ComfyUI from misreading the file."""
     metadata: dict[str, str]
 
     @functools.cached_property
@@ -68,18 +69,18 @@ class PlannedFile:
 
 
 class FileModel:
-    """A checkpoint's layers. Those of the model go by their own names, and those of its text encoders by their keys."""
+    """A checkpoint's layers. The model's are named without their key prefix, and its text encoders' with it."""
 
     def __init__(self, opened: OpenedFile, requantize: bool = False) -> None:
         self.opened, self.requantize = opened, requantize
         self.identity = model = identify(opened.tensors)
         if kind := model.other_kind(opened.tensors):
             raise QuantError(
-                f"{opened.name} is not quantized, as its loader would take the codes for weights. "
-                f"It looks like {kind}, as it is."
+                f"{opened.name} cannot be quantized, because its loader cannot read quantized layers. It looks like "
+                f"{kind}, without quantizing it."
             )
         if not model.matrices:
-            raise QuantError(f"{opened.name} has no model's Linear layers to quantize. Choose another file.")
+            raise QuantError(f"{opened.name} holds no Linear layers of a model to quantize. Choose another file.")
         self.encoders, self.float_encoders = encoders_in(opened.tensors, model)
         self.keys = {name: model.key_of(name) for name in model.matrices}
         self.own_names = set(self.keys)
@@ -93,7 +94,7 @@ class FileModel:
         self.family = _WithEncoders(**vars(family), prefixes=prefixes) if prefixes else family
 
     def stored(self, layer: Layer) -> Tensor:
-        """The layer's weight, which may be only its form."""
+        """Return the layer's weight as the file holds it, which may be a meta tensor. `weight_of` gives its values."""
         return self.opened.tensors[self.keys[layer.name]]
 
     def weight_of(self, layer: Layer, device: torch.device | None = None) -> Tensor:
@@ -103,8 +104,8 @@ class FileModel:
         is_free = self.requantize and (layer.is_already_quantized or _is_foreign(self.stored(layer)))
         return replace(layer.as_source(), is_fp8=False) if is_free else layer
 
-    def typed(self, recipe: Recipe) -> Recipe:
-        """A name may be typed as the file has it. `Names.parse` itself drops ComfyUI's own prefixes."""
+    def with_file_prefix(self, recipe: Recipe) -> Recipe:
+        """Let the recipe's names also match with the file's key prefix. `Names.parse` drops ComfyUI's prefixes."""
         prefix = "" if self.identity.prefix.endswith(PATCHER) else self.identity.prefix
         main, *rules = (
             replace(rule, targets=rule.targets.also_behind(prefix), excludes=rule.excludes.also_behind(prefix))
@@ -113,7 +114,7 @@ class FileModel:
         return replace(recipe, main=main, rules=rules)
 
     def _unless_done(self, decision: Decision) -> Decision:
-        """Rounding a weight again by its own method could only add error."""
+        """Skip a weight that already has this method and these options, since requantizing could only add error."""
         weight, backend = self.stored(decision.layer), decision.backend
         if not is_packed(weight) or not isinstance(backend, PackedBackend) or is_plain_fp8(unwrap(weight)):
             return decision
@@ -128,9 +129,9 @@ class FileModel:
         return self.finished(plan)
 
     def finished(self, plan: Plan) -> Plan:
-        """The plan without the work that the file does not need, and with the command's own advice."""
+        """Return the plan without needless work, and with advice that names the command line's flags."""
         decisions = [
-            replace(d, detail="already quantized; --requantize would take it")
+            replace(d, detail="already quantized; --requantize would quantize it again")
             if d.reason is Reason.ALREADY_QUANTIZED
             else d
             for d in map(self._unless_done, plan.decisions)
@@ -138,14 +139,14 @@ class FileModel:
         return replace(plan, decisions=decisions)
 
     def decoded_form(self, key: str) -> Tensor | None:
-        """With `requantize`, what keeps ComfyUI from opening the file and gets no method is written in float."""
+        """Return a float meta tensor if `requantize` is on and no released ComfyUI runs this weight's format."""
         weight = self.opened.tensors[key]
         if not (self.requantize and _is_foreign(weight)):
             return None
         return torch.empty(weight.shape, dtype=weight.dtype, device="meta")
 
     def output(self, plan: Plan, facts: Mapping[str, Any]) -> PlannedFile:
-        """`facts` go into the header."""
+        """Lay out the file that the plan gives. `facts` go into its header."""
         packed = {}
         for decision in plan.work:
             if not isinstance(decision.backend, PackedBackend):

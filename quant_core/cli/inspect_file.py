@@ -1,4 +1,4 @@
-"""What a checkpoint's headers tell of it, as data and as text."""
+"""Describes a checkpoint from its headers, as data and as text."""
 
 import math
 from collections import Counter
@@ -38,7 +38,8 @@ def contents(opened: OpenedFile) -> dict[str, Any]:
 def _origin_lines(data: Mapping[str, Any]) -> list[str]:
     lines = [f"Written by Quant Core {data['version']}"] if "version" in data else []
     if isinstance(source := data.get("source"), dict):
-        lines.append(f"Source: {source.get('name')}" + f", SHA-256 {source.get('sha256')}" * ("sha256" in source))
+        digest = f", SHA-256 {source['sha256']}" if "sha256" in source else ""
+        lines.append(f"Source: {source.get('name')}{digest}")
     if "calibrated" in data:
         lines.append(f"Calibrated: {'yes' if data['calibrated'] else 'no'}")
     if "oldest_comfyui" in data:

@@ -1,6 +1,6 @@
-"""What quantizing does to each layer's output, on the inputs that a calibration saw.
+"""Measures the error of each quantized layer's output, on the inputs that a calibration saw.
 
-A calibrated solver moves the weights further in order to move the outputs less, so only this error can rank files.
+GPTQ accepts more error in the weights to get less in the outputs, so only the output error can rank files.
 """
 
 import math
@@ -20,6 +20,8 @@ from .file_plan import FileModel
 
 
 class OutputMeter:
+    """Collects the layers' output errors while a file is written, for the report."""
+
     def __init__(self, model: FileModel, plan: Plan, calibration: Calibration) -> None:
         own = {d.layer.name: d.layer for d in plan.work if d.layer.name in model.own_names and not d.layer.is_table}
         shapes = {name: layer.shape for name, layer in own.items()}
@@ -44,7 +46,7 @@ class OutputMeter:
             self._model_noise += record.sensitivity / max(1, record.probes) * noise / weight_power
 
     def add_to(self, report: Report) -> None:
-        """A layer that stays in float counts with no error, so that the mean is over the same layers in every file."""
+        """Add the errors to the report. Float layers count as 0, so every file's mean covers the same layers."""
         if not self._errors:
             return
         report.amend({name: {"output_error": error} for name, error in self._errors.items()})

@@ -1,4 +1,4 @@
-"""Quantize a checkpoint into a file, one layer at a time."""
+"""Quantizes a checkpoint into a file, one layer at a time."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -32,21 +32,23 @@ def require_work(model: FileModel, plan: Plan) -> None:
     if plan.work:
         return
     if not model.requantize and any(d.reason in (Reason.ALREADY_QUANTIZED, Reason.SCALED_FP8) for d in plan.decisions):
-        raise QuantError(f"{name} is already quantized. Pass --requantize to round it again, or use its float source.")
+        raise QuantError(
+            f"{name} is already quantized. Pass --requantize to quantize it again, or use the original model."
+        )
     if any(decision.reason is Reason.FITS for decision in plan.decisions):
         raise QuantError(f"{name} fits in that size as it is, so there is nothing to quantize. Give a smaller size.")
     raise QuantError(f"{name} is already quantized in that way. Choose another method.")
 
 
 def calibration_for(model: FileModel, calibration: Calibration) -> Calibration:
-    """ComfyUI renames and joins the layers of a published folder, and calibrates them under its own names."""
+    """Return the calibration under the file's layer names. ComfyUI renames and joins a Diffusers folder's layers."""
     tensors = model.opened.tensors
     prefix = next((prefix for prefix in KEY_PREFIXES if naming_of(behind(prefix, tensors))), model.identity.prefix)
     return under_file_names(calibration, behind(prefix, tensors), lambda key: model.opened.value(prefix + key))
 
 
 def calibrated_inputs(model: FileModel, plan: Plan, calibration: Calibration | None) -> InputsOf | None:
-    """For the model's own layers. Raises if the calibration is another model's."""
+    """Return the Hessians of the model's layers, without its encoders'. Raise for another model's calibration."""
     own = replace(plan, decisions=[d for d in plan.work if d.layer.name in model.own_names])
     return calibration.inputs_for(own, model.weight_of) if calibration else None
 
@@ -74,7 +76,7 @@ def write(
     overwrite: bool,
     advance: Callable[[float], object],
 ) -> tuple[dict[str, Outcome], list[str]]:
-    """Each layer's outcome, and warnings about what was copied. `advance` is told what share of the work is done."""
+    """Write the file. Return each layer's outcome, and warnings. `advance` gets the share of the work done."""
     decisions = {model.keys[decision.layer.name]: decision for decision in plan.work}
     outcomes, decoded, damaged = dict[str, Outcome](), set(output.decoded), []
     total, done = sum(form.numel() for form in output.forms.values()), 0
@@ -104,11 +106,17 @@ def _rounded_again(model: FileModel, plan: Plan, output: PlannedFile) -> list[st
     if not again:
         return []
     kinds = ", ".join(f"{n} from {kind}" for kind, n in Counter(method_of(model.stored(x)) for x in again).items())
-    lines = [f"{len(again)} layers are rounded a second time ({kinds}), and their error is measured against that."]
+    lines = [
+        f"{len(again)} layers are quantized a second time ({kinds}). Their real error is larger than shown, which is "
+        "measured against the input file. For the best quality, start from the original model."
+    ]
     if larger := [
         x.name for x in again if true_bytes(output.forms[model.keys[x.name]]) > 1.2 * true_bytes(model.stored(x))
     ]:
-        lines.append(f"{some(larger, 2)} become larger, which does not bring back what the source has lost.")
+        lines.append(
+            f"{some(larger, 2)} become larger without regaining the quality that the input has lost. Choose a smaller "
+            "method, or exclude them."
+        )
     return lines
 
 
@@ -117,9 +125,12 @@ def _encoder_facts(model: FileModel, plan: Plan, output: PlannedFile) -> list[st
     taken = [e.prefix for e in model.encoders if any(name.startswith(e.prefix) for name in names)]
     lines = [f"Text encoders that are quantized too: {some(p.split('.')[1] for p in taken)}."] if taken else []
     if left := [prefix.rsplit(".", 2)[0].removeprefix("text_encoders.") for prefix in model.float_encoders]:
-        lines.append(f"Text encoders that are copied, as Load Checkpoint would misread them quantized: {some(left)}.")
+        lines.append(
+            "Text encoders that are copied unchanged, because Load Checkpoint cannot read them quantized: "
+            f"{some(left)}."
+        )
     if (model.encoders or left) and output.loader.opens:
-        lines.append("Load Checkpoint opens it wherever Load Diffusion Model does.")
+        lines.append("Load Checkpoint opens it in every ComfyUI in which Load Diffusion Model does.")
     return lines
 
 
@@ -129,18 +140,22 @@ def report_on(model: FileModel, plan: Plan, output: PlannedFile, outcomes: Mappi
     report.stock = output.loader.opens
     report.facts = [*_encoder_facts(model, plan, output), output.loader.sentence("The file")]
     if output.decoded:
-        report.facts.append(f"{len(output.decoded)} quantized layers that get no method are written in float.")
+        report.facts.append(
+            f"{len(output.decoded)} quantized layers get no new method and are in a format that ComfyUI lacks, so "
+            "they are written in float."
+        )
     if dropped := sorted(model.opened.metadata.keys() - carried_over(model.opened.metadata).keys()):
         report.facts.append(f"Left out of the metadata, as private or no longer true: {some(dropped)}.")
     report.add_work(plan, outcomes, sum(map(true_bytes, model.opened.tensors.values())))
     report.warnings += _rounded_again(model, plan, output)
     if ARCHITECTURE in model.opened.metadata:
         report.warnings.append(
-            "the source has no part for pictures, so neither has the file. Load Prequantized Text Encoder takes "
-            "that part from the model's mmproj file."
+            "the input has no vision tower, so the new file reads only text. To read images, load it together with "
+            "the model's mmproj file in Load Prequantized Text Encoder."
         )
     if left_as_is := sum(d.reason is Reason.ALREADY_QUANTIZED for d in plan.decisions):
         report.warnings.append(
-            f"{left_as_is} layers are already quantized, and are copied. --requantize would take them."
+            f"{left_as_is} layers are already quantized, and are copied unchanged. Pass --requantize to quantize them "
+            "again."
         )
     return report

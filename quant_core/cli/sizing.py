@@ -1,4 +1,4 @@
-"""Choose the methods for a file of a given size."""
+"""Chooses each layer's method so that a file fits the size given with `--size-gb`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -24,11 +24,11 @@ from .file_plan import FileModel
 
 _FP8_ERROR, _W4A8_BITS = 0.027, 4.5
 _HEADER_BYTES = 320
-"""The most that a layer's entries in the header grow by with another method, besides twice its key."""
+"""An upper bound on how much another method adds to a layer's header entries, besides twice its key's length."""
 
 
 def _noise_in(weight: Tensor) -> float:
-    """What a quantized source's weight has lost against float, as a share of its power. It is told by its format."""
+    """Return the typical error of a weight that is already quantized, as a share of its power, from its format."""
     weight = packed_if_fp8(weight)
     if not is_packed(weight):
         return 0.0
@@ -38,7 +38,7 @@ def _noise_in(weight: Tensor) -> float:
 
 
 def _described(file: FileModel, plan: Plan, facts: Mapping[str, Any]) -> Model:
-    """The file with no layer quantized, and with a header that is large enough for any methods in the plan's layers."""
+    """Describe the file before quantizing, with a header that is large enough for any choice of methods."""
     packed, plain = file.output(plan, facts), file.output(replace(plan, decisions=[]), facts)
     header = packed.size - sum(map(true_bytes, packed.forms.values()))
     header += sum(_HEADER_BYTES + 2 * len(file.keys[decision.layer.name]) for decision in plan.work)
@@ -56,28 +56,31 @@ def plan_for_size(
     device: torch.device,
     advance: Callable[[float], None],
 ) -> tuple[Plan, float]:
-    """The plan, and its predicted noise. `recipe.main` says which layers are free. The budget includes the header."""
-    menu = LayerChoices.of(_described(file, file.plan(recipe, device), facts), recipe, [*formats, recipe.main])
+    """Return the plan and its predicted noise. `recipe.main` selects the layers. The budget includes the header."""
+    layer_choices = LayerChoices.of(_described(file, file.plan(recipe, device), facts), recipe, [*formats, recipe.main])
     # The calibration knows nothing of an all-in-one checkpoint's encoders, so they get the main method.
-    menu = menu.only(
+    layer_choices = layer_choices.only(
         lambda name, c: c.rule.method == KEEP or c.rule in formats if name in file.own_names else c.rule == recipe.main
     )
-    free = [layer for layer in file.layers if layer.name in menu.choices and layer.name in file.own_names]
-    lost = {x.name: noise for x in file.layers if x.name in file.own_names and (noise := _noise_in(file.stored(x)))}
-    weighed = dict.fromkeys([*free, *(x for x in file.layers if x.name in lost and not x.skip_reason)])
+    free = [layer for layer in file.layers if layer.name in layer_choices.choices and layer.name in file.own_names]
+    source_noise = {
+        x.name: noise for x in file.layers if x.name in file.own_names and (noise := _noise_in(file.stored(x)))
+    }
+    weighed = dict.fromkeys([*free, *(x for x in file.layers if x.name in source_noise and not x.skip_reason)])
     records = {x.name: LayerRecord(x, 0, None if x.is_table else sample_rows(file.weight_of(x))) for x in weighed}
     applied = calibration.applied_to(Calibration(records, 0, file.family.name))
-    menu = safe_choices(menu, applied, device)
-    menu.require_fit(budget)
+    layer_choices = safe_choices(layer_choices, applied, device)
+    layer_choices.require_fit(budget)
     effects = Effects(applied, records, device)
-    menu = menu.weighed(
+    layer_choices = layer_choices.weighed(
         lambda layer, choices: effects(layer, choices) if layer.name in records else [*choices], advance
     )
-    allowed, inherited = budget, sum(effects.sensitivity(name) * lost.get(name, 0) for name in records)
+    allowed, inherited = budget, sum(effects.sensitivity(name) * source_noise.get(name, 0) for name in records)
+    # The file's exact size is known only once it is laid out, so lower the budget until it fits.
     while True:
-        chosen = menu.allocate(allowed)
-        plan = file.finished(menu.plan({name: choice.rule for name, choice in chosen.items()}))
+        chosen = layer_choices.allocate(allowed)
+        plan = file.finished(layer_choices.plan({name: choice.rule for name, choice in chosen.items()}))
         if (excess := file.output(plan, facts).size - budget) <= 0:
             return plan, inherited + sum(choice.effect for choice in chosen.values())
         allowed -= excess
-        menu.require_fit(allowed)
+        layer_choices.require_fit(allowed)

@@ -1,4 +1,4 @@
-"""JSON and a progress bar for the command line."""
+"""Formats JSON and draws progress bars for the command line."""
 
 import functools
 import json
@@ -18,7 +18,7 @@ def as_json(data: object) -> str:
 @contextmanager
 def progress_bar(title: str = "") -> Iterator[Callable[[float], object]]:
     """Yields a function that takes the share of the work that is done. The bar appears at its first call."""
-    form = f"{title} " * bool(title) + "{percentage:3.0f}%|{bar}| {remaining} left"
+    bar_format = f"{title} {{percentage:3.0f}}%|{{bar}}| {{remaining}} left".lstrip()
     with ExitStack() as stack:
-        bar = functools.cache(lambda: stack.enter_context(tqdm(total=_STEPS, bar_format=form, mininterval=1)))
+        bar = functools.cache(lambda: stack.enter_context(tqdm(total=_STEPS, bar_format=bar_format, mininterval=1)))
         yield lambda share: bar().update(round(share * _STEPS) - bar().n)

@@ -1,1 +1,1 @@
-"""Quantizers for transformers and diffusers. Importing `transformers` or `diffusers` from here registers one."""
+"""This package holds quantizers for transformers and diffusers. Importing either module registers its quantizer."""

@@ -1,4 +1,4 @@
-"""What the configs for transformers and diffusers have in common."""
+"""The base class of the quantization configs for transformers and diffusers."""
 
 import copy
 from collections.abc import Iterator
@@ -41,8 +41,8 @@ class SharedConfig:
         configs = given.configs if isinstance(given, MixedQuantizeConfig) else [given]
         if given.mode != "dynamic" or given.load_prequantized:
             raise QuantError(
-                "QuantCoreConfig takes neither dequant_once nor load_prequantized. Call dequantize() on the loaded "
-                "model for the first. A saved folder needs no config."
+                "QuantCoreConfig accepts neither dequant_once nor load_prequantized. In place of dequant_once, call "
+                "dequantize() on the loaded model. To open a saved folder, pass no config at all."
             )
         if others := [config.method for config in configs if not isinstance(config.backend, PackedBackend)]:
             raise QuantError(
@@ -56,7 +56,7 @@ class SharedConfig:
         self.configs = [{name: copy.deepcopy(getattr(config, name)) for name in _FIELDS} for config in configs]
         self.calibration, self.compute_device = calibration, usable(compute_device)
         self.dtype: str | None = None
-        """Of the model, once one is loaded. The config.json of diffusers has no other place for it."""
+        """The dtype of the loaded model. The config.json of diffusers has no other place for it."""
 
     def recipe(self) -> MixedQuantizeConfig:
         return MixedQuantizeConfig([QuantizeConfig(**fields) for fields in self.configs])

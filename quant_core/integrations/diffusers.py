@@ -1,4 +1,4 @@
-"""Quant Core as a quantizer of diffusers: `from_pretrained(..., quantization_config=QuantCoreConfig("w4a8"))`."""
+"""The quantizer for diffusers, used as `from_pretrained(..., quantization_config=QuantCoreConfig("w4a8"))`."""
 
 import importlib
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ class QuantCoreConfig(SharedConfig, QuantizationConfigMixin):
 class QuantCoreQuantizer(SharedQuantizer, DiffusersQuantizer):
     is_serializable = True
     supports_parallel_loading = False
-    """Each thread would hold a float layer of its own."""
+    """Each loading thread would hold a float layer in memory."""
     use_keep_in_fp32_modules = True
     _folder: SavedFolder | None = None
 
@@ -41,7 +41,7 @@ class QuantCoreQuantizer(SharedQuantizer, DiffusersQuantizer):
         return float_dtype(saved) if torch_dtype is None and saved and self.pre_quantized else torch_dtype
 
     def maybe_update_loaded_keys(self, loaded_keys: list[str], checkpoint_files: list[str]) -> list[str]:
-        """`from_single_file` never calls this. It says that its file is quantized, but we take it for a float one."""
+        """Open a saved folder. `from_single_file` never calls this, so its file is treated as a float one."""
         if not self.pre_quantized:
             return loaded_keys
         self._folder = open_folder(checkpoint_files)
@@ -63,7 +63,7 @@ class QuantCoreQuantizer(SharedQuantizer, DiffusersQuantizer):
         self._start(SavedWeightReceiver(model, self._folder.packed))
 
     def get_special_dtypes_update(self, model: nn.Module, torch_dtype: torch.dtype) -> dict[str, Any]:
-        """For device_map="auto". accelerate reads only the `itemsize` of these, and no real dtype has the true one."""
+        """Give each weight's size for device_map="auto". accelerate reads only `itemsize`, which is a fraction here."""
         assert self.loading is not None
         sizes = self.loading.sizes
         return {key: SimpleNamespace(itemsize=sizes[key] / model.get_parameter(key).numel()) for key in sizes}
@@ -88,7 +88,7 @@ class QuantCoreQuantizer(SharedQuantizer, DiffusersQuantizer):
         return self.loading is not None and param_name in self.loading.sizes
 
     def create_quantized_param(self, *args: Any, **kwargs: Any) -> Any:
-        """Only `from_single_file` comes this way, as it renames its tensors after `maybe_update_state_dict`."""
+        """Only `from_single_file` calls this, because it renames its tensors after `maybe_update_state_dict`."""
         assert isinstance(self.loading, FloatWeightReceiver)
         _, value, key, device, *_ = args
         self.loading.device_map = {"": device}

@@ -1,6 +1,6 @@
-"""The weights of layers that accelerate has offloaded. Its own files can hold only plain tensors.
+"""Stores packed weights for layers that accelerate has offloaded. Its own files hold only plain tensors.
 
-Such a layer's weight is on the meta device, and a hook fetches the values from a store for each call.
+Such a layer's weight is on the meta device, and a hook fetches the values from accelerate's store for each call.
 """
 
 from pathlib import Path
@@ -47,8 +47,8 @@ def on_disk(layer: Any, weight: Tensor) -> Tensor:
     store, key = _place(layer)
     if store.save_folder is None:
         raise QuantError(
-            "The device_map puts quantized layers on the disk, and their codes need a place there. "
-            "Give from_pretrained an offload_folder."
+            "The device_map offloads quantized layers to the disk, which needs a folder. Give from_pretrained an "
+            "offload_folder."
         )
     path, tensors = Path(store.save_folder) / f"{key}.quant_core.safetensors", {key: weight}
     files.write_file(path, tensors, state.header_entry(tensors), overwrite=True)

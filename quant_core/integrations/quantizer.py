@@ -1,4 +1,4 @@
-"""What the quantizers for transformers and diffusers have in common."""
+"""The base class of the quantizers for transformers and diffusers."""
 
 from typing import Any
 
@@ -15,9 +15,9 @@ from .receivers import WeightReceiver
 class SharedQuantizer:
     quantization_config: Any
     loading: WeightReceiver | None = None
-    """Only while `from_pretrained` runs."""
+    """Receives the weights while `from_pretrained` runs, and is None otherwise."""
     is_trainable = True
-    """With adapters. The quantized weights themselves are frozen."""
+    """The model can be trained with adapters. The quantized weights themselves are frozen."""
     is_compileable = True
     _device_map: dict[str, Any] | None = None
 

@@ -1,7 +1,7 @@
-"""Fill the quantized layers of a model that `from_pretrained` is building, from float weights or from a saved folder.
+"""Receivers fill the quantized layers of a model that `from_pretrained` builds, from float or saved weights.
 
-Both kinds of load put empty quantized layers into the model first. The library then hands over each weight with `take`,
-loads all other tensors itself, and calls `finish`.
+Both kinds put empty quantized layers into the model first. transformers or diffusers then hands over each weight with
+`take`, loads all other tensors itself, and calls `finish`.
 """
 
 import logging
@@ -42,12 +42,14 @@ def _require_unprotected(model: nn.Module, family: Family) -> None:
     if all(reasons):
         causes = " or ".join(sorted({str(reason) for reason in reasons}))
         raise QuantError(
-            f"Only Linear layers are quantized, and each of this model's is {causes}. "
-            "To quantize some all the same, name them in the target_modules of a QuantizeConfig."
+            f"Only Linear layers can be quantized, and all of this model's are protected, as {causes}. To quantize "
+            "some anyway, name them in the target_modules of a QuantizeConfig."
         )
 
 
 class WeightReceiver:
+    """The base of both receivers. It puts each packed weight on the device that the device_map names."""
+
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.sizes: dict[str, int] = {}
@@ -158,8 +160,8 @@ class SavedWeightReceiver(WeightReceiver):
             weight = self.waiting[key] = fitted(weight, tuple(old.weight.shape), key)
             if not takes_packed(old) or not is_packed(weight):
                 raise QuantError(
-                    f"{key} is quantized in the checkpoint, but the model's {type(old).__name__} cannot hold it so. "
-                    "Check that the checkpoint belongs to this model."
+                    f"{key} is quantized in the checkpoint, but the model's {type(old).__name__} cannot hold a "
+                    "quantized weight. Check that the checkpoint belongs to this model."
                 )
             self.sizes[key] = true_bytes(weight)
             slots.replace(old, packed_layer(old, as_parameter(weight, torch.device("meta"), old.weight.dtype)))

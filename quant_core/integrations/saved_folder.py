@@ -1,4 +1,4 @@
-"""The tensors of a folder that `save_pretrained` writes. It shards them, and repeats the header in each shard."""
+"""Prepares tensors for `save_pretrained`, and opens the sharded folder that it writes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -36,18 +36,20 @@ def flattened(state_dict: Mapping[str, Tensor], with_decoy: bool = False) -> tup
 
 @dataclass(frozen=True)
 class SavedFolder:
+    """The tensors of a saved folder, sorted into quantized and float ones."""
+
     packed: dict[str, Tensor]
     """The quantized weights, mapped from their files."""
     floats: dict[str, str]
     """The true key of each tensor that is not quantized, by its key in the files."""
     parts: dict[str, str]
-    """For each other key in the files, that of the weight which it is a part of. A decoy counts to the first."""
+    """For each other key in the files, the key of the weight that it is part of. A decoy counts as the first's."""
 
 
 def open_folder(shards: Sequence[Location] | None) -> SavedFolder:
     if not shards:
         raise QuantError("A model that Quant Core has quantized is opened from its folder, not from a state dict.")
-    tensors = open_checkpoint(shards[0], reader=read_only).tensors  # One shard stands for all.
+    tensors = open_checkpoint(shards[0], reader=read_only).tensors  # Opening one shard opens them all.
     packed = {key: value for key, value in tensors.items() if is_packed(value)}
     if not packed:
         raise QuantError(

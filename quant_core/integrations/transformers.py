@@ -1,4 +1,4 @@
-"""Quant Core as a quantizer of transformers: `from_pretrained(..., quantization_config=QuantCoreConfig("w4a8"))`."""
+"""The quantizer for transformers, used as `from_pretrained(..., quantization_config=QuantCoreConfig("w4a8"))`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -46,6 +46,8 @@ class _Step(ConversionOps):
 
 
 class _Quantize(_Step):
+    """The step that quantizes each float weight as it is read."""
+
     def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
         quantizer, left = self.hf_quantizer, {}
         assert isinstance(quantizer.loading, FloatWeightReceiver)
@@ -66,6 +68,8 @@ class _Quantize(_Step):
 
 
 class _Open(_Step):
+    """The step that fills a layer with its packed weight from a saved folder."""
+
     def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
         assert isinstance(self.hf_quantizer.loading, SavedWeightReceiver)
         self.hf_quantizer.loading.take(kwargs["full_layer_name"])
@@ -83,7 +87,7 @@ class _RenamingByTable(WeightRenaming):
 
 
 def _renamed(keys: Sequence[str], renamings: list[Any], **context: Any) -> dict[str, str]:
-    """In the order in which transformers goes through keys, on which some of its renamings depend."""
+    """Rename the keys in the order that transformers uses, because some of its renamings depend on the order."""
     return {key: rename_source_key(key, renamings, [], **context)[0] for key in sorted(keys, key=dot_natural_key)}
 
 
@@ -101,7 +105,7 @@ class QuantCoreQuantizer(SharedQuantizer, HfQuantizer):
     """transformers turns an error in a step into a line of its log, so the first one is raised after the load."""
     _shards: Sequence[str] | None = None
     _renamings: Sequence[WeightRenaming] = ()
-    """From the published names of the model's tensors to those of its modules."""
+    """The renamings from the published names of the model's tensors to the names of its modules."""
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> None:
         self._shards = checkpoint_files
@@ -164,5 +168,5 @@ class QuantCoreQuantizer(SharedQuantizer, HfQuantizer):
         for key, value in tensors.items():
             name = key if is_packed(value) and not published[key].endswith(".weight") else published[key]
             named[name] = load_offloaded_parameter(model, key) if value.is_meta else value
-        # Without this module, transformers only warns of a quant_method that it does not know.
+        # Without Quant Core, transformers only warns about the unknown quant_method, so add a decoy that stops it.
         return flattened(named, with_decoy=True)

@@ -1,7 +1,8 @@
-"""Keep in float the layers whose input columns differ so much in size that no rounding suits them all.
+"""Leaves in float the unbalanced layers, whose weight columns differ too much in magnitude to share a scale.
 
-A layer that takes two joined inputs of very different size learns small weights for the large input. One scale for the
-whole row then rounds those weights coarsely, and the large input multiplies their error. The weight alone shows this.
+A layer that takes two concatenated inputs of very different magnitude learns small weights for the large input. One
+scale per row then rounds those weights coarsely, and the large input multiplies their error. This can be seen from the
+weight alone, without a calibration.
 """
 
 import math
@@ -25,12 +26,16 @@ def _quantized_bytes(decision: Decision) -> int:
 
 
 class FloatAllowance:
-    """The bytes that may be spent on leaving layers of this work in float, which is counted as 16 bits."""
+    """The bytes that may be spent on leaving layers in float, counted at 16 bits.
+
+    The first is always allowed, unless it is the only layer.
+    """
 
     def __init__(self, work: Sequence[Decision]) -> None:
         self._left, self._is_first = _SHARE_OF_SIZE * sum(map(_quantized_bytes, work)), len(work) > 1
 
     def spend_on(self, decision: Decision) -> bool:
+        """Return whether the layer may stay in float, and if so, subtract its cost."""
         cost = 2 * math.prod(decision.layer.shape) - _quantized_bytes(decision)
         if cost > self._left and not self._is_first:
             return False
@@ -40,13 +45,14 @@ class FloatAllowance:
 
 def unprotected_warning(names: Sequence[str]) -> str:
     return (
-        f"{some(names)} have columns of very different size, so quantizing them may harm the output. They were "
-        "quantized to keep the model small. If the result is poor, exclude them, or use Auto Quantize with clip."
+        f"{some(names)} have weight columns of very different size, so quantizing them may harm the output. They were "
+        "quantized anyway, to keep the model small. If the result is poor, exclude them, or use Auto Quantize with "
+        "clip connected."
     )
 
 
 def protect_unbalanced(plan: Plan, rows_of: Callable[[Layer], Tensor | None]) -> Plan:
-    """The plan with its unbalanced layers in float, the worst first. One that the user named follows its rule."""
+    """Return the plan with its unbalanced layers in float, the worst first. A layer that the user named is exempt."""
     free = [d for d in plan.work if plan.protect and not d.named and not d.layer.is_table]
     ratios = {d.layer.name: imbalance(rows) for d in free if (rows := rows_of(d.layer)) is not None}
     unbalanced = sorted(

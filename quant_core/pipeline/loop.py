@@ -1,4 +1,4 @@
-"""The one loop that packs a plan's layers. Its callers differ in where a weight comes from and where it goes."""
+"""The loop that quantizes a plan's layers. Its callers differ only in where weights come from and go to."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -18,18 +18,21 @@ from ..tensor import as_parameter, wrap
 from .measure import check_finite, fitted_error, weight_error
 
 WeightOf = Callable[[Layer, torch.device | None], Tensor]
-"""A layer's weight, float or packed. It may be left where it is; the device is for any work that making it takes."""
+"""A function that returns a layer's float or packed weight, on any device. It may compute on the given one."""
 InputsOf = Callable[[Layer], Hessian | None]
-"""None for a layer that saw no input."""
+"""A function that returns the Hessian of a layer's inputs, or None for a layer that saw no input."""
 NOT_COVERED = Hessian(torch.empty(0, 0, 0, device="cpu"), 0)
-"""For a layer that the calibration was not meant for. It is packed as if there were no calibration."""
+"""Marks a layer that the calibration was not meant for. It is quantized as if there were no calibration."""
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """What happened when one layer was quantized."""
+
     error: float | None = None
+    """The relative error, if it was measured."""
     rounding: Rounding | None = None
-    """What was made of the calibration, if there was one."""
+    """How the calibration was used, if there was one."""
     fallback: str = ""
     """Why the work moved to the CPU, if it did."""
 
@@ -42,12 +45,12 @@ class Outcome:
 class LayerResult:
     decision: Decision
     weight: Tensor
-    """On the device that packed it."""
+    """The quantized weight, on the device that computed it."""
     outcome: Outcome
 
 
 def _by_own_layer(backend: QuantBackend, values: Tensor, dtype: torch.dtype) -> Tensor:
-    """Another pack's backend makes whole layers."""
+    """Quantize with another pack's backend, which makes whole layers rather than weights."""
     layer = nn.Linear(values.shape[1], values.shape[0], bias=False, device="meta")
     layer.weight = as_parameter(values.to(dtype, copy=True))
     return adopt(backend.create_quantized_linear(layer, None, None).weight)
@@ -78,13 +81,16 @@ def _pack(
 def run(
     plan: Plan, weight_of: WeightOf, inputs_of: InputsOf | None, device: torch.device | None, measure: bool = True
 ) -> Iterator[LayerResult]:
-    """Pack one layer at each step, on the device or else on the CPU. A device of None means where the weight is.
+    """Quantize and yield one layer at a time, on the device or, if that fails, on the CPU.
 
-    With `measure`, each weight is checked for NaN first, and its error is measured afterwards.
+    A device of None means where the weight is. With `measure`, each weight is checked for NaN first, and its error is
+    measured afterwards.
     """
     for decision in plan.work:
         if isinstance(decision.backend, PackedBackend) and decision.backend.config.requires_calibration:
-            decision.backend.config.require_statistics(decision.layer.name, inputs_of and inputs_of(decision.layer))
+            decision.backend.config.require_statistics(
+                decision.layer.name, inputs_of(decision.layer) if inputs_of else None
+            )
     for decision in plan.work:
         check_cancel()
         job = functools.partial(_pack, decision, weight_of, inputs_of, measure)

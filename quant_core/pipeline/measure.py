@@ -1,4 +1,4 @@
-"""Checks on a weight's values."""
+"""Checks weights for NaN and infinity, and measures the error that quantizing adds."""
 
 from collections.abc import Iterable, Sequence
 

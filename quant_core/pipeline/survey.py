@@ -1,4 +1,4 @@
-"""Describe a model's layers for the planner, from its modules or from a file's tensors."""
+"""Describes a model's layers for the planner, from its modules or from a file's tensors."""
 
 import re
 from collections import Counter
@@ -44,7 +44,7 @@ def _skip_reason(weight: Tensor | None, module: nn.Module | None) -> Reason | No
 def survey_layer(
     name: str, weight: Tensor | None, module: Any = None, dtype: torch.dtype = torch.bfloat16, **facts: Any
 ) -> Layer:
-    """`dtype` is for a weight that has none to compute in, such as fp8. `facts` override the other fields."""
+    """Describe one layer. `dtype` is the compute dtype for an fp8 weight. `facts` override the other fields."""
     if weight is None or nn.parameter.is_lazy(weight):
         shape = (module.out_features, module.in_features)
         return replace(Layer(name, shape, skip_reason=_skip_reason(weight, module), dtype=dtype), **facts)

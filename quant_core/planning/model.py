@@ -1,4 +1,4 @@
-"""A model as the planner sees it: its layers and their sizes, without any weight."""
+"""Describes a model for the planner: its layers and their sizes, without any weight."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,6 +12,8 @@ from .plan import Decision, Layer, Plan, Recipe, make_plan
 
 @dataclass(frozen=True)
 class Model:
+    """A model's layers, sizes and family, which are all that a plan is made from."""
+
     layers: Sequence[Layer]
     sizes: Mapping[str, int]
     """The bytes of each layer's weight if it is left as it is."""
@@ -27,7 +29,10 @@ class Model:
         return make_plan(self.layers, recipe.main, recipe.rules, self.family, device, recipe.protect)
 
     def weight_bytes(self, decision: Decision) -> int:
-        """Some scales take the weight's dtype. That of an fp8 source is not known, so the widest is counted."""
+        """Return the weight's bytes under this decision.
+
+        Some scales take the weight's dtype. That is unknown for an fp8 source, so float32 is assumed.
+        """
         layer, size = decision.layer, self.sizes[decision.layer.name]
         if decision.backend is None:
             return size

@@ -1,4 +1,4 @@
-"""Layer names as people type them."""
+"""Patterns that select layers by name, as users type them in `target_modules`, `exclude_modules` and rules."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,26 +10,29 @@ from ..errors import QuantError, cut, nearest
 from ..support.patterns import TimeLimitedPattern
 from .typed import DOT_OR_NOT, MOST_NAMES, QUOTES, ambiguous, names_in
 
-_FEW, _LONGEST_NAME = 16, 1000
+_MOST_WITHOUT_INDEX, _LONGEST_NAME = 16, 1000
 _LONGEST_TEXT, _MOST_SEARCHED, _MOST_NAMED = 1 << 20, 2000, 4
-"""The characters of a list; its wildcards and regular expressions; and the unmatched names that get a sentence."""
+"""Limits on a list: its characters, its wildcards and regular expressions, and the unmatched names reported."""
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b"))
 
 
 @dataclass(frozen=True)
 class Pattern:
+    """One name, wildcard or regular expression."""
+
     text: str
     regex: re.Pattern[str] | TimeLimitedPattern
     prefix: str = ""
     """The name may also be typed with this in front."""
     parents: bool = False
+    """Whether naming a module also selects the layers inside it."""
 
     def matches(self, name: str) -> bool:
         return bool(self.regex.fullmatch(name) or (self.prefix and self.regex.fullmatch(self.prefix + name)))
 
 
 def dotted_runs(name: str) -> set[str]:
-    """Every run of whole components: all the texts without a wildcard that could select the layer."""
+    """Return every run of consecutive parts of the name. These are all the plain texts that could select it."""
     parts = name.split(".")
     return {".".join(parts[start:end]) for end in range(len(parts) + 1) for start in range(end)}
 
@@ -101,17 +104,16 @@ class Names:
 
     @cached_property
     def _by_text(self) -> dict[str | None, list[Pattern]]:
-        """The patterns by their text, so that a long list takes no search. None holds the wildcards and the `re:`."""
+        """Index the patterns by their text, so a long list needs no search. Wildcards and `re:` are under None."""
         index: dict[str | None, list[Pattern]] = {}
         for pattern in self.patterns:
-            index.setdefault(None if isinstance(pattern.regex, TimeLimitedPattern) else pattern.text, []).append(
-                pattern
-            )
+            key = None if isinstance(pattern.regex, TimeLimitedPattern) else pattern.text
+            index.setdefault(key, []).append(pattern)
         return index
 
     def _matching(self, name: str) -> Iterator[Pattern]:
         tried: Iterable[Pattern] = self.patterns
-        if len(self.patterns) > _FEW:
+        if len(self.patterns) > _MOST_WITHOUT_INDEX:
             tried = (
                 p for text in (None, *dotted_runs(self.patterns[0].prefix + name)) for p in self._by_text.get(text, ())
             )
@@ -121,12 +123,12 @@ class Names:
         return any(self._matching(name))
 
     def refuse_loose_numbers(self, names: Sequence[str]) -> None:
-        """A name that starts with a number must not be a block here, and a part of a block there."""
+        """Refuse a name that starts with a number if it matches under different parents, which is ambiguous."""
         for pattern in (p for p in self.patterns if p.parents and p.text.partition(".")[0].isdigit()):
             number = pattern.text.partition(".")[0]
             before = re.compile(rf"([^.]+)\.{number}(?![^.])")
-            found = (before.search(name) for name in names if pattern.matches(name))
-            if len(ways := dict.fromkeys(f"{match[1]}.{pattern.text}" for match in found if match)) > 1:
+            matches = (before.search(name) for name in names if pattern.matches(name))
+            if len(ways := dict.fromkeys(f"{match[1]}.{pattern.text}" for match in matches if match)) > 1:
                 raise ambiguous(pattern.text, " or ".join(list(ways)[:_MOST_NAMED]))
 
     def unmatched(self, names: Sequence[str]) -> list[str]:
@@ -137,11 +139,13 @@ class Names:
             f"'{cut(pattern.text, 80)}' matches no layer. The nearest names are: {', '.join(_suggest(pattern, names))}."
             for pattern in missed[:_MOST_NAMED]
         ]
-        return sentences + [f"{len(missed) - _MOST_NAMED} more names match no layer."] * (len(missed) > _MOST_NAMED)
+        if len(missed) > _MOST_NAMED:
+            sentences.append(f"{len(missed) - _MOST_NAMED} more names match no layer.")
+        return sentences
 
 
 def _suggest(pattern: Pattern, names: Sequence[str]) -> list[str]:
-    """Compare like with like: runs of as many components as were typed. Where parents count, a run is a name."""
+    """Return the names nearest to a pattern, comparing it with runs of as many dotted parts as it has."""
     length = pattern.text.count(".") + 1
     examples: dict[str, str] = {}
     for name in names:

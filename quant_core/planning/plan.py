@@ -1,4 +1,4 @@
-"""Turn rules and a preset into a decision for every layer."""
+"""Turns rules and a family's preset into a plan, which holds a decision for every layer."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -24,20 +24,20 @@ class Reason(Wording):
     """Why a layer is left as it is."""
 
     NO_WEIGHT = "the checkpoint has no weight for it"
-    OWN_FORWARD = "it has a forward of its own"
+    OWN_FORWARD = "it is a custom layer with its own forward code"
     OTHER_LIBRARY = "another library has already quantized it"
     MORE_TENSORS = "it holds more than a weight and a bias"
     TIED = "its weight is tied to another layer's, so a quantized copy would only add bytes"
-    ADAPTER = "it is an adapter's own matrix"
-    WHOLE_NUMBERS = "it holds whole numbers"
-    NAMED_LIKE_TABLE = "named like a look-up table"
+    ADAPTER = "it is part of a LoRA or another adapter"
+    WHOLE_NUMBERS = "it holds integers"
+    NAMED_LIKE_TABLE = "its name suggests an embedding table"
     QUANTIZED = "it is already quantized"
     STOCK_LOADER = "Load CLIP would misread it if it were quantized, and stock_formats_only is on"
-    HAS_LORA = "it has a LoRA beside it, which rounding again would fade"
+    HAS_LORA = "it has an unmerged LoRA, which quantizing again would weaken"
     ALREADY_QUANTIZED = "already quantized; use Dequantize Once to start again"
     SCALED_FP8 = "already quantized to fp8"
     KEPT = "kept"
-    FITS = "the size allows it"
+    FITS = "there is room to leave it as it is"
     EXCLUDED = "excluded"
     NOT_TARGETED = "not selected"
     PROTECTED = "sensitive"
@@ -48,6 +48,8 @@ class Reason(Wording):
 
 @dataclass(frozen=True)
 class Layer:
+    """A Linear layer or a token table as the planner sees it, without its weight."""
+
     name: str
     shape: tuple[int, int]
     is_table: bool = False
@@ -58,20 +60,22 @@ class Layer:
     width_is_read: bool = False
     """ComfyUI recognises the model by this weight's stored width."""
     dtype: torch.dtype = field(default=torch.bfloat16, compare=False)
-    """The one that its packed weight will present."""
+    """The dtype that its packed weight will report."""
 
     @property
     def is_already_quantized(self) -> bool:
-        """Quantized in a way that no method starts from, so that a plan for it is meant for its float source."""
+        """Whether it is quantized, other than to fp8. No method starts from such a layer unless asked to."""
         return self.is_quantized and not self.is_fp8
 
     def as_source(self) -> "Layer":
-        """The layer, if it is to be decoded and rounded again."""
+        """Return the layer marked as one that may be decoded and quantized again."""
         return replace(self, is_quantized=False)
 
 
 @dataclass(frozen=True)
 class Rule:
+    """A method with its options, and the layers that it applies to."""
+
     method: str
     options: Mapping[str, Any] = field(default_factory=dict)
     targets: Names = field(default_factory=Names)
@@ -101,8 +105,10 @@ class Rule:
 
 @dataclass(frozen=True)
 class Recipe:
+    """All that the user says about how to quantize: a main method, and rules for particular layers."""
+
     main: Rule
-    """For the layers that no rule claims."""
+    """The rule for the layers that no other rule claims."""
     rules: Sequence[Rule] = ()
     protect: bool = True
     """Whether the preset's layers stay in float."""
@@ -110,6 +116,8 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Decision:
+    """What happens to one layer: a method with its backend, or the reason why it is left as it is."""
+
     layer: Layer
     method: str = ""
     backend: QuantBackend | None = None
@@ -118,11 +126,11 @@ class Decision:
     detail: str = ""
     """A fuller wording of the reason."""
     claimed: bool = False
-    """One of the rules selects the layer, so the main method has no say."""
+    """Whether one of the rules selects the layer, so that the main method does not apply."""
     named: bool = False
     """The user's rule or selection names the layer."""
     remedy: str = ""
-    """A sentence on what would take a layer that does not fit."""
+    """Advice on how to quantize a layer whose shape does not fit the method."""
 
     @property
     def note(self) -> str:
@@ -131,6 +139,8 @@ class Decision:
 
 @dataclass(frozen=True)
 class Plan:
+    """A decision for every layer of a model, and the warnings that came up in making them."""
+
     decisions: list[Decision]
     warnings: list[str]
     family: Family | None
@@ -147,7 +157,10 @@ class Plan:
         """The warnings about the rules, and those about what was decided."""
         warnings, harmed_by = [*self.warnings], self.family.harmed_by if self.family else ()
         if count := sum(decision.layer.is_fp8 for decision in self.work):
-            warnings.append(f"{count} layers start from fp8, and their error is measured against that.")
+            warnings.append(
+                f"{count} layers start from fp8, which has lost some precision already, and their error is measured "
+                "against the fp8 weights. For the best quality, start from the 16-bit model."
+            )
         for method in sorted({decision.method for decision in self.work}.intersection(harmed_by)):
             warnings.append(f"{method} is reported to ruin models of this family. Try comfy_kitchen_int4_w4a8.")
         return warnings + drawbacks(self.work)
@@ -195,8 +208,8 @@ def _claims(layers: Sequence[Layer], rules: Sequence[Rule], protected: Mapping[s
         targets, excludes = _fields(rule)
         if not names:
             raise QuantError(
-                f"No layer is left for {_label(rule, index + 1)}. Where a selection leaves no layer, widen its "
-                f"{targets}, shorten its {excludes}, or remove it."
+                f"No layer is left for {_label(rule, index + 1)}. Widen its {targets}, shorten its {excludes}, or "
+                "remove the rule."
             )
         if clash := next((name for name in names if name in claims), None):
             other = claims[clash]
@@ -232,7 +245,7 @@ def make_plan(
     device: torch.device | None,
     protect: bool = True,
 ) -> Plan:
-    """Settle everything that can go wrong before any work. `main` takes the layers that no rule claims.
+    """Decide on every layer, and raise any error before work starts. `main` takes the layers that no rule claims.
 
     Without a device, the plan is only for its sizes.
     """
@@ -271,7 +284,7 @@ def make_plan(
         elif index is None and layer.name in protected:
             decision = Decision(layer, reason=Reason.PROTECTED, detail=protected[layer.name])
         else:
-            # A look-up needs a layout that is stored by row.
+            # A token table needs a layout that is stored row by row, so it always gets int8.
             method = Rule(DEFAULT_METHOD) if layer.is_table else replace(rule, built=backend)
             decision = decide(layer, method, named=index is not None and bool(rule.targets))
         decisions.append(replace(decision, claimed=index is not None, named=bool(rule.targets)))
@@ -280,9 +293,9 @@ def make_plan(
 
 def drawbacks(work: Iterable[Decision]) -> list[str]:
     """Warnings about layers whose width makes their method slower or worse."""
-    found: dict[str, list[str]] = {}
+    layers_by_drawback: dict[str, list[str]] = {}
     for decision in work:
         backend, layer = decision.backend, decision.layer
         if isinstance(backend, PackedBackend) and (drawback := backend.config.drawback(layer.shape[1])):
-            found.setdefault(drawback, []).append(layer.name)
-    return [f"in {some(names, 2)}, {drawback}." for drawback, names in found.items()]
+            layers_by_drawback.setdefault(drawback, []).append(layer.name)
+    return [f"in {some(names, 2)}, {drawback}." for drawback, names in layers_by_drawback.items()]

@@ -1,4 +1,4 @@
-"""Rules as text, one to a line: `METHOD [OPTION=VALUE ...]: TARGETS [except NAMES]`."""
+"""Parses a rules file, which has one rule per line: `METHOD [OPTION=VALUE ...]: TARGETS [except NAMES]`."""
 
 import math
 import re

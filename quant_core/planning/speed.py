@@ -1,6 +1,6 @@
-"""The time of one call of a model, counted from its shapes. Plans go by this count, and never by a timing.
+"""Estimates the time of one call of a model from its shapes. Plans use this estimate, and never a timing.
 
-The figures are round ones for a typical device of each class. Only ratios between plans are used.
+The figures are round numbers for a typical device of each class. Only the ratios between plans are used.
 """
 
 import math
@@ -17,9 +17,9 @@ from .model import Model
 from .plan import KEEP, Layer
 
 STREAMED_BYTES_A_SECOND = 12e9
-"""From pinned RAM to a card."""
+"""The speed of copying weights from pinned RAM to a GPU."""
 _EXPANSION_BYTES = {W3A8.method: 50, W4A8.method: 30, W5A8.method: 76, W6A8.method: 69}
-"""The memory traffic for each weight, at every call, of a rung that has no kernel and is expanded in plain torch."""
+"""The bytes of memory traffic per weight and call, for a rung that has no kernel and is unpacked in plain torch."""
 _DECODING_BYTES = 8
 """The same for any other format."""
 _FAST_KERNEL_GAIN = 2
@@ -27,22 +27,24 @@ _FAST_KERNEL_GAIN = 2
 
 @dataclass(frozen=True)
 class AvailableMemory:
-    """Where a model can lie while it runs. It goes by whole memories, not by what is free, so it is always the same."""
+    """The memory for a model's weights while it runs. It is based on total, not free, memory, so it never varies."""
 
     is_card: bool
     total: int
-    """The card's memory, or without a card all RAM."""
+    """The total VRAM or, without a GPU, the total RAM."""
     weights: int
-    """What sampling leaves of that for the weights."""
+    """The part of that which is left for the weights while sampling."""
     ram: int = 0
-    """Beside a card, the RAM that the system and the text encoder leave for weights that are streamed."""
+    """With a GPU, the RAM that the system and the text encoder leave for offloaded weights."""
 
     @property
     def flops_and_bandwidth(self) -> tuple[float, float]:
-        """In half precision, and in bytes a second. Cards are taken for an RTX 3060, a 4070 Ti or a 4090."""
+        """Half-precision FLOPS and bytes per second. By its VRAM, a GPU counts as an RTX 3060, 4070 Ti or 4090."""
         if not self.is_card:
             return 2e12, 100e9
-        return (25e12, 300e9) if self.total < 13 << 30 else (80e12, 600e9) if self.total < 17 << 30 else (160e12, 850e9)
+        if self.total < 13 << 30:
+            return 25e12, 300e9
+        return (80e12, 600e9) if self.total < 17 << 30 else (160e12, 850e9)
 
 
 def token_layers(model: Model) -> list[Layer]:
@@ -53,21 +55,23 @@ def token_layers(model: Model) -> list[Layer]:
 
 @dataclass(frozen=True)
 class StepTimeModel:
+    """Estimates how long one call of a model takes under a plan."""
+
     model: Model
-    room: AvailableMemory
+    memory: AvailableMemory
     tokens: int
     fast_methods: Collection[str]
-    """Those that have a kernel of their own on the device."""
+    """The methods that have a fast kernel on the device."""
 
     @cached_property
     def _products(self) -> dict[str, float]:
-        """The operations in each layer's product."""
+        """The FLOPs of each layer's matrix multiplication."""
         return {layer.name: 2.0 * self.tokens * math.prod(layer.shape) for layer in token_layers(self.model)}
 
     @cached_property
     def _attention(self) -> float:
         """The operations in all blocks' attention, which no format changes."""
-        blocks = {found[0] for name in self._products if (found := re.match(r".*?\.\d+\.", name))}
+        blocks = {match[0] for name in self._products if (match := re.match(r".*?\.\d+\.", name))}
         widths = Counter(min(layer.shape) for layer in token_layers(self.model))
         return 4.0 * self.tokens**2 * len(blocks) * max(widths, key=widths.__getitem__, default=0)
 
@@ -76,15 +80,15 @@ class StepTimeModel:
         return {layer.name: math.prod(layer.shape) for layer in self.model.layers if not layer.is_table}
 
     def streamed(self, size: int) -> int:
-        return max(0, size - self.room.weights) if self.room.is_card else 0
+        return max(0, size - self.memory.weights) if self.memory.is_card else 0
 
     def seconds(self, chosen: Mapping[str, Choice], size: int) -> float:
-        """Streaming runs beside the computing, so only the longer of the two counts."""
+        """Return the time of a call. Offloaded weights are copied during the computation, so the longer one counts."""
         operations, traffic = self._attention + sum(self._products.values()), 0.0
         for name, choice in chosen.items():
             if choice.rule.method in self.fast_methods:
                 operations -= self._products.get(name, 0) * (1 - 1 / _FAST_KERNEL_GAIN)
             elif choice.rule.method not in (KEEP, LOW_RANK):
                 traffic += self._weights.get(name, 0) * _EXPANSION_BYTES.get(choice.rule.method, _DECODING_BYTES)
-        flops, bandwidth = self.room.flops_and_bandwidth
+        flops, bandwidth = self.memory.flops_and_bandwidth
         return max(operations / flops + traffic / bandwidth, self.streamed(size) / STREAMED_BYTES_A_SECOND)

@@ -1,4 +1,4 @@
-"""From a line as people type it to single names: lists, ranges and alternatives are written out."""
+"""Splits a typed line into single layer names, expanding its lists, ranges and alternatives."""
 
 import re
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from ..errors import QuantError, cut
 QUOTES = "\"'`\u2018\u2019\u201c\u201d"
 MOST_NAMES = 20_000
 DOT_OR_NOT = "\0"
-"""Stands before a number in brackets, as `blocks[1]` is `blocks.1`, and `linear[1]` is `linear1`."""
+"""Marks an optional dot before a bracketed number: `blocks[1]` means `blocks.1`, but `linear[1]` means `linear1`."""
 _BETWEEN = r"\s,;|\uff0c\uff1b\u3001"
 _GROUP = re.compile(r"[\[{(]([^\[\]{}()]*)[\]})]")
 _ITEM = re.compile(rf"(?:{_GROUP.pattern}|[^{_BETWEEN}])+")
@@ -36,9 +36,9 @@ def _numbers(span: re.Match[str]) -> list[str]:
 
 
 def _written_out(item: str, depth: int = 0) -> Iterator[str]:
-    """`blocks.[0,1].attn`, `blocks.{0..3}`, `blocks.0-3`, `blocks[0]` and `(img|txt)_mlp`."""
+    """Expand forms such as `blocks.[0,1].attn`, `blocks.{0..3}`, `blocks.0-3`, `blocks[0]` and `(img|txt)_mlp`."""
     if depth > _DEEPEST:
-        raise QuantError(f"'{cut(item, 80)}' has too many brackets or ranges. Write its names out, one a line.")
+        raise QuantError(f"'{cut(item, 80)}' has too many brackets or ranges. Write its names out, one per line.")
     if group := _GROUP.search(item):
         before, inside, after = item[: group.start()], group[1].strip(), item[group.end() :]
         options = [option for option in re.split(f"[{_BETWEEN}]+", inside) if option]
@@ -59,14 +59,14 @@ def _written_out(item: str, depth: int = 0) -> Iterator[str]:
 
 
 def names_in(line: str, earlier: str) -> Iterator[str]:
-    """`earlier` is the name before the line. A number alone goes on from that, as in `blocks.0, 1, 2`."""
+    """Yield the line's names. A bare number continues the name before it, `earlier`, as in `blocks.0, 1, 2`."""
     line = _UP_TO.sub("-", _PROSE.sub(" ", re.sub(f"[{QUOTES}{DOT_OR_NOT}]", "", line)))
     if not line.startswith("."):  # In a list of endings, each starts with a dot.
         line = _LOOSE.sub("", line)
     if (whole := re.fullmatch(r"\s*[\[{(](.*)[\]})],?\s*", line)) and not re.match(r"[^\[{(]*[\]})]", whole[1]):
         line = whole[1]  # A list, as in JSON.
     for item in _ITEM.finditer(line):
-        if not item[0].strip("[]{}()"):  # Of a list over several lines.
+        if not item[0].strip("[]{}()"):  # A lone bracket belongs to a list that spans several lines.
             continue
         if item[0].startswith("re:"):
             raise QuantError(f"'{cut(item[0], 80)}' follows a comma. Put a regular expression on its own line.")

@@ -1,1 +1,1 @@
-"""The store: results that took long to make, kept in files and found again by a digest of their inputs."""
+"""This package is the store, a disk cache of results that took long to make, keyed by a digest of their inputs."""

@@ -1,4 +1,4 @@
-"""Digests of tensors, files and plain data, and a check that a file has not changed."""
+"""Computes digests of tensors, files and plain data, and checks that a file has not changed."""
 
 import functools
 import json
@@ -51,13 +51,13 @@ def _digest_of_version(path: Path, version: tuple[int, ...]) -> str:
 
 def changed_while_read(what: str) -> QuantError:
     return QuantError(
-        f"{what} changed while it was being read, so the result was dropped. "
-        "Wait until the file is complete, and run again."
+        f"{what} changed while it was being read, so the result was discarded. Wait until the file is complete, and "
+        "run again."
     )
 
 
 class SourceFiles:
-    """The files that a model is about to be mapped from."""
+    """Remembers the state of the files that a model is about to be memory-mapped from, to detect changes."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self._versions = {path: version_of(path.stat()) for path in paths}

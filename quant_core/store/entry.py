@@ -20,9 +20,11 @@ _RECORDED = ("key", "digest", "seconds", "node", "notes")
 
 @dataclass(eq=False)
 class Entry:
+    """One cached result. All fields but `path` are saved in its JSON record."""
+
     path: Path
     key: str = ""
-    """The digest of its inputs. Empty if it can serve nothing: it is unfinished, damaged, replaced or too old."""
+    """The digest of its inputs. It is empty if the entry is unusable: unfinished, damaged, replaced or too old."""
     digest: str = ""
     """The digest of the file."""
     seconds: float = 0.0
@@ -70,7 +72,7 @@ class Entry:
         draft.replace(self.path.with_suffix(".json"))
 
     def retire(self) -> None:
-        """It will never be served again, and is deleted when the next entry is stored."""
+        """Mark the entry as unusable. It is deleted when the next entry is stored."""
         self.key = ""
         self.save()
 

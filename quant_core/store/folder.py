@@ -1,4 +1,4 @@
-"""A folder of entries with a limit on its size. Several processes may share it."""
+"""The store's folder of entries, which has a size limit and evicts entries. Several processes may share it."""
 
 import contextlib
 import gc
@@ -21,12 +21,14 @@ from .entry import Entry
 DISK_RESERVE = 10 << 30
 """The bytes of the disk that a store leaves free."""
 _ONE_WORKFLOW = 64 << 30
-"""Enough for two large models and their encoder, with their calibrations."""
+"""The default limit is at least this if the disk allows: two large models, their encoder and their calibrations."""
 _SETTINGS = "limit.json"
 
 
 @dataclass(frozen=True)
 class Store:
+    """A folder of cached results. A `fixed_limit` other than 0 overrides the limit that is saved in the folder."""
+
     folder: Path
     fixed_limit: int = 0
 
@@ -64,7 +66,7 @@ class Store:
         return 0
 
     def limit(self) -> int:
-        """Unless one was set, it is half of the disk space that other files leave, or what one workflow needs."""
+        """Return the limit that was set, or else half of the space that other files leave, or one workflow's need."""
         space = self._free() + self._used()
         return self.chosen_limit() or max(space // 2, min(_ONE_WORKFLOW, space - DISK_RESERVE))
 
@@ -73,7 +75,7 @@ class Store:
             (self.folder / _SETTINGS).write_text(json.dumps({"bytes": size}), encoding="utf-8")
 
     def find(self, key: str, serves: Callable[[dict[str, Any]], bool] = lambda notes: True) -> Entry | None:
-        """The sound entry under this key whose notes pass `serves`. It is held until the caller lets go of it."""
+        """Return an undamaged entry with this key whose notes pass `serves`. It is held while the caller has it."""
         for entry in (entry for entry in self.entries() if entry.key == key and serves(entry.notes)):
             with self.locked(), refusing():
                 entry.hold()
@@ -84,13 +86,15 @@ class Store:
         return None
 
     def _to_evict(self, excess: int, workflow: Collection[str]) -> list[Entry]:
-        """The entries that can serve nothing, and then the cheapest to make again, until `excess` bytes are freed."""
+        """Choose the unusable entries, and then those that are quickest to make again, to free `excess` bytes."""
         if excess > 0:
             gc.collect()  # A model that ComfyUI has dropped may lie in a reference cycle.
         entries = self.entries()
-        awaited = {entry.node: entry for entry in reversed(entries) if entry.key and entry.node in workflow}.values()
-        unused = [entry for entry in entries if entry not in awaited and not entry.is_held()]
+        # The latest entry of each node in the workflow must stay, as must the entries that are in use.
+        latest = {entry.node: entry for entry in reversed(entries) if entry.key and entry.node in workflow}
+        unused = [entry for entry in entries if entry not in latest.values() and not entry.is_held()]
         evicted = sorted(unused, key=lambda entry: (entry.seconds, entry.last_use))
+        # Start from all the others, and spare the costliest for as long as enough is still freed.
         spare = sum(entry.size for entry in evicted) - excess
         for entry in reversed(evicted.copy()):
             if entry.key and entry.size <= spare:
@@ -112,7 +116,7 @@ class Store:
             if size + DISK_RESERVE > self._free() + freed:
                 raise NotWritten(
                     f"It needs {format_size(size)}, and the disk has {format_size(self._free())} free, of which "
-                    f"{format_size(DISK_RESERVE)} must stay so. Free some disk space."
+                    f"{format_size(DISK_RESERVE)} must stay free. Free some disk space."
                 )
             raise NotWritten(
                 f"It needs {format_size(size)}. The folder's limit is {format_size(self.limit())}, and loaded models "
@@ -165,6 +169,7 @@ class Store:
 
 @contextlib.contextmanager
 def refusing() -> Iterator[None]:
+    """Turn an OSError into NotWritten, so that the caller can try another store."""
     try:
         yield
     except OSError as error:

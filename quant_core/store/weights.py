@@ -1,7 +1,7 @@
-"""Weights in a file, written as they come and read back mapped. Only the store holds such files.
+"""The file format of the store's weights, which are written one at a time and read back memory-mapped.
 
-They are safetensors, so that ComfyUI streams from them as from any model. Each weight's tensors are stored as they are
-in memory, and its description goes into the entry's record.
+The files are safetensors, so that ComfyUI can stream from them as from any model. Each weight's tensors are stored as
+they are in memory, and its description goes into the entry's record.
 """
 
 import json
@@ -22,18 +22,18 @@ _MOST_TENSORS, _ENTRY_BYTES = 2 * 7, 160
 
 def write_weights(path: Path, count: int, size: int, weights: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     """Returns what `read_weights` needs besides the tensors. The header comes last, into room that was left for it."""
-    room = -(-(count + 1) * _MOST_TENSORS * _ENTRY_BYTES // ALIGNMENT) * ALIGNMENT
+    header_bytes = -(-(count + 1) * _MOST_TENSORS * _ENTRY_BYTES // ALIGNMENT) * ALIGNMENT
     table: dict[str, Any] = {}
     described = {}
-    with part_file(path, size + room) as part:
-        part.file.write((room - 8).to_bytes(8, "little").ljust(room, b" "))
+    with part_file(path, size + header_bytes) as part:
+        part.file.write((header_bytes - 8).to_bytes(8, "little").ljust(header_bytes, b" "))
         for name, weight in weights:
             tensors = weight.layout_cls.get_plain_tensors(weight) if is_packed(weight) else [weight]
             spec = [weight.params.spec, dtype_name(weight.dtype)] if is_packed(weight) else None
             described[name] = {"first": len(table), "count": len(tensors), "spec": spec}
             for tensor in tensors:
                 for stored in (tensor, tensor.new_zeros(-tensor.nbytes % ALIGNMENT // tensor.element_size())):
-                    table[str(len(table))] = table_entry(stored, part.file.tell() - room)
+                    table[str(len(table))] = table_entry(stored, part.file.tell() - header_bytes)
                     write_tensor(part.file, stored)
         part.file.seek(8)
         part.file.write(json.dumps(table, separators=(",", ":")).encode())
