@@ -1,3 +1,5 @@
+"""The manual's examples run, and its links, paths and version match the repository."""
+
 import json
 import re
 
@@ -6,13 +8,16 @@ import producers
 import pytest
 import torch
 import transformers
+from safetensors import safe_open
 from safetensors.torch import save_file
 from toy import DATA
 
-from quant_core import QUANT_METHODS, calibrate, save_calibration
+from quant_core import QUANT_METHODS, QuantizeConfig, calibrate, save_calibration, save_quantized
 from quant_core.cli import main
 
-DOCS = DATA.parent.parent / "docs"
+ROOT = DATA.parent.parent
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *DOCS.rglob("*.md")]
 LIBRARY_EXAMPLES = re.findall(r"```python\n(.*?)```", (DOCS / "library.md").read_text("utf-8"), re.DOTALL)
 
 
@@ -77,7 +82,7 @@ def test_the_publishers_commands_run(tmp_path, monkeypatch, capsys):
 
 
 def test_links_lead_somewhere():
-    for page in [DOCS.parent / "README.md", *DOCS.rglob("*.md")]:
+    for page in PAGES:
         prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
         for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
             target = page.parent / path.replace("%20", " ") if path else page
@@ -90,3 +95,25 @@ def test_links_lead_somewhere():
 def test_every_method_is_in_the_manual():
     text = (DOCS / "methods.md").read_text("utf-8")
     assert [name for name in QUANT_METHODS if f"`{name}`" not in text] == []
+
+
+def test_the_source_files_that_the_manual_names_exist():
+    pattern = r"`((?:quant_core|nodes|tests|web|scripts|benchmarks)/[\w./-]*)`"
+    named = {path for page in PAGES for path in re.findall(pattern, page.read_text("utf-8"))}
+    assert named and [path for path in sorted(named) if not (ROOT / path).exists()] == []
+
+
+def test_the_architectures_examples_are_copies_of_real_code():
+    page = (DOCS / "maintainers" / "architecture.md").read_text("utf-8")
+    examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    for example, path in zip(examples, ["tests/support/toy_layout.py", "quant_core/families.py"], strict=True):
+        source = (ROOT / path).read_text("utf-8")
+        lines = [line.partition("  #")[0].strip() for line in example.splitlines()]
+        assert [line for line in lines if line not in source] == [], path
+
+
+def test_a_saved_file_names_the_changelogs_newest_version(tmp_path):
+    newest = re.search(r"^## (.+)", (ROOT / "CHANGELOG.md").read_text("utf-8"), re.MULTILINE)[1]
+    model = QuantizeConfig("int8").quantize_model(torch.nn.Sequential(torch.nn.Linear(64, 64)))
+    with safe_open(save_quantized(model, tmp_path / "model.safetensors"), "pt") as file:
+        assert json.loads(file.metadata()["quant_core"])["version"] == newest
