@@ -17,7 +17,7 @@ _FLOAT_NOISE = 5e-5
 
 
 @dataclass(frozen=True)
-class SampledModel:
+class Run:
     """The size, the speed and the images of one of the compared models."""
 
     size: int
@@ -39,8 +39,8 @@ def _finite(value: float) -> float | None:
 class Comparison:
     """How a model differs from a reference."""
 
-    reference: SampledModel
-    model: SampledModel
+    reference: Run
+    model: Run
     step_errors: Sequence[tuple[float, float]]
     """For each step, its sigma and the relative error of the model's prediction, given the reference's latent."""
     layer_errors: Mapping[str, float]

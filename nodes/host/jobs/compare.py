@@ -23,7 +23,7 @@ from torch import Tensor, nn
 
 import nodes
 from quant_core.calibration.record import spread
-from quant_core.comparison import Comparison, SampledModel
+from quant_core.comparison import Comparison, Run
 from quant_core.errors import QuantError
 from quant_core.pipeline.measure import relative_error
 
@@ -189,11 +189,9 @@ def _earlier_samples(reference: Any, sampling: Sampling) -> dict[tuple[int, bool
     return _cached_samples[reference].samples
 
 
-def _sampled_model(patcher: Any, samples: Sequence[_Sample], vae: Any) -> SampledModel:
+def _sampled_model(patcher: Any, samples: Sequence[_Sample], vae: Any) -> Run:
     seconds = statistics.median_low(sample.trace.seconds_per_step() for sample in samples)
-    return SampledModel(
-        patcher.model_size(), seconds, torch.cat([pictures_of(patcher, s.latent, vae) for s in samples])
-    )
+    return Run(patcher.model_size(), seconds, torch.cat([pictures_of(patcher, s.latent, vae) for s in samples]))
 
 
 def _step_errors(traces: Sequence[Trace]) -> list[tuple[float, float]]:
