@@ -81,6 +81,10 @@ class Diffusion(LibraryModelUnderTest):
     def batches(self) -> list[Any]:
         return self._sample(self.model, CALIBRATION_SEEDS)[1]
 
+    def noise_levels(self, batches: Sequence[Any]) -> list[float]:
+        signal_power = self._scheduler.alphas_cumprod[[int(time) for _, time in batches]]
+        return ((1 - signal_power) / signal_power).sqrt().tolist()
+
     def scores(self, label: str, model: nn.Module) -> Sequence[float]:
         self.pictures[label] = self._sample(model, TEST_SEEDS)[0]
         return [sheet.psnr(self._reference, self.pictures[label])]

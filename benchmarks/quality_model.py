@@ -110,12 +110,16 @@ class LibraryModelUnderTest(ModelUnderTest):
     def batches(self) -> list[Any]:
         raise NotImplementedError
 
+    def noise_levels(self, batches: Sequence[Any]) -> list[float] | None:
+        return None
+
     def scores(self, label: str, model: nn.Module) -> Sequence[float]:
         raise NotImplementedError
 
     @cached_property
     def calibration(self) -> Any:
-        return quant_core.calibrate(self.model, self.batches())
+        batches = self.batches()
+        return quant_core.calibrate(self.model, batches, noise_levels=self.noise_levels(batches))
 
     def _copy(self) -> nn.Module:
         return copy.deepcopy(self.model, {id(parameter): parameter for parameter in self.model.parameters()})
@@ -150,5 +154,7 @@ class LibraryModelUnderTest(ModelUnderTest):
     def fitted(self, label: str, bits: float) -> Point:
         others = "\n".join(exact_patterns([name for name in self.calibration.layers if name not in self.weights]))
         rules = [Rule("keep", targets=Names.parse(others))] if others else []
-        self.fit = quant_core.fit_to_memory(self.calibration, self.budget(bits), rules, quant_core.LADDER)
+        self.fit = quant_core.fit_to_memory(
+            self.calibration, self.budget(bits), rules, quant_core.LADDER, balance_columns=True
+        )
         return self._point(label, self.fit.config().quantize_model(self._copy(), calibration=self.calibration))

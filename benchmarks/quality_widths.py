@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from quant_core.solvers.gptq import Hessian
+from quant_core.solvers.hessians import Hessian
 
 
 def _narrowed(inputs: Hessian, parts: int) -> Hessian:

@@ -70,5 +70,6 @@ class FitToMemory(io.ComfyNode):
                 offered.reserve,
                 advice.strip(),
                 in_float,
+                balance_columns=not stock_formats_only,
             )
         return io.NodeOutput(fit.rules, fit.report, ui={"text": [fit.report]})

@@ -24,7 +24,7 @@ from .pipeline.survey import saved_tensors, survey_linears, weight_in
 from .planning import Layer, Names, Plan, Reason, Rule, make_plan
 from .planning.plan import KEEP
 from .registry import build_backend, full_name
-from .solvers.gptq import Rounding
+from .solvers.hessians import Rounding
 from .support.devices import Device, usable
 from .tensor import true_bytes
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from .calibration import Calibration
-from .calibration.effect import Effects, safe_choices
+from .calibration.effect import Effects, safe_choices, with_balanced_choices
 from .config import MixedQuantizeConfig, QuantizeConfig
 from .errors import QuantError, format_size, some
 from .families import family_named
@@ -109,13 +109,14 @@ def fit_to_memory(
     reserve: Sequence[Rule] = (),
     advice: str = "",
     in_float: Collection[str] = (),
+    balance_columns: bool = False,
 ) -> Fit:
     """Return rules under which the whole model takes at most `budget` bytes.
 
     Each layer that `rules` do not decide gets one of `formats`, or stays as it is. If that cannot fit, the slower
     formats in `reserve` are allowed too, and `advice` is added to the warning or the error. Activations are quantized
     as they would be on `compute_device`. `advance` gets the share of the work that is done. The layers `in_float` stay
-    as they are.
+    as they are. `balance_columns` allows that option where it gains, although the file then needs this pack to open.
     """
     if isinstance(formats, str) or not formats:
         raise QuantError(f"formats must be a list of methods, such as ['w4a8', 'int8'], not {formats!r}.")
@@ -131,6 +132,8 @@ def fit_to_memory(
             "copy of it. You can still connect this calibration to the quantize nodes."
         )
     layer_choices.require_fit(budget, advice)
+    if balance_columns:
+        layer_choices = with_balanced_choices(layer_choices, calibration)
     effects = Effects(calibration, layer_choices.choices, device)
     chosen = layer_choices.weighed(effects, advance).allocate(budget)
 

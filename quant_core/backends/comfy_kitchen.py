@@ -21,7 +21,7 @@ from ..solvers.by_slabs import by_slabs
 from ..solvers.grids import Integers, Microscaled, Nvfp4Grid, Rounded
 from ..solvers.scale_search import Solver
 from .base import option
-from .packed import GridMethod, Method, PackedBackend, float_activations_option, method, search_option
+from .packed import GridMethod, Method, PackedBackend, balance_option, float_activations_option, method, search_option
 
 BACKEND = "comfy_kitchen"
 _ROTATION_HELP = (
@@ -52,6 +52,7 @@ class Int8(Method):
     )
     convrot_groupsize: int = option(256, _ROTATION_HELP, (16, 64, 256, 1024))
     float_activations: bool = float_activations_option()
+    balance_columns: bool = balance_option()
 
     def __post_init__(self) -> None:
         if self.convrot and not self.per_channel:
@@ -84,7 +85,7 @@ class Int8(Method):
         )
 
     def weight_bytes(self, rows: int, columns: int) -> int:
-        return rows * columns + 4 * (rows if self.per_channel else 1)
+        return rows * columns + 4 * (rows if self.per_channel else 1) + self.column_scale_bytes(columns)
 
 
 @method("comfy_kitchen_fp8_w8a8", BACKEND, "fp8 with one scale; fast from the RTX 40 series", 8)

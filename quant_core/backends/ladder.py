@@ -19,7 +19,7 @@ from ..solvers.grids import Rounded
 from ..solvers.narrow_grid import NarrowGrid, row_scales, scale_bytes
 from ..solvers.scale_search import Solver, search
 from .comfy_kitchen import BACKEND
-from .packed import Method, float_activations_option, method
+from .packed import Method, balance_option, float_activations_option, method
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Rung(Method):
     bits: ClassVar[int]
 
     float_activations: bool = float_activations_option()
+    balance_columns: bool = balance_option()
 
     @classmethod
     def fast_on(cls, device: torch.device) -> str | None:
@@ -70,7 +71,9 @@ class Rung(Method):
 
     def weight_bytes(self, rows: int, columns: int) -> int:
         codebook = 4 << self.bits if self.bits in CODEBOOK_BITS else 0
-        return rows * (columns * self.bits // 8 + columns // GROUP_SIZE + 4) + codebook
+        return (
+            rows * (columns * self.bits // 8 + columns // GROUP_SIZE + 4) + codebook + self.column_scale_bytes(columns)
+        )
 
     def drawback(self, columns: int) -> str:
         if columns % FAST_ROTATION == 0:

@@ -15,7 +15,7 @@ from ..kernels import hardware
 from ..layouts.low_rank import FACTOR_DTYPE, LOW_RANK
 from ..packed import Packed
 from ..registry import register_quant_backend
-from ..solvers.gptq import Hessian, Rounding
+from ..solvers.hessians import Hessian, Rounding
 from ..solvers.principal import MOST_RANK, components_of
 from ..support.precision import without_tf32
 from .base import option

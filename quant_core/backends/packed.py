@@ -13,10 +13,14 @@ from ..checkpoints import state
 from ..comfy_format.modules import has_bias
 from ..errors import QuantError, UnavailableError
 from ..layers import QuantLinear
+from ..layouts import PRE_SCALE
 from ..packed import Packed
 from ..registry import QUANT_BACKENDS, register_quant_method
-from ..solvers.gptq import Hessian, Rounding, UnusableStatistics, gptq
+from ..solvers.balancing import SCALE_DTYPE, column_scales
+from ..solvers.gptq import gptq
 from ..solvers.grids import Grid, Rounded
+from ..solvers.hessians import Hessian, Rounding, ScaledHessian, UnusableStatistics
+from ..solvers.row_feedback import for_unit_rows
 from ..solvers.scale_search import Solver, search
 from ..support.devices import CPU, Device, on_device_or_cpu, usable
 from ..support.libraries import require
@@ -87,29 +91,49 @@ class Method(BackendConfig):
             raise QuantError(f"{self.name} cannot quantize {layer}: {objection}")
 
     def pack(self, weight: Tensor, dtype: torch.dtype) -> Packed:
-        return self._pack(search if getattr(self, "scale_search", False) else None, weight, dtype)
+        solver = search if getattr(self, "scale_search", False) else None
+        return self._pack(solver, weight, dtype, self._column_scales(weight))
 
     def pack_calibrated(self, weight: Tensor, dtype: torch.dtype, inputs: Hessian | None) -> tuple[Packed, Rounding]:
         """Quantize with GPTQ if possible. The second result says whether GPTQ ran, or why it did not."""
         if not self.takes_calibration:
             return self.pack(weight, dtype), Rounding.NOT_CALIBRATED
-        note = Rounding.NO_INPUT
+        note, scales = Rounding.NO_INPUT, self._column_scales(weight)
         if inputs is not None:
+            outputs = (
+                for_unit_rows(inputs.outputs, weight if scales is None else weight / scales) if inputs.outputs else None
+            )
+            solver = functools.partial(
+                gptq, inputs if scales is None else ScaledHessian(inputs, scales), outputs=outputs
+            )
             try:
-                return self._pack(functools.partial(gptq, inputs), weight, dtype), Rounding.CALIBRATED
+                return self._pack(solver, weight, dtype, scales), Rounding.CALIBRATED
             except UnusableStatistics as problem:
                 note = problem.args[0]
-        return self._pack(search, weight, dtype), note
+        return self._pack(search, weight, dtype, scales), note
 
-    def _pack(self, solver: Solver | None, weight: Tensor, dtype: torch.dtype) -> Packed:
+    @property
+    def is_balanced(self) -> bool:
+        return getattr(self, "balance_columns", False)
+
+    def _column_scales(self, weight: Tensor) -> Tensor | None:
+        return column_scales(weight.detach()) if self.is_balanced else None
+
+    def column_scale_bytes(self, columns: int) -> int:
+        return SCALE_DTYPE.itemsize * columns if self.is_balanced else 0
+
+    def _pack(self, solver: Solver | None, weight: Tensor, dtype: torch.dtype, scales: Tensor | None) -> Packed:
         with torch.no_grad(), without_tf32():
-            weight = weight.contiguous()
+            weight = (weight if scales is None else weight / scales.float()).contiguous()
             packed = self.solve(weight, dtype) if solver is None else self.solve_with(solver, weight, dtype)
-        options, settings = dataclasses.asdict(self), dict(packed.settings)
-        # The option is recorded only when it is on, because older releases would refuse it.
+        options, settings, parts = dataclasses.asdict(self), dict(packed.settings), dict(packed.parts)
+        # These two options are recorded only when they are on, because older releases would refuse them.
         if options.pop("float_activations", False):
             options["float_activations"] = settings["full_precision"] = True
-        return dataclasses.replace(packed, settings=settings, method=self.name, options=options)
+        options.pop("balance_columns", None)
+        if scales is not None:
+            options["balance_columns"], parts[PRE_SCALE] = True, scales
+        return dataclasses.replace(packed, parts=parts, settings=settings, method=self.name, options=options)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -162,6 +186,15 @@ def float_activations_option() -> Any:
     """The field `float_activations`, which a file stores as ComfyUI's `full_precision_matrix_mult`."""
     return option(
         False, "Quantize only the weights, not the activations. Less error, but it then saves only VRAM, not time."
+    )
+
+
+def balance_option() -> Any:
+    """The field `balance_columns`. The scales are stored as ComfyUI's `pre_quant_scale`."""
+    return option(
+        False,
+        "Scale each input column so that all columns of the weight are equally large. Less error where they differ, "
+        "but the saved file opens only with this pack.",
     )
 
 

@@ -1,9 +1,9 @@
-"""A covariance that is stored as a factor model: each column's power, and a few directions of the correlations."""
+"""A Hessian that is stored as a factor model: its diagonal, and the strongest few directions of its correlations."""
 
 import torch
 from torch import Tensor
 
-from ..solvers.gptq import Hessian
+from ..solvers.hessians import Hessian
 
 
 class FactoredHessian(Hessian):

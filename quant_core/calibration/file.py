@@ -1,8 +1,8 @@
-"""A calibration as a safetensors file: up to three tensors a layer, and the rest as JSON in the header.
+"""Save and load a calibration as a safetensors file: up to four tensors for each layer, and JSON in the header.
 
 Format 1 has a square `covariance` for each layer, and may lack `digest`, `origin`, `tokens`, `most_tokens` and
 `stand_in_bits`. In format 2 that tensor may hold triangles, and a layer may name another whose it shares. In format 3
-a layer may have `factors` in its place.
+a layer may have `factors` in its place, and `outputs`, the Hessian over its outputs, with `output_samples`.
 """
 
 import json
@@ -18,7 +18,7 @@ from torch import Tensor
 from ..checkpoints.files import write_file
 from ..errors import QuantError, first_line
 from ..planning import Layer, Reason
-from ..solvers.gptq import Hessian
+from ..solvers.hessians import Hessian
 from ..sources import open_source
 from ..sources.safetensors import read_only
 from .factors import FactoredHessian
@@ -42,7 +42,7 @@ def _written(layer: Layer) -> dict[str, Any]:
 def _read(fields: Mapping[str, Any]) -> Layer:
     outputs, width = map(int, fields["shape"])
     flags: dict[str, Any] = {name: bool(fields.get(name)) for name in _FLAGS}
-    reason = _REASONS.get(fields.get("obstacle", ""), Reason.OWN_FORWARD)  # Only that there is one matters.
+    reason = _REASONS.get(fields.get("obstacle", ""), Reason.OWN_FORWARD)  # Any reason keeps the layer in float.
     return Layer(str(fields["name"]), (outputs, width), skip_reason=reason, **flags)
 
 
@@ -73,6 +73,8 @@ def write_calibration(
             tensors[f"{name}.rows"] = record.rows
         if record.tokens is not None:
             tensors[f"{name}.tokens"] = record.tokens
+        if record.outputs:
+            tensors[f"{name}.outputs"], layers[-1]["output_samples"] = record.outputs.stored, record.outputs.samples
         if record.inputs:
             if (owner := owners.setdefault(id(record.inputs.stored), name)) == name:
                 kind = "factors" if isinstance(record.inputs, FactoredHessian) else "covariance"
@@ -86,12 +88,15 @@ def write_calibration(
 
 
 def _statistics(owner: str, tensors: Mapping[str, Tensor], samples: int) -> Hessian | None:
-    """None if the tensor has a shape or a type that no statistics have."""
+    """Return the Hessian of a layer's inputs, or None if its tensor has an impossible shape or dtype."""
     if (factors := tensors.get(f"{owner}.factors")) is not None:
         _, rows, side = factors.shape
         is_sound = 0 < rows <= side <= WIDEST and factors.dtype == torch.float32
         return FactoredHessian(factors, samples) if is_sound else None
-    stored = tensors[f"{owner}.covariance"]
+    return _checked_hessian(tensors[f"{owner}.covariance"], samples)
+
+
+def _checked_hessian(stored: Tensor, samples: int) -> Hessian | None:
     blocks, _, _ = stored.shape
     inputs = hessian_of(stored, samples)
     forms = ((blocks, inputs.side, inputs.side), stored_shape(blocks * inputs.side, max(1, inputs.side)))
@@ -113,10 +118,16 @@ def _record(entry: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> LayerRec
     if samples:
         inputs = _statistics(entry.get("shares", layer.name), tensors, samples)
         fits &= inputs is not None and len(inputs.stored) * inputs.side == width
+    over_outputs = None
+    if (stored := tensors.get(f"{layer.name}.outputs")) is not None:
+        over_outputs = _checked_hessian(stored, int(entry["output_samples"]))
+        fits &= over_outputs is not None and over_outputs.samples > 0 and len(stored) * over_outputs.side == outputs
     if not fits:
         raise ValueError(f"the statistics of {layer.name} do not fit that layer")
     flags = {flag: entry.get(flag) is True for flag in _RECORD_FLAGS}
-    return LayerRecord(layer, size, rows, inputs, sensitivity, probes, tokens, most, bits, **flags)
+    return LayerRecord(
+        layer, size, rows, inputs, sensitivity, probes, tokens, most, bits, outputs=over_outputs, **flags
+    )
 
 
 def load_calibration(path: str | PathLike[str]) -> Calibration:

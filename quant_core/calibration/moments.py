@@ -1,4 +1,4 @@
-"""The running statistics of one input. They lie in RAM, and as little as possible crosses from the device."""
+"""Sum the Hessian of one layer input in RAM, while copying as little as possible from the GPU."""
 
 import copy
 import functools
@@ -7,27 +7,29 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..solvers.gptq import Hessian
+from ..solvers.hessians import Hessian
 from ..support.devices import CPU, on_device_or_cpu
 from ..support.precision import without_tf32
-from .record import SAMPLE_TOKENS, LayerRecord
+from .record import SAMPLE_TOKENS
 from .triangles import hessian_of, to_triangles
 
 _PIECE = 1 << 24
 _GOLDEN = 0.6180339887
-"""Its multiples spread evenly over any period, such as that of the steps or of the two prompts."""
+"""The multiples of this ratio pick calls evenly, whatever the number of steps or of prompts that take turns."""
 
 
 @dataclass(frozen=True)
 class SummingSchedule:
+    """How the cost of summing is kept down."""
+
     waiting_bytes: int = 0
-    """For each column. Short inputs wait in RAM until they fill this, as they are smaller than their covariance."""
+    """The RAM for each column in which short inputs wait to be summed together. They are smaller than their sum."""
     share: float = 1.0
-    """Of the calls, for inputs too long to wait."""
+    """The share of the calls that are summed, for inputs that are too long to wait."""
 
 
 def _resampled(tokens: Tensor | None, seen: int, x: Tensor) -> Tensor:
-    """Keep the sample even over all tokens so far: `seen` earlier ones, and `x`."""
+    """Update a uniform random sample of the `seen` earlier tokens, so that it also covers those of `x`."""
     seen, generator = 0 if tokens is None else seen, torch.Generator("cpu").manual_seed(seen)
     drawn = torch.randint(-seen, len(x), (SAMPLE_TOKENS,), generator=generator, device="cpu")
     new = x[drawn.clamp(min=0).to(x.device)].to("cpu", torch.bfloat16)
@@ -44,21 +46,30 @@ def _products(x: Tensor, side: int, device: torch.device) -> Tensor:
 
 
 class HessianAccumulator:
-    def __init__(self, side: int, pace: SummingSchedule, turn: int, earlier: LayerRecord | None = None) -> None:
-        """Inputs with another `turn` leave out other calls."""
-        self._side, self._pace, self._turn = side, pace, turn
+    """The running sum of `x.T @ x` in diagonal blocks, and a sample of the tokens."""
+
+    def __init__(
+        self,
+        side: int,
+        schedule: SummingSchedule,
+        turn: int,
+        earlier: Hessian | None = None,
+        tokens: Tensor | None = None,
+    ) -> None:
+        """Accumulators with different `turn`s skip different calls. `earlier` and its `tokens` are added to."""
+        self._side, self._schedule, self._turn = side, schedule, turn
         self._total: Tensor | None = None
         self._waiting: list[Tensor] = []
         self._device, self._calls, self._samples = CPU, 0, 0
-        self.tokens = earlier.tokens if earlier else None
-        if earlier and (inputs := earlier.inputs):
-            self._total, self._side, self._samples = to_triangles(inputs.copy_on(CPU)), inputs.side, inputs.samples
+        self.tokens = tokens
+        if earlier:
+            self._total, self._side, self._samples = to_triangles(earlier.copy_on(CPU)), earlier.side, earlier.samples
 
     def add(self, x: Tensor) -> None:
         """`x` is [tokens, width]."""
-        room = min(self._pace.waiting_bytes, 4 * self._side) * x.shape[1]
+        room = min(self._schedule.waiting_bytes, 4 * self._side) * x.shape[1]
         is_short, self._device, self._calls = 2 * x.nbytes <= room, x.device, self._calls + 1
-        if not is_short and self._calls > 1 and (self._calls + self._turn) * _GOLDEN % 1 >= self._pace.share:
+        if not is_short and self._calls > 1 and (self._calls + self._turn) * _GOLDEN % 1 >= self._schedule.share:
             return
         self.tokens, self._samples = _resampled(self.tokens, self._samples, x), self._samples + len(x)
         if not is_short:
@@ -69,7 +80,7 @@ class HessianAccumulator:
         self._waiting.append(x.to("cpu", copy=True))
 
     def _sum(self, x: Tensor) -> None:
-        with torch.inference_mode():  # Only in it can every tensor be added to, whichever mode made it.
+        with torch.inference_mode():  # Only this mode may write to both normal and inference tensors.
             part = on_device_or_cpu(functools.partial(_products, x, self._side), self._device)[0]
             self._total = part if self._total is None else self._total.add_(part)
 

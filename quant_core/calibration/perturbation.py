@@ -1,7 +1,7 @@
-"""The layers' sensitivity without a gradient: add noise to some layers' outputs, and see how much of it arrives.
+"""Measure sensitivity without gradients: add noise to some layers' outputs, and see how much reaches the model's.
 
 A forward pass for each layer would take too long. So one is made for each kind of layer in a stack of blocks, and one
-for each band of its depth. A layer gets its kind's noise, shared out as the bands' is.
+for each band of its depth. Each kind's noise is divided among its layers in proportion to that of their bands.
 """
 
 import functools

@@ -13,7 +13,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..solvers.gptq import Hessian
+from ..solvers.hessians import Hessian
 from ..support.cancel import check_cancel
 from ..support.devices import CPU
 from .factors import FactoredHessian
@@ -76,13 +76,14 @@ def _shared_statistics(record: LayerRecord, runs: int) -> Hessian | None:
 
 
 def without_prompts(calibration: Calibration) -> Calibration:
-    """A calibration that may be shared."""
+    """Return a calibration that may be shared."""
     if calibration.public_twin and (twin := calibration.public_twin()):
         return twin
     layers, by_input, lost = {}, dict[int, Hessian | None](), 0
     for name, record in calibration.layers.items():
         check_cancel()
-        layers[name] = replace(record, is_public=True, tokens=record.tokens if record.is_public else None)
+        # The gradients at a layer's outputs depend on the prompt's tokens too, so their Hessian is left out.
+        layers[name] = record if record.is_public else replace(record, is_public=True, tokens=None, outputs=None)
         if record.inputs and not record.is_public:
             if (key := id(record.inputs.stored)) not in by_input:
                 by_input[key] = _shared_statistics(record, calibration.runs)
@@ -92,7 +93,7 @@ def without_prompts(calibration: Calibration) -> Calibration:
     warnings = calibration.warnings
     if lost:
         warnings += (
-            f"{lost} layers saw too few tokens to hide the prompts among them. Their statistics were not saved, so "
-            "they will be rounded without data.",
+            f"{lost} layers saw so few tokens that their statistics would reveal the prompts, so those were not saved. "
+            "These layers will be quantized with more error. Calibrate on more prompts to avoid that.",
         )
     return replace(calibration, layers=layers, warnings=warnings, public_twin=None)

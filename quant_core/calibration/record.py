@@ -1,4 +1,4 @@
-"""A calibration, and the check that it belongs to a model."""
+"""The `Calibration` that holds a model's statistics, and the check that it belongs to a given model."""
 
 import hashlib
 import math
@@ -17,7 +17,7 @@ from ..layouts import decode_rows
 from ..pipeline.loop import NOT_COVERED, InputsOf, WeightOf
 from ..pipeline.wording import summarize as summarize
 from ..planning import Layer, Plan
-from ..solvers.gptq import Hessian
+from ..solvers.hessians import Hessian, KroneckerHessian
 from ..tensor import is_packed, unwrap
 
 SAMPLE_ROWS, SAMPLE_TOKENS = 32, 16
@@ -44,6 +44,8 @@ def sample_rows(weight: Tensor, shape: tuple[int, int] | None = None) -> Tensor:
 
 @dataclass(frozen=True)
 class LayerRecord:
+    """What a calibration knows about one layer."""
+
     layer: Layer
     size: int
     """Bytes of the weight if it is left as it is."""
@@ -56,17 +58,24 @@ class LayerRecord:
     tokens: Tensor | None = None
     """A random sample of the inputs, on which Fit to Memory tries the rounding of activations."""
     most_tokens: int = 0
-    """In one call of the layer."""
+    """The most tokens that the layer had in one call."""
     quantized_bits: float = 0.0
-    """For each weight, if the layer stood in for its float source. 0 if it did not, or if that was not noted."""
+    """The bits per weight, if the layer was already quantized when it was calibrated. Otherwise, or if unknown, 0."""
     is_public: bool = False
     """Whether `inputs` and `tokens` may be shared as they are, since no user's prompt can be read from them."""
     needs_own_loader: bool = False
     """Whether ComfyUI's own loader would misread a file in which this layer is quantized."""
+    outputs: Hessian | None = None
+    """The Hessian over the layer's outputs, from the gradients of the probes."""
+
+    @property
+    def hessian(self) -> Hessian | None:
+        """All that the solver can use."""
+        return KroneckerHessian(self.inputs, self.outputs) if self.inputs and self.outputs else self.inputs
 
 
 def blank_record(layer: Layer, weight: Tensor, size: int) -> LayerRecord:
-    """A record without statistics, for a weight of `size` bytes. A quantized weight stands in for its float source."""
+    """Return a record without statistics. A weight that is already quantized is counted at its size in float."""
     rows = None if layer.is_table or not all(layer.shape) else sample_rows(weight, layer.shape)
     if not layer.is_already_quantized:
         return LayerRecord(layer, size, rows)
@@ -76,19 +85,19 @@ def blank_record(layer: Layer, weight: Tensor, size: int) -> LayerRecord:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Calibration:
-    """Never changed once it is made, since ComfyUI hands the same one to several nodes."""
+    """The statistics of all layers. It is never changed, since ComfyUI hands the same object to several nodes."""
 
     layers: Mapping[str, LayerRecord]
     size: int
     """Bytes of the whole model."""
     preset: str = ""
     runs: int = 0
-    """Prompts or batches that went in."""
+    """The number of prompts or batches that were recorded."""
     warnings: tuple[str, ...] = ()
     origin: str = ""
     """The prompts and the sampling that Auto Quantize made it with, in words."""
     public_twin: "Callable[[], Calibration | None] | None" = None
-    """Calibrates the same model on prompts that are not private, if that is still possible. It is saved instead."""
+    """Calibrates the same model on the pack's public prompts, if it is still loaded. That result is what gets saved."""
     is_partial: bool = False
     """The model was never run, so only the layers that were swept have statistics."""
     trials: dict[Any, float] = field(default_factory=dict, init=False)
@@ -99,7 +108,8 @@ class Calibration:
     @property
     def nbytes(self) -> int:
         samples = [part for record in self.layers.values() for part in (record.rows, record.tokens) if part is not None]
-        shared = {id(record.inputs.stored): record.inputs.stored for record in self.layers.values() if record.inputs}
+        hessians = [part for record in self.layers.values() for part in (record.inputs, record.outputs) if part]
+        shared = {id(hessian.stored): hessian.stored for hessian in hessians}
         return sum(part.nbytes for part in (*samples, *shared.values()))
 
     def match(self, weights: Mapping[str, Tensor]) -> dict[str, LayerRecord]:
@@ -111,11 +121,11 @@ class Calibration:
         return self.match_shapes(shapes, lambda name: sample_rows(weights[name]))
 
     def inputs_for(self, plan: Plan, weight_of: WeightOf) -> InputsOf:
-        """What the loop needs to calibrate the plan's layers. Raises if they are another model's."""
+        """Return the function that gives each of the plan's layers its Hessian. Raises if they are another model's."""
         layers = {decision.layer.name: decision.layer for decision in plan.work if not decision.layer.is_table}
         shapes = {name: layer.shape for name, layer in layers.items()}
         records = self.match_shapes(shapes, lambda name: sample_rows(weight_of(layers[name], None), shapes[name]))
-        return lambda layer: records[layer.name].inputs or (NOT_COVERED if self.is_partial else None)
+        return lambda layer: records[layer.name].hessian or (NOT_COVERED if self.is_partial else None)
 
     def applied_to(self, blank: "Calibration") -> "Calibration":
         """These statistics with the layers and sample rows of `blank`, which may hold the model in another format."""
@@ -130,7 +140,7 @@ class Calibration:
     def match_shapes(
         self, shapes: Mapping[str, tuple[int, ...]], rows_of: Callable[[str], Tensor | None]
     ) -> dict[str, LayerRecord]:
-        """The same, from each weight's shape and a function that gives its `sample_rows`."""
+        """Do what `match` does, given each weight's shape and a function that returns its `sample_rows`."""
         by_name: dict[str, list[LayerRecord]] = {}
         for name, record in self.layers.items():
             by_name.setdefault(without_wrapper(name), []).append(record)
@@ -151,14 +161,15 @@ class Calibration:
         return found
 
     def digest(self) -> str:
-        """Tells calibrations apart for a cache, from three lines of each covariance."""
+        """Return a hash for cache keys. It reads only the diagonal and two rows of each Hessian."""
         if "digest" in self.known:
             return self.known["digest"]
         digest = hashlib.sha256()
         for name, record in self.layers.items():
-            if inputs := record.inputs:
-                digest.update(f"{name} {inputs.samples} {inputs.stored.shape}".encode())
-                for part in (inputs.stored.diagonal(dim1=1, dim2=2), inputs.stored[:, 0], inputs.stored[:, -1]):
+            for hessian in filter(None, (record.inputs, record.outputs)):
+                stored = hessian.stored
+                digest.update(f"{name} {hessian.samples} {stored.shape}".encode())
+                for part in (stored.diagonal(dim1=1, dim2=2), stored[:, 0], stored[:, -1]):
                     digest.update(part.numpy().tobytes())
         return digest.hexdigest()
 
@@ -166,20 +177,22 @@ class Calibration:
         linears = [record for record in self.layers.values() if record.rows is not None]
         seen = [record.inputs for record in linears if record.inputs]
         lines = [
-            f"Calibration: {self.runs} run{'s' * (self.runs != 1)}, {format_size(self.nbytes)} of statistics",
+            f"Calibration: {self.runs} run{'' if self.runs == 1 else 's'}, {format_size(self.nbytes)} of statistics",
             f"Layers: {len(seen)} of {len(linears)} saw input, and {sum(r.probes > 0 for r in linears)} have a "
             "measured effect on the output",
         ]
         if seen:
             widest = max(inputs.side for inputs in seen)
             whole = all(len(inputs.stored) == 1 for inputs in seen)
-            lines.append(f"Covariances: {'whole' if whole else f'diagonal blocks of up to {widest} inputs'}")
+            lines.append(
+                f"Statistics: {'complete' if whole else f'in blocks of up to {widest} inputs, to save memory'}"
+            )
             lines.append(f"Tokens: {statistics.median_high(inputs.samples for inputs in seen)} in a typical layer")
         return printable_lines([*lines, *(f"Warning: {warning}" for warning in self.warnings)])
 
 
 def _cosine(rows: Any, others: Any) -> float:
-    """NaN counts as alike, so that a damaged weight gets its own error."""
+    """Return the cosine similarity. NaN counts as a match, so that a damaged weight is reported as damaged."""
     if torch.equal(rows, others):
         return 1.0
     return torch.cosine_similarity(rows.double().flatten(), others.double().flatten(), 0, 1e-30).nan_to_num(1).item()

@@ -1,4 +1,4 @@
-"""Gather a calibration while a model runs."""
+"""The `Recorder`, which gathers a calibration through hooks while a model runs."""
 
 import functools
 from collections.abc import Container, Iterator, Mapping
@@ -11,37 +11,49 @@ from torch import Tensor, nn
 from ..errors import QuantError, first_line, format_size, logger, some
 from ..support.cancel import check_cancel
 from ..support.vocabulary import input_name
+from .gradients import OutputHessians, largest_block, output_bytes
 from .moments import HessianAccumulator, SummingSchedule
 from .perturbation import measure_by_noise
 from .record import Calibration, LayerRecord
 from .sensitivity import WeightAccess, measure_sensitivity, own_weight, without_outliers
 from .sharing import Groups
 from .widths import block_widths as block_widths
-from .widths import most_bytes, statistics_bytes
+from .widths import least_bytes, most_bytes, statistics_bytes
 
 MEMORY = 7 << 30
 PROBES = 4
 WAITING_SHARE = 1 / 7
-"""The tokens that wait to be summed take what the statistics leave of their memory, and this much of it on top."""
+"""Tokens that wait to be summed may use any memory that the statistics leave, and this share of it on top."""
 _LARGE = 1 << 30
-"""Statistics past this size take turns: a long input is summed at a quarter of the steps, and at six or more."""
+"""If the statistics are larger than this, a long input is summed at only a quarter of the steps, but at least six."""
 _FEWEST_TURNS, _TURN = 6, 1 / 4
 
 
 class Recorder:
-    """Adds to the statistics of `earlier`, if given, without changing it. `blank` describes the model."""
+    """Records the model that `blank` describes. The result includes the statistics of `earlier`, if given."""
 
     mask: Tensor | None = None
     """While set, tokens where it is 0 are left out of every input that has its shape."""
+    weight = 1.0
+    """How much the calls from now on count, compared with others. See `step_weight`."""
 
     def __init__(
-        self, blank: Calibration, earlier: Calibration | None = None, memory: int = MEMORY, steps: int = 0
+        self,
+        blank: Calibration,
+        earlier: Calibration | None = None,
+        memory: int = MEMORY,
+        steps: int = 0,
+        probes: bool = True,
     ) -> None:
-        """`steps` is the number of denoising steps to come. With 0, no call is left out."""
+        """`steps` is the number of denoising steps to come; with 0, no call is skipped.
+
+        `probes` says whether `probe` will be called. The Hessians over the layers' outputs then take part of `memory`.
+        """
         self._blank, self._records, self._memory, self._steps = blank, dict(blank.layers), memory, steps
         self._runs, self._warnings = earlier.runs if earlier else 0, dict.fromkeys(blank.warnings)
         self._layers: Mapping[str, nn.Module] = {}
         self._probes: list[dict[str, float]] = []
+        self._probe_weights: list[float] = []
         self._asked, self._has_gradient, self._cannot_probe = 0, True, False
         shapes = {name: record.layer.shape for name, record in blank.layers.items() if record.rows is not None}
         self._widths = {name: shape[1] for name, shape in shapes.items()}
@@ -50,28 +62,36 @@ class Recorder:
             measured = {field: getattr(old, field) for field in ("sensitivity", "probes", "most_tokens")}
             self._records[name] = replace(blank.layers[name], **measured)
         self._earlier_bytes = earlier.nbytes if earlier else 0
+        widths, heights = list(self._widths.values()), [rows for rows, _ in shapes.values()]
+        block = largest_block(heights, memory, least_bytes(widths), most_bytes(widths)) if probes and not earlier else 0
+        self._outputs = OutputHessians(block, {name: old.outputs for name, old in self._earlier.items() if old.outputs})
+        self._output_bytes = output_bytes(heights, block)
+        self._input_memory = memory - self._output_bytes
         self._groups = Groups(self._new_moments)
         self._watcher: Groups | None = self._groups
         self._most_tokens: dict[str, int] = {}
         self._turns = 0
-        self._allot(list(self._widths.values()))
+        self._allot(widths)
 
     def _allot(self, distinct: list[int]) -> None:
+        """Choose the block sizes that the memory allows. `distinct` has the width of each input, shared or not."""
         widths = list(self._widths.values())
-        self._sides = block_widths(widths, self._memory, distinct)
+        self._sides = block_widths(widths, self._input_memory, distinct)
         taken = statistics_bytes(widths, distinct, self._sides)
         share = max(_TURN, _FEWEST_TURNS / self._steps) if self._steps and taken > _LARGE else 1
-        left = self._memory * (1 + WAITING_SHARE) - taken
+        left = self._memory * (1 + WAITING_SHARE) - taken - self._output_bytes
         self._pace = SummingSchedule(int(left / max(1, sum(distinct))), share)
 
     def _new_moments(self, name: str, earlier: LayerRecord | None = None) -> HessianAccumulator:
         self._turns += 1
-        return HessianAccumulator(self._sides[self._widths[name]], self._pace, self._turns, earlier)
+        inputs, tokens = (earlier.inputs, earlier.tokens) if earlier else (None, None)
+        return HessianAccumulator(self._sides[self._widths[name]], self._pace, self._turns, inputs, tokens)
 
     @property
     def nbytes(self) -> int:
-        """Of the result, at most."""
-        return max(self._earlier_bytes, min(self._memory, most_bytes(list(self._widths.values()))))
+        """The most bytes that the result can take."""
+        wanted = most_bytes(list(self._widths.values())) + self._output_bytes
+        return max(self._earlier_bytes, min(self._memory, wanted))
 
     @property
     def most_tokens(self) -> Mapping[str, int]:
@@ -80,8 +100,8 @@ class Recorder:
 
     @property
     def is_cramped(self) -> bool:
-        """Whether a rehearsal could widen the statistics."""
-        return not self._earlier and most_bytes(list(self._widths.values())) > self._memory
+        """Whether memory limits the block size, so that a rehearsal could allow larger blocks."""
+        return not self._earlier and most_bytes(list(self._widths.values())) > self._input_memory
 
     @contextmanager
     def recording(self, layers: Mapping[str, nn.Module]) -> Iterator[None]:
@@ -110,7 +130,7 @@ class Recorder:
 
     @contextmanager
     def rehearsal(self) -> Iterator[dict[str, int]]:
-        """A pause that shows which layers share an input. The memory that they save goes to wider blocks."""
+        """Record only which layers share an input. The memory that sharing saves goes to larger blocks."""
         with self.paused(groups := Groups(lambda name: None)) as tokens:
             yield tokens
         followers = {name for group in groups.finished() for name in sorted(group.names)[1:]}
@@ -126,7 +146,7 @@ class Recorder:
         if x.numel():
             self._most_tokens[name] = max(self._most_tokens.get(name, 0), x.numel() // width)
             if self._watcher:
-                self._watcher.observe(name, x.detach().reshape(-1, width))
+                self._watcher.observe(name, x.detach().reshape(-1, width), self.weight)
 
     def warn(self, warning: str) -> None:
         self._warnings[warning] = None
@@ -137,21 +157,25 @@ class Recorder:
         self._asked += 1
         if self._has_gradient:
             try:
-                return measure_sensitivity(model, arguments, layers, weight_of, seed)
+                observe = functools.partial(self._outputs.add, weight=self.weight)
+                return measure_sensitivity(model, arguments, layers, weight_of, seed, observe)
             except Exception as error:
                 self._has_gradient, self._asked = False, 1
-                self.warn(f"The backward pass failed on this model ({first_line(error)}), so noise is added instead.")
-        if self._asked % 2 == 0:  # It takes dozens of passes.
+                self.warn(
+                    f"The backward pass failed on this model ({first_line(error)}), so each layer's effect is measured "
+                    "by adding noise instead. That is slower and a little less accurate. Nothing needs to be done."
+                )
+        if self._asked % 2 == 0:  # Adding noise takes dozens of passes, so every second probe is skipped.
             return {}
         rows = {name: self._records[name].rows for name in layers}
         sizes = {name: some.float().square().mean().sqrt().item() for name, some in rows.items() if some is not None}
         return measure_by_noise(model, arguments, layers, sizes, seed)
 
     def probe(self, model: nn.Module, args: Any, kwargs: Any, seed: int, weight_of: WeightAccess = own_weight) -> None:
-        """Further passes, to measure each layer's effect on the output. Call it while recording."""
+        """Run extra passes that measure each layer's effect on the output. Call this while recording."""
         if self._cannot_probe:
             return
-        seed += sum(record.probes for record in self._records.values())  # Another direction each time.
+        seed += sum(record.probes for record in self._records.values())  # A new random direction each time.
         try:
             with self.paused():
                 measured = self._measure(model, (args, kwargs), seed, weight_of)
@@ -162,17 +186,23 @@ class Recorder:
             self._records[name] = replace(self._records[name], probes=self._records[name].probes + 1)
         if measured:
             self._probes.append(measured)
+            self._probe_weights.append(self.weight)
 
     def result(self, runs: int, public: Container[str] = ()) -> Calibration:
-        """`public` names the layers that saw no token of a user's prompt in these runs."""
+        """Return the calibration. `public` names the layers that saw no token of a user's prompt in these runs."""
         if not self._most_tokens:
             raise QuantError("No layer saw any input. Give at least one prompt or batch, and at least one step.")
-        probes, records = without_outliers(self._probes), {}
+        probes, outputs, records = without_outliers(self._probes), self._outputs.result(), {}
+        shares = [weight * len(probes) / sum(self._probe_weights) for weight in self._probe_weights]
         for name, record in self._records.items():
-            sensitivity = record.sensitivity + sum(probe.get(name, 0) for probe in probes)
+            sensitivity = record.sensitivity + sum(
+                share * probe.get(name, 0) for share, probe in zip(shares, probes, strict=True)
+            )
             most = max(record.most_tokens, self._most_tokens.get(name, 0))
             is_public = name in public and (name not in self._earlier or self._earlier[name].is_public)
-            records[name] = replace(record, sensitivity=sensitivity, most_tokens=most, is_public=is_public)
+            records[name] = replace(
+                record, sensitivity=sensitivity, most_tokens=most, is_public=is_public, outputs=outputs.get(name)
+            )
         for group in self._groups.finished():
             check_cancel()
             assert group.moments is not None
@@ -182,7 +212,7 @@ class Recorder:
         if unseen := [
             name for name in self._layers if not records[name].inputs and not records[name].layer.skip_reason
         ]:
-            warnings.append(f"These layers saw no input, and will be rounded without data: {some(unseen)}.")
+            warnings.append(f"These layers saw no input, so they will be quantized with more error: {some(unseen)}.")
         if self._earlier and (self._earlier_bytes > self._memory or self._would_be_wider()):
             warnings.append(
                 f"{input_name('statistics_gb') or 'memory'} has no effect here: the statistics keep the blocks of the "

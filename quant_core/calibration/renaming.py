@@ -13,7 +13,7 @@ from .record import Calibration, sample_rows
 
 
 def _assemblies(tensors: Mapping[str, Tensor]) -> dict[str, Assembly]:
-    """By ComfyUI's name for each layer that has a matrix."""
+    """Return how each weight matrix is assembled from the file's tensors, by ComfyUI's name for its layer."""
     if naming := naming_of(tensors):
         found = assemblies(naming, tensors)
     else:
@@ -28,10 +28,10 @@ def _assemblies(tensors: Mapping[str, Tensor]) -> dict[str, Assembly]:
 def under_file_names(
     calibration: Calibration, tensors: Mapping[str, Tensor], value_of: Callable[[str], Tensor]
 ) -> Calibration:
-    """Raises if it is another model's. `tensors` has the form of each of the model's tensors, and `value_of` reads one.
+    """Return the calibration under the file's layer names. Raises if it is another model's.
 
-    Layers that ComfyUI joins have the same inputs, so each gets the joined layer's covariance, and a share of its
-    effect on the output in proportion to its rows.
+    `tensors` gives the shapes of the file's tensors, and `value_of` reads one. Layers that ComfyUI fuses have the same
+    inputs, so each gets the fused layer's Hessian, and a share of its sensitivity in proportion to its rows.
     """
     recorded = {without_wrapper(name) for name, record in calibration.layers.items() if record.rows is not None}
     layers = {name: assembly for name, assembly in _assemblies(tensors).items() if name in recorded}
@@ -57,5 +57,6 @@ def under_file_names(
                 size=round(record.size * share),
                 rows=record.rows if layers[name].only_renames else sample_rows(value_of(key)),
                 sensitivity=record.sensitivity * share,
+                outputs=record.outputs if layers[name].only_renames else None,
             )
     return replace(calibration, layers=records)

@@ -1,4 +1,4 @@
-"""How much noise in each layer's weight reaches the model's output, for all layers in one backward pass.
+"""Measure each layer's sensitivity, the share of noise in its weight that reaches the output, in one backward pass.
 
 A random direction is sent back from the output. The expected square of the gradient that arrives at a layer's output is
 the power with which noise there reaches the model's output (Hutchinson, 1989). Noise in a weight is taken to be
@@ -36,7 +36,7 @@ def _power(matrix: Tensor) -> Tensor:
 class _Product(torch.autograd.Function):
     """A Linear that fetches its weight again for the backward pass, so that an offloaded model stays offloaded.
 
-    `anchor` draws every layer into the graph, whatever its input.
+    `anchor` requires a gradient, so the backward pass reaches every layer even if its input requires none.
     """
 
     @staticmethod
@@ -67,7 +67,7 @@ def _forward_through(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator
 def without_outliers(probes: Sequence[Mapping[str, float]]) -> list[dict[str, float]]:
     """Scale down each probe whose total is far above the median.
 
-    Now and then an input lies at a tipping point, such as a tie between two attention sinks. Its gradient is then a
+    Sometimes an input lies at a tipping point, such as a tie between two attention sinks. Its gradient is then a
     hundred times the usual one, although the real harm levels off, and it alone would decide where the bytes go.
     """
     totals = [sum(probe.values()) for probe in probes]
@@ -80,13 +80,22 @@ def without_outliers(probes: Sequence[Mapping[str, float]]) -> list[dict[str, fl
 
 
 def measure_sensitivity(
-    model: nn.Module, arguments: tuple[Any, Any], layers: Mapping[str, nn.Module], weight_of: WeightAccess, seed: int
+    model: nn.Module,
+    arguments: tuple[Any, Any],
+    layers: Mapping[str, nn.Module],
+    weight_of: WeightAccess,
+    seed: int,
+    observe: Callable[[str, Tensor], None] = lambda name, gradient: None,
 ) -> dict[str, float]:
-    """The sensitivity of each layer that the backward pass reaches. `arguments` are the model's args and kwargs."""
+    """Return the sensitivity of each layer that the backward pass reaches.
+
+    `arguments` are the model's args and kwargs. `observe` is given the gradient at each layer's output.
+    """
     noise: dict[str, float] = {}
 
     def backward(name: str, gradient: Tensor, input_power: Tensor) -> Tensor:
         check_cancel()
+        observe(name, gradient)
         with weight_of(layers[name], gradient) as weight:
             weight = to_float(weight, gradient.dtype) if isinstance(weight, QuantizedTensor) else weight.to(gradient)
             by_token = gradient.float().square() @ (_power(weight) / weight.shape[1])

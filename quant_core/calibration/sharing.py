@@ -1,9 +1,11 @@
-"""Layers that get the same input, as q, k and v do, share its statistics.
+"""Find the layers that get the same input, as q, k and v do, so that they can share one Hessian.
 
-They are told by their input's values, since a model may compute it twice, or change a tensor between two layers. So an
-input is counted only once each layer of its group has had it. A layer that gets another one leaves with a copy.
+Inputs are compared by value, since a model may compute one twice, or change a tensor between two layers. An input is
+added to its group's Hessian once every layer of the group has received it. A layer that receives a different input
+leaves the group, and takes a copy of the Hessian with it.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
@@ -14,12 +16,12 @@ from ..errors import QuantError
 from .moments import HessianAccumulator
 
 _MOST_TOKENS = 16384
-"""Of one call. A video has several times as many, and they are much alike."""
+"""The most tokens that are used from one call. A video has several times as many, but they are much alike."""
 _PIECE = 1 << 24
 
 
 def fingerprint(name: str, x: Tensor) -> int:
-    """Equal for equal inputs. Raises if a value is not finite."""
+    """Return a hash that is equal for equal inputs. Raises if a value is not finite."""
     sums = sum(piece.sum(0, dtype=torch.float32) for piece in x.split(max(1, _PIECE // x.shape[1])))
     marks = torch.cat([sums, *(x[row].float() for row in (0, len(x) // 2, -1))]).cpu()  # type: ignore[list-item]
     if not marks.isfinite().all():
@@ -27,7 +29,7 @@ def fingerprint(name: str, x: Tensor) -> int:
             f"The input of {name} holds NaN or infinite values, so there is nothing to calibrate on. Check that "
             "the float model works with these prompts and settings; if it overflows in float16, run it in bfloat16."
         )
-    # Zeros, as of an empty prompt, say nothing of where they came from.
+    # Unrelated layers can all get zeros, as from an empty prompt, so zeros never put two layers in one group.
     return hash((len(x), marks.numpy().tobytes() if marks.any() else name))
 
 
@@ -40,12 +42,14 @@ def _sampled(x: Tensor, seed: int) -> Tensor:
 
 @dataclass(eq=False)
 class Group:
+    """Layers that have had the same inputs so far."""
+
     names: set[str]
     moments: HessianAccumulator | None
-    """None if only the groups are wanted."""
+    """None during a rehearsal, which only finds the groups."""
     calls: int = 0
     latest: tuple[int, Tensor | None] | None = None
-    """The fingerprint and the values of the input that only `arrived` have had."""
+    """The fingerprint and the values of an input that so far only the layers in `arrived` have received."""
     arrived: set[str] = field(default_factory=set)
 
 
@@ -60,7 +64,8 @@ class Groups:
         self._of.update(dict.fromkeys(group.names, group))
         return group
 
-    def observe(self, name: str, x: Tensor) -> None:
+    def observe(self, name: str, x: Tensor, weight: float = 1.0) -> None:
+        """Take one input of a layer. `weight` is how much it counts in the Hessian."""
         mark = fingerprint(name, x)
         if name not in self._of:
             if (known := self._by_first_input.get(mark)) and known.calls == 1 and not known.latest:
@@ -74,6 +79,8 @@ class Groups:
             group = self._of[name]
         if not group.latest:
             values = _sampled(x, group.calls) if group.moments else None
+            if values is not None and weight != 1:
+                values = values * math.sqrt(weight)
             group.latest = (mark, x.clone() if values is x and len(group.names) > 1 else values)
         group.arrived.add(name)
         if group.arrived == group.names:

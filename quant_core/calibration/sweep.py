@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..families import Mlp, Modulation
-from ..solvers.gptq import EVERY_INPUT, Hessian
+from ..solvers.hessians import EVERY_INPUT, Hessian
 from ..support.cancel import check_cancel
 from .record import SAMPLE_TOKENS, Calibration
 
@@ -36,7 +36,7 @@ def _uniform(count: int, generator: torch.Generator) -> Tensor:
 
 
 def timesteps(count: int) -> Tensor:
-    """From 0 to 1. They are denser near both ends, as Chebyshev points are, since a fit is otherwise worst there."""
+    """Return Chebyshev points from 0 to 1. They are denser near both ends, where a fit is otherwise worst."""
     return (1 - torch.linspace(0, math.pi, count, dtype=torch.float32, device="cpu").cos()) / 2
 
 
@@ -75,13 +75,13 @@ class Embedder:
         return self._run(mlp, torch.cat([angles.cos(), angles.sin()], dim=1))
 
     def _random_guidance(self, mlp: Mlp, count: int, generator: torch.Generator) -> Tensor:
-        """It is left out now and then, as FluxDisableGuidance does."""
+        """Embed random guidance values. Some are left out, as FluxDisableGuidance leaves them out."""
         kind = _uniform(count, generator)
         values = _uniform(count, generator) * torch.where(kind < 0.8, _USUAL_GUIDANCE, _MOST_GUIDANCE)
         return torch.where(kind[:, None] < 0.05, 0, self._embedded(mlp, values))
 
     def _random_prompts(self, mlp: Mlp, count: int, known: Tensor | None, generator: torch.Generator) -> Tensor:
-        """A pooled output comes from a layer norm, so unit noise stands in where none is known. Some are zeroed out."""
+        """A pooled output comes from a layer norm, so unit noise is used if none is known. Some are zeroed out."""
         width = self._input_width(mlp)
         pooled = torch.randn(count, width, generator=generator, dtype=torch.float32, device="cpu")
         if known is not None and known.any():
@@ -104,7 +104,7 @@ class Embedder:
 
 
 class SweptHessian(Hessian):
-    """The sweep runs when it is first needed, so a result that is found in the store does not wait for it."""
+    """A Hessian whose sweep runs when first needed, so that a cached result does not wait for it."""
 
     embedder: Embedder
     pooled: Tensor | None
@@ -149,5 +149,5 @@ def with_sweep(calibration: Calibration, embedder: Embedder | None, pooled: Tens
         is_public = record.is_public or embedder.sees_only_time
         swept[name] = replace(record, inputs=inputs, tokens=tokens.clone(), is_public=is_public)
     result = replace(calibration, layers={**records, **swept})
-    weakref.finalize(result, id, calibration)  # The first may hold an entry of the store, whose file both map.
+    weakref.finalize(result, id, calibration)  # Keep the original alive: it may lock the file that both map.
     return result

@@ -1,9 +1,9 @@
-"""A covariance is symmetric, so half of each block is stored. The two triangles of a block fill one rectangle."""
+"""Store only half of each symmetric block of a Hessian, with its triangles packed into one rectangle."""
 
 import torch
 from torch import Tensor
 
-from ..solvers.gptq import Hessian
+from ..solvers.hessians import Hessian
 
 
 def stored_shape(width: int, side: int) -> tuple[int, int, int]:
@@ -33,6 +33,8 @@ def _to_squares(stored: Tensor) -> Tensor:
 
 
 class TriangleHessian(Hessian):
+    """A Hessian that is stored by `to_triangles`."""
+
     triangles: Tensor
 
     def __init__(self, triangles: Tensor, samples: int) -> None:

@@ -1,4 +1,4 @@
-"""How wide the diagonal blocks of the covariances can be, in a given memory."""
+"""Choose the block size of each input's Hessian, so that all of them fit in a given amount of memory."""
 
 import math
 from collections import Counter
@@ -10,11 +10,11 @@ from .record import SAMPLE_ROWS, SAMPLE_TOKENS
 from .triangles import stored_shape
 
 WIDEST, _NARROWEST = 4096, 64
-"""Past the widest, the solver's own matrices would crowd a small card."""
+"""With blocks above the widest, the solver's own matrices would take too much VRAM on a small card."""
 
 
 def _sides(width: int) -> list[int]:
-    """Rising divisors of the width. Multiples of 64 are preferred, as they hold whole groups of most layouts."""
+    """List the block sizes in rising order. Multiples of 64 are preferred, as they hold whole groups of scales."""
     divisors = [side for side in range(1, min(width, WIDEST) + 1) if width % side == 0]
     round_ones = [side for side in divisors if side == width or side % _NARROWEST == 0]
     narrowest = max(side for side in divisors if side <= _NARROWEST)
@@ -35,7 +35,7 @@ def most_bytes(widths: Sequence[int]) -> int:
 
 
 def block_widths(widths: Sequence[int], memory: int, distinct: Sequence[int] | None = None) -> dict[int, int]:
-    """The side for each width of input. `widths` are the layers', and `distinct` count a shared input once."""
+    """Return the block size for each input width. `widths` lists each layer, and `distinct` each input."""
     if (needed := least_bytes(widths)) > memory:
         name = input_name("statistics_gb")
         least = f"a {name} of {typable_gib(needed)}" if name else f"{needed} bytes"

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..calibration import Calibration
-from ..calibration.effect import measured_noise
 from ..calibration.record import sample_rows
+from ..calibration.trials import measured_noise
 from ..comfy_format.components import DIFFUSION_MODEL
 from ..pipeline.report import OutputErrors, Report
 from ..planning import Layer, Plan

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..comfy_format.guard import HEADER as HEADER
 from ..errors import Unreadable
-from ..layouts import LAYOUTS, ROTATION, ComfyFormat, comfy_format_of, rotation_of, with_checked_scales
+from ..layouts import LAYOUTS, PRE_SCALE, ROTATION, ComfyFormat, comfy_format_of, rotation_of, with_checked_scales
 from ..layouts.affine import BLOCK_FP8, BLOCK_INT8
 from ..layouts.bank import BANK, bank_of, expert
 from ..layouts.float8 import DTYPES, FP8
@@ -51,8 +51,6 @@ def _nvfp4(checkpoint: Checkpoint, prefix: str, codes: Tensor, marker: Marker) -
         "scale": checkpoint.take(prefix + "weight_scale_2"),
         "block_scale": checkpoint.take(prefix + "weight_scale"),
     }
-    if prefix + "pre_quant_scale" in checkpoint.tensors:
-        parts["pre_scale"] = checkpoint.take(prefix + "pre_quant_scale")
     return codes.shape[1] * 2, parts, {}
 
 
@@ -205,6 +203,8 @@ def _read_matrix(checkpoint: Checkpoint, prefix: str, marker: Marker) -> Packed:
     layout, form = FORMATS[marker["format"]]
     codes = _take_codes(checkpoint, prefix, form.name, form.codes)
     columns, parts, settings = _READERS[layout](checkpoint, prefix, codes, marker)
+    if PRE_SCALE in form.keys and prefix + "pre_quant_scale" in checkpoint.tensors:
+        parts[PRE_SCALE] = checkpoint.take(prefix + "pre_quant_scale")
     if prefix + "input_scale" in checkpoint.tensors:
         parts["input_scale"] = checkpoint.take(prefix + "input_scale")
     settings = {**form.settings, **settings} | (

@@ -18,11 +18,11 @@ from ..comfy_format.identity import identify
 from ..errors import QuantError, some
 from ..families import GENERIC, Family
 from ..layers import ModuleSlots, fitted
-from ..pipeline.imbalance import FloatAllowance, unprotected_warning
+from ..pipeline.imbalance import FloatAllowance, needs_protection, unprotected_warning
 from ..pipeline.loop import run
 from ..pipeline.measure import check_finite
 from ..pipeline.survey import survey_linears
-from ..solvers.gptq import Rounding
+from ..solvers.hessians import Rounding
 from ..support.columns import UNBALANCED, imbalance
 from ..support.devices import CPU
 from ..support.heap import trim_heap
@@ -116,7 +116,7 @@ class FloatWeightReceiver(WeightReceiver):
         plan, layer, calibration = replace(self._plan, decisions=[decision]), decision.layer, self._config.calibration
         value = fitted(value.detach(), layer.shape, key).to(layer.dtype)
         check_finite(layer.name, value)
-        if not decision.named and imbalance(sample_rows(value)) > UNBALANCED:
+        if needs_protection(decision) and imbalance(sample_rows(value)) > UNBALANCED:
             # The weights come one at a time, so the first such layers are protected and not the worst.
             if self.device_of(key) != "disk" and self._allowance.spend_on(decision):
                 self.layer(key).become_float()

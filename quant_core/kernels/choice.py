@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..errors import first_line
+from ..layouts import split_pre_scale
 from ..packed import Packed
 from ..support.devices import advising_on_memory, is_out_of_memory
 from . import measurements
@@ -66,6 +67,9 @@ class Kernel:
         return self.emulates or not self.rounds_input
 
     def multiply(self, x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+        weight, pre_scale = split_pre_scale(weight)
+        if pre_scale is not None:
+            x = x * pre_scale.to(x.dtype)
         step = (
             len(x)
             if x.is_cpu or not self.in_pieces

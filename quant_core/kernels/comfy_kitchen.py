@@ -78,12 +78,8 @@ def fp8_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
     )
 
 
-def _smoothed(x: Tensor, weight: Packed) -> Tensor:
-    return x * weight.parts["pre_scale"].to(x.dtype) if "pre_scale" in weight.parts else x
-
-
 def nvfp4_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
-    x, parts = _smoothed(x, weight), weight.parts
+    parts = weight.parts
     scale = parts["input_scale"] if "input_scale" in parts else (x.abs().amax() / (448 * 6)).float().clamp(min=1e-30)
     codes, blocks = ck.quantize_nvfp4(x, scale, pad_16x=bool(x.shape[0] % 16 or x.shape[1] % 16))
     weight_blocks = parts["block_scale"].view(torch.float8_e4m3fn)
@@ -109,7 +105,7 @@ def _decoded_product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
     else:
         blocks = parts["block_scale"].view(torch.float8_e8m0fnu)
         values = ck.dequantize_mxfp8(weight.codes.view(torch.float8_e4m3fn), blocks, x.dtype)
-    return torch.nn.functional.linear(_smoothed(x, weight), values[: weight.shape[0], : weight.shape[1]], bias)
+    return torch.nn.functional.linear(x, values[: weight.shape[0], : weight.shape[1]], bias)
 
 
 def _one_scale(weight: Packed, device: torch.device) -> bool:

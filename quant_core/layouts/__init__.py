@@ -20,6 +20,7 @@ from . import (  # noqa: F401
 from .base import (
     LAYOUTS,
     OLDEST_HOST,
+    PRE_SCALE,
     ROTATION,
     Axis,
     ComfyFormat,
@@ -30,6 +31,7 @@ from .base import (
     label,
     register_layout,
     rotation_of,
+    split_pre_scale,
     with_checked_scales,
 )
 from .scales import ScaleSpec
@@ -37,6 +39,7 @@ from .scales import ScaleSpec
 __all__ = [
     "LAYOUTS",
     "OLDEST_HOST",
+    "PRE_SCALE",
     "ROTATION",
     "Axis",
     "ComfyFormat",
@@ -48,5 +51,6 @@ __all__ = [
     "label",
     "register_layout",
     "rotation_of",
+    "split_pre_scale",
     "with_checked_scales",
 ]

@@ -12,6 +12,8 @@ from .scales import ScaleSpec
 
 OLDEST_HOST = (0, 30)
 """The oldest release of ComfyUI that the pack supports."""
+PRE_SCALE = "pre_scale"
+"""The optional part that multiplies each column of the input before any rotation. It counts as part of the matrix."""
 ROTATION = "group"
 """The key of the setting that holds the Hadamard rotation size, or 0 for none. Pickled models depend on this key."""
 
@@ -108,10 +110,24 @@ def with_checked_scales(packed: Packed) -> Packed:
     return replace(packed, parts=parts)
 
 
+def split_pre_scale(packed: Packed) -> tuple[Packed, Tensor | None]:
+    """Return the weight without its `PRE_SCALE`, and that part or None. No decoder or kernel has to know of it."""
+    if PRE_SCALE not in packed.parts or PRE_SCALE not in LAYOUTS[packed.layout].input_factors:
+        return packed, None
+    parts = {name: part for name, part in packed.parts.items() if name != PRE_SCALE}
+    return replace(packed, parts=parts), packed.parts[PRE_SCALE]
+
+
+def has_pre_scale(packed: Packed) -> bool:
+    return PRE_SCALE in packed.parts
+
+
 def decode(packed: Packed, dtype: torch.dtype = torch.float32) -> Tensor:
     """Dequantize a weight to a dense matrix without padding."""
     rows, columns = packed.shape[-2:]
-    return LAYOUTS[packed.layout].decode(packed)[..., :rows, :columns].to(dtype).contiguous()
+    packed, pre_scale = split_pre_scale(packed)
+    matrix = LAYOUTS[packed.layout].decode(packed)[..., :rows, :columns]
+    return (matrix if pre_scale is None else matrix * pre_scale.float()).to(dtype).contiguous()
 
 
 def decode_rows(packed: Packed, rows: Tensor, dtype: torch.dtype) -> Tensor:

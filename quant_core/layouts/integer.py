@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..packed import Packed
-from .base import ROTATION, ComfyFormat, Layout, register_layout
+from .base import PRE_SCALE, ROTATION, ComfyFormat, Layout, has_pre_scale, register_layout
 from .codes import scale_groups, unpack_int4
 from .rotation import rotate
 from .scales import ScaleSpec
@@ -29,6 +29,7 @@ def _grouped_int4(weight: Packed) -> Tensor:
 
 
 _format = partial(ComfyFormat, codes=torch.int8, keys={"scale": ("weight_scale", None)}, always_rounds=True)
+_INT8_KEYS = {"scale": ("weight_scale", None), PRE_SCALE: ("pre_quant_scale", None)}
 _rotated = partial(Layout, by_row=True, is_rotated=True, input_scales=("input_scale",))
 INT8 = register_layout(
     _rotated(
@@ -38,7 +39,9 @@ INT8 = register_layout(
             "scale": ScaleSpec.by_row(weight.parts["scale"], weight.shape[0]),
             "input_scale": ScaleSpec(),
         },
-        comfy_formats=(_format("int8_tensorwise", "TensorWiseINT8Layout"),),
+        input_factors=(PRE_SCALE,),
+        # ComfyUI applies `pre_quant_scale` only to NVFP4, and ignores it here.
+        comfy_formats=(_format("int8_tensorwise", "TensorWiseINT8Layout", keys=_INT8_KEYS, is_misread=has_pre_scale),),
     )
 )
 ROTATED_INT4 = register_layout(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..errors import Unreadable
 from ..packed import Packed
-from .base import Axis, ComfyFormat, Layout, register_layout
+from .base import PRE_SCALE, Axis, ComfyFormat, Layout, register_layout
 from .codes import e2m1_to_float, fp8_to_float, scale_groups, unswizzle
 from .scales import ScaleSpec
 
@@ -17,16 +17,10 @@ _MIN_DISTINCT_BYTES = 8
 
 
 def _nvfp4(weight: Packed) -> Tensor:
-    """The codes are E2M1, high nibble first. `block_scale` is swizzled e4m3, one per 16. `scale` is a scalar.
-
-    An optional `pre_scale` [I] multiplies the layer's input, so it is folded into the decoded matrix.
-    """
+    """The codes are E2M1, high nibble first. `block_scale` is swizzled e4m3, one per 16. `scale` is a scalar."""
     values = e2m1_to_float(weight.codes, high_first=True)
     blocks = unswizzle(weight.parts["block_scale"], values.shape[0], values.shape[1] // 16)
-    values = scale_groups(values, fp8_to_float(blocks, "e4m3").mul_(weight.parts["scale"]))
-    if "pre_scale" in weight.parts:
-        return values[:, : weight.shape[1]] * weight.parts["pre_scale"].float()
-    return values
+    return scale_groups(values, fp8_to_float(blocks, "e4m3").mul_(weight.parts["scale"]))
 
 
 def _mxfp8(weight: Packed) -> Tensor:
@@ -92,7 +86,7 @@ _swizzled = partial(Layout, axis=lambda weight, part: Axis(swizzled=True), input
 _NVFP4_KEYS = {
     "block_scale": ("weight_scale", torch.float8_e4m3fn),
     "scale": ("weight_scale_2", None),
-    "pre_scale": ("pre_quant_scale", None),
+    PRE_SCALE: ("pre_quant_scale", None),
 }
 # The scales are saved as uint8, because the file reader of ComfyUI's DynamicVRAM does not know the E8M0 dtype.
 _MXFP8_KEYS = {"block_scale": ("weight_scale", None)}
@@ -104,7 +98,7 @@ NVFP4 = register_layout(
         scales=partial(_swizzled_scale_specs, 2, 16, "e4m3"),
         byte_scales=partial(_scales, "e4m3"),
         check=partial(_check, "e4m3", 8, 0x77),
-        input_factors=("pre_scale",),
+        input_factors=(PRE_SCALE,),
         comfy_formats=(ComfyFormat("nvfp4", "TensorCoreNVFP4Layout", torch.uint8, _NVFP4_KEYS),),
         changes_stock_width=True,
     )

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..packed import Packed
 from .affine import AFFINE, BLOCK_FP8, BLOCK_INT8, pack_bits, unpack_bits
-from .base import ROTATION
+from .base import PRE_SCALE, ROTATION
 from .bitsandbytes import BNB_INT8
 from .codes import e2m1_to_float, round_up, swizzle, unpack_int4, unswizzle
 from .float8 import FP8
@@ -122,7 +122,7 @@ def to_comfyui(weight: Packed, allow_tradeoffs: bool = False) -> Packed | None:
 
 def to_compressed_tensors(weight: Packed) -> Packed | None:
     """Convert the weight to a layout that compressed-tensors can store, or return None."""
-    if len(weight.shape) != 2:  # A bank of experts.
+    if len(weight.shape) != 2 or PRE_SCALE in weight.parts:  # It stores no bank of experts, and no column scales.
         return None
     parts, settings, (rows, columns) = weight.parts, weight.settings, weight.shape
     if weight.layout == TORCHAO:
@@ -131,7 +131,7 @@ def to_compressed_tensors(weight: Packed) -> Packed | None:
         whole_blocks = weight.layout in (AFFINE, BLOCK_FP8) or columns == round_up(
             columns, 16 if weight.layout == NVFP4 else 32
         )
-        return weight if whole_blocks and "pre_scale" not in parts else None
+        return weight if whole_blocks else None
     if weight.layout == FP8:
         scales = {name: _matrix(part) if name == "scale" else part.reshape(1) for name, part in parts.items()}
         static = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}

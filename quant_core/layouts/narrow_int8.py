@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..packed import Packed
-from .base import LAYOUTS, Axis, ComfyFormat, Layout, register_layout
+from .base import LAYOUTS, PRE_SCALE, Axis, ComfyFormat, Layout, has_pre_scale, register_layout
 from .codes import byte_values, fp8_to_float, scale_groups, table_for
 from .integer import INT8
 from .scales import ScaleSpec
@@ -149,8 +149,18 @@ def _format(bits: int, name: str, since: tuple[int, int] | None) -> ComfyFormat:
         "group_scale": ("weight_s_rel", torch.float8_e4m3fn),
         "scale": ("weight_s_channel", None),
         "codebook": ("weight_codebook", None),
+        PRE_SCALE: ("pre_quant_scale", None),
     }
-    return ComfyFormat(name, "AsymW4A8Int8Layout", torch.int8, keys, {"bits": bits}, since, always_rounds=True)
+    return ComfyFormat(
+        name,
+        "AsymW4A8Int8Layout",
+        torch.int8,
+        keys,
+        {"bits": bits},
+        since,
+        always_rounds=True,
+        is_misread=has_pre_scale,
+    )
 
 
 NARROW_INT8 = register_layout(
@@ -163,6 +173,7 @@ NARROW_INT8 = register_layout(
         axis=lambda weight, part: Axis(),
         shared_parts=("codebook",),
         input_scales=("input_scale",),
+        input_factors=(PRE_SCALE,),
         is_rotated=True,
         comfy_formats=(
             _format(3, "w3a8_int8", None),

@@ -12,6 +12,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..backends import PackedBackend
 from ..errors import some
 from ..planning import Decision, Layer, Plan, Reason
 from ..support.columns import UNBALANCED, imbalance
@@ -46,14 +47,20 @@ class FloatAllowance:
 def unprotected_warning(names: Sequence[str]) -> str:
     return (
         f"{some(names)} have weight columns of very different size, so quantizing them may harm the output. They were "
-        "quantized anyway, to keep the model small. If the result is poor, exclude them, or use Auto Quantize with "
-        "clip connected."
+        "quantized anyway, to keep the model small. If the result is poor, turn on the method's balance_columns, "
+        "exclude them, or use Auto Quantize with clip connected."
     )
+
+
+def needs_protection(decision: Decision) -> bool:
+    """Return whether uneven columns would be a reason to leave the layer in float."""
+    is_balanced = isinstance(decision.backend, PackedBackend) and decision.backend.config.is_balanced
+    return not (decision.named or decision.layer.is_table or is_balanced)
 
 
 def protect_unbalanced(plan: Plan, rows_of: Callable[[Layer], Tensor | None]) -> Plan:
     """Return the plan with its unbalanced layers in float, the worst first. A layer that the user named is exempt."""
-    free = [d for d in plan.work if plan.protect and not d.named and not d.layer.is_table]
+    free = [d for d in plan.work if plan.protect and needs_protection(d)]
     ratios = {d.layer.name: imbalance(rows) for d in free if (rows := rows_of(d.layer)) is not None}
     unbalanced = sorted(
         (d for d in free if ratios.get(d.layer.name, 0) > UNBALANCED), key=lambda d: -ratios[d.layer.name]

@@ -11,7 +11,7 @@ from ..backends import PackedBackend, QuantBackend
 from ..backends.packed import as_source
 from ..dialects.adoption import adopt
 from ..planning import Decision, Layer, Plan
-from ..solvers.gptq import Hessian, Rounding
+from ..solvers.hessians import Hessian, Rounding
 from ..support.cancel import check_cancel
 from ..support.devices import on_device_or_cpu
 from ..tensor import as_parameter, wrap

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..errors import QuantError, some
 from ..layouts import decode, decode_rows
 from ..layouts.slabs import TILE, slabs
-from ..solvers.gptq import Hessian
+from ..solvers.hessians import Hessian
 from ..solvers.principal import output_power
 from ..support.cancel import check_cancel
 from ..support.vocabulary import input_name

@@ -9,7 +9,7 @@ from ..errors import format_size, printable_lines, some
 from ..families import TEXT_ENCODER
 from ..planning import Plan, Reason
 from ..planning.automatic import DefaultSize, SizeLimit
-from ..solvers.gptq import Rounding
+from ..solvers.hessians import Rounding
 from ..support.vocabulary import input_name
 from .run_details import (
     AutoDetails,

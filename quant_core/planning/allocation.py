@@ -23,6 +23,8 @@ _MARGIN = 1.2
 
 A mixed plan seems better than it is, because it takes bits from the layers whose noise was underestimated.
 """
+_BALANCING_MARGIN = 1.1
+"""The factor by which balanced columns must lower a plan's noise."""
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,13 @@ class LayerChoices:
         return replace(self, choices=choices)
 
     def allocate(self, budget: int) -> dict[str, Choice]:
-        return allocate(self.choices, budget - self.fixed)
+        """Return the best choices that fit. Balanced columns must gain enough to be worth needing our own loader."""
+        chosen = allocate(self.choices, budget - self.fixed)
+        unbalanced = self.only(lambda name, choice: not choice.rule.is_balanced)
+        if unbalanced.smallest > budget or not any(choice.rule.is_balanced for choice in chosen.values()):
+            return chosen
+        plain = allocate(unbalanced.choices, budget - self.fixed)
+        return chosen if _BALANCING_MARGIN * total_effect(chosen) < total_effect(plain) else plain
 
     def plan(self, chosen: Mapping[str, Rule]) -> Plan:
         rules = {name: rule for name, rule in chosen.items() if rule.method != KEEP}

@@ -99,6 +99,10 @@ class Rule:
         """False only where the rule turns int8's rotation off."""
         return bool(self.options.get("convrot", True))
 
+    @property
+    def is_balanced(self) -> bool:
+        return bool(self.options.get("balance_columns"))
+
     def selects(self, name: str) -> bool:
         return (not self.targets or self.targets.matches(name)) and not self.excludes.matches(name)
 

@@ -1,173 +1,41 @@
-"""GPTQ (Frantar et al., 2023, in the LDL form of Chee et al., 2023, "QuIP").
+"""GPTQ (Frantar et al., 2023, "GPTQ: Accurate Post-Training Quantization for Generative Pre-trained Transformers").
 
-Columns are rounded one at a time. Inputs are correlated, so the columns that are still free can take up most of the
-error that a rounded one makes in the layer's output. The columns with the largest inputs go first.
+Columns are quantized one at a time. Inputs are correlated, so the columns that are still free can correct most of the
+error that a quantized one makes in the layer's output. This is the LDL form of the algorithm (Chee et al., 2023,
+"QuIP"), with activation order and lazy batch updates.
 
-The covariance is block diagonal. Its blocks do not affect each other, so they are solved side by side: tensors here
-are [block, column in the block, row of the weight].
-
-A GPU spends its time here on launching operations, not on running them. So a column takes only a rounding and one
-update of the columns after it, and all else is done once for a run of columns.
+The blocks of the Hessian are solved side by side, so tensors here are [block, column in the block, row of the weight].
+A GPU spends its time here on launching operations, not on running them. So a column takes only one rounding and one
+update of the columns after it, and everything else is done once for a batch of columns.
 """
-
-import math
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ..errors import Wording
 from ..layouts.rotation import rotate
 from ..support.cancel import check_cancel
 from ..support.precision import without_tf32
 from .grids import Grid, Rounded
+from .hessians import DAMPING, Hessian, activation_order, ldl_factors, rotated, shrinkage
+from .row_feedback import stages_for
 from .scale_search import best_qparams, search, search_qparams
 
-EVERY_INPUT = 1 << 40
-"""The number of samples of a Hessian that covers every input that its layer can get, and so is not shrunk."""
-_DAMPING = 0.01
-_MORE_DAMPING = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
-"""Shares of the diagonal that are added in turn while the factorisation fails, as rounding errors can make it."""
-_COLUMNS = 32
-"""Columns between two matrix products, and the longest group for which every candidate scale is tried with feedback."""
+_BATCH_COLUMNS = 32
+"""The columns in one lazy batch update, and the largest group for which every scale is tried with error feedback."""
 _HUGE_TOKEN = 2
 """In an estimate of the error, no token counts for more than this many times the median power."""
-
-
-@dataclass(frozen=True)
-class Hessian:
-    """The second moments of a layer's inputs: the Hessian of its squared output error, for each row of the weight."""
-
-    covariance: Tensor
-    """[blocks, width, width]: the diagonal blocks of the sum of `x.T @ x`, with the mean left in."""
-    samples: int
-
-    @property
-    def stored(self) -> Tensor:
-        """What takes the memory. Layers with the same input share it."""
-        return self.covariance
-
-    @property
-    def side(self) -> int:
-        return self.covariance.shape[1]
-
-    def copy_on(self, device: torch.device) -> Tensor:
-        return self.covariance.to(device, torch.float32, copy=True)
-
-
-class Rounding(Wording):
-    """What a method made of a layer's calibration."""
-
-    CALIBRATED = "calibrated"
-    NOT_CALIBRATED = "not calibrated: the method takes no calibration"
-    NO_INPUT = "scale search only: the layer saw no input"
-    SINGULAR = "scale search only: its statistics are singular"
-    INPUTS_ALIKE = "scale search only: its statistics are singular, as all its inputs were alike"
-
-    @property
-    def heading(self) -> str:
-        headings = {Rounding.CALIBRATED: "calibrated", Rounding.NOT_CALIBRATED: "not calibrated"}
-        return headings.get(self, "scale search only")
-
-
-class UnusableStatistics(Exception):
-    """GPTQ cannot use a Hessian. The argument is the `Rounding` that says why."""
-
-
-def _shrinkage(inputs: Hessian) -> float:
-    return min(0.5, 0.3 * math.sqrt(inputs.side / inputs.samples))
-
-
-def regularized(inputs: Hessian, device: torch.device) -> Tensor:
-    """Correlations from few samples are partly chance, and a solver that trusts them does worse on new inputs."""
-    covariance = inputs.copy_on(device)
-    power = covariance.diagonal(dim1=1, dim2=2).clone()
-    if not inputs.samples:
-        raise UnusableStatistics(Rounding.NO_INPUT)
-    if not covariance.isfinite().all() or not power.mean() > 0:
-        raise UnusableStatistics(Rounding.SINGULAR)
-    covariance /= power.mean()
-    power /= power.mean()
-    size = power.sqrt()
-    if covariance.shape[1] > 1 and (covariance.abs() >= 0.9999 * size[:, :, None] * size[:, None]).all():
-        raise UnusableStatistics(Rounding.INPUTS_ALIKE)
-    shrinkage = _shrinkage(inputs)
-    # A few inputs can hold most of the power. Measured by those, the damping would drown out all the others.
-    typical = power.median().clamp(min=_DAMPING)
-    damping = _DAMPING * (power * typical).sqrt().maximum(typical)
-    covariance.mul_(1 - shrinkage).diagonal(dim1=1, dim2=2).add_(shrinkage * typical + damping)
-    return covariance
-
-
-def _widened(covariance: Tensor, multiple: int) -> Tensor:
-    """Join neighbouring blocks until their width is a multiple."""
-    joined = multiple // math.gcd(covariance.shape[1], multiple)
-    return covariance if joined == 1 else torch.stack([torch.block_diag(*some) for some in covariance.split(joined)])
-
-
-def _rotated(inputs: Hessian, device: torch.device, rotation: int, together: int = 1) -> Tensor:
-    covariance = _widened(regularized(inputs, device), math.lcm(together, rotation or 1))
-    return rotate(rotate(covariance, rotation).transpose(1, 2).contiguous(), rotation)
-
-
-def _order(power: Tensor, group_size: int) -> Tensor:
-    """For each block, its columns by falling power, with the columns of a group kept together."""
-    power, inner = power.unflatten(1, (-1, group_size)).sort(dim=2, descending=True, stable=True)
-    outer = power[:, :, 0].argsort(dim=1, descending=True, stable=True)[:, :, None]
-    return (outer * group_size + inner.take_along_dim(outer, 1)).flatten(1)
-
-
-def _factors(covariance: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
-    """The Hessian's LDL factors: how much of column i's error column j corrects, at [j, i]; and each error's cost."""
-    backwards = order.flip(1)
-    ordered = torch.stack([block[index][:, index] for block, index in zip(covariance, backwards, strict=True)])
-    root, failed = torch.linalg.cholesky_ex(ordered)
-    shares = iter(_MORE_DAMPING)
-    while failed.any():
-        if (share := next(shares, None)) is None:
-            raise UnusableStatistics(Rounding.SINGULAR)
-        ordered.diagonal(dim1=1, dim2=2)[failed != 0] *= 1 + share
-        torch.linalg.cholesky_ex(ordered, out=(root, failed))
-    root = root.flip(1, 2)
-    pivots = root.diagonal(dim1=1, dim2=2)
-    return (root / pivots[:, None]).transpose(1, 2).contiguous(), pivots.square()
-
-
-@without_tf32()
-def share_left(inputs: Hessian, rotation: int, device: torch.device, tokens: Tensor | None = None) -> float:
-    """The share of white rounding noise that GPTQ cannot take up, and that so reaches the layer's output.
-
-    The Hessian alone gives the mean over its tokens, weighted by their power. A few huge tokens can decide that mean,
-    and GPTQ fits those almost exactly. So with `tokens`, a sample of the inputs, the share is that of a typical one.
-    """
-    covariance = _rotated(inputs, device, rotation)
-    order = _order(covariance.diagonal(dim1=1, dim2=2), 1)
-    feedback, costs = _factors(covariance, order)
-    del covariance
-    if tokens is None or not tokens.any():
-        return costs.mean().item()
-    unit = inputs.copy_on(device).diagonal(dim1=1, dim2=2).mean().sqrt()
-    x = rotate(tokens[tokens.any(1)].to(device, torch.float32) / unit, rotation)
-    x = x.t().unflatten(0, order.shape).take_along_dim(order[..., None], 1)
-    errors = torch.linalg.solve_triangular(feedback.mT, x, upper=True, unitriangular=True).square()
-    # These tokens are in the Hessian. A token's leverage tells how much larger its error would be if it were not.
-    leverage = (1 - _shrinkage(inputs)) * (errors / costs[..., None]).sum(1)
-    power = x.square().sum((0, 1))
-    shares = (errors.sum(1) / (1 - leverage).clamp(min=_DAMPING)).sum(0) / power
-    weights = power.clamp(max=_HUGE_TOKEN * power.median())
-    return ((shares.clamp(max=1) * weights).nansum() / weights.sum()).item()
 
 
 def _round_columns(
     grid: Grid, weights: Tensor, targets: Tensor, feedback: Tensor, costs: Tensor, qparams: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Round a run of columns under each candidate. Gives the rounded weights and qparams of the best for each row.
+    """Round a batch of columns under each candidate scale, and return each row's best values and qparams.
 
     `qparams` is [1 or 2, block, column or 1, candidate, row]. `feedback` has zeros on its diagonal.
     """
-    # A column's error is its weight less its rounded value. The weights' share of all corrections is known already.
+    # A column's error is its weight minus its rounded value. The first term is known, so it is fed forward at once.
     targets = torch.baddbmm(targets, feedback, weights)[:, :, None]
-    if len(qparams) > 1:
+    if len(qparams) > 1:  # The grid has zero points.
         offsets = qparams[1].expand(*weights.shape[:2], -1, -1)
         targets = targets - offsets - (feedback @ offsets.flatten(2)).view(offsets.shape)
     columns, nearest = grid.columns(targets, qparams[0]), []
@@ -179,6 +47,7 @@ def _round_columns(
     if qparams.shape[3] == 1:
         rounded *= columns.unit
     else:
+        # Keep the candidate with the least output error, which is the sum of squared errors times their costs.
         squares = columns.values.sub_(rounded).mul_(columns.unit).square_()
         losses = (costs[:, None] @ squares.flatten(2)).view_as(rounded[:, :1])
         best = losses.min(2, keepdim=True).indices
@@ -190,57 +59,126 @@ def _round_columns(
 
 
 def _candidates(grid: Grid, targets: Tensor, costs: Tensor) -> Tensor:
-    """Qparams [1 or 2, block, candidate, row] for one group of columns, as the earlier ones have left it."""
+    """Return the qparams [1 or 2, block, candidate, row] to try for one group of columns."""
     groups = targets.transpose(0, 1)
     qparams = (
         grid.candidates(groups)
-        if grid.group_size <= _COLUMNS
+        if grid.group_size <= _BATCH_COLUMNS
         else best_qparams(grid, groups, costs.t()[..., None])[:, None]
     )
     return qparams.transpose(1, 2).contiguous()
 
 
-def _given(grid: Grid, qparams: Tensor, indices: Tensor, shape: torch.Size) -> Tensor:
-    """Qparams [1 or 2, block, column or 1, row] for the columns [block, column] of a matrix of this shape."""
-    rows, columns = shape
-    if grid.group_size == columns:
-        return qparams[:, None, None].expand(-1, len(indices), -1, -1)
-    row_starts = torch.arange(0, rows * columns, columns, device=indices.device)
-    return qparams[:, (indices[..., None] + row_starts) // grid.group_size]
+def _given_qparams(grid: Grid, qparams: Tensor, columns: Tensor, rows: Tensor, width: int) -> Tensor:
+    """Look up the qparams [1 or 2, block, column or 1, row] for the columns [block, column] of these rows."""
+    if grid.group_size == width:
+        return qparams[:, None, None, rows].expand(-1, len(columns), -1, -1)
+    return qparams[:, (columns[..., None] + rows * width) // grid.group_size]
+
+
+class _ColumnLoop:
+    """GPTQ's loop over the columns of one weight. It can be run on any of that weight's rows."""
+
+    def __init__(self, inputs: Hessian, weight: Tensor, grid: Grid, rotation: int, qparams: Tensor | None) -> None:
+        """Without `qparams`, each group's are chosen when the loop reaches that group."""
+        self._grid, self._qparams, device = grid, qparams, weight.device
+        group_size, self._batch = (grid.group_size, grid.group_size) if qparams is None else (1, _BATCH_COLUMNS)
+        # 1. Damp the Hessian, and rotate it as the weight has been rotated.
+        covariance = rotated(inputs, device, rotation, group_size)
+        # 2. Activation order: the columns with the largest inputs go first, while the most are left to correct them.
+        order = activation_order(covariance, group_size)
+        # 3. Factorize the Hessian, to learn how much of each column's error each later column should correct.
+        self._feedback, self._costs = ldl_factors(covariance, order)
+        self._feedback.diagonal(dim1=1, dim2=2).zero_()
+        self._order = order + torch.arange(0, weight.shape[1], order.shape[1], device=device)[:, None]
+
+    def run(self, values: Tensor, rows: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Quantize `values`, which stand for the weight's `rows`.
+
+        Returns them dequantized, and the qparams [1 or 2, row, group] that were chosen, unless qparams were given.
+        """
+        grid, order, feedback, costs = self._grid, self._order, self._feedback, self._costs
+        weights, chosen = values.t().contiguous()[order], []
+        errors = torch.empty_like(weights)
+        for start in range(0, order.shape[1], self._batch):
+            check_cancel()
+            here = slice(start, start + self._batch)
+            # 4. Lazy batch update: apply the errors of all earlier batches to this one, in one multiplication.
+            targets = torch.baddbmm(weights[:, here], feedback[:, here, :start], errors[:, :start])
+            # 5. Take the given scales, or candidates that suit the group as the corrections have left it.
+            if self._qparams is None:
+                tried = _candidates(grid, targets, costs[:, here])[:, :, None]
+            else:
+                tried = _given_qparams(grid, self._qparams, order[:, here], rows, values.shape[1]).unsqueeze(3)
+            # 6. Round the batch column by column, with error feedback within it.
+            within = feedback[:, here, here]
+            rounded, best = _round_columns(grid, weights[:, here], targets, within, costs[:, here], tried)
+            torch.sub(weights[:, here], rounded, out=errors[:, here])
+            if self._qparams is None:
+                chosen.append(best)
+        # 7. Put the columns, and their groups, back in their own order.
+        rounded = weights.sub_(errors).flatten(0, 1)[order.flatten().argsort()].t()
+        if self._qparams is not None:
+            return rounded, None
+        groups = order[:, :: self._batch].flatten().argsort()
+        return rounded, torch.cat(chosen, dim=2).flatten(1, 2)[:, groups].transpose(1, 2)
 
 
 @without_tf32()
-def gptq(inputs: Hessian, weight: Tensor, grid: Grid, rotation: int = 0, qparams: Tensor | None = None) -> Rounded:
-    """With `inputs` bound, the `Solver` that minimises the error of the layer's output."""
-    columns, device = weight.shape[1], weight.device
-    weight = rotate(weight.float(), rotation)
-    if qparams is None and (grid.group_size == columns or columns % grid.group_size):
-        qparams = search_qparams(weight, grid)
-    together, run = (grid.group_size, grid.group_size) if qparams is None else (1, _COLUMNS)
-    covariance = _rotated(inputs, device, rotation, together)
-    order = _order(covariance.diagonal(dim1=1, dim2=2), together)
-    feedback, costs = _factors(covariance, order)
-    del covariance
-    feedback.diagonal(dim1=1, dim2=2).zero_()
-    order += torch.arange(0, columns, order.shape[1], device=device)[:, None]
+def gptq(
+    inputs: Hessian,
+    weight: Tensor,
+    grid: Grid,
+    rotation: int = 0,
+    qparams: Tensor | None = None,
+    *,
+    outputs: Hessian | None = None,
+) -> Rounded:
+    """With the Hessians bound, this is the `Solver` that minimizes the error of the layer's output.
 
-    weights, chosen = weight.t().contiguous()[order], []
-    errors = torch.empty_like(weights)
-    for start in range(0, order.shape[1], run):
-        check_cancel()
-        here = slice(start, start + run)
-        targets = torch.baddbmm(weights[:, here], feedback[:, here, :start], errors[:, :start])
-        if qparams is None:
-            tried = _candidates(grid, targets, costs[:, here])[:, :, None]
-        else:
-            tried = _given(grid, qparams, order[:, here], weight.shape).unsqueeze(3)
-        rounded, best = _round_columns(grid, weights[:, here], targets, feedback[:, here, here], costs[:, here], tried)
-        torch.sub(weights[:, here], rounded, out=errors[:, here])
-        if qparams is None:
-            chosen.append(best)
-    if qparams is None:
-        by_group = torch.cat(chosen, dim=2).flatten(1, 2)[:, order[:, ::run].flatten().argsort()]
-        qparams = by_group.transpose(1, 2).flatten(1)
-    rounded = weights.sub_(errors).flatten(0, 1)[order.flatten().argsort()]
-    del weight, weights, errors
-    return search(rounded.t().contiguous(), grid, qparams=qparams)
+    With `outputs`, which comes from `for_unit_rows`, the rows also correct each other's errors.
+    """
+    weight, width = rotate(weight.float(), rotation), weight.shape[1]
+    if qparams is None and (grid.group_size == width or width % grid.group_size):
+        qparams = search_qparams(weight, grid)
+    loop = _ColumnLoop(inputs, weight, grid, rotation, qparams)
+    if stages := stages_for(outputs, weight) if outputs else []:
+        errors, parts = torch.empty_like(weight), []
+        for stage in stages:
+            rows = stage.rows.flatten()
+            rounded, chosen = loop.run(stage.targets(weight, errors), rows)
+            errors[rows] = weight[rows] - rounded
+            if chosen is not None:
+                parts.append(chosen)
+        rounded, places = errors.neg_().add_(weight), torch.cat([stage.rows.flatten() for stage in stages]).argsort()
+        chosen = torch.cat(parts, dim=1)[:, places] if parts else None
+    else:
+        rounded, chosen = loop.run(weight, torch.arange(len(weight), device=weight.device))
+    del weight, loop
+    # The values now lie on the grid, so round-to-nearest only looks up their levels.
+    return search(rounded.contiguous(), grid, qparams=qparams if chosen is None else chosen.flatten(1))
+
+
+@without_tf32()
+def share_left(inputs: Hessian, rotation: int, device: torch.device, tokens: Tensor | None = None) -> float:
+    """Estimate the share of round-to-nearest's noise that GPTQ cannot correct, and that reaches the output.
+
+    The Hessian alone gives the mean over its tokens, weighted by their power. A few huge tokens can decide that mean,
+    and GPTQ fits those almost exactly. So with `tokens`, a sample of the inputs, the share is that of a typical one.
+    """
+    covariance = rotated(inputs, device, rotation)
+    order = activation_order(covariance)
+    feedback, costs = ldl_factors(covariance, order)
+    del covariance
+    if tokens is None or not tokens.any():
+        return costs.mean().item()
+    unit = inputs.copy_on(device).diagonal(dim1=1, dim2=2).mean().sqrt()
+    x = rotate(tokens[tokens.any(1)].to(device, torch.float32) / unit, rotation)
+    x = x.t().unflatten(0, order.shape).take_along_dim(order[..., None], 1)
+    errors = torch.linalg.solve_triangular(feedback.mT, x, upper=True, unitriangular=True).square()
+    # These tokens are in the Hessian. A token's leverage tells how much larger its error would be if it were not.
+    leverage = (1 - shrinkage(inputs)) * (errors / costs[..., None]).sum(1)
+    power = x.square().sum((0, 1))
+    shares = (errors.sum(1) / (1 - leverage).clamp(min=DAMPING)).sum(0) / power
+    weights = power.clamp(max=_HUGE_TOKEN * power.median())
+    return ((shares.clamp(max=1) * weights).nansum() / weights.sum()).item()

@@ -8,7 +8,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..support.devices import CPU
 from ..support.precision import without_tf32
-from .gptq import Hessian
+from .hessians import Hessian
 
 MOST_RANK = 512
 _SLAB_ROWS = 1024

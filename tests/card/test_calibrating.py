@@ -7,7 +7,7 @@ from toy import error
 
 from quant_core import QUANT_METHODS, calibrate
 from quant_core.layouts import decode
-from quant_core.solvers.gptq import Hessian
+from quant_core.solvers.hessians import Hessian
 
 DEVICE = torch.device("cuda", 0)
 

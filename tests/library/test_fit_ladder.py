@@ -10,7 +10,7 @@ from toy import RUNGS, error
 
 import quant_core
 from quant_core import LADDER, QuantError, QuantizeConfig, calibrate, fit_to_memory, load_calibration, save_calibration
-from quant_core.calibration.effect import rounding_noise
+from quant_core.calibration.trials import rounding_noise
 from quant_core.layouts import decode
 from quant_core.layouts.rotation import rotate
 from quant_core.planning import Rule

@@ -13,7 +13,7 @@ from toy import LOW_RANK, error, quantized_layer, suited_to
 from quant_core import QuantError, QuantizeConfig, calibrate, iter_dequantized, load_prequantized
 from quant_core.calibration.file import write_calibration
 from quant_core.cli import main
-from quant_core.solvers.gptq import Hessian
+from quant_core.solvers.hessians import Hessian
 
 
 def config(rank=64):

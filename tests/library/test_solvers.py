@@ -13,8 +13,9 @@ from quant_core import QUANT_METHODS, QuantizeConfig
 from quant_core.layouts import decode
 from quant_core.layouts.codes import E2M1_VALUES
 from quant_core.registry import build_backend, method_options
-from quant_core.solvers.gptq import Hessian, gptq, regularized
+from quant_core.solvers.gptq import gptq
 from quant_core.solvers.grids import CodebookGrid, Integers, Nvfp4Grid
+from quant_core.solvers.hessians import Hessian, regularized
 from quant_core.solvers.narrow_grid import NarrowGrid
 from quant_core.support.precision import without_tf32
 from quant_core.tensor import wrap

@@ -10,7 +10,7 @@ import quant_core
 from quant_core.calibration import Calibration
 from quant_core.calibration.record import blank_record
 from quant_core.pipeline.survey import survey_linears
-from quant_core.solvers.gptq import Hessian
+from quant_core.solvers.hessians import Hessian
 
 DATA = Path(__file__).resolve().parent.parent / "data"
 FORMATS = sorted(path for path in (DATA / "formats").iterdir() if path.is_dir())

@@ -18,6 +18,7 @@ from quant_core.calibration import Calibration, Recorder, load_calibration
 from quant_core.calibration.file import write_calibration
 from quant_core.calibration.record import spread
 from quant_core.calibration.recorder import PROBES
+from quant_core.calibration.steps import step_weight
 from quant_core.calibration.sweep import with_sweep
 from quant_core.calibration.widths import least_bytes
 from quant_core.errors import QuantError
@@ -38,7 +39,7 @@ from ..text_encoders import encoders_of
 from .keys import joined, key_of
 from .probing import Prober, probe
 from .public_layers import TokenCounts
-from .sampling import Sampling, step_of
+from .sampling import Sampling, noise_level, step_of
 from .survey import PatcherSurvey, require_unchanged, survey
 
 RUN_TIME_PATCHES = (
@@ -107,6 +108,8 @@ def record_sampling(
         step, steps = step_of(options) if "sigmas" in options else (0, 1)
         wanted = {(k * len(runs) // count, (2 * k + 1) * steps // (2 * count)) for k in range(count)}
         show(f"run {index + 1} of {len(runs)}, step {step + 1} of {steps}", (index + step / steps) / len(runs))
+        if "sigmas" in options:
+            recorder.weight = step_weight(noise_level(model, options["sigmas"]))
         counts.note_call(args, kwargs)
         prober.prepare(args, kwargs)
         if (index, step) in wanted - probed:
@@ -228,7 +231,7 @@ class CalibrationRequest:
                 return mapped_calibration(entry), results.storage
             announce("Calibrating")
             started = time.time()
-            calibration = record(Recorder(blank, self.earlier, self.memory, steps))
+            calibration = record(Recorder(blank, self.earlier, self.memory, steps, self.measure))
             if (embedder := embedder_of(patcher, patcher.patches)) and embedder.sees_only_time:
                 calibration = with_sweep(calibration, embedder)
             require_unchanged(patcher, weights)

@@ -15,7 +15,7 @@ from quant_core.backends import PackedBackend
 from quant_core.calibration import Calibration
 from quant_core.pipeline.loop import Outcome, run
 from quant_core.planning import Plan
-from quant_core.solvers.gptq import Rounding
+from quant_core.solvers.hessians import Rounding
 from quant_core.store.digests import changed_while_read
 from quant_core.store.entry import Entry
 from quant_core.store.weights import read_weights, write_weights

@@ -18,7 +18,7 @@ from quant_core.pipeline.report import Report
 from quant_core.planning import Names, Plan, Recipe
 from quant_core.planning.formats import LOW_RANK
 from quant_core.planning.model import Model
-from quant_core.solvers.gptq import Rounding
+from quant_core.solvers.hessians import Rounding
 from quant_core.store.folder import Store
 from quant_core.support.devices import CPU, on_device_or_cpu
 from quant_core.support.vocabulary import with_inputs

@@ -1,9 +1,11 @@
 """Runs ComfyUI's own sampler."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import comfy.model_sampling
 import comfy.samplers
 from comfy_extras.nodes_custom_sampler import SamplerCustom
 from torch import Tensor
@@ -61,3 +63,11 @@ def step_of(options: Mapping[str, Any]) -> tuple[int, int]:
     """The step that a call of the model belongs to, and the number of steps, from its `transformer_options`."""
     levels = options["sample_sigmas"][:-1].cpu()
     return int((levels - options["sigmas"].flatten()[0].item()).abs().argmin()), len(levels)
+
+
+def noise_level(patcher: Any, sigmas: Tensor) -> float:
+    """Return the ratio of noise to signal in the model's input. A flow model's signal fades as its sigma rises to 1."""
+    sigma = sigmas.flatten()[0].item()
+    if not isinstance(patcher.get_model_object("model_sampling"), comfy.model_sampling.CONST):
+        return sigma
+    return sigma / (1 - sigma) if sigma < 1 else math.inf

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from quant_core.backends import PackedBackend
 from quant_core.calibration import Calibration
-from quant_core.calibration.effect import Effects, rounding_noise, safe_choices
+from quant_core.calibration.effect import Effects, safe_choices, with_balanced_choices
+from quant_core.calibration.trials import rounding_noise
 from quant_core.planning import Layer, Rule
 from quant_core.planning.allocation import Choice, LayerChoices, by_size_alone
 from quant_core.planning.automatic import choose, with_more_choices, without_data
@@ -72,6 +73,8 @@ def choose_rules(job: Job, calibration: Calibration | None) -> tuple[dict[str, R
         )
     with progress(len(layer_choices.choices)) as advance:
         if applied and any(record.probes for record in applied.layers.values()):
+            if not job.request.stock_formats_only and not job.request.bits_to_publish:
+                layer_choices = with_balanced_choices(layer_choices, applied)
             effects = Effects(applied, layer_choices.choices, job.source.patcher.load_device)
             layer_choices = layer_choices.weighed(effects, lambda share: advance())
             warnings += effects.warnings

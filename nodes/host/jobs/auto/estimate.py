@@ -10,6 +10,7 @@ import psutil
 import torch
 
 from quant_core.backends.ladder import W4a8
+from quant_core.calibration.gradients import output_bytes
 from quant_core.calibration.recorder import MEMORY, WAITING_SHARE
 from quant_core.calibration.widths import block_widths, least_bytes, most_bytes
 from quant_core.errors import QuantError, format_size
@@ -17,7 +18,8 @@ from quant_core.kernels import measurements
 from quant_core.pipeline.run_details import CalibrationScope, Estimate
 from quant_core.planning.model import Model
 from quant_core.planning.speed import STREAMED_BYTES_A_SECOND, AvailableMemory, token_layers
-from quant_core.solvers.gptq import Hessian
+from quant_core.solvers.hessians import Hessian
+from quant_core.solvers.row_feedback import STAGES
 from quant_core.support.devices import CPU
 
 from ...runtime.model_facts import compute_dtype
@@ -159,7 +161,8 @@ def work_for(
 
     # The statistics get the RAM that the backward passes leave.
     other_ram = min(workload.tokens, PROBE_TOKENS) * sum(map(min, shapes)) // 2 + (0 if memory.is_card else activations)
-    wanted_statistics = min(MEMORY, most_bytes(widths))
+    heights = [rows for rows, _ in shapes]
+    wanted_statistics = min(MEMORY, most_bytes(widths) + output_bytes(heights))
     affordable = int((free_bytes - other_ram) * 0.8 / (1 + WAITING_SHARE))
     statistics_bytes = max(least_bytes(widths), min(wanted_statistics, affordable))
     ram = int(statistics_bytes * (1 + WAITING_SHARE)) + other_ram
@@ -189,7 +192,8 @@ def work_for(
         solved = [(width, block_sizes[width]) for width in widths]
     else:
         solved = [(width, width) for width in swept]
-    gptq_seconds = sum(side * (per_column + 3 * width * side * per_multiply_add) for width, side in solved)
+    column_seconds = per_column * (STAGES if given_runner.can_run else 1)
+    gptq_seconds = sum(side * (column_seconds + 3 * width * side * per_multiply_add) for width, side in solved)
     sampling_seconds = call_seconds * (workload.calls * (runs + 2) + _PROBE_CALLS)
     scope = CalibrationScope(
         workload.effort,
