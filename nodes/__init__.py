@@ -1,1 +1,1 @@
-"""The nodes: one file each. What they know of ComfyUI beyond its node API is in `host`."""
+"""The ComfyUI nodes, one in each file. All use of ComfyUI's internals beyond its node API is in `host`."""

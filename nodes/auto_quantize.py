@@ -1,4 +1,4 @@
-"""Auto Quantize."""
+"""The Auto Quantize node, which chooses a size, calibrates and quantizes a diffusion model in one step."""
 
 from typing import Any
 
@@ -19,36 +19,43 @@ class AutoQuantize(io.ComfyNode):
             display_name="Auto Quantize",
             search_aliases=["quantize", "quantise", "fit my card", "low vram", "shrink model", "4-bit"],
             category=inputs.CATEGORY,
-            description="Makes the best model that fits this card, and keeps it for the next start.",
+            description="Quantizes a diffusion model to the best quality that runs fast on this machine, and caches "
+            "the result for the next start.",
             inputs=[
-                io.Model.Input("model", tooltip="From any loader, after any LoRAs. It is not changed."),
-                inputs.auto_size_input(),
+                io.Model.Input(
+                    "model",
+                    tooltip="A float or 8-bit model from ComfyUI's own loaders or from Load Prequantized. For a "
+                    "GGUF, use Load Prequantized: other packs' GGUF loaders do not work here. LoRAs may come before or "
+                    "after this node.",
+                ),
+                inputs.auto_size_input("0 chooses the best quality that runs fast on this machine."),
                 io.Clip.Input(
                     "clip",
                     optional=True,
-                    tooltip="The model's text encoder. With it the node calibrates, which takes minutes once, and "
-                    "loses far less.",
+                    tooltip="The model's text encoder. Connect it to calibrate, which takes minutes the first time "
+                    "and gives better quality at the same size.",
                 ),
                 io.Conditioning.Input(
                     "positive",
                     optional=True,
-                    tooltip="In place of the shipped prompts, for edit and image-to-video models. Without clip, "
-                    "another prompt here calibrates again.",
+                    tooltip="Conditioning to calibrate on instead of the built-in prompts. Edit and image-to-video "
+                    "models need it. If clip is not connected, a very different prompt here calibrates again.",
                 ),
-                io.Conditioning.Input("negative", optional=True, tooltip="In place of an empty negative prompt."),
+                inputs.calibration_negative_input(),
                 io.Latent.Input(
                     "latent_image",
                     optional=True,
-                    tooltip="The size to calibrate at, and to leave room on the card for.",
+                    tooltip="An empty latent of the size that you generate. The node calibrates at this size, and "
+                    "leaves VRAM free for it.",
                 ),
                 io.Sigmas.Input(
                     "sigmas",
                     optional=True,
-                    tooltip="The schedule to calibrate on. "
-                    "Without it, each of Wan 2.2's two models gets its part, if its file's name says high or low.",
+                    tooltip="The noise schedule to calibrate on. If it is not connected, a Wan 2.2 model whose file "
+                    "name says high or low noise gets the matching part of the schedule.",
                 ),
-                inputs.rules_input("Rules to keep. Only the layers that they leave free are planned."),
-                inputs.Calibration.Input("calibration", optional=True, tooltip="One to use in place of its own."),
+                inputs.fixed_rules_input(),
+                inputs.given_calibration_input(),
                 inputs.auto_cache_input(),
                 inputs.effort_input(),
                 inputs.auto_stock_input(),
@@ -59,7 +66,7 @@ class AutoQuantize(io.ComfyNode):
                     max=10000,
                     optional=True,
                     advanced=True,
-                    tooltip="For calibrating. 0 is what suits the model's family.",
+                    tooltip="The sampling steps for calibrating. 0 chooses them to suit the model.",
                 ),
                 io.Float.Input(
                     "cfg",
@@ -70,18 +77,18 @@ class AutoQuantize(io.ComfyNode):
                     round=0.01,
                     optional=True,
                     advanced=True,
-                    tooltip="For calibrating. 0 is what suits the model's family, or 1 if it has a LoRA.",
+                    tooltip="The cfg for calibrating. 0 chooses it to suit the model, and uses 1 with a LoRA.",
                 ),
                 inputs.recalibrate_input(),
                 io.Model.Input(
                     "compare_with",
                     optional=True,
                     tooltip="Another version of the model, such as a GGUF. The report says which of the two is closer "
-                    "to the source.",
+                    "to the original.",
                 ),
             ],
             outputs=[
-                io.Model.Output(tooltip="LoRAs that are added to it apply at full strength."),
+                io.Model.Output(tooltip=inputs.QUANTIZED_OUTPUT_HELP),
                 inputs.report_output(),
                 inputs.calibration_output(),
             ],
@@ -103,6 +110,13 @@ class AutoQuantize(io.ComfyNode):
     ) -> io.NodeOutput:
         size, runner = inputs.size_or_zero(size_gb), DiffusionRunner(model, **sampling)
         request = AutoRequest(
-            runner, size, rules or (), calibration, cache, stock_formats_only, recalibrate, compare_with
+            runner,
+            size,
+            inputs.with_node_titles(rules),
+            calibration,
+            cache,
+            stock_formats_only,
+            recalibrate,
+            compare_with,
         )
         return with_report(*auto_quantize(request))

@@ -1,4 +1,4 @@
-"""Auto Quantize Text Encoder."""
+"""The Auto Quantize Text Encoder node, which chooses a size, calibrates and quantizes a text encoder in one step."""
 
 from typing import Any
 
@@ -23,25 +23,31 @@ class AutoQuantizeTextEncoder(io.ComfyNode):
             display_name="Auto Quantize Text Encoder",
             search_aliases=["quantize clip", "quantize t5", "shrink text encoder", "fit my card"],
             category=inputs.CATEGORY,
-            description="Makes the best text encoder that fits this card, and keeps it for the next start.",
+            description="Calibrates and quantizes a text encoder to save memory, and caches the result for the next "
+            "start.",
             inputs=[
-                io.Clip.Input("clip", tooltip="From any loader, after any LoRAs. It is not changed."),
-                inputs.auto_size_input(),
+                io.Clip.Input(
+                    "clip",
+                    tooltip="A float or 8-bit text encoder from ComfyUI's own loaders or from Load Prequantized Text "
+                    "Encoder. Other packs' GGUF loaders do not work here.",
+                ),
+                inputs.auto_size_input("0 chooses int8, or less if memory is short."),
                 io.String.Input(
                     "prompts",
                     default="",
                     multiline=True,
                     optional=True,
-                    placeholder="Your own prompts to calibrate on, one a line. Leave it empty to use the pack's.",
-                    tooltip="One a line, and a hundred or more. Empty means the pack's model-written ones.",
+                    placeholder="Your own prompts to calibrate on, one per line. Leave empty to use the built-in ones.",
+                    tooltip="Give a hundred or more prompts, one per line. If it is empty, the node uses its built-in "
+                    "prompts, which a language model wrote.",
                 ),
-                inputs.rules_input("Rules to keep. Only the layers that they leave free are planned."),
+                inputs.fixed_rules_input(),
                 inputs.auto_cache_input(),
                 inputs.auto_stock_input(),
                 inputs.recalibrate_input(),
             ],
             outputs=[
-                io.Clip.Output(tooltip="LoRAs that are added to it apply at full strength."),
+                io.Clip.Output(tooltip=inputs.QUANTIZED_OUTPUT_HELP),
                 inputs.report_output(),
                 inputs.calibration_output(),
             ],
@@ -60,7 +66,9 @@ class AutoQuantizeTextEncoder(io.ComfyNode):
         recalibrate: bool = False,
     ) -> io.NodeOutput:
         size, runner = inputs.size_or_zero(size_gb), EncoderRunner(clip, inputs.lines_of(prompts))
-        request = AutoRequest(runner, size, rules or (), None, cache, stock_formats_only, recalibrate)
+        request = AutoRequest(
+            runner, size, inputs.with_node_titles(rules), None, cache, stock_formats_only, recalibrate
+        )
         patcher, report, calibration = auto_quantize(request)
         if isinstance(calibration, Calibration):
             calibration = with_public_twin(calibration, clip)

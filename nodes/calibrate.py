@@ -1,4 +1,4 @@
-"""Calibrate."""
+"""The Calibrate node, which samples a diffusion model and records statistics of each layer's inputs."""
 
 from typing import Any
 
@@ -20,9 +20,10 @@ class Calibrate(io.ComfyNode):
             display_name="Calibrate",
             search_aliases=["gptq", "imatrix", "activation statistics", "better 4-bit"],
             category=inputs.CATEGORY,
-            description="Samples once and notes what each layer sees, so that quantizing loses less at the same size.",
+            description="Samples once and records each layer's inputs, so that quantizing gives better quality at the "
+            "same size.",
             inputs=[
-                io.Model.Input("model", tooltip="The float model, with its LoRAs. It is not changed."),
+                io.Model.Input("model", tooltip="The float model, or an int8 copy of it, with its LoRAs."),
                 *inputs.sampler_inputs(),
                 *inputs.calibrate_inputs(),
                 inputs.cache_input(),

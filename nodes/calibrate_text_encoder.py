@@ -1,4 +1,4 @@
-"""Calibrate Text Encoder."""
+"""The Calibrate Text Encoder node, which encodes prompts and records statistics of each layer's inputs."""
 
 from typing import Any
 
@@ -25,14 +25,15 @@ class CalibrateTextEncoder(io.ComfyNode):
             display_name="Calibrate Text Encoder",
             search_aliases=["calibrate clip", "calibrate t5", "gptq text encoder"],
             category=inputs.CATEGORY,
-            description="Encodes your prompts and notes what each layer sees, so that quantizing loses less.",
+            description="Encodes your prompts and records each layer's inputs, so that quantizing gives better quality "
+            "at the same size.",
             inputs=[
-                io.Clip.Input("clip", tooltip="The float text encoder, with its LoRAs. It is not changed."),
+                io.Clip.Input("clip", tooltip="The float text encoder, with its LoRAs."),
                 io.String.Input(
                     "prompts",
                     default=EXAMPLES,
                     multiline=True,
-                    tooltip="One a line. Use your own, and many: a hundred varied ones gain far more than four.",
+                    tooltip="One prompt per line. A hundred varied ones of your own work much better than these four.",
                 ),
                 *inputs.calibrate_inputs(),
                 inputs.cache_input(),

@@ -1,4 +1,4 @@
-"""Check This Machine."""
+"""The Check This Machine node, which checks and times the main methods on this device."""
 
 from pathlib import Path
 
@@ -24,15 +24,17 @@ class CheckMachine(io.ComfyNode):
             display_name="Check This Machine",
             search_aliases=["benchmark", "speed test", "which method", "diagnose", "system info"],
             category=inputs.CATEGORY,
-            description="Tries the main methods on this device, and says which are right and fast. Needs no model.",
+            description="Checks and times the main methods on this device, and says which to use. It needs no model.",
             inputs=[],
-            outputs=[io.String.Output("report", tooltip="What to use here, and a block of text for a bug report.")],
+            outputs=[
+                io.String.Output("report", tooltip="Which methods to use here, and text to paste into a bug report.")
+            ],
             is_output_node=True,
         )
 
     @classmethod
     def fingerprint_inputs(cls) -> float:
-        """Never equal to the last one, so that each run measures anew."""
+        """NaN never equals itself, so ComfyUI runs the node every time."""
         return float("nan")
 
     @classmethod

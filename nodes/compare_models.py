@@ -1,4 +1,4 @@
-"""Compare Models."""
+"""The Compare Models node, which samples two models from the same seeds and measures how they differ."""
 
 import json
 from typing import Any
@@ -19,13 +19,15 @@ class CompareModels(io.ComfyNode):
             display_name="Compare Models",
             search_aliases=["psnr", "side by side", "quality loss", "before and after"],
             category=inputs.CATEGORY,
-            description="Samples two models from the same seed, and shows what the second costs and saves.",
+            description="Samples two models from the same seed, and compares their pictures, size and speed.",
             inputs=[
-                io.Model.Input("reference", tooltip="Usually the float model."),
-                io.Model.Input("model", tooltip="The same model, quantized."),
+                io.Model.Input("reference", tooltip="The model to compare against, usually the original."),
+                io.Model.Input("model", tooltip="A quantized version of the same model."),
                 *inputs.sampler_inputs(),
                 io.Vae.Input(
-                    "vae", optional=True, tooltip="Without it, the pictures are rough previews of the latent."
+                    "vae",
+                    optional=True,
+                    tooltip="Decodes the pictures. Without it, they are rough previews of the latent.",
                 ),
                 inputs.sigmas_input(),
                 io.Int.Input(

@@ -1,4 +1,4 @@
-"""Dequantize Once."""
+"""The Dequantize Once node, which turns a quantized model back into a float one."""
 
 from typing import Any
 
@@ -24,9 +24,12 @@ class DequantizeOnce(io.ComfyNode):
             category=inputs.CATEGORY,
             description="Turns a quantized model back into a float one of full size. The rounding error stays.",
             inputs=[
-                io.Model.Input("model", tooltip="It is not changed. Its LoRAs are passed on."),
+                io.Model.Input("model", tooltip="A quantized model. Its LoRAs are passed on to the result."),
                 io.Combo.Input(
-                    "dtype", list(DTYPES), default="auto", tooltip="auto is the dtype that the model computes in."
+                    "dtype",
+                    list(DTYPES),
+                    default="auto",
+                    tooltip="The float type of the result. auto is the one that the model computes in.",
                 ),
             ],
             outputs=[io.Model.Output(tooltip="A float model, for nodes that need one, or to quantize again.")],
@@ -36,5 +39,5 @@ class DequantizeOnce(io.ComfyNode):
     def execute(cls, model: Any, dtype: str = "auto") -> io.NodeOutput:
         if dtype not in DTYPES:
             raise QuantError(f"Unknown dtype {dtype!r}. Choose one of: {', '.join(DTYPES)}.")
-        announce("Decoding the layers")
+        announce("Dequantizing the layers")
         return io.NodeOutput(dequantize(model, DTYPES[dtype]))

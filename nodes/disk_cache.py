@@ -1,4 +1,4 @@
-"""Quantized Model Cache."""
+"""The Quantized Model Cache node, which lists the disk cache, sets its limit and passes it to other nodes."""
 
 import time
 from typing import Any
@@ -14,11 +14,11 @@ from .host.workflow import running_prompt
 from .ui import inputs
 
 UNSET_GB = 40.0
-"""The widget's default, which most saved workflows hold. Nobody chose it, so it sets no limit."""
+"""The widget's default. Most saved workflows hold it without the user having chosen it, so it changes no limit."""
 
 
 def _listing(store: Store) -> list[str]:
-    entries, how = store.entries(), "as set here" if store.chosen_limit() else "to suit the disk"
+    entries, how = store.entries(), "set by size_gb" if store.chosen_limit() else "chosen to suit the free disk space"
     used = sum(entry.size for entry in entries)
     lines = [f"The cache holds {format_size(used)}. Its limit is {format_size(store.limit())}, {how}."]
     for entry in (entry for entry in entries if entry.size):
@@ -28,7 +28,10 @@ def _listing(store: Store) -> list[str]:
 
 
 def _remove(store: Store, typed: str) -> str:
-    """The name stays in the widget, so one that is gone is no error. It may be pasted with the rest of its line."""
+    """Delete the entry that the text names. The text may be a whole line of the list.
+
+    An unknown name is no error, because the name stays in the widget after its entry has been deleted.
+    """
     for entry in store.entries():
         if entry.name.rpartition(".")[2] in typed.lower():
             size = entry.size
@@ -44,7 +47,7 @@ class DiskCache(io.ComfyNode):
             node_id="QuantCoreDiskCache",
             display_name="Quantized Model Cache",
             category=inputs.CATEGORY,
-            description="Keeps quantized models and calibrations on disk for the next start, and lists them.",
+            description="Caches quantized models and calibrations on disk for the next start, and lists the cache.",
             search_aliases=["disk cache", "quantization cache"],
             inputs=[
                 io.Float.Input(
@@ -54,11 +57,14 @@ class DiskCache(io.ComfyNode):
                     max=100_000.0,
                     step=0.001,
                     round=False,
-                    tooltip="Sets the limit of models/quant_core_cache for all workflows, in GiB. Left at 40, it "
-                    "changes nothing. 0 lets the free disk space decide again.",
+                    tooltip="The size limit of models/quant_core_cache in GiB, for all workflows. The default of 40 "
+                    "leaves the current limit as it is. 0 chooses a limit from the free disk space.",
                 ),
                 io.String.Input(
-                    "remove", default="", optional=True, tooltip="The name of an entry to delete, from the list."
+                    "remove",
+                    default="",
+                    optional=True,
+                    tooltip="To delete a cached result, paste its name from the list here.",
                 ),
             ],
             hidden=[io.Hidden.unique_id],
@@ -74,12 +80,12 @@ class DiskCache(io.ComfyNode):
             try:
                 store.set_limit(limit)
             except NotWritten as refusal:  # The nodes after this one work without a cache too.
-                done.append(f"Warning: the cache's limit was not set. {refusal}")
+                done.append(f"Warning: the new limit could not be saved, so the old one still applies. {refusal}")
         return io.NodeOutput(store, ui={"text": ["\n".join([*done, *_listing(store)])]})
 
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> list[str]:
-        """On its own, the node runs again when its list changes. If connected, all nodes after it would run again."""
+        """An unconnected node runs again when its list changes. A connected one does not: that would rerun the rest."""
         link = [getattr(cls.hidden, "unique_id", None), 0]
         is_connected = any(link in node["inputs"].values() for node in running_prompt().values())
         return [] if is_connected else _listing(cache_store())

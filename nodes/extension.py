@@ -1,4 +1,4 @@
-"""The list of nodes."""
+"""The extension that ComfyUI loads. It lists the nodes and sets up what they share."""
 
 from pathlib import Path
 

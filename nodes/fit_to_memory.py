@@ -1,4 +1,4 @@
-"""Fit to Memory."""
+"""The Fit to Memory node, which makes the rules that fit a calibrated model into a size."""
 
 from typing import Any
 
@@ -24,17 +24,20 @@ class FitToMemory(io.ComfyNode):
             category=inputs.CATEGORY,
             description="Chooses each layer's precision to fit a size with the least harm to the model's output.",
             inputs=[
-                inputs.Calibration.Input("calibration", tooltip="Give the same one to the node that quantizes."),
-                inputs.size_input(
-                    8.0, "The most that the weights may take, in GiB. Sampling needs room on the card beside them."
+                inputs.Calibration.Input(
+                    "calibration",
+                    tooltip="Says how much each layer matters. Also connect it to the node that quantizes.",
                 ),
-                inputs.rules_input("Rules to keep. Only the layers that they leave free are planned."),
+                inputs.size_input(
+                    8.0, "The most that the weights may take, in GiB. Leave some VRAM free for sampling."
+                ),
+                inputs.fixed_rules_input(),
                 io.Boolean.Input(
                     "stock_formats_only",
                     default=True,
                     optional=True,
-                    tooltip="Only formats that this ComfyUI opens by itself. Off allows all of 3 to 6 bits, which "
-                    "lose less at the same size, but then the saved file needs Load Prequantized.",
+                    tooltip="Use only formats that this ComfyUI's own loader opens. Turn it off to allow W3A8 to W6A8, "
+                    "which give better quality at the same size. The saved file may then need Load Prequantized.",
                 ),
             ],
             outputs=[
@@ -57,13 +60,13 @@ class FitToMemory(io.ComfyNode):
             )
         in_float = {name for name, r in calibration.layers.items() if r.needs_own_loader and stock_formats_only}
         if any(not calibration.layers[name].layer.skip_reason for name in in_float):
-            advice += " Layers that Load CLIP would misread stay in float, unless stock_formats_only is off."
+            advice += " Some layers are left in float for Load CLIP. Turn stock_formats_only off to quantize them."
         announce("Trying the formats on each layer")
         with progress(len(calibration.layers)) as advance, with_inputs("size_gb"):
             fit = fit_to_memory(
                 calibration,
                 budget,
-                rules or (),
+                inputs.with_node_titles(rules),
                 offered.formats,
                 device,
                 lambda _: advance(),

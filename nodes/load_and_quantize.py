@@ -1,4 +1,4 @@
-"""Load and Quantize."""
+"""The Load and Quantize node, which quantizes a model from its file, one layer at a time."""
 
 from typing import Any
 
@@ -25,13 +25,13 @@ class LoadAndQuantize(io.ComfyNode):
                 io.Combo.Input(
                     "model_name",
                     model_names("diffusion_models"),
-                    tooltip="A file or a folder of shards in diffusion_models, or an all-in-one checkpoint.",
+                    tooltip=inputs.MODEL_FILE_HELP,
                 ),
                 *inputs.quantize_inputs(inputs.cache_input()),
             ],
             hidden=list(inputs.HIDDEN),
             outputs=[
-                io.Model.Output(tooltip="LoRAs that are added to it apply at full strength."),
+                io.Model.Output(tooltip=inputs.QUANTIZED_OUTPUT_HELP),
                 inputs.report_output(),
             ],
             has_intermediate_output=True,
@@ -51,7 +51,7 @@ class LoadAndQuantize(io.ComfyNode):
         calibration: Any = None,
     ) -> io.NodeOutput:
         rule = inputs.parse_rule(inputs.as_sent(cls, method), target_modules, exclude_modules)
-        recipe = Recipe(rule, rules or (), protect_sensitive)
+        recipe = Recipe(rule, inputs.with_node_titles(rules), protect_sensitive)
         return with_report(*load_and_quantize(model_name, recipe, inputs.on_cpu(compute_device), calibration, cache))
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Load Calibration."""
+"""The Load Calibration node, which opens a saved calibration."""
 
 from comfy_api.latest import io
 
@@ -24,7 +24,7 @@ class LoadCalibration(io.ComfyNode):
                 io.Combo.Input(
                     "calibration_name",
                     model_names(FOLDER),
-                    tooltip=f"A file in models/{FOLDER}, or one that was saved.",
+                    tooltip=f"A file in models/{FOLDER}, or one that Save Calibration wrote.",
                 )
             ],
             outputs=[inputs.calibration_output()],

@@ -1,4 +1,4 @@
-"""Load Prequantized."""
+"""The Load Prequantized node, which loads a quantized diffusion model without dequantizing it."""
 
 from comfy_api.latest import io
 
@@ -16,16 +16,16 @@ class LoadPrequantized(io.ComfyNode):
             display_name="Load Prequantized",
             search_aliases=["load quantized", "gguf loader", "nf4 loader", "unet loader", "bitsandbytes"],
             category=inputs.CATEGORY,
-            description="Loads a quantized diffusion model and keeps it quantized. The file says how.",
+            description="Loads a quantized diffusion model, such as a GGUF, and keeps it quantized.",
             inputs=[
                 io.Combo.Input(
                     "model_name",
                     model_names("diffusion_models"),
-                    tooltip="A file or a folder of shards in diffusion_models, or an all-in-one checkpoint.",
+                    tooltip=inputs.MODEL_FILE_HELP,
                 )
             ],
             outputs=[
-                io.Model.Output(tooltip="LoRAs that are added to it apply at full strength."),
+                io.Model.Output(tooltip=inputs.QUANTIZED_OUTPUT_HELP),
                 inputs.report_output(),
             ],
             has_intermediate_output=True,

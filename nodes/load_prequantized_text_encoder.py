@@ -1,4 +1,4 @@
-"""Load Prequantized Text Encoder."""
+"""The Load Prequantized Text Encoder node, which loads quantized text encoders without dequantizing them."""
 
 from pathlib import PureWindowsPath
 
@@ -18,15 +18,15 @@ class LoadPrequantizedTextEncoder(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         names = model_names("text_encoders")
-        more = "A further encoder, quantized or float, for a model that uses several. Or a GGUF's mmproj file."
+        more = "Another text encoder, quantized or float, for a model that uses several. It may also be an mmproj file."
         return io.Schema(
             node_id="QuantCoreLoadPrequantizedTextEncoder",
             display_name="Load Prequantized Text Encoder",
             search_aliases=["quantized clip loader", "gguf clip loader", "load t5"],
             category=inputs.CATEGORY,
-            description="Loads up to four text encoders, and keeps the quantized ones small.",
+            description="Loads up to four text encoders, and keeps the quantized ones quantized.",
             inputs=[
-                io.Combo.Input("clip_name", names, tooltip="A file in models/text_encoders, or one that was saved."),
+                io.Combo.Input("clip_name", names, tooltip="A file in models/text_encoders, or in the output folder."),
                 io.Combo.Input("type", clip_types(), tooltip="The model that the text is for, as in Load CLIP."),
                 *(
                     io.Combo.Input(f"clip_name{number}", [NONE, *names], default=NONE, optional=True, tooltip=more)
@@ -34,7 +34,7 @@ class LoadPrequantizedTextEncoder(io.ComfyNode):
                 ),
             ],
             outputs=[
-                io.Clip.Output(tooltip="LoRAs that are added to it apply at full strength."),
+                io.Clip.Output(tooltip=inputs.QUANTIZED_OUTPUT_HELP),
                 inputs.report_output(),
             ],
             has_intermediate_output=True,

@@ -1,4 +1,4 @@
-"""Publish Quantized Set."""
+"""The Publish Quantized Set node, which writes files of several sizes and a model card into one folder."""
 
 import math
 from typing import Any
@@ -21,35 +21,43 @@ class Publish(io.ComfyNode):
             description="Calibrates once, and writes a folder with files of several sizes and a model card. "
             "It uploads nothing.",
             inputs=[
-                io.Model.Input("model", tooltip="In float or 8 bits. LoRAs that it has are merged in."),
+                io.Model.Input("model", tooltip="A float or 8-bit model. Its LoRAs are merged into the files."),
                 io.Clip.Input("clip", tooltip="The model's text encoder, to calibrate and measure with."),
-                io.String.Input("name", default="my-model", tooltip="Of the folder, the files and the card."),
-                io.Vae.Input("vae", optional=True, tooltip="With it, the card shows each file's pictures."),
-                io.Conditioning.Input(
-                    "positive", optional=True, tooltip="To calibrate on, for edit and image-to-video models."
+                io.String.Input(
+                    "name",
+                    default="my-model",
+                    tooltip="The title of the model card. It also names the folder and the files.",
                 ),
-                io.Conditioning.Input("negative", optional=True, tooltip="In place of an empty negative prompt."),
-                io.Latent.Input("latent_image", optional=True, tooltip="The size to calibrate and sample at."),
-                io.Sigmas.Input("sigmas", optional=True, tooltip="The schedule to calibrate and sample on."),
-                inputs.Calibration.Input("calibration", optional=True, tooltip="One to use in place of its own."),
+                io.Vae.Input("vae", optional=True, tooltip="Connect it to add sample pictures to the model card."),
+                io.Conditioning.Input(
+                    "positive",
+                    optional=True,
+                    tooltip="Conditioning to calibrate on. Edit and image-to-video models need it.",
+                ),
+                inputs.calibration_negative_input(),
+                io.Latent.Input(
+                    "latent_image", optional=True, tooltip="Sets the picture size to calibrate and sample at."
+                ),
+                io.Sigmas.Input("sigmas", optional=True, tooltip="The noise schedule to calibrate and sample on."),
+                inputs.given_calibration_input(),
                 inputs.effort_input(),
                 io.String.Input(
                     "sizes",
                     default=DEFAULT_SIZES,
                     optional=True,
-                    tooltip="One file for each of these numbers of bits a weight, from 4.5 to 8.",
+                    tooltip="The files to make, in bits per weight from 4.5 to 8, separated by commas.",
                 ),
                 io.String.Input(
                     "base_model",
                     default="",
                     optional=True,
-                    tooltip="The source's repository on Hugging Face, as owner/name. Its page then lists your set.",
+                    tooltip="The original model's repository on Hugging Face, as owner/name. Its page will list yours.",
                 ),
                 io.String.Input(
                     "license",
                     default="",
                     optional=True,
-                    tooltip="Such as apache-2.0. If it is empty, the card gives the one that the source's file names.",
+                    tooltip="Such as apache-2.0. If it is empty, the licence in the original model's file is used.",
                 ),
             ],
             is_output_node=True,
@@ -74,5 +82,5 @@ class Publish(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, **given: Any) -> float:
-        """NaN makes ComfyUI run the node every time, since only the folder knows what is left to do."""
+        """NaN makes ComfyUI run the node every time, because files may be missing from the folder."""
         return math.nan

@@ -1,4 +1,4 @@
-"""Quantize Model."""
+"""The Quantize Model node, which quantizes a diffusion model with a chosen method."""
 
 from typing import Any
 
@@ -19,15 +19,17 @@ class QuantizeModel(io.ComfyNode):
             display_name="Quantize Model",
             search_aliases=["quantise", "compress", "shrink model", "low vram", "int8", "fp8", "nvfp4", "nf4"],
             category=inputs.CATEGORY,
-            description="Makes a smaller copy of a diffusion model, and reports what that cost in each layer.",
+            description="Makes a quantized copy of a diffusion model with the method that you choose.",
             inputs=[
-                io.Model.Input("model", tooltip="It is not changed. LoRAs that it has are merged in before rounding."),
+                io.Model.Input(
+                    "model", tooltip="A float or fp8 model. Its LoRAs are merged in before it is quantized."
+                ),
                 *inputs.quantize_inputs(),
                 inputs.cache_input(),
             ],
             hidden=list(inputs.HIDDEN),
             outputs=[
-                io.Model.Output(tooltip="LoRAs that are added to it apply at full strength."),
+                io.Model.Output(tooltip=inputs.QUANTIZED_OUTPUT_HELP),
                 inputs.report_output(),
             ],
             has_intermediate_output=True,
@@ -47,6 +49,6 @@ class QuantizeModel(io.ComfyNode):
         cache: Any = None,
     ) -> io.NodeOutput:
         rule = inputs.parse_rule(inputs.as_sent(cls, method), target_modules, exclude_modules)
-        recipe = Recipe(rule, rules or (), protect_sensitive)
+        recipe = Recipe(rule, inputs.with_node_titles(rules), protect_sensitive)
         patcher, report = quantize(model, recipe, inputs.on_cpu(compute_device), calibration, cache)
         return with_report(patcher, report)

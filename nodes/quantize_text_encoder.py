@@ -1,4 +1,4 @@
-"""Quantize Text Encoder."""
+"""The Quantize Text Encoder node, which quantizes text encoders with a chosen method."""
 
 from typing import Any
 
@@ -20,15 +20,17 @@ class QuantizeTextEncoder(io.ComfyNode):
             display_name="Quantize Text Encoder",
             search_aliases=["quantize clip", "quantize t5", "compress text encoder"],
             category=inputs.CATEGORY,
-            description="Makes a smaller copy of one or more text encoders, token tables included.",
+            description="Makes a quantized copy of one or more text encoders. That saves memory, but not time.",
             inputs=[
-                io.Clip.Input("clip", tooltip="It is not changed. LoRAs that it has are merged in before rounding."),
+                io.Clip.Input(
+                    "clip", tooltip="A float or fp8 text encoder. Its LoRAs are merged in before it is quantized."
+                ),
                 *inputs.quantize_inputs(),
                 inputs.cache_input(),
             ],
             hidden=list(inputs.HIDDEN),
             outputs=[
-                io.Clip.Output(tooltip="LoRAs that are added to it apply at full strength."),
+                io.Clip.Output(tooltip=inputs.QUANTIZED_OUTPUT_HELP),
                 inputs.report_output(),
             ],
             has_intermediate_output=True,
@@ -48,6 +50,6 @@ class QuantizeTextEncoder(io.ComfyNode):
         cache: Any = None,
     ) -> io.NodeOutput:
         rule = inputs.parse_rule(inputs.as_sent(cls, method), target_modules, exclude_modules)
-        recipe = Recipe(rule, rules or (), protect_sensitive)
+        recipe = Recipe(rule, inputs.with_node_titles(rules), protect_sensitive)
         patcher, report = quantize(clip.patcher, recipe, inputs.on_cpu(compute_device), calibration, cache)
         return with_report(with_patcher(clip, patcher), report)

@@ -1,4 +1,4 @@
-"""Save Calibration."""
+"""The Save Calibration node, which saves a calibration without anything that reveals the user's prompts."""
 
 from pathlib import Path
 from typing import Any
@@ -24,10 +24,10 @@ def _what_was_left_out(calibration: Calibration, shared: Calibration) -> list[st
     if not private:
         return []
     if any(shared.layers[name].tokens is not None for name in private):
-        return [f"To keep your prompts out of the file, it was calibrated again on {shared.runs} of the pack's."]
+        return [f"To keep your prompts out of the file, it was calibrated again on {shared.runs} built-in prompts."]
     return [
-        f"To keep your prompts out of the file, it holds less for the {len(private)} layers that saw them. "
-        "A calibration that an Auto node made on the pack's prompts is saved whole.",
+        f"To keep your prompts out of the file, it holds coarser statistics, or none, for the {len(private)} layers "
+        "that saw them. A calibration that Auto Quantize made on its built-in prompts is saved in full.",
         *(f"Warning: {warning}" for warning in shared.warnings if warning not in calibration.warnings),
     ]
 
@@ -54,7 +54,7 @@ class SaveCalibration(io.ComfyNode):
             category=inputs.CATEGORY,
             description="Saves a calibration in the output folder, for Load Calibration or the command line.",
             inputs=[
-                inputs.Calibration.Input("calibration", tooltip="From Calibrate or Calibrate Text Encoder."),
+                inputs.Calibration.Input("calibration", tooltip="From a Calibrate node or an Auto Quantize node."),
                 inputs.prefix_input(DEFAULT_PREFIX),
             ],
             is_output_node=True,

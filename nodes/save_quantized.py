@@ -1,4 +1,4 @@
-"""Save Quantized Model."""
+"""The Save Quantized Model node, which saves a quantized diffusion model as a safetensors file."""
 
 from typing import Any
 
@@ -20,9 +20,7 @@ class SaveQuantized(io.ComfyNode):
             category=inputs.CATEGORY,
             description="Saves a quantized model as one safetensors file in the output folder.",
             inputs=[
-                io.Model.Input(
-                    "model", tooltip="LoRAs that it has are merged in. That is more accurate before quantizing."
-                ),
+                io.Model.Input("model", tooltip="A quantized model. Its LoRAs are saved in the file too."),
                 inputs.prefix_input(DEFAULT_PREFIX),
             ],
             is_output_node=True,

@@ -1,4 +1,4 @@
-"""Save Quantized Text Encoder."""
+"""The Save Quantized Text Encoder node, which saves each quantized text encoder as a safetensors file."""
 
 from typing import Any
 
@@ -20,9 +20,7 @@ class SaveQuantizedTextEncoder(io.ComfyNode):
             category=inputs.CATEGORY,
             description="Saves each quantized text encoder as one safetensors file in the output folder.",
             inputs=[
-                io.Clip.Input(
-                    "clip", tooltip="LoRAs that it has are merged in. That is more accurate before quantizing."
-                ),
+                io.Clip.Input("clip", tooltip="A quantized text encoder. Its LoRAs are saved in the file too."),
                 inputs.prefix_input(DEFAULT_PREFIX),
             ],
             is_output_node=True,

@@ -1,4 +1,4 @@
-"""Take the manual's pictures of the interface, from real runs."""
+"""Take the manual's pictures of the interface."""
 
 import argparse
 import io
@@ -14,7 +14,7 @@ from devtools.links_and_locks import link_file
 from devtools.server import running_server
 from interface import small_models
 from interface.browser import Interface, opened_interface
-from interface.graphs import SAMPLER, SCENE, node, ours
+from interface.graphs import SAMPLER, SCENE, load_encoder, load_model, node, ours, prompt
 from PIL import Image
 
 FOLDER = REPOSITORY / "docs" / "images"
@@ -27,7 +27,20 @@ def _write(picture: bytes, name: str) -> None:
     say(f"Wrote {FOLDER / name}")
 
 
-def workflow_picture(interface: Interface) -> bytes:
+def wiring_picture(interface: Interface) -> bytes:
+    """Auto Quantize between the loaders and the sampler, before a run. It is small enough for the README's width."""
+    sampler = node("KSampler", (260, 0), model=["quantize", 0], **SCENE, **SAMPLER, control_after_generate="fixed")
+    columns = [
+        {"model": load_model(), "clip": load_encoder()},
+        {"quantize": ours("AutoQuantize", (320, 0), model=["model", 0], clip=["clip", 0])} | prompt(),
+        {"sampler": sampler},
+    ]
+    numbers = interface.call("build", columns)
+    interface.call("collapse", [numbers[name] for name in prompt()])
+    return interface.picture(list(numbers.values()))
+
+
+def demo_picture(interface: Interface) -> bytes:
     """The demo's model, quantized and sampled."""
     sampler = SAMPLER | {"steps": 4, "sampler_name": "euler", "control_after_generate": "fixed"}
     fitted = {"size_gb": 0.004, "positive": ["positive", 0], "latent_image": ["latent", 0]}
@@ -83,7 +96,8 @@ def main() -> None:
             running_server(environment, base, base / "server.log", cpu=True) as server,
             opened_interface(server, {"width": 2300, "height": 1400}) as interface,
         ):
-            _write(workflow_picture(interface), "interface.png")
+            _write(wiring_picture(interface), "workflow.png")
+            _write(demo_picture(interface), "interface.png")
             _write(panel_picture(interface), "panel.png")
 
 

@@ -26,7 +26,7 @@ from PIL import Image, ImageOps
 
 FOLDER = REPOSITORY / "example_workflows"
 API_WORKFLOW = FOLDER / "api" / "publish.json"
-"""In a folder of its own, since ComfyUI would list it as a template."""
+"""It has a folder of its own, or ComfyUI would list it as a template."""
 THUMBNAIL = (512, 512)
 
 

@@ -1,12 +1,12 @@
-// Says what a method is and how it runs on this machine: in the list of methods, and below the chosen one.
+// Shows each method's size and speed on this machine: in the list of methods, and in a box below the chosen one.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { make } from "./panel/dom.js";
 import { addDisplay, after, isOurs, onMethodChange } from "./panel/widget.js";
 
 const HEIGHT = 62;
-const STATES = { fast: "Fast here", emulated: "Emulated here", unavailable: "Unavailable here" };
-const KEEP = "The layers stay in float: full size, and no loss.";
+const STATES = { fast: "Fast here", emulated: "Saves memory only", unavailable: "Cannot run here" };
+const KEEP = "The layers are left in float, at full size and quality.";
 
 const refreshers = new WeakMap();
 let known = {};
@@ -16,31 +16,33 @@ function ask() {
   asked ??= api.fetchApi("/quant_core/methods")
     .then((response) => response.json())
     .then((answer) => (known = answer))
-    .catch(() => (asked = undefined)); // The nodes work without it, and the next one asks again.
+    .catch(() => (asked = undefined)); // The nodes work without the labels. The next new node asks again.
   return asked;
 }
 
-function bitsOf({ bits }) {
-  return `${Number(bits.toFixed(2))} bits`;
+/** Text encoders are always multiplied in float, so no method makes them faster. */
+function stateOf({ state }, isForText) {
+  return isForText && state !== "unavailable" ? "emulated" : state;
 }
 
-function label(name) {
+/** Only the label changes. Workflows and prompts hold the method's id, which the label always contains. */
+function label(name, isForText) {
   const method = known[name];
-  return method
-    ? `${name} (${[bitsOf(method), STATES[method.state] && method.state].filter(Boolean).join(", ")})`
-    : name;
+  if (!method) return name === "keep" ? "keep: leave in float" : name;
+  const size = method.bits === 8 ? "half the size" : `${Math.round(100 * method.bits / 16)}% of the size`;
+  const words = [size, STATES[stateOf(method, isForText)]?.toLowerCase()].filter(Boolean).join(", ");
+  return method.is_recommended ? `★ ${method.format_name}: ${words} (${name})` : `${name}: ${words}`;
 }
 
 function describe(name, isForText) {
   const method = known[name];
   if (!method) return make("p", { class: "qc-method" }, name === "keep" && KEEP);
-  const inFloat = isForText && method.state !== "unavailable";
-  const state = inFloat ? "emulated" : method.state;
-  const advice = inFloat ? "It saves memory, but not time: text encoders are multiplied in float." : method.advice;
-  const summary = `${bitsOf(method)} a weight${method.summary && ": "}${method.summary}.`;
+  const state = stateOf(method, isForText);
+  const advice = isForText && state !== "unavailable" ? "Text encoders are always multiplied in float." : method.advice;
+  const summary = `${Number(method.bits.toFixed(2))} bits per weight${method.summary && ": "}${method.summary}.`;
   return make(
     "p",
-    { class: "qc-method", "data-state": state, title: `${summary}\n${advice}` },
+    { class: "qc-method", "data-state": state, title: `${name}\n${summary}\n${advice}` },
     STATES[state] && make("b", {}, `${STATES[state]}. `),
     `${advice} `,
     state !== "unavailable" && make("span", {}, summary),
@@ -60,7 +62,7 @@ app.registerExtension({
     const method = isOurs(node.comfyClass) && node.widgets?.find((widget) => widget.name === "method");
     if (!method) return;
     const isForText = node.outputs.some((output) => output.type === "CLIP");
-    if (!isForText) method.options.getOptionLabel = label;
+    method.options.getOptionLabel = (name) => label(name, isForText);
     const element = addDisplay(node, "quant_core_method", { getMinHeight: () => HEIGHT, getMaxHeight: () => HEIGHT });
     element.style.minHeight = `${HEIGHT - 12}px`;
     node.setSize([Math.max(node.size[0], 480), node.computeSize()[1]]);

@@ -1,3 +1,4 @@
+// Makes lists of numbers, such as group_size, work in both node renderers.
 // The Vue renderer takes every list for a list of strings: it marks a number as invalid, and sends the chosen one as a
 // string, which the server refuses. So such a widget holds strings, and they are numbers again when saved or sent.
 import { app } from "../../scripts/app.js";

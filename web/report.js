@@ -6,6 +6,7 @@ import {
   gaveOutputIn,
   hasChangedSince,
   isOutdated,
+  keyOf,
   noteOutput,
   ourNodes,
   runs,
@@ -15,8 +16,8 @@ import {
 import { addDisplay, after, isOurs } from "./panel/widget.js";
 
 const WIDTH = 480;
-const CHANGED = "Old figures: the settings have changed since. Run again.";
-const UNFINISHED = "Old figures: the last run did not get this far.";
+const CHANGED = "This report is out of date: the settings have changed. Run again to update it.";
+const UNFINISHED = "This report is out of date: the last run stopped before this node finished.";
 const panels = new WeakMap();
 
 function panelOf(node) {
@@ -29,7 +30,21 @@ function panelOf(node) {
   return panels.get(node);
 }
 
+/** ComfyUI leaves a sampler's last preview on its node. Ours are from calibrating or measuring, and are no result. */
+function removePreview(node) {
+  if (!app.nodePreviewImages?.[keyOf(node)] && !node.preview) return;
+  // The Vue renderer watches a store that has no public interface. Without the store, its preview merely stays.
+  app.extensionManager._p?._s?.get("nodeOutput")?.revokePreviewsByLocatorId?.(keyOf(node));
+  delete app.nodePreviewImages[keyOf(node)];
+  node.preview = node.imgs = undefined;
+  const picture = node.widgets.find(({ name }) => name === "$$canvas-image-preview");
+  if (picture) node.removeWidget(picture);
+  node.setSize([node.size[0], Math.max(node.heightBeforeRun ?? 0, node.computeSize()[1])]);
+  node.setDirtyCanvas(true, true);
+}
+
 function refresh(node, panel) {
+  if (!panel.stage) removePreview(node);
   const { failure, content } = panel;
   const error = failure && !hasChangedSince(failure.run, node) ? failure.error : "";
   const old = content && (isOutdated(node, content) ? CHANGED : failure && UNFINISHED);
@@ -128,7 +143,7 @@ app.registerExtension({
       if (node) queueMicrotask(() => showStage(node, text)); // After ComfyUI has added its label.
     });
     runs.addEventListener("refused", refused);
-    setInterval(tick, 400); // No event tells of every change to the nodes that feed ours.
+    setInterval(tick, 400); // Polled, because some changes to the nodes that feed ours send no event.
   },
   // After a tab switch or an undo the nodes are new objects, and this brings their outputs back.
   onNodeOutputsUpdated(outputs) {

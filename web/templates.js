@@ -1,4 +1,5 @@
-// ComfyUI lists templates in the order of the disk, and opens each zoomed out until all of it shows.
+// Lists the most useful templates first, and opens each at a readable zoom.
+// By itself, ComfyUI lists them in the order of the disk, and zooms out until the whole template shows.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 

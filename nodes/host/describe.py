@@ -1,8 +1,9 @@
 """Builds the report on a ModelPatcher: its layers, their kernels, and which loader could open it once saved."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from quant_core.backends import PackedBackend
@@ -12,8 +13,10 @@ from quant_core.families import TEXT_ENCODER
 from quant_core.kernels import describe_kernel
 from quant_core.pipeline.measure import damage_warnings, is_damaged
 from quant_core.pipeline.report import Report, method_of
+from quant_core.pipeline.wording import kernel_lines
 from quant_core.planning import Layer
 from quant_core.planning.formats import INT8
+from quant_core.planning.guidance import runs_fast
 from quant_core.tensor import is_packed, unwrap, wrap
 
 from .detection import EncoderLoader, ModelLoader
@@ -59,21 +62,35 @@ def misread_by_load_clip(root: nn.Module, layers: Sequence[Layer], metadata: Map
     return misread
 
 
+def _kernels(layers: Iterable[Any], device: torch.device, dtype: torch.dtype) -> tuple[list[str], float | None]:
+    """The report's lines about kernels, and the share of the quantized weights that run on a fast kernel."""
+    methods: dict[str, list[str]] = {}
+    is_fast: dict[object, bool] = {}
+    fast = total = 0
+    for layer in layers:
+        if isinstance(layer, PackedLinear) and is_packed(layer.weight):
+            weight, method = unwrap(layer.weight), method_of(layer.weight)
+            kernel = describe_kernel(weight, device, dtype, layer.weight_only)
+            methods.setdefault(kernel, []).append(method)
+            if (kind := (method, kernel, weight.shape)) not in is_fast:
+                is_fast[kind] = not layer.weight_only and runs_fast(weight, device, dtype)
+            total += layer.weight.numel()
+            fast += layer.weight.numel() if is_fast[kind] else 0
+    return kernel_lines(methods, device), fast / total if total else None
+
+
 def describe(patcher: Any) -> Report:
     root, dtype = root_of(patcher.model)[0], compute_dtype(patcher)
     layers = listed_layers(root, component_of(patcher))
     weights = {name: getattr(layer, "weight", None) for name, layer in layers.items()}
     report = Report.of(weights, patcher.model.state_dict().values())
-    kernels = {}
-    for layer in layers.values():
-        if isinstance(layer, PackedLinear) and is_packed(layer.weight):
-            kernel = describe_kernel(unwrap(layer.weight), patcher.load_device, dtype, layer.weight_only)
-            kernels[f"Kernel for {method_of(layer.weight)} on {patcher.load_device}: {kernel}"] = True
+    kernels, report.fast_share = _kernels(layers.values(), patcher.load_device, dtype)
     loaders = _loaders(patcher, root)
     # Report on the files that would not open, if there are any, or else on those with quantized weights.
     reported = [loader for loader in loaders if not loader.opens] or [x for x in loaders if x.weights] or loaders
     report.size, report.stock = patcher.model_size(), reported[0].opens
-    report.facts = [*kernels, *dict.fromkeys(loader.sentence("Once you save it, the file") for loader in reported)]
+    report.facts = kernels
+    report.opens_with = list(dict.fromkeys(loader.sentence("Once you save it, the file") for loader in reported))
     # Many files lack CLIP's text_projection, and ComfyUI then leaves that tensor uninitialized.
     floats = {key: tensor for key, tensor in root.state_dict().items() if "text_projection" not in key}
     report.warnings += damage_warnings([key for key, tensor in floats.items() if is_damaged(key, tensor)])

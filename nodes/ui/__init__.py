@@ -1,1 +1,1 @@
-"""What the nodes show: their widgets, the panel's data, and the route that gives guidance."""
+"""This package holds what the nodes show: their widgets, the panel's data, and the method list's labels."""

@@ -1,4 +1,7 @@
-"""Lay a model's layers out as grids of blocks against kinds, with the text that selects each part in a rule."""
+"""Arranges a model's layers for the report's map: a column for each block and a row for each kind of layer.
+
+Each layer, row and column comes with the text that selects it in a rule, for the map's Copy buttons.
+"""
 
 import re
 from collections.abc import Collection, Sequence
@@ -13,6 +16,8 @@ _PLAIN = re.compile(r"[\w.*-]+")
 
 
 class _Selector:
+    """Finds the text for `target_modules` that selects exactly a given set of layers."""
+
     def __init__(self, names: Sequence[str]) -> None:
         self._holding: dict[str, list[str]] = {}
         for name in names:
@@ -20,7 +25,7 @@ class _Selector:
                 self._holding.setdefault(run, []).append(name)
 
     def __call__(self, plain: str, regular: str, wanted: Collection[str]) -> str:
-        """The plain form, unless it would also take other layers, as `blocks.0` takes `refiner.blocks.0`."""
+        """`plain`, or else the regular expression if `plain` matches more: `blocks.0` matches `refiner.blocks.0`."""
         parsed = Names.parse(plain) if _PLAIN.fullmatch(plain) else Names()
         for pattern in parsed.patterns:
             if "*" not in pattern.text.replace(".*.", "", 1):
@@ -31,7 +36,7 @@ class _Selector:
 
 
 def _grid(stack: str, cells: dict[tuple[str, str], int], names: Sequence[str], select: _Selector) -> dict[str, Any]:
-    """`cells` gives the place in `names` of each block's layer of each kind."""
+    """`cells` gives the index in `names` of each block's layer of each kind."""
     blocks: dict[str, list[str]] = {}
     kinds: dict[str, list[str]] = {}
     for (block, kind), index in cells.items():
@@ -64,7 +69,7 @@ def layer_rules(names: Sequence[str]) -> list[str]:
 
 
 def layer_map(names: Sequence[str]) -> dict[str, Any]:
-    """A grid for each stack of numbered blocks, and the layers outside them. A layer is its place in `names`."""
+    """A grid for each stack of numbered blocks, and the layers outside them. Layers are indices in `names`."""
     stacks: dict[str, dict[tuple[str, str], int]] = {}
     others, select = [], _Selector(names)
     for index, name in enumerate(names):

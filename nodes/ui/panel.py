@@ -1,7 +1,7 @@
-"""What a node sends to its report panel, which `web/report.js` draws.
+"""Builds what a node sends to its report panel, which `web/report.js` draws.
 
 The panel shows `text` and offers `files` for download, whichever of the pack's nodes sends them. With
-`quant_core_report` it also draws the figures and the map.
+`quant_core_report` it also draws the summary, the details and the map.
 """
 
 import json
@@ -15,43 +15,9 @@ from quant_core.calibration import Calibration
 from quant_core.errors import format_size
 from quant_core.pipeline.report import Report, Row
 from quant_core.pipeline.run_details import Storage
-from quant_core.pipeline.wording import storage_facts, storage_warnings
+from quant_core.pipeline.wording import figure_lines, storage_facts, storage_warnings, summary_lines
 
 from .layer_map import layer_map, layer_rules
-
-
-def tile(title: str, value: str, detail: str, meaning: str) -> dict[str, str]:
-    return {"title": title, "value": value, "detail": detail, "meaning": meaning}
-
-
-def _tiles(report: Report) -> list[dict[str, str]]:
-    before = report.size_before
-    share = f"{report.size / before:.0%} of {format_size(before)}" if before else "in memory"
-    bits = report.packed_bits()
-    tiles = [
-        tile(
-            "Size",
-            format_size(report.size),
-            share,
-            "The memory that the weights take, scales included, against what the input takes there.",
-        ),
-        tile(
-            "Bits per weight",
-            f"{bits or report.bits():.2f}",
-            f"{report.bits():.2f} overall",
-            "In the quantized layers, and over the whole model. Most float models have 16.",
-        ),
-    ]
-    if report.auto and report.auto.error:  # It takes the place of the weights' error, which would mislead.
-        meaning = "How far the output is from the input model's, on a prompt that the calibration did not see."
-        tiles.append(tile("Output error", f"{report.auto.error.value:.1%}", "measured", meaning))
-    elif errors := report.errors():
-        meaning = "How far rounding moved the weights, on average. About 1% is usual at 8 bits, and 9% at 4 bits."
-        tiles.append(tile("Weight error", f"{errors[0]:.2%}", f"{errors[1]:.2%} at worst", meaning))
-    if report.stock is not None:
-        value, detail = ("Opens it", "once saved") if report.stock else ("No", "needs this pack")
-        tiles.append(tile("Stock ComfyUI", value, detail, "Whether the saved file opens without Quant Core."))
-    return tiles
 
 
 def _layer(row: Row, rule: str) -> dict[str, Any]:
@@ -69,9 +35,9 @@ def _layer(row: Row, rule: str) -> dict[str, Any]:
 def _drawn(report: Report) -> dict[str, Any]:
     names = [row.name for row in report.rows]
     return {
-        "tiles": _tiles(report),
-        "headline": report.headlines(),
-        "facts": report.notes(),
+        "summary": list(map(asdict, summary_lines(report))),
+        "remarks": report.remarks(),
+        "facts": [*report.notes(), *figure_lines(report)],
         "warnings": report.all_warnings(),
         "figures": {"size": report.size, "bits": report.packed_bits() or report.bits(), "stock": report.stock},
         "storage": asdict(report.storage),

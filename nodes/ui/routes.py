@@ -1,4 +1,7 @@
-"""What `web/methods.js` asks the server. It is worked out on request, so that it costs ComfyUI's start nothing."""
+"""The HTTP route from which `web/methods.js` gets each method's size and speed.
+
+The answer is computed on request, so that it does not slow ComfyUI's start.
+"""
 
 import asyncio
 import dataclasses

@@ -1,4 +1,4 @@
-"""The files that the save nodes have written, so that a deleted one is saved again and no other is saved twice."""
+"""Remembers the files that the save nodes wrote, so that a deleted file is saved again and no other is duplicated."""
 
 import weakref
 from collections.abc import Callable
@@ -21,5 +21,8 @@ def save(write: Callable[[Any, str], SaveResult], source: Any, prefix: str) -> S
 
 
 def fingerprint(prefix: str | None) -> list[str]:
-    """The prefix's deleted files, which make ComfyUI run the node again. None is a prefix from another node."""
+    """The deleted files of this prefix. When the list changes, ComfyUI runs the save node again.
+
+    `prefix` is None if it is linked from another node. All deleted files count then.
+    """
     return [str(path) for path, own in _prefixes.items() if prefix in (own, None) and not path.exists()]

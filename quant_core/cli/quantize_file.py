@@ -138,7 +138,7 @@ def report_on(model: FileModel, plan: Plan, output: PlannedFile, outcomes: Mappi
     weights = {layer.name: output.forms[model.keys[layer.name]] for layer in model.layers}
     report = Report.of(weights, output.forms.values())
     report.stock = output.loader.opens
-    report.facts = [*_encoder_facts(model, plan, output), output.loader.sentence("The file")]
+    report.facts, report.opens_with = _encoder_facts(model, plan, output), [output.loader.sentence("The file")]
     if output.decoded:
         report.facts.append(
             f"{len(output.decoded)} quantized layers get no new method and are in a format that ComfyUI lacks, so "

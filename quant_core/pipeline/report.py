@@ -12,26 +12,29 @@ from torch import Tensor
 from ..layouts import label
 from ..planning import Plan
 from ..planning.formats import LOW_RANK
+from ..solvers.gptq import Rounding
 from ..tensor import is_packed, true_bytes, unwrap
 from . import wording
-from .floats import FloatReason, FloatTotal, account, beyond_linears, cause_of
+from .floats import FloatReason, FloatTotal, beyond_linears, cause_of, explain_floats
 from .loop import Outcome
 from .run_details import AutoDetails, Storage
 
 
 @dataclass(frozen=True)
 class Row:
+    """One layer of the model."""
+
     name: str
     shape: tuple[int, int]
     size: int
-    """Bytes of the weight as it now is."""
+    """The bytes that the weight takes now."""
     method: str = ""
     """Empty for a layer in float."""
     error: float | None = None
-    """Of the weight, as a share of its norm."""
+    """The norm of the weight's error, relative to the weight's norm."""
     note: str = ""
     output_error: float | None = None
-    """Of the layer's output, on a calibration's inputs."""
+    """The relative error of the layer's output, on a calibration's inputs."""
 
     def outcome(self) -> str:
         if not self.method:
@@ -50,11 +53,11 @@ class OutputErrors:
     worst: float
     worst_layer: str
     predicted: float | None
-    """In the model's output, if the calibration measured each layer's effect on that."""
+    """The error to expect in the model's output. None unless the calibration measured each layer's effect."""
 
 
 def method_of(weight: Any) -> str:
-    """Empty for a float weight."""
+    """The name of the method or format that a weight is quantized with. Empty for a float weight."""
     if is_packed(weight):
         return unwrap(weight).method or label(unwrap(weight))
     return weight._layout_cls if isinstance(weight, QuantizedTensor) else ""
@@ -62,12 +65,15 @@ def method_of(weight: Any) -> str:
 
 @dataclass
 class Report:
+    """A model's size, its layers, and what the user should know about how it was made."""
+
     rows: list[Row]
     size: int
     """Bytes of the whole model."""
     parameters: int
     size_before: int | None = None
     facts: list[str] = field(default_factory=list)
+    """Lines for the report's details."""
     warnings: list[str] = field(default_factory=list)
     stock: bool | None = None
     """Whether ComfyUI opens the saved file without this pack. None if that is not known."""
@@ -75,10 +81,15 @@ class Report:
     """Why tensors are in float."""
     in_float: FloatTotal = field(default_factory=FloatTotal)
     surprises: list[str] = field(default_factory=list)
-    """Where the result is not what the settings suggest."""
+    """Explanations of a result that the settings would not lead the user to expect. They open the summary."""
     storage: Storage = field(default_factory=Storage)
     auto: AutoDetails | None = None
     output_errors: OutputErrors | None = None
+    opens_with: list[str] = field(default_factory=list)
+    """Sentences that name the loaders of the saved file."""
+    fast_share: float | None = None
+    """The share of the quantized weights that run on a fast kernel. None if the model is not on a device."""
+    is_calibrated: bool = False
 
     @classmethod
     def of(cls, weights: Mapping[str, Tensor | None], tensors: Collection[Tensor]) -> "Report":
@@ -98,14 +109,15 @@ class Report:
         self.rows = [replace(row, **fields.get(row.name, {})) for row in self.rows]
 
     def add_work(self, plan: Plan, outcomes: Mapping[str, Outcome], size_before: int) -> None:
-        """Say how the model came about."""
+        """Add what the plan decided for each layer, and what came of quantizing it."""
         self.amend({decision.layer.name: {"note": decision.note} for decision in plan.decisions})
         self.amend({decision.layer.name: {"method": decision.method} for decision in plan.work})
         self.amend({name: {"error": outcome.error, "note": outcome.note} for name, outcome in outcomes.items()})
         roundings = [outcome.rounding for outcome in outcomes.values() if outcome.rounding]
+        self.is_calibrated = Rounding.CALIBRATED in roundings
         self.facts[:0] = [wording.preset_line(plan), *([wording.summarize(roundings)] if roundings else [])]
         if any(decision.method == LOW_RANK for decision in plan.work):
-            self.facts.append(f"The error of a {LOW_RANK} layer is that of its output, on the calibration's inputs.")
+            self.facts.append(f"For {LOW_RANK} layers, the error shown is the output error, not the weight error.")
         self.warnings += plan.all_warnings
         self.size_before = size_before
         self.surprises += wording.little_done(plan)
@@ -115,33 +127,37 @@ class Report:
             if row := left.get(decision.layer.name):
                 self.causes.setdefault(cause_of(decision), FloatTotal()).add(math.prod(row.shape), row.size)
 
-    def _floats(self) -> tuple[Sequence[str], Sequence[str]]:
-        return (
-            account(self.causes, FloatTotal(len(self.rows), self.parameters), self.in_float)
-            if self.packed
-            else ([], [])
-        )
+    def _float_lines(self) -> tuple[Sequence[str], Sequence[str]]:
+        if not self.packed:
+            return [], []
+        return explain_floats(self.causes, FloatTotal(len(self.rows), self.parameters), self.in_float)
 
-    def headlines(self) -> list[str]:
-        """What to read first; and if much of the model is in float, how much, why, and what would help."""
-        return [*(wording.auto_headlines(self, self.auto) if self.auto else self.surprises), *self._floats()[0]]
+    def remarks(self) -> list[str]:
+        """What follows the summary: the verdict on `compare_with`, and why much of the model is in float, if so."""
+        comparison = [wording.comparison_line(*self.auto.comparison)] if self.auto and self.auto.comparison else []
+        return [*comparison, *self._float_lines()[0]]
 
     def notes(self) -> list[str]:
-        """The facts, and what is in float because it is experts or convolutions, unless the headlines say that."""
-        auto = wording.auto_facts(self.auto) if self.auto else []
-        return [*auto, *self.facts, *wording.storage_facts(self.storage), *self._floats()[1]]
+        """The details, which most users need not read."""
+        auto = wording.auto_facts(self, self.auto) if self.auto else []
+        return [*auto, *self.facts, *wording.storage_facts(self.storage), *self._float_lines()[1]]
 
     def all_warnings(self) -> list[str]:
         auto = wording.auto_warnings(self.auto) if self.auto else []
         return [*auto, *self.warnings, *wording.storage_warnings(self.storage)]
 
     def data(self) -> dict[str, Any]:
-        """The report for `json.dumps`. Sizes are in bytes, and errors are shares of a norm."""
+        """The report for `json.dumps`. Sizes are in bytes, and errors are relative."""
         totals = {name: getattr(self, name) for name in ("size", "size_before", "parameters", "stock")}
         totals |= {"bits": self.bits(), "packed_bits": self.packed_bits()}
         totals |= zip(("mean_error", "worst_error"), self.errors() or (None, None), strict=False)
         totals["output_error"] = self.output_errors and asdict(self.output_errors)
-        texts = {"headlines": self.headlines(), "facts": self.notes(), "warnings": self.all_warnings()}
+        texts = {
+            "summary": list(map(str, wording.summary_lines(self))),
+            "headlines": [*self.surprises, *self.remarks()],
+            "facts": self.notes(),
+            "warnings": self.all_warnings(),
+        }
         methods = Counter(row.method or "float" for row in self.rows)
         return {**totals, "methods": dict(methods), **texts, "layers": [asdict(row) for row in self.rows]}
 

@@ -1,4 +1,4 @@
-"""The parts of a report that say how a result came about: where it is kept, and what Auto Quantize did for it."""
+"""The parts of a report that say how a result came about: where it is stored, and what Auto Quantize did."""
 
 from dataclasses import dataclass, field
 
@@ -6,6 +6,7 @@ from ..errors import Wording
 from ..planning.automatic import DefaultSize
 
 CLEARLY_MORE = 1.5
+"""A reduced calibration is redone only with this many times the RAM or the runs that it had."""
 
 
 class StorageLocation(Wording):
@@ -26,7 +27,7 @@ class Storage:
     evicted: list[tuple[str, int]] = field(default_factory=list)
     """The name and the size of each entry that was deleted."""
     refusals: list[tuple[str, StorageLocation, str]] = field(default_factory=list)
-    """What could not be kept, where, and why."""
+    """For each thing that could not be stored: what it is, the place that refused it, and why."""
 
 
 class RecalibrationReason(Wording):
@@ -37,15 +38,15 @@ class RecalibrationReason(Wording):
     RAM = "there is more free RAM"
     TIME = "there is time for more runs"
     ENCODER = "the text encoder, or the prompt in positive, gives a very different output"
-    SIGMAS = "the sigmas cover another range"
-    LATENT = "these sigmas need a finished latent, and only one of the two runs had one"
-    LORAS = "the LoRAs change the weights much more or much less"
+    SIGMAS = "the sigmas cover another range of noise levels"
+    LATENT = "these sigmas start from a partly denoised latent, which only one of the two runs had"
+    LORAS = "the LoRAs are much stronger or much weaker than before"
     PATCHES = "a patch changes the model's output a lot"
 
 
 @dataclass(frozen=True)
 class CalibrationScope:
-    """How much of a full calibration the machine has room and time for."""
+    """How much of a full calibration the machine has memory and time for."""
 
     effort: int
     """The most runs that the chosen effort allows."""
@@ -55,7 +56,7 @@ class CalibrationScope:
     """The bytes allowed for the statistics."""
     wanted_memory: int
     wanted_ram: int
-    """The free RAM with which the statistics would have their full width."""
+    """The free RAM that the full statistics would need."""
     small_latent: bool = False
     copy_bits: float = 0.0
     """If the model is too large to run, the bits per weight of the temporary copy that runs in its place."""
@@ -65,15 +66,15 @@ class CalibrationScope:
         return 1.25 * self.memory < self.wanted_memory
 
     def falls_short_of(self, now: "CalibrationScope") -> RecalibrationReason | None:
-        """Why a calibration of this scope is worth making again, if it is."""
+        """Why a calibration with this scope should be redone with the scope `now`. None if it should not."""
         if now.effort > self.effort:
             return RecalibrationReason.EFFORT
         if now.memory < self.memory / CLEARLY_MORE or now.runs / now.wanted_runs < self.runs / self.wanted_runs:
-            return None  # It would gain in one way and lose in the other.
+            return None  # The new calibration would have less RAM or fewer of its runs, so it may be no better.
         is_wider = self.is_narrowed and now.memory >= min(CLEARLY_MORE * self.memory, now.wanted_memory)
         if is_wider or (self.small_latent and not now.small_latent) or (0 < self.copy_bits < 7 and not now.copy_bits):
             return RecalibrationReason.RAM
-        # Another number of steps changes how many runs are wanted, so both the count and the share have to rise.
+        # The number of wanted runs depends on the steps, so both the runs and their share of that number must rise.
         gain = min(now.runs / self.runs, (now.runs / now.wanted_runs) / (self.runs / self.wanted_runs))
         return RecalibrationReason.TIME if gain >= CLEARLY_MORE else None
 
@@ -90,7 +91,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class NodeRun:
-    """What this run of the node did. One that found its result in the store has no estimate."""
+    """What this run of the node did. A run that found its result in the store has no estimate."""
 
     calibrated: bool = False
     redone: RecalibrationReason | None = None
@@ -100,15 +101,16 @@ class NodeRun:
 @dataclass(frozen=True)
 class OutputError:
     value: float
-    """The norm of the output's error, as a share of the output's."""
+    """The norm of the output's error, relative to the output's norm."""
     data: str
     """What it was measured on."""
     against_copy: bool = False
+    """Whether the reference was a temporary quantized copy, because the original was too large to run."""
 
 
 @dataclass(frozen=True)
 class MeasuredModel:
-    """One model on the held-out prompts."""
+    """A model's output error, bytes and speed on the held-out prompts."""
 
     error: float
     size: int
@@ -117,11 +119,11 @@ class MeasuredModel:
 
 @dataclass(frozen=True)
 class ReferenceErrors:
-    """Errors to hold the result's against. They are measured once, with the patches that the result was made with."""
+    """Output errors that give the result's error a scale. They are measured once, with the first run's patches."""
 
     own: float
     stock: float
-    """Of ComfyUI's own rounding at about the same size."""
+    """The error of ComfyUI's own rounding at about the same size."""
     stock_format: str
     another_seed: float | None
 
@@ -132,7 +134,7 @@ class AutoDetails:
 
     on_card: bool
     spare: int
-    """The bytes that are left beside the model. Below 0, that many do not fit."""
+    """The bytes of VRAM, or of RAM without a GPU, that the model leaves free. Negative if it does not fit."""
     default: DefaultSize | None
     """How the size was chosen, unless the user gave it."""
     stayed_fp8: bool = False
@@ -142,11 +144,11 @@ class AutoDetails:
     coarse: tuple[str, ...] = ()
     """The layers that came with fewer than 8 bits."""
     adapters: int = 0
-    """The number of layers with a LoRA that was not rounded in."""
+    """The number of layers with a LoRA that was not merged into the weight."""
     calibrated_on: str = ""
-    """Empty without a calibration."""
+    """The calibration's data, in words. Empty without a calibration."""
     swept: int = 0
-    """The number of quantized modulation layers whose statistics come from a sweep."""
+    """The number of quantized modulation layers whose statistics come from a sweep of all timesteps."""
     scope: CalibrationScope | None = None
     """None unless Auto Quantize made the calibration."""
     run: NodeRun = field(default_factory=NodeRun)

@@ -86,6 +86,8 @@ class Rule:
     """Its place in a rules file, for messages."""
     built: QuantBackend | None = field(default=None, compare=False, repr=False)
     """The backend, if it has been built already."""
+    node: str = field(default="", compare=False, repr=False)
+    """The ComfyUI node that made the rule, for messages."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "method", full_name(self.method))
@@ -188,7 +190,7 @@ class Plan:
 
 
 def _label(rule: Rule, number: int) -> str:
-    place = f"{rule.origin}: " if rule.origin else ""
+    place = f"{rule.origin or rule.node}: " if rule.origin or rule.node else ""
     return f"rule {number} ({place}{rule.method} on {cut(str(rule.targets), 120) or 'all layers'})"
 
 
@@ -201,7 +203,8 @@ def _place(field: str, rule: Rule, index: int, rules: Sequence[Rule]) -> str:
     if index == len(rules):
         return rule.origin or input_name(field) or field
     targets, excludes = _fields(rule)
-    return f"{targets if field == 'target_modules' else excludes} of rule {index + 1} ({rule.origin or rule.method})"
+    place = rule.origin or rule.node or rule.method
+    return f"{targets if field == 'target_modules' else excludes} of rule {index + 1} ({place})"
 
 
 def _claims(layers: Sequence[Layer], rules: Sequence[Rule], protected: Mapping[str, str]) -> dict[str, int]:

@@ -115,8 +115,8 @@ def _measure(server: Server, scene: Scene, label: str, method: str | None, outpu
         _write(output / f"{label}.txt", report)
         # The kernel explains the time: a fallback can be slower than float.
         for line in report.splitlines():
-            if line.startswith("Kernel"):
-                say(f"  {line}")
+            if line.lstrip().startswith("Kernel"):
+                say(line)
         saved = server.run(model | workflows.save(f"diffusion_models/{prefix}"))
         file = server.path_of(saved["save"]["files"][0])
         loader = workflows.load_prequantized(str(file.relative_to(server.base / "output" / "diffusion_models")))

@@ -1,7 +1,8 @@
-"""One page of ComfyUI's interface, on a server from `devtools.server`."""
+"""Drives ComfyUI's interface in Chromium, on a server from `devtools.server`."""
 
 import contextlib
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -52,16 +53,17 @@ class Interface:
         if failure := self.call("finishRun", _LONGEST_RUN_MS):
             raise DevError(failure)
 
-    def choose(self, node: int, widget: str, label: str) -> None:
-        """Pick an entry of one of a node's lists with the mouse."""
+    def choose(self, node: int, widget: str, value: str) -> None:
+        """Pick the entry whose label has this value as a word from one of a node's lists, with the mouse."""
+        label = re.compile(rf"\b{re.escape(value)}\b")
         box = self.call("frame", [node])
         if self.page.evaluate("LiteGraph.vueNodesMode"):
             shown = widget.rpartition(".")[2]
             self.page.locator(f'[data-node-id="{node}"]').get_by_label(shown, exact=True).first.click()
-            self.page.get_by_role("option", name=label, exact=True).click()
+            self.page.get_by_role("option", name=label).click()
         else:
             self.page.mouse.click(box["x"] + box["width"] / 2, box["y"] + self.call("widgetTop", node, widget) + 10)
-            self.page.locator(".litecontextmenu").get_by_text(label, exact=True).click()
+            self.page.locator(".litecontextmenu").get_by_text(label).click()
 
     def panel(self, node: int) -> Locator:
         """The report on the node with this id, which is brought into view."""
@@ -71,7 +73,9 @@ class Interface:
     def picture(self, nodes: list[int] | None = None) -> bytes:
         """A PNG of these nodes or of all, without the interface's own bars and messages."""
         box = self.call("frame", nodes)
-        clip: Any = {"x": box["x"] - 20, "y": box["y"] - 30, "width": box["width"] + 40, "height": box["height"] + 50}
+        top = 30 if nodes else 100  # Long wires run above the nodes.
+        clip: Any = {"x": box["x"] - 20, "y": box["y"] - top, "width": box["width"] + 40}
+        clip["height"] = box["height"] + top + 20
         return self.page.screenshot(clip=clip, style=_ONLY_THE_GRAPH)
 
     def _note(self, message: ConsoleMessage) -> None:

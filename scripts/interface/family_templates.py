@@ -1,4 +1,4 @@
-"""The templates for other models than Z-Image Turbo."""
+"""Defines the templates for Wan 2.2 and SDXL. All others use Z-Image Turbo."""
 
 from .graphs import PROMPT, SCENE, Column, Node, node, note, ours, text
 
@@ -19,9 +19,10 @@ WAN: list[Column] = [
         """## Wan 2.2's two models on a small card
 
 Press **Run**. Each Auto Quantize node gets the part of the schedule that its model samples, and calibrates on that.
-The two models take turns on the card, so each may fill it.
+Only one of the two models is in VRAM at a time.
 
-They leave room for 81 frames at 480p. For a larger video, give each node a **size_gb** that leaves more.
+The nodes plan for 81 frames at 480p. A larger video needs more VRAM for sampling, so give each node a smaller
+**size_gb**.
 
 For image to video, also connect **positive** from a WanImageToVideo node of its own, with a fixed picture.
 

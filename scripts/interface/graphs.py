@@ -1,4 +1,4 @@
-"""Pieces of workflows, in the form that `driver.build` takes: columns of nodes, each as in an API prompt."""
+"""Builds pieces of workflows, in the form that `driver.build` takes: columns of nodes, each as in an API prompt."""
 
 import re
 from typing import Any
@@ -20,12 +20,12 @@ def node(class_type: str, size: tuple[int, int] = (320, 0), title: str | None = 
 
 
 def ours(name: str, size: tuple[int, int] = (PANEL_WIDTH, 0), /, **inputs: Any) -> Node:
-    """As wide as its report will be. The report also makes it longer, so put it last in its column."""
+    """One of the pack's nodes, as wide as its report. The report makes it taller, so put it last in its column."""
     return node(f"QuantCore{name}", size, **inputs)
 
 
 def note(text: str) -> Column:
-    """The interface shows every line end, so those inside a paragraph are removed."""
+    """A column with a note. The interface shows every line break, so those inside a paragraph are removed."""
     text = re.sub(r"(?<=\S)\n(?![\n-]|\d\.)", " ", text)
     return {"note": node("MarkdownNote", (340, 520), "Read me", text=text)}
 

@@ -1,4 +1,4 @@
-// Runs in ComfyUI's page, where `Interface.call` reaches it.
+// Functions that run in ComfyUI's page. Python calls them through `Interface.call`.
 
 globalThis.driver = {
   async settle() {
@@ -92,6 +92,16 @@ globalThis.driver = {
   checkpoint() {
     const tracker = app.extensionManager.workflow.activeWorkflow.changeTracker;
     (tracker.captureCanvasState ?? tracker.checkState).call(tracker);
+  },
+
+  /** Collapses these nodes to their titles, and stacks them where the first one is. */
+  collapse(ids) {
+    const nodes = ids.map((id) => app.rootGraph.getNodeById(id));
+    const [left, top] = nodes[0].pos;
+    nodes.forEach((node, index) => {
+      node.collapse();
+      node.pos = [left + 80, top - 50 + 42 * index];
+    });
   },
 
   remove(id) {

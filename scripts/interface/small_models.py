@@ -1,4 +1,4 @@
-"""Small files with random weights that take the place of the templates' model, text encoder and VAE.
+"""Writes small files with random weights that take the place of the templates' model, text encoder and VAE.
 
 The demo's own model has no text encoder and no VAE, so running a template on it would leave that wiring untried.
 """

@@ -1,4 +1,4 @@
-"""A workflow and an API prompt for each node, as they were when it was released. The tests load them again."""
+"""Stores a workflow and an API prompt for each new node. The tests check that they keep loading in later versions."""
 
 import json
 from typing import Any
@@ -18,7 +18,7 @@ def node_ids(interface: Interface) -> list[str]:
 
 
 def _unusual(widget: dict[str, Any], place: int) -> Any:
-    """Not the default, and unlike its neighbours' values, so that a shifted widget cannot pass unnoticed."""
+    """A value that is not the default, and unlike its neighbours' values, so that a shifted widget is noticed."""
     name, value, choices = widget["name"], widget["value"], widget["choices"]
     if name == "control_after_generate":
         return "fixed"

@@ -1,4 +1,4 @@
-"""The workflows in `example_workflows/`. `python scripts/dev.py templates` builds them in the real interface."""
+"""Defines the workflows in `example_workflows/`. `python scripts/dev.py templates` builds them in the browser."""
 
 from . import family_templates
 from .graphs import (
@@ -32,17 +32,18 @@ its files in the loaders and use the sampler settings that it needs."""
 TEMPLATES: dict[str, list[Column]] = {
     "Auto Quantize": [
         note(
-            """## The best model that fits this card
+            """## The best quality that runs fast here
 
 Press **Run**. There is nothing to set.
 
-The first run calibrates, which takes minutes; the node says which stage it is in. The result is kept, so later runs
-and later starts only load it.
+The first run calibrates, which takes minutes; the node says which stage it is in. The result is cached, so later runs
+only load it, also after a restart.
 
-The report's first line gives the size and the room left on the card. The second says how far the output is from the
-original's.
+The report on the node says how large the model is, how close to the original, how fast here, and which loader opens
+it once you save it.
 
-Put LoRAs before the node to merge them in, or after it to change them freely."""
+A LoRA may go before or after the node. Either way it is not merged into the quantized weights, so changing its strength
+does not quantize again."""
             + _FILES
         ),
         loaders(),
@@ -57,19 +58,19 @@ Put LoRAs before the node to merge them in, or after it to change them freely.""
 
 Press **Run**. This needs no model, and takes under a minute.
 
-The report says what to use on this card, and ends with a block of text to paste into a bug report. From then on, Auto
-Quantize and the line below each node's **method** go by what was measured."""
+The report says what to use on this card, and ends with a block of text to paste into a bug report. From then on, the
+speeds in each node's **method** list are the measured ones."""
         ),
         {"check": ours("CheckMachine")},
     ],
     "Save and reload, step 1": [
         note(
-            """## Make files to keep or pass on
+            """## Save files to keep or share
 
 Press **Run**. The model goes to `output/diffusion_models` and its text encoder to `output/clip`. Each save node then
 offers its file for download, and says which loaders open it.
 
-Set **size_gb** to make a file for another card than this one. The template *Save and reload, step 2* uses both
+Set **size_gb** to make a file for a card with more or less VRAM. The template *Save and reload, step 2* uses both
 files."""
             + _FILES
         ),
@@ -99,7 +100,7 @@ sampler, and keeps its full strength."""
             """## See what a method costs
 
 Press **Run**. Compare Models samples the float model and the quantized one from the same seeds. The saved pictures
-show the first, the second, and their difference.
+show the float model's picture, the quantized model's, and their difference.
 
 - **PSNR** says how alike the two are. Higher is closer.
 - **Time per step** says whether the method is faster on this machine.
@@ -129,12 +130,12 @@ sampled a second time."""
             """## Is it better than the file that you have?
 
 Choose the float model in Load Diffusion Model, and your GGUF of the same model in Load Prequantized. Another pack's
-loader does as well. Press **Run**.
+GGUF loader works for **compare_with** too. Press **Run**.
 
 Auto Quantize measures its result and your file on the same prompts. Its report says which is closer to the float model,
-with the size and the seconds a step of each. The models are on the card one at a time.
+and gives the size and the seconds per step of each. Only one model is in VRAM at a time.
 
-To compare at the same size, set **size_gb** to your file's."""
+To compare at the same size, set **size_gb** to the size of your file."""
             + _FILES
         ),
         loaders() | {"gguf": ours("LoadPrequantized", model_name=GGUF)},
@@ -145,14 +146,15 @@ To compare at the same size, set **size_gb** to your file's."""
         note(
             """## A folder that is ready to upload
 
-Give the set a **name**. For the card, give the source's repository on Hugging Face as **base_model**, and its
-**license**. Then press **Run**.
+Give the set a **name**. For the model card, give the original model's repository on Hugging Face as **base_model**,
+and its **license**. Then press **Run**.
 
-The node calibrates once, and writes files of 8, 6.5 and 4.5 bits that
-ComfyUI's own loader opens, with a model card and a sheet of pictures. They go to `output/diffusion_models`, in a folder
-of that name.
+The node calibrates once, and writes files of 8, 6.5 and 4.5 bits per weight that
+a current ComfyUI opens without custom nodes, with a model card and a sheet of pictures. They go to
+`output/diffusion_models`, in a folder of that name.
 
-After Cancel, press **Run** again: it goes on where it stopped. It overwrites nothing and uploads nothing."""
+After Cancel, press **Run** again: the node makes only the files that are missing. It overwrites nothing and
+uploads nothing."""
             + _FILES
         ),
         loaders() | {"vae": load_vae()},
@@ -192,9 +194,9 @@ Layer names differ between models. To find yours, run once without the rules, cl
             """## Auto Quantize's steps, one by one
 
 Calibrate samples once with your own prompt and settings. Fit to Memory gives more bits to the layers that matter most,
-within **size_gb**. Quantize Model rounds so as to keep each layer's output.
+within **size_gb**. Quantize Model uses the calibration to keep each layer's output close to the original's.
 
-Calibrate has a prompt of its own, so that editing yours does not calibrate again. A new size does not either.
+Calibrate has a prompt of its own, so that editing yours does not calibrate again. Nor does a new size.
 
 The calibration is saved for the template *Reuse a calibration*, and for the command line."""
             + _FILES
@@ -216,7 +218,7 @@ The calibration is saved for the template *Reuse a calibration*, and for the com
 Run *Calibrate and fit* once, or take its file from another machine and put it in `models/calibrations`. Press **R**
 to refresh the list, and choose the file in Load Calibration.
 
-Load and Quantize then makes the calibrated model one layer at a time. Quantized Model Cache keeps it for the next
+Load and Quantize then makes the calibrated model one layer at a time. Quantized Model Cache stores it for the next
 start."""
             + _FILES
         ),
@@ -237,8 +239,8 @@ start."""
         note(
             """## A text encoder in a method of your choice
 
-Put your own prompts into Calibrate Text Encoder, one a line. A hundred varied ones gain far more than the four that are
-there.
+Put your own prompts into Calibrate Text Encoder, one per line. A hundred varied prompts work much better than the
+four examples.
 
 The result is saved in `output/clip`. Open it with Load Prequantized Text Encoder."""
             + _FILES
@@ -252,8 +254,8 @@ The result is saved in `output/clip`. Open it with Load Prequantized Text Encode
         note(
             """## From one method to another
 
-Quantize Model leaves quantized layers alone. Dequantize Once makes them float again, so that another method can take
-them. This needs RAM for the whole float model; Auto Quantize takes a file of 8 bits without that.
+Quantize Model leaves quantized layers alone. Dequantize Once makes them float again, so that another method can
+quantize them. This needs RAM for the whole float model. For an 8-bit file, Auto Quantize does the same with less RAM.
 
 The error of the first rounding stays, and the second adds to it. If you have the original file, start from that.
 

@@ -73,7 +73,7 @@ def test_results_are_mapped_found_again_and_release_their_source(flux):
         lambda: host.run("LoadAndQuantize", model_name="flux.safetensors", method={"method": INT8}).result,
     ):
         (model, first), (again, second) = quantize(), quantize()
-        assert "Kept: written" in first and "Kept: found again" in second
+        assert "written" in first and "reused" in second
         assert torch.equal(host.sample(again), host.sample(model))
         codes = unwrap(model.model.diffusion_model.single_blocks[0].linear1.weight).codes
         assert hasattr(codes.untyped_storage(), "_comfy_tensor_file_slice") == IS_DYNAMIC
@@ -281,4 +281,4 @@ def test_auto_quantize_fits_the_card_or_says_what_will_stream(loader, folder, wi
     assert 0 < result.error < 0.1
     rules = host.rules(("token_embedding, layers.1, mlp, q_proj, k_proj", "keep"))
     small, report = host.run("AutoQuantizeTextEncoder", clip=clip, prompts="a boat\na fox", rules=rules).result[:2]
-    assert "left on the card" in report and 0 < error(auto.encoded(small)[0][0], positive[0][0]) < 0.05
+    assert "fits in VRAM" in report and 0 < error(auto.encoded(small)[0][0], positive[0][0]) < 0.05

@@ -225,12 +225,12 @@ def test_what_a_gguf_has_in_another_order_or_shape_is_not_held_either(run):
 def test_the_summary_opens_with_what_stayed_in_float_and_its_hint_works(flags, width, hint, run):
     save_file(flux_like(width) | {"double_blocks.0.img_mlp.0.weight": torch.randn(128, 256)}, "in.safetensors")
     line = f"quantize in.safetensors --dry-run --no-protect-sensitive {flags}"
-    first, second, *_ = run(line).splitlines()
+    first, second = run(f"{line} --json")["headlines"]
     assert first.startswith(f"{7 * width / (7 * width + 128):.0%} of the weights") and second.startswith(
         "7 of 8 layers"
     )
-    assert f"not {width}" in second and f"{hint.split()[1]} would take them" in second
-    assert run(f"{line} {hint}").startswith("Size:")
+    assert f"not {width}" in second and f"{hint.split()[1]} would" in second
+    assert not run(f"{line} {hint} --json")["headlines"]
 
 
 def test_the_summary_counts_convolutions_and_experts(run):

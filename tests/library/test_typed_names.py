@@ -121,5 +121,5 @@ def test_an_empty_rules_file_is_the_first_line(tmp_path, capsys):
     (tmp_path / "rules.txt").write_text("# nothing yet\n")
     command = ["quantize", str(tmp_path / "in.safetensors"), str(tmp_path / "out.safetensors"), "--dry-run"]
     assert main([*command, "--rules", str(tmp_path / "rules.txt")]) == 0
-    assert capsys.readouterr().out.startswith("rules.txt holds no rule")
+    assert "rules.txt" in capsys.readouterr().out.splitlines()[0]
     assert main([*command, "--json"]) == 0 and not json.loads(capsys.readouterr().out)["headlines"]

@@ -125,7 +125,7 @@ def test_the_error_has_a_scale_and_another_model_is_measured_on_the_same_prompts
     own, other = first.comparison
     assert own["error"] == first.error == first.scale["own"] and other["size"] == nvfp4.model_size()
     assert first.error < other["error"] == pytest.approx(first.scale["stock"]) and other["seconds_a_step"] > 0
-    assert first.scale["another_seed"] > 5 * other["error"] and "is closer" in first.text
+    assert first.scale["another_seed"] > 5 * other["error"] and "closer" in first.text
     again = auto.run(flux, **inputs, compare_with=host.load_prequantized(write_q8(folder)))
     assert again.is_hit and again.scale == first.scale and again.comparison[1]["error"] < 0.3 * first.error
     assert "is further" in again.text and not host.management.loaded_models()[1:]
@@ -217,7 +217,7 @@ def test_a_source_of_4_bits_is_not_rounded_again(flux, clip):
     source = host.quantize(flux, W4A8)
     result = auto.run(source, clip=clip)
     model, report = result.model, result.text
-    assert report.startswith("Nothing was changed") and distance(model, source, clip) == 0
+    assert "Nothing" in report.splitlines()[0] and distance(model, source, clip) == 0
     with pytest.raises(QuantError, match="not rounded again"):
         auto.run(source, clip=clip, size_gb=0.99 * source.model_size() / GIB)
 

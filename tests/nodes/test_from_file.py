@@ -72,20 +72,20 @@ def test_a_cached_model_is_the_same_and_is_not_packed_again(models, entries, met
     monkeypatch.delattr(host.pack_module("host.jobs.packing"), "run")
     again, second_report = from_file(method=method, size_gb=1)
     assert torch.equal(host.sample(again), host.sample(model))
-    assert second_report == report.replace("kept for the next start", "loaded from the disk cache") != report
+    assert second_report == report.replace("saved for the next start", "loaded from the disk cache") != report
 
 
 def test_another_recipe_or_source_misses_the_cache(models, entries):
     changes = [{}, {"options": {"convrot": False}}, {"exclude_modules": "qkv"}, {"protect_sensitive": False}]
     for inputs in [*changes, {"rules": host.rules(("proj", "keep"))}]:
-        assert "Cache: kept" in from_file(size_gb=1, **inputs)[1]
+        assert "Cache: saved" in from_file(size_gb=1, **inputs)[1]
     assert "Cache: loaded" in from_file(size_gb=1, options={"convrot": True})[1]
     (path := models / "flux.safetensors").touch()
     assert "Cache: loaded" in from_file(size_gb=1)[1]
     before = path.stat()
     path.write_bytes(flip(path.read_bytes()))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert "Cache: kept" in from_file(size_gb=1)[1]
+    assert "Cache: saved" in from_file(size_gb=1)[1]
 
 
 def flip(data):
@@ -99,7 +99,7 @@ def test_a_damaged_entry_is_rebuilt(models, entries, ending, damage):
     [path] = entries.glob(f"*.qc-*.{ending}")
     whole = path.read_bytes()
     path.unlink() if damage is None else path.write_bytes(damage(whole))
-    assert "Cache: kept" in from_file(size_gb=1)[1] and not path.exists()
+    assert "Cache: saved" in from_file(size_gb=1)[1] and not path.exists()
     assert "Cache: loaded" in from_file(size_gb=1)[1]
 
 

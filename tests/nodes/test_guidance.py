@@ -2,6 +2,7 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import families
 import host
@@ -9,7 +10,7 @@ import pytest
 import torch
 from toy import NEED_A_GPU
 
-from quant_core import QUANT_METHODS
+from quant_core import QUANT_METHODS, QuantError
 from quant_core.pipeline.report import Report, Row
 from quant_core.planning import Names
 from quant_core.planning.guidance import guidance
@@ -25,7 +26,7 @@ def test_a_node_has_help_aliases_a_template_and_a_stored_workflow(name):
     page = (host.ROOT / "web" / "docs" / f"{name}.md").read_text("utf-8")
     assert page.startswith(f"# {schema.display_name}\n")
     assert [given.id for given in schema.inputs if f"`{given.id}`" not in page] == []
-    assert schema.search_aliases
+    assert schema.search_aliases and "|---" not in page  # A table does not fit the side panel.
     assert any(node["type"] == name for template in TEMPLATES.values() for node in template["nodes"])
     assert (host.ROOT / "tests" / "data" / "workflows" / f"{name}.json").exists(), "run `dev.py templates`"
 
@@ -86,6 +87,32 @@ def test_guidance_agrees_with_what_the_node_then_does(flux, method, monkeypatch)
         assert (said.state == "fast") == bool(
             re.match("Kernel for [^(]*integer product", re.search("Kernel for .*", report)[0])
         )
+        assert (said.state == "fast") == ("Speed: Fast" in report)
+
+
+def test_the_recommended_methods_come_first():
+    options = NODES["QuantCoreQuantizeModel"].INPUT_TYPES()["required"]["method"][1]["options"]
+    starred = [guidance(option["key"], CPU).is_recommended for option in options]
+    assert sorted(option["key"] for option in options) == sorted(QUANT_METHODS)
+    assert starred == sorted(starred, reverse=True) and sum(starred) == 3
+
+
+def test_a_report_opens_with_four_lines_and_names_each_kernel_once(flux):
+    rules = host.rules(("img_mlp", "comfy_kitchen_int4_w4a8"), ("txt_mlp", "comfy_kitchen_int5_w5a8"))
+    lines = host.quantize_with_report(flux, rules=rules)[1].splitlines()
+    assert [line.partition(":")[0] for line in lines[:5]] == ["Result", "Quality", "Speed", "File", "Details"]
+    kernels = [line.partition(": ")[2] for line in lines if "Kernel" in line]
+    assert kernels and len(kernels) == len(set(kernels)) < 3
+
+
+def test_an_error_about_a_rule_gives_its_nodes_present_title(flux, monkeypatch):
+    node = NODES["QuantCoreMixedQuantRules"]
+    monkeypatch.setattr(node, "hidden", SimpleNamespace(unique_id="17", prompt={}))
+    rules = host.rules(("nothing_here", "keep"))
+    for meta, name in (({"title": "Mine"}, '"Mine"'), ({"title": "Renamed"}, '"Renamed"'), (None, "node 17")):
+        monkeypatch.setattr(host.pack_module("host.workflow"), "running_prompt", {"17": {"_meta": meta}}.copy)
+        with pytest.raises(QuantError, match=f"target_modules .*{name}"):
+            host.quantize(flux, rules=rules)
 
 
 def test_deleting_a_file_saves_that_model_again_and_no_other(flux, folder):

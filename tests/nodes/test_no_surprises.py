@@ -121,8 +121,12 @@ def test_float_layers_are_saved_in_the_type_of_their_source(dtype, folder):
         assert saved.stat().st_size < (saved.parent / name).stat().st_size
         with safe_open(saved, "pt") as file:
             assert file.get_tensor("single_blocks.0.linear1.weight").dtype == dtype
-        assert ("has widened this" in report) == (dtype != torch.float32)
+        assert ("widened" in report) == (dtype != torch.float32)
         assert torch.equal(host.sample(host.load_prequantized(saved.name)), host.sample(model))
+
+
+def test_a_model_that_is_mostly_quantized_is_not_said_to_be_widened(flux):
+    assert "widened" not in host.quantize_with_report(host.quantize(flux), W4A8)[1]
 
 
 @pytest.mark.parametrize("source", ["LoRA before", "LoRA after", "fp8"])
@@ -149,12 +153,12 @@ def test_an_exclusion_wins_over_rules_and_plans(flux):
 
     rules, report = host.run("FitToMemory", calibration=calibration, size_gb=1.0).result
     assert report.startswith("The model fits as it is")
-    assert host.quantize_with_report(flux, rules=rules)[1].startswith("Nothing was changed, as the model fits")
+    assert re.match("Result: Nothing .* fits", host.quantize_with_report(flux, rules=rules)[1])
 
 
 def test_quantizing_twice_says_so_first(flux):
     first = host.quantize_with_report(host.quantize(flux), W4A8)[1].splitlines()[0]
-    assert first.startswith("Nothing was changed") and "Dequantize Once" in first
+    assert "Nothing" in first and "Dequantize Once" in first
 
 
 def test_each_node_that_changes_little_gives_a_way_that_is_open_to_it(flux, folder):

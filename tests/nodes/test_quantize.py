@@ -61,9 +61,9 @@ def test_the_host_is_told_the_true_size_and_keeps_its_patcher_class(flux, method
 def test_the_report(flux):
     model, report = host.quantize_with_report(flux, exclude_modules="img_mod, nothing_here")
     sizes = [f"{m.model_size() / 2**20:.2f} MiB" for m in (flux, model)]
-    assert f"Size: {sizes[0]} before, {sizes[1]} after" in report
+    assert all(size in report.splitlines()[0] for size in sizes)
     assert re.search(r"Bits per weight: 8\.\d\d in the quantized layers", report)
-    assert "Preset: Flux.1" in report and "Kernel for comfy_kitchen_int8_w8a8 on cpu" in report
+    assert "Preset: Flux.1" in report and "Kernel for int8" in report
     assert "float: sensitive" in line_for(report, "final_layer.linear")
     assert "float: excluded" in line_for(report, "double_blocks.0.img_mod.lin")
     assert "Warning: In exclude_modules, 'nothing_here' matches no layer" in report

@@ -15,7 +15,7 @@ from toy import MAIN_METHODS, METHODS
 from quant_core import QuantError
 from quant_core.store import weights as results
 
-WRITTEN, FOUND = "Kept: written", "Kept: found again"
+WRITTEN, FOUND = "written to", "reused from"
 
 
 def report(model, *arguments, **inputs):
@@ -90,7 +90,7 @@ def test_a_calibration_is_found_again_for_the_same_run_only(flux):
 def test_with_the_cache_both_outlast_a_restart_and_an_update(flux, folder, monkeypatch):
     cache = host.run("DiskCache")[0]
     for outcome, version in (
-        ("kept for the next start", "0.30"),
+        ("next start", "0.30"),
         ("loaded from the disk", "0.30"),
         ("loaded from the disk", "0.31"),
     ):

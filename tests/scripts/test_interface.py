@@ -122,7 +122,7 @@ def test_no_wire_of_a_template_has_a_node_in_its_way(name):
 
 
 @pytest.mark.quick("classic")
-def test_auto_quantize_names_its_stages_and_opens_its_report_with_one_line(either):
+def test_auto_quantize_names_its_stages_and_ends_with_a_summary_and_no_preview(either):
     template = json.loads((FOLDER / "Auto Quantize.json").read_text("utf-8"))
     either.call("open", template, f"auto {either.page.evaluate('LiteGraph.vueNodesMode')}")
     small_models.point_at_small_models(either)
@@ -130,11 +130,15 @@ def test_auto_quantize_names_its_stages_and_opens_its_report_with_one_line(eithe
     either.call("setValues", number, {"recalibrate": True, "cfg": 1 + either.page.evaluate("LiteGraph.vueNodesMode")})
     before = either.call("exported")
     either.page.evaluate("said = []; app.api.addEventListener('progress_text', (e) => said.push(e.detail.text))")
+    either.page.evaluate("previews = 0; app.api.addEventListener('b_preview', () => previews++)")
     either.run()
     assert any(text.startswith("Calibrating: run 2 of 3") for text in either.page.evaluate("said"))
     panel, after = either.panel(number), either.call("exported")
-    expect(panel.locator(".qc-headline").first).to_contain_text("left in RAM")
-    expect(panel.locator(".qc-tiles")).to_contain_text("Output error")
+    expect(panel.locator(".qc-summary dt")).to_have_text(["Result", "Quality", "Speed", "File"])
+    expect(panel.locator(".qc-summary")).to_contain_text("Output error")
+    assert either.page.evaluate("previews") > 0
+    either.page.wait_for_function("(id) => !app.rootGraph.getNodeById(id).imgs", arg=number)
+    expect(either.page.locator(f'[data-node-id="{number}"] img[src^="blob:"]')).to_have_count(0)
     assert after["prompt"] == before["prompt"] and saved_values(after, number) == saved_values(before, number)
 
 
@@ -154,7 +158,7 @@ def test_a_template_runs_reports_and_offers_its_files(interface, name):
         assert reporting and overlaps(nodes) == []
         for each in reporting:
             panel = interface.panel(each["id"])
-            expect(panel.locator(".qc-tiles, .qc-text").first).to_be_visible()
+            expect(panel.locator(".qc-summary, .qc-tiles, .qc-text").first).to_be_visible()
             if each["links"].get("compare_with"):
                 expect(panel).to_contain_text("the model in compare_with")
             if each["type"] == "QuantCorePublish":
@@ -204,8 +208,10 @@ def test_a_map_of_a_thousand_layers_explains_each_and_copies_names_for_rules(eit
     panel = either.panel(number)
     cells, details = panel.locator("[data-layer]"), panel.locator(".qc-details")
     assert cells.count() > 1000
-    expect(panel.locator(".qc-tiles")).to_contain_text("Opens it")
-    expect(panel.locator(".qc-notes")).to_contain_text("Kernel for comfy_kitchen_int8_w8a8")
+    expect(panel.locator(".qc-summary")).to_contain_text("Load Diffusion Model")
+    expect(panel.locator(".qc-facts")).to_be_hidden()
+    panel.get_by_text("Details", exact=True).click()
+    expect(panel.locator(".qc-facts").get_by_text("Kernel")).to_be_visible()
     assert panel.locator(".qc-map").evaluate("(map) => map.scrollWidth <= map.clientWidth")
 
     cells.nth(3).hover()
@@ -242,9 +248,12 @@ def test_the_panel_survives_a_tab_switch_follows_the_theme_and_is_not_saved(eith
     assert quantizing(either, method="comfy_kitchen_fp8_w8a8") == number
     expect(either.panel(number)).to_have_count(0)
     either.run()
+    colours = set()
     for tab, method in enumerate(["comfy_kitchen_int8_w8a8", "comfy_kitchen_fp8_w8a8"]):
         either.page.locator(".workflow-tab .workflow-label").nth(tab).click()
         expect(either.page.locator(".qc-legend:visible")).to_contain_text(method)
+        colours.add(either.page.locator(".qc-legend:visible i").first.get_attribute("style"))
+    assert len(colours) == 2  # A colour belongs to a method, not to its rank in the report.
 
     def brightness(of):
         colour = either.panel(number).locator(".qc-panel").evaluate("(e, of) => getComputedStyle(e)[of]", of)
@@ -311,7 +320,7 @@ def test_old_figures_are_marked_and_an_error_is_shown_on_its_node(either):
     expect(state).to_contain_text("The nearest names are: double_blocks.0")
     either.page.keyboard.press("Escape")
     either.call("setValues", number, {"target_modules": "double_blocks.0"})
-    expect(state).to_contain_text("Old figures")
+    expect(state).to_contain_text("out of date")
     either.run()
     expect(state).to_be_hidden()
     assert not any(widget["name"].startswith("$$") for widget in either.call("widgets", number))
@@ -368,7 +377,7 @@ def test_names_are_shown_as_text(either):
         }""",
         [number, MARKUP],
     )
-    for part in (".qc-notes", ".qc-legend", ".qc-map", ".qc-details", ".qc-text"):
+    for part in (".qc-notes", ".qc-facts", ".qc-legend", ".qc-map", ".qc-details", ".qc-text"):
         expect(panel.locator(part)).to_contain_text(MARKUP)
     assert panel.locator("img").count() == 0
     saved = {"text": [MARKUP], "files": [{"filename": f"{MARKUP}&type=input", "subfolder": "", "type": "output"}]}
@@ -381,18 +390,18 @@ def test_names_are_shown_as_text(either):
 def test_a_method_is_explained_as_it_is_chosen_and_a_number_stays_a_number(either):
     page, number = either.page, quantizing(either)
     advice = page.locator(".qc-method:visible")
-    expect(advice).to_contain_text("8 bits a weight")
-    either.choose(number, "method", "torchao_nvfp4_w4a4 (4.5 bits, unavailable)")
+    expect(advice).to_contain_text("8 bits")
+    either.choose(number, "method", "torchao_nvfp4_w4a4")
     expect(advice).to_contain_text("The nearest method that runs here is torchao_nvfp4_w4a16")
-    either.choose(number, "method", "compressed_tensors_int4 (4.13 bits, emulated)")
-    expect(advice).to_contain_text("Emulated here")
+    either.choose(number, "method", "compressed_tensors_int4")
+    expect(advice).to_have_attribute("data-state", "emulated")
     assert page.locator('[aria-invalid="true"]').count() == 0
     either.choose(number, "method.group_size", "32")
     exported = either.call("exported")
     assert exported["prompt"][str(number)]["inputs"]["method.group_size"] == 32
     assert saved_values(exported, number)[4:6] == ["compressed_tensors_int4", 32]
     either.run()
-    expect(either.panel(number).locator(".qc-tiles")).to_contain_text("needs this pack")
+    expect(either.panel(number).locator(".qc-summary")).to_contain_text("Needs Quant Core")
 
 
 def test_an_alias_finds_the_node_and_its_help_page_opens(interface):

@@ -1,8 +1,18 @@
-// The two ways to colour a map. Each gives a layer's colour, and a legend.
+// Colours the map by method or by error. Each scheme gives a layer's colour and a legend.
 import { make } from "./dom.js";
 
-// Okabe and Ito's colours, which stay apart for colour-blind eyes, on light and on dark.
-const PALETTE = ["#56b4e9", "#e69f00", "#009e73", "#cc79a7", "#f0e442", "#0072b2", "#d55e00"];
+// The usual formats get Okabe and Ito's colours, which colour-blind people can tell apart, on light and on dark.
+// A layer has its method's id, or its format's name if it comes from another program's file.
+const COLOURS = new Map([
+  ["#56b4e9", "comfy_kitchen_int8_w8a8", "int8"],
+  ["#0072b2", "comfy_kitchen_int6_w6a8", "W6A8"],
+  ["#009e73", "comfy_kitchen_int5_w5a8", "W5A8"],
+  ["#e69f00", "comfy_kitchen_int4_w4a8", "W4A8"],
+  ["#d55e00", "comfy_kitchen_int3_w3a8", "W3A8"],
+  ["#cc79a7", "fouroversix_nvfp4", "nvfp4"],
+  ["#f0e442", "comfy_kitchen_fp8_w8a8", "fp8"],
+].flatMap(([colour, ...names]) => names.map((name) => [name, colour])));
+const GOLDEN_ANGLE = 137.5;
 const FLOAT = "var(--qc-float)";
 
 function counted(labels) {
@@ -21,12 +31,18 @@ function floatEntry(layers) {
   return notes.length > 0 && entry(FLOAT, `${notes.length} in float`, reasons.join("\n"));
 }
 
+/** The colour depends only on the name, so it is the same in every report. */
+function methodColour(name) {
+  // The golden angle puts names that differ in one digit, such as Q4_K and Q5_K, far apart on the colour wheel.
+  const sum = [...name].reduce((total, character) => total + character.codePointAt(0), 0);
+  return COLOURS.get(name) ?? `hsl(${(sum * GOLDEN_ANGLE) % 360} 45% ${50 + 10 * (name.length % 3)}%)`;
+}
+
 export function byMethod(layers) {
   const methods = counted(layers.map((layer) => layer.method).filter(Boolean));
-  const colours = new Map(methods.map(([name], rank) => [name, PALETTE[rank] ?? `hsl(${rank * 47} 45% 60%)`]));
   return {
-    colour: (layer) => colours.get(layer.method) ?? FLOAT,
-    legend: [...methods.map(([name, count]) => entry(colours.get(name), `${count} ${name}`)), floatEntry(layers)],
+    colour: (layer) => (layer.method ? methodColour(layer.method) : FLOAT),
+    legend: [...methods.map(([name, count]) => entry(methodColour(name), `${count} ${name}`)), floatEntry(layers)],
   };
 }
 

@@ -1,4 +1,4 @@
-// The map: a column for each block, a row for each kind of layer, and the details of the layer under the pointer.
+// Draws the map: a column for each block, a row for each kind of layer, and the details of the layer under the pointer.
 import { copyButton, make } from "./dom.js";
 
 const ROW_HEIGHT = 13;

@@ -1,4 +1,4 @@
-// A node's report: the figures, the map and the text, or just its text and its files.
+// Draws a node's report: a summary with details and a map, a comparison with a slider, or plain text with files.
 import { byError, byMethod } from "./colours.js";
 import { copyButton, make } from "./dom.js";
 import { LayerMap } from "./map.js";
@@ -58,34 +58,43 @@ function mapViews(report, text) {
   return { parts: [bar, legend, map.element, plain, map.details], height: 140 + Math.min(map.height, TALLEST_MAP) };
 }
 
+function comparisonParts({ tiles, pairs }, text) {
+  const [slider, { parts, height }] = [sliderParts(pairs), textParts(text, [])];
+  return {
+    parts: [make("div", { class: "qc-tiles" }, ...tiles.map(tile)), ...slider.parts, ...parts],
+    height: 65 + slider.height + Math.min(height, BELOW_SLIDER),
+  };
+}
+
+function summaryRow({ topic, verdict, explanation }) {
+  return [make("dt", {}, topic), make("dd", {}, make("b", {}, verdict), ` ${explanation}`)];
+}
+
 function reportParts(report, text) {
-  const tiles = make("div", { class: "qc-tiles" }, ...report.tiles.map(tile));
-  if (!report.layers?.length) {
-    const { parts, height } = textParts(text, []);
-    if (!report.pairs) return { parts: [tiles, ...parts], height: 65 + height };
-    const slider = sliderParts(report.pairs);
-    return { parts: [tiles, ...slider.parts, ...parts], height: 65 + slider.height + Math.min(height, BELOW_SLIDER) };
-  }
+  if (report.pairs) return comparisonParts(report, text);
+  if (!report.layers.length) return textParts(text, []);
+  const summary = make("dl", { class: "qc-summary" }, ...report.summary.flatMap(summaryRow));
   const notes = [
+    ...report.remarks.map((remark) => make("li", {}, remark)),
     ...report.warnings.map((warning) => make("li", { class: "qc-warning" }, `Warning: ${warning}`)),
-    ...report.facts.map((fact) => make("li", {}, fact)),
   ];
-  const notesHeight = Math.min(heightOf(notes.map((note) => note.textContent)), 8 * LINE_HEIGHT);
+  const facts = make("ul", { class: "qc-facts" }, ...report.facts.map((fact) => make("li", {}, fact)));
   const { parts, height } = mapViews(report, text);
-  const headline = report.headline ?? [];
+  const summaryHeight = heightOf(report.summary.map(({ verdict, explanation }) => `${verdict} ${explanation}`));
+  const notesHeight = Math.min(heightOf(notes.map((note) => note.textContent)), 8 * LINE_HEIGHT);
   return {
     parts: [
-      ...headline.map((line) => make("p", { class: "qc-headline" }, line)),
-      tiles,
-      make("ul", { class: "qc-notes" }, ...notes),
+      summary,
+      notes.length > 0 && make("ul", { class: "qc-notes" }, ...notes),
+      make("details", {}, make("summary", {}, "Details"), facts),
       ...parts,
     ],
-    height: 75 + heightOf(headline) + 8 * headline.length + notesHeight + height,
+    height: 65 + summaryHeight + notesHeight + height,
   };
 }
 
 function textParts(text, files) {
-  // A table, known by its runs of spaces, keeps its columns.
+  // Text with runs of spaces is a table, and gets a fixed-width font.
   const [lines, wraps] = [text.split("\n"), !/\S {2,}\S/.test(text)];
   const height = heightOf(lines, wraps ? LINE_LENGTH : FIXED_LINE_LENGTH);
   return {
@@ -105,7 +114,7 @@ export function drawPanel(element, output) {
   return drawn?.height ?? 16;
 }
 
-/** Puts a line above the report, which then fades; or none, for empty text. Returns the height that it takes. */
+/** Shows a status line above the report and dims the report. Empty text removes it. Returns its height. */
 export function drawState(element, text, isError) {
   const state = element.querySelector(".qc-state");
   if (state.textContent !== text) state.textContent = text;

@@ -1,14 +1,14 @@
-// Remembers what each run was given, to tell whether a report is still that of the workflow on the screen.
+// Remembers the settings that each run was queued with, to tell whether a report is out of date.
 import { api } from "../../../scripts/api.js";
 import { app } from "../../../scripts/app.js";
 import { isOurs } from "./widget.js";
 
-const KEPT = 100;
-/** By a run's id: each node's settings as they were queued. */
+const MOST_ENTRIES = 100;
+/** Maps a run's id to each node's settings as they were queued. */
 const queued = new Map();
-/** By a node and its output: the latest run that gave it. An undo makes new nodes, and brings the outputs back. */
+/** Maps a node's key and output to the latest run that gave the output. Node objects do not survive an undo. */
 const origins = new Map();
-/** By the same: the settings when it was first shown, for an output that this page did not queue. */
+/** For an output that this page did not queue, maps the same key to the settings when it was first shown. */
 const firstShown = new Map();
 let running;
 let answered = Promise.resolve();
@@ -18,14 +18,15 @@ export const runs = new EventTarget();
 function remember(map, key, value) {
   map.delete(key);
   map.set(key, value);
-  if (map.size > KEPT) map.delete(map.keys().next().value);
+  if (map.size > MOST_ENTRIES) map.delete(map.keys().next().value);
 }
 
-function keyOf(node) {
+/** The node's key in ComfyUI's tables of outputs and previews. */
+export function keyOf(node) {
   return node.graph === app.rootGraph ? `${node.id}` : `${node.graph?.id}:${node.id}`;
 }
 
-/** The nodes that stand for a subgraph. */
+/** The subgraph nodes that contain this graph. */
 function holdersOf(graph) {
   return allNodes().filter((node) => node.subgraph === graph);
 }
@@ -34,7 +35,7 @@ function holdersOf(graph) {
 function settingsOf(node) {
   const nodes = new Set([node]);
   const settings = [];
-  for (const each of nodes) { // It grows on the way.
+  for (const each of nodes) { // The loop also visits the nodes that it adds.
     const links = (each.inputs ?? []).map(({ link }) => each.graph.links.get(link));
     const feeding = links.filter(Boolean).flatMap((l) => each.graph.getNodeById(l.origin_id) ?? holdersOf(each.graph));
     const isInside = each.subgraph && each.subgraph !== node.graph;

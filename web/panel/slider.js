@@ -1,4 +1,4 @@
-// Two pictures on top of each other. A slider sets where the reference's ends and the model's begins.
+// Draws Compare Models' slider: the reference's picture left of a movable line, and the model's right of it.
 import { api } from "../../../scripts/api.js";
 import { make } from "./dom.js";
 

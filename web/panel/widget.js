@@ -1,4 +1,4 @@
-// What the extensions share: hooks into a node, and a place on it for something that is only shown.
+// Helpers that the extensions share: hooks into a node, and a widget that only displays something.
 import { make } from "./dom.js";
 
 document.head.append(make("link", { rel: "stylesheet", href: new URL("./panel.css", import.meta.url).href }));
@@ -24,7 +24,7 @@ export function onMethodChange(node, action) {
   after(node, "onConfigure", action);
 }
 
-/** It has to stay behind the node's real widgets, whose values a workflow stores by position. */
+/** Adds a display-only widget. It must come after the real widgets, whose values a workflow stores by position. */
 export function addDisplay(node, name, options) {
   const element = make("div", { class: "quant-core", "data-display": name });
   // Both flags: one keeps it out of prompts, the other out of saved workflows.

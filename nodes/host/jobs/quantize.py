@@ -112,7 +112,7 @@ def attach(surveyed: PatcherSurvey, plan: Plan, weights: QuantizedWeights, devic
     report.add_work(plan, weights.outcomes, source.size or comfy.model_management.module_size(source.model))
     if merged_keys:
         report.facts.append(f"LoRAs or other patches on {len(merged_keys)} tensors were merged in before quantizing.")
-    if origin.dtype and dtype == torch.float32 and any(weight.dtype == dtype for weight in source.model.parameters()):
+    if origin.dtype and (report.size_before or 0) > 3 * report.parameters:  # A 16-bit file, mostly float32 in memory.
         report.facts.append(
             "These sizes are in memory, where ComfyUI has widened this file's weights to float32. "
             "Compared with the file on disk, the saving is smaller."
