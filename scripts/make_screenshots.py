@@ -14,7 +14,7 @@ from devtools.links_and_locks import link_file
 from devtools.server import running_server
 from interface import small_models
 from interface.browser import Interface, opened_interface
-from interface.graphs import SAMPLER, SCENE, load_encoder, load_model, node, ours, prompt
+from interface.graphs import ENCODER, MODEL, SAMPLER, SCENE, load_encoder, load_model, node, ours, prompt
 from PIL import Image
 
 FOLDER = REPOSITORY / "docs" / "images"
@@ -91,6 +91,10 @@ def main() -> None:
         base = Path(temporary)
         models = base / "models" / "diffusion_models"
         small_models.write_flux(models / small_models.MODEL, 19, 38)
+        # The first picture runs nothing, but ComfyUI draws a red frame around a loader whose file is missing.
+        for path in (models / MODEL, base / "models" / "text_encoders" / ENCODER):
+            path.parent.mkdir(exist_ok=True)
+            path.touch()
         link_file(models / DEMO_MODEL, trained_model(environment))
         with (
             running_server(environment, base, base / "server.log", cpu=True) as server,

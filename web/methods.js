@@ -6,6 +6,12 @@ import { addDisplay, after, isOurs, onMethodChange } from "./panel/widget.js";
 
 const HEIGHT = 62;
 const STATES = { fast: "Fast here", emulated: "Saves memory only", unavailable: "Cannot run here" };
+// By size and speed alone, these would look like the best choices.
+const CAUTIONS = {
+  comfy_kitchen_int3_w3a8: "calibrate it",
+  comfy_kitchen_int4_w4a4: "low quality",
+  low_rank: "only for timestep layers",
+};
 const KEEP = "The layers are left in float, at full size and quality.";
 
 const refreshers = new WeakMap();
@@ -30,7 +36,7 @@ function label(name, isForText) {
   const method = known[name];
   if (!method) return name === "keep" ? "keep: leave in float" : name;
   const size = method.bits === 8 ? "half the size" : `${Math.round(100 * method.bits / 16)}% of the size`;
-  const words = [size, STATES[stateOf(method, isForText)]?.toLowerCase()].filter(Boolean).join(", ");
+  const words = [size, STATES[stateOf(method, isForText)]?.toLowerCase(), CAUTIONS[name]].filter(Boolean).join(", ");
   return method.is_recommended ? `★ ${method.format_name}: ${words} (${name})` : `${name}: ${words}`;
 }
 

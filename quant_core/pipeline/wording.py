@@ -261,7 +261,7 @@ def _why_this_size(auto: AutoDetails, default: DefaultSize) -> str:
         return "A larger model would be closer to the original, but would not fit in RAM beside the text encoder."
     if default.limit is SizeLimit.SPEED:
         return (
-            "int8 would be closer to the original, but offloading it to RAM would make each step an estimated "
+            "int8 would be closer to the original, but each step would be an estimated "
             f"{default.int8_step / default.step - 1:.0%} slower. If you prefer quality, give a larger size_gb."
         )
     if auto.on_card and auto.spare < 0:

@@ -110,7 +110,8 @@ def test_an_error_about_a_rule_gives_its_nodes_present_title(flux, monkeypatch):
     monkeypatch.setattr(node, "hidden", SimpleNamespace(unique_id="17", prompt={}))
     rules = host.rules(("nothing_here", "keep"))
     for meta, name in (({"title": "Mine"}, '"Mine"'), ({"title": "Renamed"}, '"Renamed"'), (None, "node 17")):
-        monkeypatch.setattr(host.pack_module("host.workflow"), "running_prompt", {"17": {"_meta": meta}}.copy)
+        prompt = {"17": {"class_type": "QuantCoreMixedQuantRules", "inputs": {}, "_meta": meta}}
+        monkeypatch.setattr(host.pack_module("host.workflow"), "running_prompt", prompt.copy)
         with pytest.raises(QuantError, match=f"target_modules .*{name}"):
             host.quantize(flux, rules=rules)
 

@@ -377,7 +377,7 @@ def test_names_are_shown_as_text(either):
         }""",
         [number, MARKUP],
     )
-    for part in (".qc-notes", ".qc-facts", ".qc-legend", ".qc-map", ".qc-details", ".qc-text"):
+    for part in (".qc-facts", ".qc-legend", ".qc-map", ".qc-details", ".qc-text"):
         expect(panel.locator(part)).to_contain_text(MARKUP)
     assert panel.locator("img").count() == 0
     saved = {"text": [MARKUP], "files": [{"filename": f"{MARKUP}&type=input", "subfolder": "", "type": "output"}]}
