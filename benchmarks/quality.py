@@ -72,17 +72,22 @@ def _diffusion(nodes: Any, output: Path) -> tuple[str, Curves]:
     subject, shared = module("quality_diffusion").Diffusion(), module("quality_model")
     curves = _formats(subject) | _plans(subject, PLANS[:3])
     subject.draw_sheet(("ComfyUI's NVFP4", "W3A8, calibrated", "W4A8, calibrated"), output / "diffusion.png")
+    plain = module("quant_core").calibrate(subject.model, subject.batches(), probes=0)
+    _row(subject.method("W4A8, plain GPTQ: no step weights, no Hessian over outputs", shared.RUNGS[4], plain))
     subject.include_shortcuts()
     _row(subject.method("ComfyUI's int8, with the shortcuts", shared.INT8))
     _row(subject.by_default("int8 by default, with the shortcuts", shared.INT8))
-    _row(subject.method("W5A8, calibrated, with the shortcuts", shared.RUNGS[5], subject.calibration))
-    _plans(subject, (4.5, 5.5), ", with the shortcuts")
+    _row(subject.method("int8 with balanced columns, with the shortcuts", shared.INT8, balance_columns=True))
+    _plans(subject, (4.5,), ", with the shortcuts")
     return subject.title, curves
 
 
 def _t5(nodes: Any, output: Path) -> tuple[str, Curves]:
     subject, four_bits = module("quality_text").Encoder(nodes), module("quality_model").RUNGS[4]
     curves = _formats(subject) | _plans(subject, PLANS)
+    _row(
+        subject.method("W4A8, calibrated, with balanced columns", four_bits, subject.calibration, balance_columns=True)
+    )
     for bits in PLANS[2:]:
         _row(subject.fitted_as_by_position(f"Plan for {bits} bits, of W4A8 and int8", bits))
         _row(subject.by_position(f"By position for {bits} bits", bits))

@@ -1,5 +1,6 @@
 """A trained diffusion model: a DDPM of CIFAR-10, whose convolutions run as Linear layers over patches."""
 
+import statistics
 from collections.abc import Sequence
 from functools import cache, cached_property
 from pathlib import Path
@@ -46,7 +47,8 @@ class OverPatches(nn.Module):
 
 class Diffusion(LibraryModelUnderTest):
     title = "DDPM of CIFAR-10: PSNR of its pictures"
-    columns = ("PSNR",)
+    columns = ("PSNR", "Mean PSNR")
+    """The first is of all pixels together, so the worst picture decides it. The second is the mean over the pictures."""
 
     def __init__(self) -> None:
         model: Any = UNet2DModel.from_pretrained(MODEL)
@@ -87,7 +89,8 @@ class Diffusion(LibraryModelUnderTest):
 
     def scores(self, label: str, model: nn.Module) -> Sequence[float]:
         self.pictures[label] = self._sample(model, TEST_SEEDS)[0]
-        return [sheet.psnr(self._reference, self.pictures[label])]
+        each = [sheet.psnr(*pair) for pair in zip(self._reference, self.pictures[label], strict=True)]
+        return [sheet.psnr(self._reference, self.pictures[label]), statistics.fmean(each)]
 
     def draw_sheet(self, labels: Sequence[str], path: Path) -> None:
         """The first pictures of these earlier runs. The figures are those of all pictures."""

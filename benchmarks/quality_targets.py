@@ -29,6 +29,6 @@ def of_pictures(subject: ModelUnderTest) -> Iterator[Target]:
 
 
 def of_text(name: str, subject: ModelUnderTest, wanted: tuple[float, float]) -> Iterator[Target]:
-    uniform = subject.method("W4A8, calibrated", RUNGS[4], subject.calibration)
+    uniform = subject.method("W4A8, calibrated", RUNGS[4], subject.calibration, balance_columns=True)
     for column, measured, least in zip(subject.columns, uniform.scores, wanted, strict=True):
-        yield Target(f"{name}, calibrated W4A8, {column.lower()}", measured, least)
+        yield Target(f"{name}, calibrated and balanced W4A8, {column.lower()}", measured, least)

@@ -12,7 +12,7 @@ from .triangles import stored_shape
 _LARGEST_BLOCK, _SMALLEST_BLOCK = 128, 16
 """128 is the usual size of an attention head. A whole Hessian from the few tokens of the probes would fit chance."""
 _SHARE_OF_MEMORY = 1 / 4
-_TOKENS_PER_ROW = 2
+_TOKENS_PER_ROW = 8
 """A Hessian is used only if it saw at least this many tokens for each row of a block."""
 
 
@@ -42,15 +42,15 @@ class OutputHessians:
         self._largest = largest
         self._sums = {name: HessianAccumulator(old.side, SummingSchedule(), 0, old) for name, old in earlier.items()}
 
-    def add(self, name: str, gradient: Tensor, weight: float) -> None:
-        """Each pass counts by its tokens and its `weight`, since the size of its gradients is largely chance."""
+    def add(self, name: str, gradient: Tensor) -> None:
+        """Add one backward pass. It counts by its tokens, since the size of its gradients is largely chance."""
         gradient = gradient.reshape(-1, gradient.shape[-1]).float()
         if name not in self._sums and (size := _block_size(gradient.shape[1], self._largest)):
             self._sums[name] = HessianAccumulator(size, SummingSchedule(), 0)
         if name in self._sums:
             gradient = gradient[gradient.any(1)]  # Padding gets no gradient, and must not count as samples.
             if len(gradient) and 0 < (power := gradient.square().mean().item()) < math.inf:
-                self._sums[name].add(gradient * math.sqrt(weight / power))
+                self._sums[name].add(gradient / math.sqrt(power))
 
     def result(self) -> dict[str, Hessian]:
         hessians = {name: running.hessian() for name, running in self._sums.items()}

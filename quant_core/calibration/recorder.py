@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..errors import QuantError, first_line, format_size, logger, some
+from ..families import TEXT_ENCODER
 from ..support.cancel import check_cancel
 from ..support.vocabulary import input_name
 from .gradients import OutputHessians, largest_block, output_bytes
@@ -63,7 +64,9 @@ class Recorder:
             self._records[name] = replace(blank.layers[name], **measured)
         self._earlier_bytes = earlier.nbytes if earlier else 0
         widths, heights = list(self._widths.values()), [rows for rows, _ in shapes.values()]
-        block = largest_block(heights, memory, least_bytes(widths), most_bytes(widths)) if probes and not earlier else 0
+        # A text encoder gains nothing from Hessians over its outputs, and with few prompts it loses.
+        wants_outputs = probes and not earlier and blank.preset != TEXT_ENCODER.name
+        block = largest_block(heights, memory, least_bytes(widths), most_bytes(widths)) if wants_outputs else 0
         self._outputs = OutputHessians(block, {name: old.outputs for name, old in self._earlier.items() if old.outputs})
         self._output_bytes = output_bytes(heights, block)
         self._input_memory = memory - self._output_bytes
@@ -157,8 +160,7 @@ class Recorder:
         self._asked += 1
         if self._has_gradient:
             try:
-                observe = functools.partial(self._outputs.add, weight=self.weight)
-                return measure_sensitivity(model, arguments, layers, weight_of, seed, observe)
+                return measure_sensitivity(model, arguments, layers, weight_of, seed, self._outputs.add)
             except Exception as error:
                 self._has_gradient, self._asked = False, 1
                 self.warn(

@@ -15,8 +15,8 @@ from ..support.devices import CPU
 from .hessians import Hessian, ScaledHessian, UnusableStatistics, regularized
 
 STAGES = 3
-_DAMPING = 0.1
-"""Ten times that of the inputs, because this Hessian comes from only a few backward passes."""
+_DAMPING = 0.3
+"""Thirty times that of the inputs, because this Hessian comes from only a few backward passes."""
 
 
 @dataclass(frozen=True)

@@ -101,9 +101,9 @@ def test_a_saved_calibration_of_format_3_opens_whole():
 
 def test_a_step_counts_by_its_noise_level_within_limits():
     model, batches = nn.Sequential(nn.Linear(64, 64)), [torch.eye(64)[[index]].repeat(8, 1) for index in range(5)]
-    calibration = calibrate(model, batches, probes=0, noise_levels=[float("inf"), 20, 5, 1, 0])
+    calibration = calibrate(model, batches, probes=0, noise_levels=[float("inf"), 60, 15, 0.6, 0])
     power = calibration.layers["0"].inputs.covariance[0].diagonal()[:5]
-    assert (power / power[0]).tolist() == pytest.approx([1, 1, 0.25, 0.05, 0.01])
+    assert (power / power[0]).tolist() == pytest.approx([1, 1, 0.5, 0.1, 300**-0.5])
     for levels in ([1], [1, 1, 1, 1, -1], [1, 1, 1, 1, float("nan")]):
         with pytest.raises(QuantError, match="noise"):
             calibrate(model, batches, noise_levels=levels)

@@ -161,7 +161,7 @@ def work_for(
 
     # The statistics get the RAM that the backward passes leave.
     other_ram = min(workload.tokens, PROBE_TOKENS) * sum(map(min, shapes)) // 2 + (0 if memory.is_card else activations)
-    heights = [rows for rows, _ in shapes]
+    heights = [] if model.is_encoder else [rows for rows, _ in shapes]
     wanted_statistics = min(MEMORY, most_bytes(widths) + output_bytes(heights))
     affordable = int((free_bytes - other_ram) * 0.8 / (1 + WAITING_SHARE))
     statistics_bytes = max(least_bytes(widths), min(wanted_statistics, affordable))
@@ -192,7 +192,7 @@ def work_for(
         solved = [(width, block_sizes[width]) for width in widths]
     else:
         solved = [(width, width) for width in swept]
-    column_seconds = per_column * (STAGES if given_runner.can_run else 1)
+    column_seconds = per_column * (STAGES if given_runner.can_run and heights else 1)
     gptq_seconds = sum(side * (column_seconds + 3 * width * side * per_multiply_add) for width, side in solved)
     sampling_seconds = call_seconds * (workload.calls * (runs + 2) + _PROBE_CALLS)
     scope = CalibrationScope(
