@@ -48,7 +48,7 @@ class OverPatches(nn.Module):
 class Diffusion(LibraryModelUnderTest):
     title = "DDPM of CIFAR-10: PSNR of its pictures"
     columns = ("PSNR", "Mean PSNR")
-    """The first is of all pixels together, so the worst picture decides it. The second is the mean over the pictures."""
+    """The first is of all pixels, so the worst picture decides it. The second is the mean over the pictures."""
 
     def __init__(self) -> None:
         model: Any = UNet2DModel.from_pretrained(MODEL)
