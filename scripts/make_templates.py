@@ -44,7 +44,7 @@ def write_template(interface: Interface, name: str) -> None:
     point_at_small_models(interface, ENCODER_LAYERS)
     interface.run()
     with Image.open(io.BytesIO(interface.picture(ours))) as picture:
-        background: Any = picture.convert("RGB").getpixel((0, 0))
+        background: Any = picture.convert("RGB").getpixel((0, picture.height - 1))  # Wires cross the top.
         thumbnail = ImageOps.pad(picture.convert("RGB"), THUMBNAIL, Image.Resampling.LANCZOS, color=background)
     thumbnail.save(FOLDER / f"{name}.jpg", quality=85)
     interface.call("closeOthers")

@@ -73,6 +73,7 @@ class Interface:
     def picture(self, nodes: list[int] | None = None) -> bytes:
         """A PNG of these nodes or of all, without the interface's own bars and messages."""
         box = self.call("frame", nodes)
+        self.page.wait_for_function("[...document.querySelectorAll('.quant-core img')].every((img) => img.complete)")
         top = 30 if nodes else 100  # Long wires run above the nodes.
         clip: Any = {"x": box["x"] - 20, "y": box["y"] - top, "width": box["width"] + 40}
         clip["height"] = box["height"] + top + 20
