@@ -83,7 +83,7 @@ class Comparison:
             f"{after.seconds_per_step:.3g} s for the model",
             f"PSNR: {self.psnr:.1f} dB" if self.psnr != math.inf else "PSNR: infinite, as the pictures are the same",
             *(seeds if len(seeds) > 1 and self.psnr != math.inf else ()),
-            f"Picture: the reference, the model, and their difference magnified {DIFFERENCE_GAIN} times",
+            f"Image output: the reference, the model, and their difference magnified {DIFFERENCE_GAIN} times",
             *self.notes,
             "",
             "Prediction error at each step, when both models start from the same latent:",

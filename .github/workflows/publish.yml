@@ -28,8 +28,8 @@ jobs:
           project = settings["project"]
           if os.environ["GITHUB_REF_NAME"] != f"v{project['version']}":
               sys.exit(f"The tag is not v{project['version']}, the version in pyproject.toml.")
-          if not settings["tool"]["comfy"]["PublisherId"] or "/OWNER/" in project["urls"]["Repository"]:
-              sys.exit("Fill in PublisherId and Repository in pyproject.toml. See docs/maintainers/publishing.md.")
+          if not settings["tool"]["comfy"]["PublisherId"] or "/OWNER/" in str(settings):
+              sys.exit("Fill in PublisherId, Repository and Icon in pyproject.toml. See docs/maintainers/publishing.md.")
       - uses: Comfy-Org/publish-node-action@v1
         with:
           personal_access_token: ${{ secrets.REGISTRY_ACCESS_TOKEN }}

@@ -139,8 +139,6 @@ class AutoDetails:
     """How the size was chosen, unless the user gave it."""
     stayed_fp8: bool = False
     """Whether there are fp8 layers that int8 would make neither smaller nor faster."""
-    fast_share: float = 0.0
-    """The share of the quantized weights that run on a fast kernel."""
     coarse: tuple[str, ...] = ()
     """The layers that came with fewer than 8 bits."""
     adapters: int = 0

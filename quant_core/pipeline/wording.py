@@ -217,7 +217,7 @@ def _quality_line(report: "Report") -> SummaryLine | None:
 
 
 def _speed_line(report: "Report") -> SummaryLine | None:
-    share = report.auto.fast_share if report.auto else report.fast_share
+    share = report.fast_share
     if share is None or not report.packed:
         return None
     percent = math.floor(100 * share)

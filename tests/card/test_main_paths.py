@@ -260,7 +260,9 @@ def test_auto_quantize_fits_the_card_or_says_what_will_stream(loader, folder, wi
         encoder = auto.write_clip(folder)
     source, clip = (host.load_stock if loader == "stock" else host.load_prequantized)(name), auto.load_clip(encoder)
     result = auto.run(source)
-    assert 8 <= result.bits < 8.3 and result.on_card and result.spare > 0 and (result.fast_share > 0) == IS_COMPILED
+    assert (
+        8 <= result.bits < 8.3 and result.on_card and result.spare > 0 and ("Fast here" in result.text) == IS_COMPILED
+    )
 
     def with_room(size):
         kept_free = host.management.minimum_inference_memory() + host.pack_module("host.jobs.auto.estimate")._DRIVER

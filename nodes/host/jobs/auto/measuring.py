@@ -1,4 +1,4 @@
-"""Measures what Auto Quantize reports about its result: the output error, the spare memory and the kernels."""
+"""Measures what Auto Quantize reports about its result: the output error and the spare memory."""
 
 import contextlib
 import logging
@@ -8,19 +8,16 @@ import weakref
 from dataclasses import asdict
 from typing import Any
 
-from quant_core.backends import PackedBackend
 from quant_core.errors import first_line
 from quant_core.kernels.measurements import device_name
 from quant_core.pipeline.report import Report
 from quant_core.pipeline.run_details import AutoDetails, CalibrationScope, NodeRun, OutputError, ReferenceErrors
 from quant_core.planning import Rule
 from quant_core.planning.formats import INT8
-from quant_core.planning.guidance import Speed, guidance
-from quant_core.registry import QUANT_METHODS, build_backend, full_name
 
 from ...files.store import ResultStores
 from ...progress import announce
-from ...runtime.model_facts import component_of, compute_dtype
+from ...runtime.model_facts import compute_dtype
 from ..keys import key_of
 from ..packing import QuantizedWeights
 from .baselines import Baseline
@@ -98,26 +95,6 @@ def _measure(job: Job, result: Any, report: Report, notes: dict[str, Any], auto:
         auto.comparison = own, theirs
 
 
-def _fast_share(job: Job, result: Any, report: Report) -> float:
-    """Return the share of the quantized weights that run on a fast kernel."""
-    if component_of(result).float_activations:
-        return 0.0
-    device, fast = result.load_device, 0
-    input_formats = {
-        x.name: "fp8" if x.is_fp8 else "int8" for x in job.source.model.layers if x.name in job.source.may_stay
-    }
-    methods = {row.name: row.method for row in report.packed}
-    for row in (row for row in report.packed if row.error is None and row.name in input_formats):
-        methods[row.name] = full_name(input_formats[row.name])
-    known = {method for method in methods.values() if method in QUANT_METHODS}
-    backends = {name: build_backend(name, {}) for name in known if guidance(name, device).state is Speed.FAST}
-    for row in report.packed:
-        backend = backends.get(methods[row.name])
-        if isinstance(backend, PackedBackend) and (device.type == "cpu" or not backend.config.drawback(row.shape[1])):
-            fast += math.prod(row.shape)
-    return fast / max(1, sum(math.prod(row.shape) for row in report.packed))
-
-
 def summary(job: Job, run: NodeRun, result: Any, report: Report, weights: QuantizedWeights) -> AutoDetails:
     request, memory, calibration_notes = job.request, job.work_estimate.memory, weights.notes["calibration"]
     embedder = job.source.embedder
@@ -127,7 +104,6 @@ def summary(job: Job, run: NodeRun, result: Any, report: Report, weights: Quanti
         spare=memory.weights - report.size,
         default=job.default,
         stayed_fp8=any(layer.is_fp8 for layer in job.source.model.layers if layer.name in job.source.may_stay),
-        fast_share=_fast_share(job, result, report),
         coarse=job.source.coarse,
         adapters=len(result.patches),
         calibrated_on=calibration_notes["data"]

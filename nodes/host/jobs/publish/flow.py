@@ -177,7 +177,7 @@ def publish(publication: Publication) -> SaveResult:
     lines = [f"The set is in {folder}. Nothing was uploaded."]
     for file in card.files:
         size = format_size(file.path.stat().st_size)
-        lines.append(f"{file.path.name}: {size}, output error {error_of(file)}. {loader_of(file)}.")
+        lines.append(f"{file.path.name}: {size}, output error {error_of(file)}. Loader: {loader_of(file)}.")
     if reused := [label_of(bits) for bits in sizes if bits not in missing]:
         lines.append(f"Reused from an earlier run: {', '.join(reused)}.")
     announce("Done")
