@@ -75,7 +75,7 @@ def set_scene(environment: Environment, options: argparse.Namespace, base: Path)
     elif options.clip:
         prompt, size = options.prompt or DEFAULT_PROMPT, options.size or 1024
     else:
-        say("No --clip: fixed random numbers stand in for the prompt, so the picture has no subject.")
+        say("No --clip: fixed random numbers replace the prompt, so the picture has no subject.")
         prompt, size = SUBJECTS[0], options.size or 256
     if options.model and options.vae is None:
         say("No --vae: the pictures, and so the PSNR, are of ComfyUI's rough preview of the latent.")
