@@ -79,7 +79,7 @@ class DiskCache(io.ComfyNode):
         if size_gb != UNSET_GB:
             try:
                 store.set_limit(limit)
-            except NotWritten as refusal:  # The nodes after this one work without a cache too.
+            except NotWritten as refusal:  # This is no error, because later nodes can work without a cache.
                 done.append(f"Warning: the new limit could not be saved, so the old one still applies. {refusal}")
         return io.NodeOutput(store, ui={"text": ["\n".join([*done, *_listing(store)])]})
 

@@ -73,7 +73,8 @@ class QuantCoreLayout(QuantizedLayout):
     @classmethod
     def quantize(cls, tensor: Tensor, **kwargs: Any) -> tuple[Tensor, SlotParams]:
         raise QuantError(
-            "A node tried to quantize a weight that is quantized already. Move that node before Quantize Model."
+            "A node of another pack tried to overwrite a quantized weight. Move the nodes that change weights, such "
+            "as other packs' LoRA loaders, before the node that quantizes."
         )
 
     @classmethod

@@ -69,7 +69,7 @@ def layer_rules(names: Sequence[str]) -> list[str]:
 
 
 def layer_map(names: Sequence[str]) -> dict[str, Any]:
-    """A grid for each stack of numbered blocks, and the layers outside them. Layers are indices in `names`."""
+    """Return a grid for each stack of numbered blocks, and a list of all other layers, as indices into `names`."""
     stacks: dict[str, dict[tuple[str, str], int]] = {}
     others, select = [], _Selector(names)
     for index, name in enumerate(names):

@@ -23,7 +23,7 @@ class SummingSchedule:
     """How the cost of summing is kept down."""
 
     waiting_bytes: int = 0
-    """The RAM for each column in which short inputs wait to be summed together. They are smaller than their sum."""
+    """The RAM per column for inputs with few tokens. They wait there, since copying them is cheaper than a Hessian."""
     share: float = 1.0
     """The share of the calls that are summed, for inputs that are too long to wait."""
 

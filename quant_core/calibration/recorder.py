@@ -183,7 +183,10 @@ class Recorder:
                 measured = self._measure(model, (args, kwargs), seed, weight_of)
         except Exception as error:  # The input statistics are worth having without it.
             self._cannot_probe, measured = True, {}
-            self.warn(f"The layers' effect on the output could not be measured ({first_line(error)}).")
+            self.warn(
+                f"The layers' effect on the output could not be measured ({first_line(error)}). The calibration still "
+                "improves the rounding, but cannot tell which layers need more bits. Use rules to choose those."
+            )
         for name in measured:
             self._records[name] = replace(self._records[name], probes=self._records[name].probes + 1)
         if measured:

@@ -41,7 +41,7 @@ def calibrate(
 ) -> Calibration:
     """Run the model on each batch: a tensor, a tuple of arguments, or a dict of them by keyword.
 
-    `memory` bounds the bytes of the statistics. On `probes` of the batches a backward pass measures sensitivity.
+    `memory` bounds the bytes of the statistics. `probes` is the number of batches that also get a backward pass.
     For a diffusion model, `noise_levels` gives each batch's ratio of noise to signal, so that early steps count more.
     """
     recorder, layers = _prepare(model, add_to, memory, probes)

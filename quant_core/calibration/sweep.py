@@ -81,7 +81,10 @@ class Embedder:
         return torch.where(kind[:, None] < 0.05, 0, self._embedded(mlp, values))
 
     def _random_prompts(self, mlp: Mlp, count: int, known: Tensor | None, generator: torch.Generator) -> Tensor:
-        """A pooled output comes from a layer norm, so unit noise is used if none is known. Some are zeroed out."""
+        """Embed random pooled text embeddings, which are drawn around the `known` ones if there are any.
+
+        Otherwise they are unit noise, like the output of a layer norm. A few are all zeros, as empty prompts can be.
+        """
         width = self._input_width(mlp)
         pooled = torch.randn(count, width, generator=generator, dtype=torch.float32, device="cpu")
         if known is not None and known.any():

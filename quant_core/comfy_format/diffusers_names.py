@@ -157,7 +157,7 @@ def assemblies(naming: Naming, tensors: Mapping[str, Tensor]) -> dict[str, Assem
         shapes = [tensors[key].shape for key in assembly.keys]
         if not assembly.only_renames and (len({shape[1:] for shape in shapes}) > 1 or not all(map(len, shapes))):
             raise QuantError(
-                f"The shapes of {some(assembly.keys)} do not fit together as ComfyUI's {comfy_key}. "
-                "Use the loader that the file was made for."
+                f"The shapes of {some(assembly.keys)} cannot be joined into ComfyUI's {comfy_key}, so this is a "
+                "variant that Quant Core does not know. Use the loader that the file's download page names."
             )
     return found

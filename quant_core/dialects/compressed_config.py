@@ -46,7 +46,8 @@ class Schemes:
             if config.get("transform_config"):
                 raise Unreadable("it is compressed-tensors with transforms, which Quant Core does not apply")
             groups = [_with_whole_numbers(group) for group in config["config_groups"].values() if group.get("weights")]
-        # As in the library, the last group that lists a target wins, and names are tried before patterns, each sorted.
+        # As in compressed-tensors, the last group that lists a target wins. Exact names are tried first, and then the
+        # patterns in alphabetical order.
         self._group_of_target = {target: group for group in groups for target in group["targets"]}
         patterns = sorted(target for target in self._group_of_target if target.startswith("re:"))
         if len(patterns) > _MAX_PATTERNS:

@@ -117,7 +117,8 @@ class FloatWeightReceiver(WeightReceiver):
         value = fitted(value.detach(), layer.shape, key).to(layer.dtype)
         check_finite(layer.name, value)
         if needs_protection(decision) and imbalance(sample_rows(value)) > UNBALANCED:
-            # The weights come one at a time, so the first such layers are protected and not the worst.
+            # Only a few unbalanced layers may stay in float. Weights arrive one at a time and cannot be ranked, so the
+            # first ones to arrive get that allowance.
             if self.device_of(key) != "disk" and self._allowance.spend_on(decision):
                 self.layer(key).become_float()
                 return value.clone()

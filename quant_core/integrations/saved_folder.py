@@ -48,7 +48,9 @@ class SavedFolder:
 
 def open_folder(shards: Sequence[Location] | None) -> SavedFolder:
     if not shards:
-        raise QuantError("A model that Quant Core has quantized is opened from its folder, not from a state dict.")
+        raise QuantError(
+            "A model that Quant Core has quantized cannot be loaded from a state dict. Give from_pretrained its folder."
+        )
     tensors = open_checkpoint(shards[0], reader=read_only).tensors  # Opening one shard opens them all.
     packed = {key: value for key, value in tensors.items() if is_packed(value)}
     if not packed:

@@ -34,7 +34,7 @@ def check_finite(name: str, weight: object) -> None:
         way = f"add the layer to {excludes}" if excludes else "keep the layer in float with a rule"
         raise QuantError(
             f"The weight of {name} holds NaN or infinite values. The model or a LoRA on it is damaged: "
-            f"fetch it again, or {way}."
+            f"download it again, or {way}."
         )
 
 
@@ -51,7 +51,7 @@ def damage_warnings(keys: Sequence[str]) -> list[str]:
         return []
     return [
         f"there are NaN or infinite values in {some(keys)}, so the model's output will be NaN too. The model or a "
-        "LoRA on it is damaged: fetch it again."
+        "LoRA on it is damaged: download it again."
     ]
 
 

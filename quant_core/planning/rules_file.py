@@ -62,7 +62,9 @@ def parse_rules(text: str) -> list[Rule]:
         if line := re.sub(r"(^|\s)#.*", "", line).strip():
             try:
                 if len(rules) == _MOST_RULES:
-                    raise QuantError(f"the limit is {_MOST_RULES} rules. Join those with the same method.")
+                    raise QuantError(
+                        f"the limit is {_MOST_RULES} rules. Put the layer names that share a method on one line."
+                    )
                 rules.append(_rule(line, f"line {number} of the rules"))
             except QuantError as error:
                 raise QuantError(f"line {number}: {error}") from error

@@ -28,9 +28,9 @@ def refuse_write_to_view() -> NoReturn:
 
 def refuse_plain_bytes() -> NoReturn:
     raise QuantError(
-        "A quantized weight is not a plain tensor, so safetensors cannot write it. To save the model, use "
-        "quant_core.save_quantized(model, path), load it with a QuantCoreConfig before save_pretrained, or in ComfyUI "
-        "use Save Quantized Model. To offload it to disk, give from_pretrained a device_map instead of group offload."
+        "A quantized weight is not a plain tensor, so safetensors cannot write it. In ComfyUI, use Save Quantized "
+        "Model. In Python, use quant_core.save_quantized(model, path), or load the model with a QuantCoreConfig before "
+        "save_pretrained. To offload it to disk, give from_pretrained a device_map instead of group offload."
     )
 
 

@@ -74,7 +74,9 @@ def _require_whole(model: nn.Module, contents: list[dict[str, Tensor]], kind: st
     """Raise if the files lack a layer or a whole encoder, which ComfyUI would leave uninitialized."""
     unused_prefixes = _unused_prefixes(model)
     if missing := [key for key in log.missing() if not _OPTIONAL.search(key) and not key.startswith(unused_prefixes)]:
-        raise QuantError(f"{advice.for_missing(missing, log.unexpected())} Check also that {kind} is the model's type.")
+        raise QuantError(
+            f"{advice.for_missing(missing, log.unexpected())} Also check the node's type input, which is {kind}."
+        )
     if empty := [name for name in _empty_layers(model) if not _OPTIONAL.search(name)]:
         parts = dict.fromkeys(name.partition(".")[0] for name in empty)
         raise QuantError(

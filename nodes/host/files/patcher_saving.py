@@ -194,7 +194,7 @@ def save_model(patcher: Any, filename_prefix: str) -> SaveResult:
         lines.append(written.loader.sentence())
     else:
         lines.append(
-            "Warning: ComfyUI will not recognise the saved file as this same model, so it may not load correctly. "
+            "Warning: ComfyUI will mistake the saved file for a different kind of model, so it may not load. "
             "Keep the original file."
         )
     stock = written.loader.component.stock_loader if written.builds and written.loader.opens else ""
@@ -208,7 +208,10 @@ def save_for_others(patcher: Any, path: Path, facts: Mapping[str, Any]) -> list[
     written = write_model(patcher, model, [path], ReleasedModelLoader, **facts)
     if not written.builds:
         path.unlink()
-        raise QuantError("ComfyUI would not recognise a saved file as this same model, so it cannot be published.")
+        raise QuantError(
+            "ComfyUI would mistake the saved file for a different kind of model, so the file was not kept. Connect "
+            "the model straight from its loader, without nodes that change its architecture."
+        )
     return _unsaved(patcher, model, (root_of(model)[1],))
 
 

@@ -24,7 +24,10 @@ from .tree import ModuleTree, OriginalModel
 
 
 def _with_settings(tensors: dict[str, Tensor], object_patches: Mapping[str, Any], prefix: str) -> dict[str, Tensor]:
-    """A LoRA may choose a block's attention. It does so by replacing the module that holds that setting."""
+    """Return the tensors with the attention settings that a LoRA file has changed.
+
+    Newer ComfyUIs store which attention implementation a block uses in a small module, which such a file can replace.
+    """
     for path, module in object_patches.items():
         if path.startswith(prefix) and path.rpartition(".")[2] == "comfy_attention" and isinstance(module, nn.Module):
             own = path.removeprefix(prefix) + "."

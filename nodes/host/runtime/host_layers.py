@@ -57,7 +57,8 @@ class HostLayer(PackedModule):
 
     def set_weight(self, weight: Tensor, **kwargs: Any) -> None:
         raise QuantError(
-            "A node tried to quantize a weight that is quantized already. Move that node before Quantize Model."
+            "A node of another pack tried to overwrite a quantized weight. Move the nodes that change weights, such "
+            "as other packs' LoRA loaders, before the node that quantizes."
         )
 
 

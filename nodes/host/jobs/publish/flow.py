@@ -90,7 +90,10 @@ def _make_file(request: AutoRequest, job: Job, path: Path, key: str, facts: Mapp
     assert report.auto is not None
     error, scale, bits = report.auto.error, report.auto.scale, report.packed_bits() or report.bits()
     if report.auto.error_failure:
-        raise QuantError(f"{path.name} was not saved, as it could not be measured: {report.auto.error_failure}")
+        raise QuantError(
+            f"{path.name} was not saved, because its error could not be measured ({report.auto.error_failure}). "
+            "Fix that and run again. The finished files are kept."
+        )
     value, against_copy = (error.value, error.against_copy) if error else (None, False)
     record = PublishedFigures(key, bits, value, against_copy, result.load_device.type, asdict(scale) if scale else None)
     announce(f"Saving {path.name}")
@@ -151,7 +154,7 @@ def publish(publication: Publication) -> SaveResult:
         if job.source.coarse:
             raise QuantError(
                 f"{some(job.source.coarse, 2)} have fewer than 8 bits already, so the files would be of lower quality "
-                "than their names say. Load the float model, or an 8-bit version of it."
+                "than the file names promise. Load the float model, or an 8-bit version of it."
             )
         key, missing = _key(publication, job), [bits for bits in sizes if not folder.model_path(bits).exists()]
         folder.require_own(key)
