@@ -162,8 +162,8 @@ def load_text_encoders(names: Sequence[str], kind: str) -> tuple[Any, Report]:
         metadata.pop(ARCHITECTURE, None)
     if empty := _empty_layers(model):
         warnings.append(
-            f"the files lack the optional layers {some(empty)}, so those were filled with zeros. If your workflow "
-            "needs them, use a file that has them."
+            f"the files lack the optional layers {some(empty)}, so those were filled with zeros. Most models "
+            "never use them. If the pictures ignore the prompt, download the complete text encoder."
         )
     _zero_missing_layers(model)
     patcher = finish(clip.patcher, [encoder.path for encoder in encoders], metadata)
