@@ -35,6 +35,19 @@ _MIN_SPEEDUP = 1.25
 _TEMPORARY_BYTES_PER_VALUE = 16
 
 
+def _with_scaled_input(x: Tensor, weight: Packed) -> tuple[Tensor, Packed]:
+    """Apply the weight's `PRE_SCALE`, if it has one, to the input. Return that input, and the weight without it."""
+    weight, pre_scale = split_pre_scale(weight)
+    if pre_scale is None:
+        return x, weight
+    if x.dtype == torch.float16 and "input_scale" not in weight.parts:  # A static scale fixes the input's range.
+        # A factor above 1 could overflow float16, so the largest factor moves into the weight's own scale.
+        largest = pre_scale.float().amax().clamp(min=1)
+        pre_scale = pre_scale.float() / largest
+        weight = replace(weight, parts={**weight.parts, "scale": weight.parts["scale"] * largest})
+    return x * pre_scale.to(x.dtype), weight
+
+
 @dataclass(frozen=True)
 class Kernel:
     """One implementation of `x @ W.T + bias` for a layout, with the conditions under which it runs."""
@@ -67,9 +80,7 @@ class Kernel:
         return self.emulates or not self.rounds_input
 
     def multiply(self, x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
-        weight, pre_scale = split_pre_scale(weight)
-        if pre_scale is not None:
-            x = x * pre_scale.to(x.dtype)
+        x, weight = _with_scaled_input(x, weight)
         step = (
             len(x)
             if x.is_cpu or not self.in_pieces

@@ -11,7 +11,7 @@ from torch import Tensor
 
 SCALE_DTYPE = torch.bfloat16
 _LIMIT = 20
-"""No scale is further from 1 than this factor, so that a scaled float16 input stays within its range."""
+"""No scale is further from 1 than this factor, so that a scaled float16 input keeps its precision."""
 
 
 def column_scales(weight: Tensor) -> Tensor:
