@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..errors import QuantError, first_line, format_size, logger, some
-from ..families import TEXT_ENCODER
+from ..families import TEXT_ENCODER, family_named
 from ..support.cancel import check_cancel
 from ..support.vocabulary import input_name
 from .gradients import OutputHessians, largest_block, output_bytes
@@ -74,6 +74,9 @@ class Recorder:
         self._watcher: Groups | None = self._groups
         self._most_tokens: dict[str, int] = {}
         self._turns = 0
+        # The pooled output is the same at every step, and a sweep needs its sample tokens at their true size.
+        modulation = family.modulation if (family := family_named(blank.preset)) else None
+        self._unweighted = (modulation.pooled.first,) if modulation and modulation.pooled else ()
         self._allot(widths)
 
     def _allot(self, distinct: list[int]) -> None:
@@ -149,7 +152,8 @@ class Recorder:
         if x.numel():
             self._most_tokens[name] = max(self._most_tokens.get(name, 0), x.numel() // width)
             if self._watcher:
-                self._watcher.observe(name, x.detach().reshape(-1, width), self.weight)
+                weight = 1.0 if name.endswith(self._unweighted) else self.weight
+                self._watcher.observe(name, x.detach().reshape(-1, width), weight)
 
     def warn(self, warning: str) -> None:
         self._warnings[warning] = None
