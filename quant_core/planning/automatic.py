@@ -123,11 +123,13 @@ def choose(layer_choices: LayerChoices, budget: int, timing: StepTimeModel) -> C
     mixed = _best_of_the_fast(layer_choices, candidates, timing)
     if budget < layer_choices.size_of(int8):
         return mixed
-    # Where int8 fits it is preferred, because every loader opens it, unless the mixed plan halves the noise.
-    plain = layer_choices.only(
+    # Where int8 fits it is preferred, because every loader opens it, unless another plan halves the noise.
+    near_int8 = layer_choices.only(
         lambda name, c: c == int8[name] or (name in harmed and c.rule.method in (KEEP, INT8.method))
-    ).allocate(budget)
-    return mixed if 2 * _noise(mixed) < _noise(plain) else plain
+    )
+    plain = near_int8.only(lambda name, c: not c.rule.is_balanced).allocate(budget)
+    other = min(near_int8.allocate(budget), mixed, key=_noise)
+    return other if 2 * _noise(other) < _noise(plain) else plain
 
 
 class SizeLimit(Wording):
