@@ -18,10 +18,13 @@ from quant_core.comfy_format.prefixes import protective_prefix
 from quant_core.comfy_format.stock_loader import StockLoader
 from quant_core.errors import QuantError, format_size, some
 from quant_core.layouts.integer import GROUPED_INT4
+from quant_core.support.devices import CPU
+from quant_core.tensor import is_packed, to_float, unwrap
 
 from ..detection import EncoderLoader, ModelLoader, ReleasedModelLoader, builds
 from ..progress import announce, progress
 from ..runtime.contents import TensorsToSave
+from ..runtime.host_layers import float_layer, is_linear
 from ..runtime.model_facts import component_of, root_of
 from ..runtime.origin import Origin, origin_of
 from ..runtime.tree import ModuleTree, OriginalModel
@@ -145,7 +148,11 @@ def _markers(model: Any) -> dict[str, Tensor]:
 
 
 def _quantized_tree(patcher: Any, stock_node: str) -> nn.Module:
-    model, quantize_node = ModuleTree(OriginalModel.of(patcher)).model, component_of(patcher).quantize_node
+    return _require_quantized(patcher, ModuleTree(OriginalModel.of(patcher)).model, stock_node)
+
+
+def _require_quantized(patcher: Any, model: nn.Module, stock_node: str) -> nn.Module:
+    quantize_node = component_of(patcher).quantize_node
     if not any(isinstance(weight, QuantizedTensor) for weight in model.parameters()):
         raise QuantError(
             f"The input has no quantized layer. Put {quantize_node} before this node, or use {stock_node}."
@@ -204,7 +211,13 @@ def save_model(patcher: Any, filename_prefix: str) -> SaveResult:
 
 def save_for_others(patcher: Any, path: Path, facts: Mapping[str, Any]) -> list[str]:
     """Save a model for the newest ComfyUI release, even if the running one lacks its formats. Return warnings."""
-    model = _quantized_tree(patcher, "ModelSave")
+    tree, loader = ModuleTree(OriginalModel.of(patcher)), ReleasedModelLoader({}, {})
+    # A layer that the plan left as it was may still be in the source's format. One such layer would lock ComfyUI out.
+    for layer in filter(is_linear, list(tree.model.modules())):
+        weight: Any = layer.weight
+        if is_packed(weight) and not loader.runs(unwrap(weight)):
+            tree.replace(layer, float_layer(layer, to_float(weight, weight.dtype, CPU)))
+    model = _require_quantized(patcher, tree.model, "ModelSave")
     written = write_model(patcher, model, [path], ReleasedModelLoader, **facts)
     if not written.builds:
         path.unlink()

@@ -13,12 +13,15 @@ import comfy.model_management
 from quant_core.calibration import Calibration
 from quant_core.checkpoints.provenance import source_of
 from quant_core.errors import QuantError, cut, format_size, some
+from quant_core.layouts import PRE_SCALE
 from quant_core.pipeline.report import Report
 from quant_core.planning.automatic import size_for_bits
+from quant_core.tensor import is_packed, unwrap
 
 from ...files.patcher_saving import SaveResult, save_for_others
 from ...files.store import cache_store
 from ...progress import announce, progress
+from ...runtime.model_facts import root_of
 from ...runtime.origin import origin_of
 from ..auto.flow import auto_quantize
 from ..auto.job import AutoRequest, Job, describe_job
@@ -67,6 +70,22 @@ def _key(publication: Publication, job: Job) -> str:
     return joined(job.source.key, runner.key(), settings) or uuid.uuid4().hex
 
 
+def _require_fine_source(job: Job) -> None:
+    """Raise if the model is already quantized in a way that the files cannot be made from."""
+    if job.source.coarse:
+        raise QuantError(
+            f"{some(job.source.coarse, 2)} have fewer than 8 bits already, so the files would be of lower quality "
+            "than the file names promise. Load the float model, or an 8-bit version of it."
+        )
+    root = root_of(job.source.patcher.model)[0]
+    weights: dict[str, Any] = {name: root.get_submodule(name).weight for name in job.layer_choices.choices}
+    if balanced := [name for name, w in weights.items() if is_packed(w) and PRE_SCALE in unwrap(w).parts]:
+        raise QuantError(
+            f"{some(balanced, 2)} were quantized with balance_columns, which ComfyUI's own loader cannot read. Load "
+            "the float model, or put Dequantize Once before this node."
+        )
+
+
 def _require_room(folder: SetFolder, job: Job, missing: Sequence[float]) -> None:
     """Raise unless the disk can hold the missing files, and in the cache the calibration and one size."""
     sizes = [size_for_bits(job.layer_choices, bits) for bits in missing]
@@ -90,10 +109,7 @@ def _make_file(request: AutoRequest, job: Job, path: Path, key: str, facts: Mapp
     assert report.auto is not None
     error, scale, bits = report.auto.error, report.auto.scale, report.packed_bits() or report.bits()
     if report.auto.error_failure:
-        raise QuantError(
-            f"{path.name} was not saved, because its error could not be measured ({report.auto.error_failure}). "
-            "Fix that and run again. The finished files are kept."
-        )
+        raise QuantError(f"{path.name} was not saved, as it could not be measured: {report.auto.error_failure}")
     value, against_copy = (error.value, error.against_copy) if error else (None, False)
     record = PublishedFigures(key, bits, value, against_copy, result.load_device.type, asdict(scale) if scale else None)
     announce(f"Saving {path.name}")
@@ -151,11 +167,7 @@ def publish(publication: Publication) -> SaveResult:
     with progress(0):
         announce("Reading the model")
         job = describe_job(publication.request(min(sizes)))
-        if job.source.coarse:
-            raise QuantError(
-                f"{some(job.source.coarse, 2)} have fewer than 8 bits already, so the files would be of lower quality "
-                "than the file names promise. Load the float model, or an 8-bit version of it."
-            )
+        _require_fine_source(job)
         key, missing = _key(publication, job), [bits for bits in sizes if not folder.model_path(bits).exists()]
         folder.require_own(key)
         if missing:
@@ -180,7 +192,7 @@ def publish(publication: Publication) -> SaveResult:
     lines = [f"The set is in {folder}. Nothing was uploaded."]
     for file in card.files:
         size = format_size(file.path.stat().st_size)
-        lines.append(f"{file.path.name}: {size}, output error {error_of(file)}. Loader: {loader_of(file)}.")
+        lines.append(f"{file.path.name}: {size}, output error {error_of(file)}. {loader_of(file)}.")
     if reused := [label_of(bits) for bits in sizes if bits not in missing]:
         lines.append(f"Reused from an earlier run: {', '.join(reused)}.")
     announce("Done")
