@@ -1,6 +1,7 @@
 """The result of comparing two models on the same seeds: its figures, its images and its text."""
 
 import math
+import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,7 +28,9 @@ class Run:
 
 
 def _psnr(reference: Tensor, pictures: Tensor) -> float:
-    error = (reference.double() - pictures).square().mean().item()
+    # One picture at a time, since float64 copies of a whole video would take many GB.
+    errors = [(a.double() - b).square().mean().item() for a, b in zip(reference, pictures, strict=True)]
+    error = statistics.fmean(errors)
     return -10 * math.log10(error) if error else math.inf
 
 

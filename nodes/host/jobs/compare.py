@@ -138,7 +138,13 @@ def pictures_of(patcher: Any, latent: Mapping[str, Any], vae: Any) -> Tensor:
     comfy.model_management.throw_exception_if_processing_interrupted()
     if vae is None:
         return _preview(patcher, latent["samples"])
-    return nodes.VAEDecode().decode(vae, latent)[0].float().cpu()
+    pictures = nodes.VAEDecode().decode(vae, latent)[0].float().cpu()
+    if pictures.isnan().any():
+        raise QuantError(
+            "The VAE decoded pictures with NaN values, which show as black. Check that the VAE is this model's, and "
+            "if it overflows in float16, start ComfyUI with --fp32-vae."
+        )
+    return pictures
 
 
 def middle_picture(pictures: Tensor) -> Image.Image:
