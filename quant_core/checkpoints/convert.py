@@ -19,7 +19,7 @@ from ..dialects.base import dtype_name
 from ..dialects.comfyui import COMFYUI
 from ..dialects.compressed_tensors import COMPRESSED_TENSORS
 from ..errors import QuantError, some
-from ..layouts import comfy_format_of, label
+from ..layouts import PRE_SCALE, comfy_format_of, label
 from ..layouts.affine import AFFINE
 from ..layouts.moves import to_comfyui, to_compressed_tensors
 from ..packed import Packed
@@ -124,7 +124,8 @@ def convert(
     for key in opened.dialects:
         if (moved := _moved(target, opened.value(key))) is None:
             weight = unwrap(opened.tensors[key])
-            refused.setdefault(label(weight), []).append(key.removesuffix(".weight"))
+            kind = label(weight) + (" with balanced columns" if PRE_SCALE in weight.parts else "")
+            refused.setdefault(kind, []).append(key.removesuffix(".weight"))
             has_integers |= (to_compressed_tensors(weight) or weight).layout == AFFINE
         else:
             # The weight is converted again when it is written, so that only one is in memory.
