@@ -12,7 +12,7 @@ from torch import Tensor
 from ..layouts import label
 from ..planning import Plan
 from ..planning.formats import LOW_RANK
-from ..solvers.gptq import Rounding
+from ..solvers.hessians import Rounding
 from ..tensor import is_packed, true_bytes, unwrap
 from . import wording
 from .floats import FloatReason, FloatTotal, beyond_linears, cause_of, explain_floats
