@@ -12,7 +12,7 @@ from functools import cached_property
 
 from ..families import GENERIC
 from .allocation import Choice
-from .formats import LOW_RANK, W3A8, W4A8, W5A8, W6A8
+from .formats import INT8, LOW_RANK, W3A8, W4A8, W5A8, W6A8
 from .model import Model
 from .plan import KEEP, Layer
 
@@ -62,6 +62,8 @@ class StepTimeModel:
     tokens: int
     fast_methods: Collection[str]
     """The methods that have a fast kernel on the device."""
+    as_fast_as_int8: Collection[str] = ()
+    """The layers that have 8 bits already, and that run as fast as int8 if they are left as they are."""
 
     @cached_property
     def _products(self) -> dict[str, float]:
@@ -86,7 +88,8 @@ class StepTimeModel:
         """Return the time of a call. Offloaded weights are copied during the computation, so the longer one counts."""
         operations, traffic = self._attention + sum(self._products.values()), 0.0
         for name, choice in chosen.items():
-            if choice.rule.method in self.fast_methods:
+            stays_in_8_bits = choice.rule.method == KEEP and name in self.as_fast_as_int8
+            if (INT8.method if stays_in_8_bits else choice.rule.method) in self.fast_methods:
                 operations -= self._products.get(name, 0) * (1 - 1 / _FAST_KERNEL_GAIN)
             elif choice.rule.method not in (KEEP, LOW_RANK):
                 traffic += self._weights.get(name, 0) * _EXPANSION_BYTES.get(choice.rule.method, _DECODING_BYTES)

@@ -204,7 +204,7 @@ def describe_job(request: AutoRequest, keep_adapters: bool = True) -> Job:
 
     memory = room_for(model, runner)
     fast = [r.method for r in offered.formats if bits or (has_kernel(r, device) and not runner.patcher.is_clip)]
-    timing, int8 = StepTimeModel(model, memory, runner.working()[1], fast), all_int8(layer_choices)
+    timing, int8 = StepTimeModel(model, memory, runner.working()[1], fast, source.may_stay), all_int8(layer_choices)
     changes_layers = layer_choices.base.work or any(choice.rule.method != KEEP for choice in int8.values())
     largest = int(layer_choices.size_of(int8) * (ABOVE_INT8 if has_effects and changes_layers else 1))
     if bits:
