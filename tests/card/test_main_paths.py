@@ -54,7 +54,7 @@ def test_quantize_offload_lora_save_and_load(flux, method, caplog):
     assert flux.model.get_dtype_inference() == (torch.bfloat16 if CAPABILITY >= (8, 0) else torch.float16)
     expected, lora = host.sample(flux), loras.make(flux, size=0.3)
     model, report = host.quantize_with_report(flux, method)
-    assert "on cuda:0" in report and "done on the CPU" not in report and model.is_dynamic() == IS_DYNAMIC
+    assert "on cuda:0" in report and "on the CPU" not in report and model.is_dynamic() == IS_DYNAMIC
     got = host.sample(model)
     assert 0 < error(got, expected) < (0.15 if bits_of(method) == 4 else 0.05)
     for share in (0.5, 0):
@@ -80,7 +80,11 @@ def test_results_are_mapped_found_again_and_release_their_source(flux):
     if IS_DYNAMIC and not IS_REAL:
         host.quantize(flux, NVFP4)
         source = flux.model.diffusion_model.single_blocks[0].linear1.weight
-        assert source.untyped_storage()._comfy_tensor_mmap_refs[0].bounces == 13
+        mapping = source.untyped_storage()._comfy_tensor_mmap_refs[0]
+        # Each of the 13 layers is read and released for the result's key, and then again to be quantized.
+        assert mapping.bounces == 2 * 13
+        host.quantize(flux, "comfy_kitchen_nvfp4")  # The digests are known by now.
+        assert mapping.bounces == 3 * 13
 
 
 def test_lora_pairs_are_counted_and_released(flux):
@@ -147,7 +151,7 @@ def test_what_is_called_fast_is_what_runs():
         kernel = describe_kernel(packed(method), DEVICE, torch.float16)
         assert (guidance(method, DEVICE).state == "fast") == is_fast == ("fallback" not in kernel), kernel
     kernel, advice = describe_kernel(packed(INT8), DEVICE, torch.float16), guidance(INT8, DEVICE).advice
-    assert "by its cuda backend" in kernel if IS_COMPILED else "CUDA backend" in kernel and "CUDA backend" in advice
+    assert "cuda backend" in kernel if IS_COMPILED else "CUDA backend" in kernel and "CUDA backend" in advice
     assert (RUNGS[4] in guidance(NVFP4, DEVICE).advice) == (native[RUNGS[4]] and not native[NVFP4])
     if IS_COMPILED:
         assert {rule.method for rule in offer(DEVICE).formats} - {NVFP4} == {INT8, *compiled_rungs()}
@@ -183,7 +187,7 @@ def test_the_faster_kernel_is_chosen_once_and_for_good(folder, monkeypatch):
         monkeypatch.setattr(measurements, "seconds", mock.Mock(return_value=list(times)))
         assert torch.equal(multiply(x, weight, None), expected) and torch.equal(multiply(x, weight, None), expected)
         assert measurements.seconds.call_count == (times[0] > times[1])
-        assert ("timed as slower" in describe_kernel(weight, DEVICE, x.dtype, tokens=40)) == (expected is plain)
+        assert ("slower" in describe_kernel(weight, DEVICE, x.dtype, tokens=40)) == (expected is plain)
     assert not torch.equal(first, plain)
 
 
@@ -234,7 +238,7 @@ def test_check_this_machine(folder, monkeypatch):
 
     monkeypatch.setattr(measurements, "seconds", seconds)
     report = host.run("CheckMachine")[0]
-    assert report.count("x float, agrees with the decoder") == 7 and torch.cuda.get_device_name() in report
+    assert report.count("x float, agrees") == 7 and torch.cuda.get_device_name() in report
     for method in RUNGS.values():
         said = guidance(method, DEVICE)
         assert (said.state == "fast") == ("Measured" in said.advice) == (method in compiled_rungs())

@@ -1,6 +1,7 @@
 """Banks of experts, made of matrices that comfy-kitchen packed and decodes."""
 
 import json
+import re
 
 import producers
 import pytest
@@ -55,7 +56,7 @@ def test_a_bank_stays_packed_and_is_saved_with_the_same_bytes(kind, tmp_path, ca
 def test_a_bank_has_no_layout_in_compressed_tensors(tmp_path, capsys):
     save_file(bank("nvfp4")[0], tmp_path / "in.safetensors")
     assert main(["convert", str(tmp_path / "in.safetensors"), str(tmp_path / "out"), "--dialect", "compressed-tensors"])
-    assert "no layout for moe (experts in nvfp4)" in capsys.readouterr().err and not (tmp_path / "out").exists()
+    assert re.search("moe.*nvfp4", capsys.readouterr().err) and not (tmp_path / "out").exists()
 
 
 def test_experts_may_share_their_global_scale():

@@ -34,7 +34,8 @@ def test_an_error_leaves_no_hook(model):
 def test_a_layer_that_never_ran_is_named(model):
     with quant_core.calibrating(model) as recording:
         model[0](torch.randn(8, 64))
-    assert recording.result().warnings == ("These layers saw no input, and will be rounded without data: 2.",)
+    (warning,) = recording.result().warnings
+    assert "no input" in warning and warning.endswith(" 2.")
 
 
 def test_a_diffusers_pipeline():

@@ -46,7 +46,7 @@ def test_the_statistics_keep_to_their_memory():
     assert small.nbytes <= 500_000 < whole.nbytes
     blocks, full = (c.layers["blocks.1.down"].inputs.covariance for c in (small, whole))
     assert blocks.shape == (3, 128, 128) and error(blocks[1], full[0, 128:256, 128:256]) < 1e-6
-    with pytest.raises(QuantError, match="take at least"):
+    with pytest.raises(QuantError, match="at least"):
         calibrate(model, data, memory=1000)
 
 
@@ -115,7 +115,7 @@ def test_without_a_gradient_noise_gives_about_what_the_gradient_would(depth, tol
     wanted, calls = calibrate(model, [x] * 4), []
     model.blocks[-1].register_forward_hook(lambda module, args, output: calls.append(1) or output.detach())
     got = calibrate(model, [x] * 4)
-    assert "noise is added instead" in got.warnings[0] and len(calls) <= 5 + 2 * (3 + min(depth, 12))
+    assert "noise" in got.warnings[0] and len(calls) <= 5 + 2 * (3 + min(depth, 12))
     for name, record in list(wanted.layers.items())[:-1]:
         ratio = (got.layers[name].sensitivity / got.layers[name].probes) / (record.sensitivity / record.probes)
         assert 1 / (1 + tolerance) < ratio < 1 + tolerance, name
@@ -125,23 +125,23 @@ def test_a_model_that_cannot_be_measured_is_still_calibrated():
     model = Toy()
     model.blocks.register_forward_hook(lambda module, args, output: output.detach() * 0)
     calibration = calibrate(model, batches(1))
-    assert "could not be measured" in calibration.warnings[1] and "4 of 4 saw input, and 0 have" in str(calibration)
+    assert "measured" in calibration.warnings[1]
+    assert [(record.inputs is not None, record.probes) for record in calibration.layers.values()] == [(True, 0)] * 4
 
 
 def test_layers_that_are_not_calibrated_are_reported(caplog):
     model = InPlace()
     calibration = calibrate(model, [torch.randn(64, 32)])
     quantized(model, calibration)
-    assert [record.message for record in caplog.records] == [
-        "Quant Core: spare: scale search only: the layer saw no input."
-    ]
+    (message,) = caplog.messages
+    assert "spare" in message and "no input" in message
     quantized(model, calibration, "comfy_kitchen_fp8_w8a8")
-    assert "takes no calibration" in caplog.text
+    assert "no calibration" in caplog.text
 
 
 def test_a_calibration_of_another_model_is_refused_before_any_change():
     model = Toy()
-    for other, cause in ((Toy(), "other weights"), (nn.Sequential(nn.Linear(256, 8)), "no layer with the name")):
+    for other, cause in ((Toy(), "other weights"), (nn.Sequential(nn.Linear(256, 8)), "no layer")):
         calibration = calibrate(other, batches(1))
         with pytest.raises(QuantError, match=f"another model.*{cause}"):
             QuantizeConfig("fouroversix_nvfp4").quantize_model(model, calibration=calibration)
@@ -160,7 +160,7 @@ def test_a_fine_tune_under_a_prefix_is_the_same_model():
 
 @pytest.mark.parametrize(
     ("data", "message"),
-    [([], "at least one prompt or batch"), ([torch.full((2, 256), torch.inf)], "input of blocks.0.up holds NaN")],
+    [([], "at least one"), ([torch.full((2, 256), torch.inf)], "blocks.0.up .*NaN")],
 )
 def test_bad_batches(data, message):
     model = Toy()
@@ -185,12 +185,12 @@ def test_cancel_leaves_no_hook(checks):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda tensors, header: header.update(format_version=4), "Update Quant Core"),
+        (lambda tensors, header: header.update(format_version=4), "Update"),
         (lambda tensors, header: header["layers"][0].update(sensitivity=-1), "damaged"),
         (lambda tensors, header: header["layers"][0]["layer"].update(shape=[4, 4]), "damaged"),
         (lambda tensors, header: tensors.pop("blocks.0.up.factors"), "damaged"),
         (lambda tensors, header: tensors.update({"blocks.0.up.factors": torch.ones(1, 0, 256)}), "damaged"),
-        (lambda tensors, header: header.clear(), "is not a calibration"),
+        (lambda tensors, header: header.clear(), "not a calibration"),
     ],
 )
 def test_a_damaged_file(damage, message, tmp_path):

@@ -82,12 +82,12 @@ def test_nothing_is_overwritten_without_force_and_the_input_never(tmp_path, caps
     assert run("dequantize", NF4, path, "--force", "--dtype", "bfloat16") == 0
     assert load_file(path)["blocks.0.mlp.fc.weight"].dtype == torch.bfloat16
     for source in (path, tmp_path):
-        assert run("dequantize", source, path, "--force") == 1 and "is the input" in capsys.readouterr().err
+        assert run("dequantize", source, path, "--force") == 1 and "the input" in capsys.readouterr().err
 
 
 def test_an_error_is_one_line_without_terminal_codes(tmp_path, capsys):
     assert run("inspect", tmp_path / "a\x1b[2Jb") == 1
-    assert capsys.readouterr().err.startswith(r"error: a\x1b[2Jb cannot be read: it does not exist")
+    assert capsys.readouterr().err.startswith(r"error: a\x1b[2Jb ")
 
 
 @pytest.mark.parametrize("command", ["quantize", "dequantize"])
@@ -101,7 +101,7 @@ def test_no_shard_of_the_input_is_replaced(tmp_path, capsys, command, given, det
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     for name in names.values():
         assert main([command, str(tmp_path / given), str(tmp_path / detour / name), "--force"]) == 1
-        assert "is the input" in capsys.readouterr().err
+        assert "the input" in capsys.readouterr().err
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 

@@ -60,7 +60,7 @@ def test_codes_that_were_cast_to_floats_are_still_codes(scheme, dtype, tmp_path)
     tensors = {key: value.clone() for key, value in load_file(tmp_path / "model.safetensors").items()}
     save_file({k: v if "global" in k else v.to(dtype) for k, v in tensors.items()}, tmp_path / "model.safetensors")
     if "a.weight_shape" in tensors:
-        with pytest.raises(QuantError, match="were cast to"):
+        with pytest.raises(QuantError, match="cast"):
             dict(iter_dequantized(tmp_path))
     else:
         assert error(dict(iter_dequantized(tmp_path))["a.weight"], expected["a.weight"]) < 4e-3

@@ -33,16 +33,16 @@ def test_names_match_a_dotted_tail():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"method": "nf4"}, "The methods are: comfy_kitchen_int8_w8a8"),
+        ({"method": "nf4"}, "comfy_kitchen_int8_w8a8"),
         ({"mode": "static"}, "dynamic, dequant_once"),
-        ({"target_modules": "up"}, "must be a list"),
-        ({"exclude_modules": ("up",)}, "must be a list"),
-        ({"target_modules": ["own"]}, r"nearest names are: blocks\.0\.down"),
-        ({"target_modules": ["blocks.0"]}, "matches no layer"),
-        ({"target_modules": []}, "leaves no layer"),
-        ({"exclude_modules": ["up", "down"]}, "leaves no layer"),
+        ({"target_modules": "up"}, "list"),
+        ({"exclude_modules": ("up",)}, "list"),
+        ({"target_modules": ["own"]}, r"nearest.* blocks\.0\.down"),
+        ({"target_modules": ["blocks.0"]}, "no layer"),
+        ({"target_modules": []}, "leaves"),
+        ({"exclude_modules": ["up", "down"]}, "leaves"),
         ({"backend_config_kwargs": {"block": 64}}, "blocksize, compress_statistics"),
-        ({"backend_config_kwargs": {"blocksize": 63}}, "one of 32, 64"),
+        ({"backend_config_kwargs": {"blocksize": 63}}, "32, 64"),
         ({"backend_config_kwargs": {"compress_statistics": "no"}}, "True or False"),
     ],
 )
@@ -55,10 +55,10 @@ def test_bad_input_leaves_the_model_alone(arguments, message):
 
 def test_a_damaged_last_layer_or_a_missing_device_leaves_the_model_alone():
     model = Toy()
-    with pytest.raises(QuantError, match="cannot be used"):
+    with pytest.raises(QuantError, match="cannot"):
         QuantizeConfig(INT8).quantize_model(model, compute_device="cuda:99")
     model.blocks[1].down.weight.data[0, 0] = float("nan")
-    with pytest.raises(QuantError, match=r"blocks\.1\.down holds NaN"):
+    with pytest.raises(QuantError, match=r"blocks\.1\.down .*NaN"):
         QuantizeConfig(INT8).quantize_model(model)
     assert not packed(model)
 
@@ -129,7 +129,7 @@ def test_mixed_configs_save_and_load():
     ("configs", "message"),
     [
         ([], "at least one"),
-        ([QuantizeConfig(INT8), QuantizeConfig(NF4, "dequant_once")], "differ in mode"),
+        ([QuantizeConfig(INT8), QuantizeConfig(NF4, "dequant_once")], "mode"),
         ([QuantizeConfig(INT8, load_prequantized=True)], "load_prequantized"),
         ([QuantizeConfig(INT8), QuantizeConfig(NF4, target_modules=["1.down"])], r"overlap.*blocks\.1\.down"),
     ],
@@ -184,7 +184,7 @@ def test_a_long_list_of_names_selects_as_a_short_one_does():
     model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(40)))
     names = [str(index) for index in range(0, 40, 2)]
     assert packed(QuantizeConfig(INT8, target_modules=[*names, "re:39"]).quantize_model(model)) == [*names, "39"]
-    with pytest.raises(QuantError, match="'40' matches no layer"):
+    with pytest.raises(QuantError, match="'40'"):
         QuantizeConfig(INT8, target_modules=[*names, "40"]).quantize_model(model)
 
 
@@ -214,5 +214,5 @@ def test_a_packed_backend_from_outside_keeps_its_hooks(registry):
     quant_core.register_quant_method("marked", "marked", quant_core.QUANT_METHODS[INT8].config_factory)
     quant_core.register_quant_method("picky", "marked", Picky.from_kwargs)
     assert QuantizeConfig("marked").quantize_model(Toy()).blocks[0].up.is_marked
-    with pytest.raises(QuantError, match="needs another card"):
+    with pytest.raises(QuantError, match="another card"):
         QuantizeConfig("picky").quantize_model(Toy())

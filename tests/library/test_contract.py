@@ -186,7 +186,7 @@ def test_an_odd_shape_works_or_stays_in_float(method, shape, caplog):
     model = quantized_model(config, method, nn.Sequential(layer))
     assert estimate == sum(tensor.nbytes for tensor in model.state_dict().values())
     if model[0] is layer:
-        assert "needs a multiple of" in caplog.text
+        assert "multiple" in caplog.text
     else:
         assert error(model(x), layer(x)) < 0.3
         state = config.unflatten_state_dict(*config.flatten_state_dict(model.state_dict()))

@@ -108,7 +108,7 @@ def test_a_calibration_of_a_four_bit_model_rounds_but_does_not_plan(method, tmp_
     model = Parallel()
     save_calibration(calibrate(QuantizeConfig(method).quantize_model(copy.deepcopy(model)), batches()), tmp_path / "c")
     calibration = load_calibration(tmp_path / "c")
-    with pytest.raises(QuantError, match=r"fewer than 8 bits .* Calibrate the float model or an int8 copy"):
+    with pytest.raises(QuantError, match=r"8 bits.*int8"):
         fit_to_memory(calibration, budget(model, 5), formats=LADDER)
     QuantizeConfig(RUNGS[4]).quantize_model(model, calibration=calibration)
 

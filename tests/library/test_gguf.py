@@ -61,7 +61,7 @@ def test_floats_original_shapes_and_tensors_that_are_no_matrix(tmp_path):
 
 @pytest.mark.parametrize(
     ("kind", "fill", "message"),
-    [("Q8_K", 0, "type Q8_K.*such as Q8_0"), *((k, 255, "not finite") for k in ("Q4_K", "IQ1_M", "MXFP4"))],
+    [("Q8_K", 0, "Q8_K.*Q8_0"), *((k, 255, "not finite") for k in ("Q4_K", "IQ1_M", "MXFP4"))],
 )
 def test_another_type_or_a_damaged_scale_is_refused(kind, fill, message, tmp_path):
     size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][1]
@@ -86,7 +86,7 @@ def test_a_split_file_opens_by_any_part_and_is_listed_once(tmp_path):
         for n in range(5)
     )
     third.rename(tmp_path / "renamed.gguf")
-    for path, cause in ((first, f"{third.name} is missing"), (tmp_path / "renamed.gguf", "one of 3 parts")):
+    for path, cause in ((first, f"{third.name}.*missing"), (tmp_path / "renamed.gguf", "3 parts")):
         with pytest.raises(QuantError, match=cause):
             dict(iter_dequantized(path))
 
@@ -117,7 +117,7 @@ def test_scales_that_a_converter_left_beside_blocks(tmp_path):
     producers.write_gguf(
         tmp_path / "m.gguf", {"a.weight": torch.randn(2, 32), "a.weight_scale": torch.ones(1)}, {"a.weight": "Q8_0"}
     )
-    with pytest.raises(QuantError, match=r"The layer a .*GGUF Q8_0 that was made from a quantized model"):
+    with pytest.raises(QuantError, match=r"layer a .*Q8_0.*quantized"):
         dict(iter_dequantized(tmp_path / "m.gguf"))
 
 

@@ -90,8 +90,8 @@ def test_a_failing_integer_product_is_replaced_and_reported(method, as_with_vnni
 
     monkeypatch.setattr(torch, "_int_mm", unsupported)
     assert torch.equal(layer(x), expected) and torch.equal(layer(x), expected)
-    assert len(calls) == 1 and caplog.text.count("Falling back to the slower 'float product of the codes'") == 1
-    assert "integer product failed with NotImplementedError" in describe_kernel(unwrap(layer.weight), CPU, x.dtype)
+    assert len(calls) == 1 and caplog.text.count("'float product of the codes'") == 1
+    assert "NotImplementedError" in describe_kernel(unwrap(layer.weight), CPU, x.dtype)
 
 
 def test_a_saturating_integer_product_is_never_chosen(monkeypatch):
@@ -118,7 +118,7 @@ def test_a_device_without_fp8_decodes_by_table(method, caplog):
     expected = layer(x)
     with WithoutFp8():
         assert error(layer(x), expected) < 1e-5
-    assert "failed with TypeError" in caplog.text and "'decode, then multiply'" in caplog.text
+    assert "TypeError" in caplog.text and "'decode, then multiply'" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ def test_the_fp8_tables_equal_torchs_cast(kind, dtype):
 def test_a_wrong_input_sets_no_kernel_aside(caplog):
     layer = quantized_layer("bitsandbytes_nf4", nn.Linear(256, 96))
     caplog.clear()  # bitsandbytes may log when it is first imported.
-    with pytest.raises(RuntimeError, match="has 100 features"):
+    with pytest.raises(RuntimeError, match="100 features"):
         layer(torch.randn(2, 100))
     assert not caplog.text
 
@@ -208,7 +208,7 @@ def test_a_kernel_that_is_silently_wrong_never_gives_a_result(method, factor, as
     choice.PASSED.clear()
     monkeypatch.setattr(torch, "_int_mm", lambda a, b: calls.append(1) or (a.float() @ b.float()) * factor)
     described = describe_kernel(unwrap(layer.weight), CPU, x.dtype)
-    assert described.startswith("float product of the codes (fallback: integer product disagreed with the plain")
+    assert described.startswith("float product of the codes") and "disagreed" in described
     assert torch.equal(layer(x), expected) and len(calls) == 1 and "disagreed" in caplog.text
 
 

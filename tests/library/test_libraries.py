@@ -158,7 +158,7 @@ def test_a_layer_for_another_card_is_decoded_here(method, caplog):
 @pytest.mark.parametrize("method", NEED_A_GPU)
 def test_a_method_that_cannot_run_here_names_one_that_can(method):
     model = nn.Sequential(nn.Linear(256, 96))
-    with pytest.raises(QuantError, match=r"needs .*compute capability") as refusal:
+    with pytest.raises(QuantError, match="compute capability") as refusal:
         QuantizeConfig(method).quantize_model(model)
     assert type(model[0]) is nn.Linear
     quantized_layer(str(refusal.value).rstrip(".").split()[-1], model[0])

@@ -49,8 +49,8 @@ def overlapping_gguf():
         (lambda: saved({"a": Buffer()}), "more than tensors"),
         (lambda: saved({"a": Buffer()}, _use_new_zipfile_serialization=False), "more than tensors"),
         (deflated, "ZIP archive"),
-        (lambda: saved(dict.fromkeys(map(str, range(100)), torch.ones(256, 256))), "its tensors declare"),
-        (overlapping_gguf, "its tensors declare"),
+        (lambda: saved(dict.fromkeys(map(str, range(100)), torch.ones(256, 256))), "declare"),
+        (overlapping_gguf, "declare"),
     ],
     ids=["bytearray", "bytearray, old format", "deflated", "views", "overlap"],
 )
@@ -70,7 +70,7 @@ def test_tied_weights_and_parameters_are_within_the_limits(zipped, tmp_path):
 
 def test_an_empty_tensor_cannot_declare_long_sides(tmp_path):
     save_file({"a.weight": torch.empty(1 << 30, 0)}, tmp_path / "m.safetensors")
-    with pytest.raises(QuantError, match=r"a\.weight.*past the limits"):
+    with pytest.raises(QuantError, match=r"a\.weight.*limits"):
         dict(iter_dequantized(tmp_path / "m.safetensors"))
 
 
@@ -100,7 +100,7 @@ def test_a_moved_weight_is_freed_once_the_model_has_its_copy(tmp_path):
 
     def count_packed():
         gc.collect()
-        return sum(type(value) is QuantizedTensor for value in gc.get_objects())
+        return sum(issubclass(type(value), QuantizedTensor) for value in gc.get_objects())
 
     model, before = producers.module_of(weights), count_packed()
     model.__class__ = Watched

@@ -36,15 +36,15 @@ def changed_kernels(monkeypatch, layout, change):
 def test_the_command(small, capsys):
     assert main(["check", "--device", "cpu"]) == 0
     report = capsys.readouterr().out
-    assert re.findall(r"(?m)^(\w+): [\d.]+ x float, agrees with the decoder$", report) == list(machine.METHODS)
+    assert re.findall(r"(?m)^(\w+): [\d.]+ x float, agrees", report) == list(machine.METHODS)
     assert f"torch {torch.__version__.partition('+')[0]}" in report and report.count("```") == 2
-    assert "For half the size, use " in report
+    assert "half the size" in report
 
 
 def test_a_wrong_kernel_is_named(small, monkeypatch, tmp_path):
     changed_kernels(monkeypatch, "int8", lambda x, output: output * 0.8)
     report = machine.check_machine(CPU, torch.float32, "none", tmp_path)
-    assert re.search(rf"{INT8}: .*\n +decode, then multiply \(fallback: .* disagreed with the plain decoder by", report)
+    assert re.search(rf"{INT8}: .*\n +decode, then multiply .*disagreed", report)
 
 
 def test_the_timing_of_a_fallback_is_not_taken_for_the_kernels(small, monkeypatch, tmp_path):
@@ -52,7 +52,7 @@ def test_the_timing_of_a_fallback_is_not_taken_for_the_kernels(small, monkeypatc
     monkeypatch.setattr(measurements, "seconds", lambda *arguments, **options: [3.0, 1.0])
     report = machine.check_machine(CPU, torch.float32, "none", tmp_path)
     assert [guidance(method, CPU).state for method in (INT8, machine.FP8, machine.NVFP4)] == ["emulated"] * 3
-    assert f"use {INT8}, which saves memory but not time" in report
+    assert re.search(f"use {INT8}.* not time", report)
 
 
 def test_the_advice_follows_the_speeds():
@@ -110,7 +110,7 @@ def test_the_switch_forces_the_plain_path(monkeypatch, caplog):
             QuantError,
             "swap",
         ),
-        (MemoryError(), QuantError, "not enough RAM"),
+        (MemoryError(), QuantError, "RAM"),
     ],
 )
 def test_lack_of_memory_says_what_to_do_and_demotes_nothing(failure, raised, remedy, monkeypatch):

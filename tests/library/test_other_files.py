@@ -107,7 +107,7 @@ def test_six_bit_floats_are_named(tmp_path):
     with pytest.raises(QuantError, match=r"layer a .*fp6_e2m3"):
         dict(iter_dequantized(path))
     producers.write_compressed_tensors(tmp_path / "m", {"a.weight": torch.randn(8, 64)}, {}, PRESET_SCHEMES["MXFP6A16"])
-    with pytest.raises(QuantError, match=r"layer a .*float weights of 6 bits"):
+    with pytest.raises(QuantError, match=r"layer a .*6 bits"):
         dict(iter_dequantized(tmp_path / "m"))
 
 
@@ -148,7 +148,7 @@ def test_plain_fp8_may_lie_beside_scaled_fp8():
 
 
 def test_fp8_with_a_scale_under_an_unknown_name():
-    with pytest.raises(QuantError, match=r"a\.weight must be part of a quantized layer"):
+    with pytest.raises(QuantError, match=r"a\.weight .*quantized"):
         dict(iter_dequantized({"a.weight": torch.ones(2, 2).to(torch.float8_e4m3fn), "a.scale": torch.ones(())}))
 
 

@@ -8,17 +8,23 @@ from safetensors.torch import load_file, save_file
 from toy import error
 
 from quant_core import calibrate, save_calibration
+from quant_core.calibration.file import write_calibration
 from quant_core.cli import main
 
 
 @pytest.fixture
-def inputs(tmp_path, monkeypatch):
+def save():
+    return save_calibration
+
+
+@pytest.fixture
+def inputs(save, tmp_path, monkeypatch):
     """Each layer's inputs, which are correlated. The model and its calibration are saved."""
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     model = torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.Linear(256, 256, bias=False)) for _ in range(2)))
     x = torch.randn(2000, 256) * torch.logspace(0, -2, 256) @ torch.linalg.qr(torch.randn(256, 256))[0]
-    save_calibration(calibrate(model, [x]), "calibration.safetensors")
+    save(calibrate(model, [x]), "calibration.safetensors")
     save_file(model.state_dict(), "model.safetensors")
     return {"0.0": x, "1.0": model[0](x).detach()}
 
@@ -30,7 +36,9 @@ def quantize(capsys, name, flags):
     return capsys.readouterr().out
 
 
-def test_it_is_the_real_error_and_ranks_files_that_weight_error_does_not(inputs, capsys):
+# To hide the prompts, a file for sharing holds only an approximation of each Hessian.
+@pytest.mark.parametrize(("save", "tolerance"), [(write_calibration, 0.02), (save_calibration, 0.05)])
+def test_it_is_the_real_error_and_ranks_files_that_weight_error_does_not(inputs, tolerance, capsys):
     source, reports, real = load_file("model.safetensors"), {}, {}
     for name, method in (("better", "w5a8 --option float_activations=true"), ("worse", "torchao_fp8_w8a16")):
         reports[name] = json.loads(quantize(capsys, name, f"--json --method {method}"))
@@ -38,7 +46,9 @@ def test_it_is_the_real_error_and_ranks_files_that_weight_error_does_not(inputs,
         weights = load_file(f"{name}-float.safetensors")
         for layer in reports[name]["layers"]:
             x, key = inputs[layer["name"]], f"{layer['name']}.weight"
-            assert layer["output_error"] == pytest.approx(error(x @ weights[key].t(), x @ source[key].t()), rel=0.02)
+            assert layer["output_error"] == pytest.approx(
+                error(x @ weights[key].t(), x @ source[key].t()), rel=tolerance
+            )
         real[name] = error(*(inputs["0.0"] @ w["0.0.weight"].t() @ w["1.0.weight"].t() for w in (weights, source)))
         assert reports[name]["output_error"]["predicted"] == pytest.approx(real[name], rel=0.3)
     better, worse = reports["better"], reports["worse"]

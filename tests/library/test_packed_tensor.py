@@ -82,5 +82,5 @@ def test_only_a_folded_or_trimmed_shape_is_restored(stored, shape, fits):
     if fits:
         assert torch.equal(fitted(value, shape, "w"), value.view(shape))
     else:
-        with pytest.raises(QuantError, match="w has the shape"):
+        with pytest.raises(QuantError, match=r"w .*shape"):
             fitted(value, shape, "w")

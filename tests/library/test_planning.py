@@ -50,5 +50,5 @@ def test_the_nodes_own_targets_apply_to_what_no_rule_claims_and_its_exclusions_t
 
 
 def test_a_rule_that_selects_nothing_is_refused():
-    with pytest.raises(QuantError, match="No layer is left for rule 1"):
+    with pytest.raises(QuantError, match=r"No layer .*rule 1"):
         methods(Rule(INT8), Rule(NF4, targets=Names.parse("qkv"), excludes=Names.parse("attn")))

@@ -103,7 +103,7 @@ def test_bad_input_is_named(source, tmp_path):
         output(other)
     with pytest.raises(QuantError, match="another model"):
         source.quantized("w4a8", recording.result())
-    with pytest.raises(QuantError, match="matches no layer"):
+    with pytest.raises(QuantError, match="no layer"):
         source.quantized(QuantizeConfig("int8", target_modules=["to_nowhere"]))
     with pytest.raises(QuantError, match="Unknown method"):
         source.config("w4a9")

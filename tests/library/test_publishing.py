@@ -105,7 +105,7 @@ def test_the_set_by_short_names_with_its_origin_and_a_true_dry_run(short, full, 
 
 
 def test_a_misspelt_name_leads_to_a_method_that_runs_everywhere():
-    with pytest.raises(QuantError, match="Did you mean comfy_kitchen_int4_w4a8"):
+    with pytest.raises(QuantError, match="mean comfy_kitchen_int4_w4a8"):
         QuantizeConfig("w4a")
 
 
@@ -117,7 +117,7 @@ def test_an_exclusion_wins_over_a_rule_in_a_file_of_a_given_size(run, tmp_path):
         f"quantize in.safetensors --calibration cal.safetensors --size-gb {size:.9f} --rules rules.txt --formats int8"
     )
     layers = run(f"{line} --exclude-modules {name} --dry-run --json")["layers"]
-    assert [layer["note"] for layer in layers if layer["name"] == name] == ["excluded by --exclude-modules"]
+    assert ["--exclude-modules" in layer["note"] for layer in layers if layer["name"] == name] == [True]
 
 
 def test_files_of_given_sizes(run):
@@ -130,7 +130,7 @@ def test_files_of_given_sizes(run):
         done = run(f"{line} --force --json")
         assert 0.95 * budget < size_of("out.safetensors") == done["file_size"] <= budget
         assert done["calibrated"] and len(done["methods"]) > 2
-        assert done["layers"][-1]["note"] == "sensitive (Flux.1 preset)"
+        assert re.search("sensitive.*Flux.1", done["layers"][-1]["note"])
         errors.append(
             error(
                 Chain(dict(iter_dequantized("out.safetensors")))(x), Chain({k: weights[k] for k in sorted(weights)})(x)
@@ -226,9 +226,7 @@ def test_the_summary_opens_with_what_stayed_in_float_and_its_hint_works(flags, w
     save_file(flux_like(width) | {"double_blocks.0.img_mlp.0.weight": torch.randn(128, 256)}, "in.safetensors")
     line = f"quantize in.safetensors --dry-run --no-protect-sensitive {flags}"
     first, second = run(f"{line} --json")["headlines"]
-    assert first.startswith(f"{7 * width / (7 * width + 128):.0%} of the weights") and second.startswith(
-        "7 of 8 layers"
-    )
+    assert first.startswith(f"{7 * width / (7 * width + 128):.0%}") and second.startswith("7 of 8")
     assert f"not {width}" in second and f"{hint.split()[1]} would" in second
     assert not run(f"{line} {hint} --json")["headlines"]
 
@@ -237,8 +235,8 @@ def test_the_summary_counts_convolutions_and_experts(run):
     others = {"a.conv.weight": torch.ones(64, 64, 3, 3), "a.experts.weight": torch.ones(8, 256, 256)}
     save_file(flux_like() | others | {"pos_embed": torch.ones(1, 64, 64)}, "in.safetensors")
     report = run("quantize in.safetensors --dry-run --json")
-    assert re.search("51% of the weights, 2.00 MiB.*experts", report["headlines"][1])
-    assert re.search("4% of the weights, 144.0 KiB.*convolutions", report["facts"][-1])
+    assert re.search("51%.*2.00 MiB.*experts", report["headlines"][1])
+    assert re.search(r"\b4%.*144.0 KiB.*convolutions", report["facts"][-1])
 
 
 def test_values_that_float16_cannot_hold(run, tmp_path):

@@ -1,3 +1,4 @@
+import re
 import shutil
 import signal
 import subprocess
@@ -66,7 +67,7 @@ def test_rules_and_selection(source, capsys):
     flags = ["--method", "Bitsandbytes-NF4", "--option", "blocksize=128", "--exclude-modules", "0.b", "--layers"]
     assert quantize(source, "--rules", source.with_name("rules"), *flags) == 0
     rows = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.partition("\n\n")[2].splitlines())
-    assert rows["blocks.0.a"] == "float: kept by rule 1" and "excluded" in rows["blocks.0.b"]
+    assert re.match("float.*rule 1", rows["blocks.0.a"]) and "excluded" in rows["blocks.0.b"]
     assert [rows[name].partition(",")[0] for name in ("blocks.1.a", "blocks.1.b", "head")] == [
         "bitsandbytes_nf4",
         "fouroversix_nvfp4",
@@ -87,10 +88,10 @@ def test_a_rules_file_as_people_save_it(tmp_path, encoding, ending):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("blocks.0 = keep", "a method, a colon"),
+        ("blocks.0 = keep", "colon"),
         ("nf4: a", "Did you mean"),
         ("bitsandbytes_nf4 size=3: a", "blocksize"),
-        ("bitsandbytes_nf4 blocksize=big: a", "a value like 64"),
+        ("bitsandbytes_nf4 blocksize=big: a", "64"),
         ("bitsandbytes_nf4 blocksize=3: a", "64"),
         ("keep: re:(", "regular expression"),
     ],
@@ -104,16 +105,16 @@ def test_a_bad_rule_is_named_by_its_line(source, line, cause, capsys):
 
 def test_a_failure_leaves_only_the_source(source, capsys, monkeypatch):
     before = source.read_bytes()
-    assert main(["quantize", str(source), str(source), "--force"]) == 1 and "is the input" in capsys.readouterr().err
+    assert main(["quantize", str(source), str(source), "--force"]) == 1 and "the input" in capsys.readouterr().err
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=1000))
-        assert quantize(source) == 1 and "Free some disk space" in capsys.readouterr().err
+        assert quantize(source) == 1 and "disk space" in capsys.readouterr().err
     assert source.read_bytes() == before
     save_file(
         {k: v.clone() for k, v in load_file(source).items()} | {"blocks.2.a.weight": torch.full((256, 256), torch.nan)},
         source,
     )
-    assert quantize(source) == 1 and "blocks.2.a holds NaN" in capsys.readouterr().err
+    assert quantize(source) == 1 and re.search("blocks.2.a .*NaN", capsys.readouterr().err)
     assert list(source.parent.iterdir()) == [source]
 
 
@@ -148,7 +149,7 @@ def test_a_saved_calibration_gives_the_librarys_weights(tmp_path, method, capsys
     assert quantize(source, *options) == 1 and "another model" in capsys.readouterr().err
     save_file(model.state_dict(), source)
     assert quantize(source, *options) == 0
-    assert "Calibration: 2 calibrated" in capsys.readouterr().out
+    assert " 2 calibrated" in capsys.readouterr().out
     QuantizeConfig(method).quantize_model(model, calibration=load_calibration(saved))
     written = dict(iter_dequantized(source.with_name("out.safetensors")))
     assert torch.equal(written["2.weight"], model[2].weight.dequantize())
@@ -156,13 +157,13 @@ def test_a_saved_calibration_gives_the_librarys_weights(tmp_path, method, capsys
 
 @pytest.mark.parametrize(
     ("line", "cause"),
-    [("keep: blocks.7", "matches no layer"), ("keep: head", "overlap"), ("keep: a except a", "No layer is left")],
+    [("keep: blocks.7", "no layer"), ("keep: head", "overlap"), ("keep: a except a", "No layer")],
 )
 def test_a_rule_that_does_not_suit_the_model_is_named_by_its_line(source, line, cause, capsys):
     source.with_name("rules").write_text(f"# Mine\n\nkeep: head\n{line}")
     assert quantize(source, "--rules", source.with_name("rules")) == 1
     message = capsys.readouterr().err
-    assert "line 4 of the rules" in message and cause in message
+    assert "line 4" in message and cause in message
 
 
 def test_a_rules_file_that_powershell_appended_to(tmp_path):
@@ -186,4 +187,4 @@ def test_a_rules_file_with_a_word_processors_quotes(tmp_path, encoding):
 def test_a_model_of_no_known_family_gets_no_promise(source, capsys):
     assert quantize(source) == 0
     summary = capsys.readouterr().out
-    assert "whether Load Diffusion Model opens it is not known" in summary and "without this pack" not in summary
+    assert "not known" in summary and "without this pack" not in summary

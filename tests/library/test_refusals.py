@@ -101,4 +101,4 @@ def test_fetching_again_is_advised_only_for_a_damaged_download(tmp_path):
     assert not is_useless(refusal(iter_dequantized, file))
     for content in (whole[:-10], b"", b"<html>Sign in</html>"):
         file.write_bytes(content)
-        assert "Fetch it again" in refusal(iter_dequantized, file)
+        assert "Fetch" in refusal(iter_dequantized, file)

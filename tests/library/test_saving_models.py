@@ -67,7 +67,7 @@ def test_a_buffer_that_nothing_can_compute_is_named_before_the_model_changes(tmp
 def test_what_cannot_be_saved_leaves_the_folder_as_it_was(tmp_path):
     model, path = QuantizeConfig("int8").quantize_model(Toy()), tmp_path / "m.safetensors"
     path.write_bytes(b"mine")
-    for wrong, cause in ((model, "already exists"), (model.state_dict(), "takes a module"), (Toy().to("meta"), "meta")):
+    for wrong, cause in ((model, "exists"), (model.state_dict(), "module"), (Toy().to("meta"), "meta")):
         with pytest.raises(QuantError, match=cause):
             save_quantized(wrong, path)
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"mine"

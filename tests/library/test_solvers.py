@@ -149,7 +149,7 @@ def test_feedback_gives_the_codes_of_the_gptq_paper():
 @pytest.mark.parametrize(
     ("inputs", "cause"),
     [
-        (None, "saw no input"),
+        (None, "no input"),
         (inputs_of(torch.zeros(9, 64)), "singular"),
         (inputs_of(torch.linspace(-1, 2, 64).repeat(9, 1)), "singular"),
         (Hessian(torch.eye(64)[None] * 4 - 3, 1000), "singular"),

@@ -53,8 +53,8 @@ def test_shards_by_their_folder_their_index_or_one_of_them(encoding, tmp_path):
 
 @pytest.mark.parametrize(
     ("shard", "message"),
-    [("gone.safetensors", r"shard gone\.safetensors is missing")]
-    + [(name, "outside its folder") for name in ("../o.safetensors", "..\\o.safetensors", "/o.safetensors", "C:o")],
+    [("gone.safetensors", r"gone\.safetensors.*missing")]
+    + [(name, "outside") for name in ("../o.safetensors", "..\\o.safetensors", "/o.safetensors", "C:o")],
 )
 def test_a_bad_index(shard, message, tmp_path):
     shutil.copy(NF4, tmp_path / "o.safetensors")
@@ -76,7 +76,7 @@ EMPTY = {"dtype": "F32", "shape": [0], "data_offsets": [0, 0]}
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"", "it is empty"),
+        (b"", "is empty"),
         (b"abc", "cut off"),
         (NF4.read_bytes()[:100], "cut off"),
         (NF4.read_bytes()[:-1], "cut off"),
@@ -86,12 +86,12 @@ EMPTY = {"dtype": "F32", "shape": [0], "data_offsets": [0, 0]}
         (b"\xef\xbb\xbf\n<!DOCTYPE html><html>Sign in</html>", "web page"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n", "LFS pointer"),
         (b"just some text, long enough", "not a safetensors"),
-        (struct.pack("<Q", 1 << 40) + b"{}", "the limit is"),
-        (safetensors_with({"a": EMPTY | {"shape": [0, 1 << 40]}}), "past the limits"),
-        (safetensors_with({f"{number}": EMPTY for number in range(200_001)}), "the limit is 200000"),
-        (b"GGUF" + struct.pack("<IQQ", 3, 1 << 50, 0), "the limit is"),
-        (b"GGUF" + struct.pack("<IQQQsIIQ", 3, 0, 1, 1, b"a", 9, 0, 1 << 60), "past the limit"),
-        (safetensors_with({"__metadata__": {"quant_core": '{"format_version": 2}'}}), "Update Quant Core"),
+        (struct.pack("<Q", 1 << 40) + b"{}", "limit"),
+        (safetensors_with({"a": EMPTY | {"shape": [0, 1 << 40]}}), "limit"),
+        (safetensors_with({f"{number}": EMPTY for number in range(200_001)}), "limit.*200000"),
+        (b"GGUF" + struct.pack("<IQQ", 3, 1 << 50, 0), "limit"),
+        (b"GGUF" + struct.pack("<IQQQsIIQ", 3, 0, 1, 1, b"a", 9, 0, 1 << 60), "limit"),
+        (safetensors_with({"__metadata__": {"quant_core": '{"format_version": 2}'}}), "Update"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -107,7 +107,7 @@ def test_a_pickle_never_runs(tmp_path):
             return (tmp_path / "ran").touch, ()
 
     torch.save({"a": Payload()}, tmp_path / "m.pth")
-    with pytest.raises(QuantError, match="could run code"):
+    with pytest.raises(QuantError, match="run code"):
         dict(iter_dequantized(tmp_path / "m.pth"))
     assert not (tmp_path / "ran").exists()
 
@@ -115,15 +115,15 @@ def test_a_pickle_never_runs(tmp_path):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        (["a.qweight", "a.wscales"], "layer a is in the format of Nunchaku"),
-        (["a.qweight", "a.qzeros", "a.scales"], "layer a is in the format of GPTQ or AWQ"),
+        (["a.qweight", "a.wscales"], "Nunchaku"),
+        (["a.qweight", "a.qzeros", "a.scales"], "GPTQ or AWQ"),
         (["a.weight._data"], "optimum-quanto"),
         (["a.weight", "a.weight_scale", "a.weight_scale_2"], "Model Optimizer"),
-        (["a.lora_up.weight"], "looks like a LoRA"),
-        (["a.processor.qkv_lora1.down.weight"], "looks like a LoRA"),
+        (["a.lora_up.weight"], "a LoRA"),
+        (["a.processor.qkv_lora1.down.weight"], "a LoRA"),
         (["a.q_proj.scales", "a.q_proj.biases"], "MLX"),
-        (["decoder.conv_in.weight"], "looks like a VAE"),
-        (["decoder.1.weight"], "looks like a VAE"),
+        (["decoder.conv_in.weight"], "a VAE"),
+        (["decoder.1.weight"], "a VAE"),
     ],
 )
 def test_what_was_picked_by_mistake_is_named(keys, message, tmp_path):

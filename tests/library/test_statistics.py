@@ -74,7 +74,7 @@ def test_sharing_buys_wider_blocks_and_lasts_when_more_is_added():
     assert first.layers["q"].inputs.side == 256 and both.nbytes <= 400_000 < 5 * 2 * 256 * 256
     assert owners(both) == 2 and not both.warnings
     assert_exact(both, {"k": torch.cat([batch["x"] for batch in batches]).double()})
-    assert "keep the blocks" in calibrate(model, batches, add_to=first, memory=300_000).warnings[0]
+    assert "blocks" in calibrate(model, batches, add_to=first, memory=300_000).warnings[0]
 
 
 def test_short_inputs_wait_and_long_ones_take_turns(monkeypatch):

@@ -221,7 +221,7 @@ def test_tensors_that_are_too_small_are_never_launched(name, programs):
     weight = case(name)[0]
     short = [replace(weight, parts={**weight.parts, key: part[:-1]}) for key, part in weight.parts.items() if part.ndim]
     for damaged in (replace(weight, codes=weight.codes[:-1]), *short):
-        with pytest.raises(ValueError, match="has the shape"):
+        with pytest.raises(ValueError, match="shape"):
             programs.plan(damaged, torch.empty(weight.shape))
 
 
@@ -275,7 +275,7 @@ def test_other_widths_and_scales_are_left_to_torch():
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's driver starts where there is a GPU")
 def test_a_triton_that_cannot_start_is_named_with_its_error(programs):
-    assert re.search(r"Triton .* missing or broken \(\w+Error: .+\)", triton_decoders.triton_fault())
+    assert re.search(r"Triton .*\w+Error: ", triton_decoders.triton_fault())
 
 
 WITHOUT_TRITON = """
@@ -299,7 +299,7 @@ def test_without_triton_the_library_imports_and_torch_decodes():
     command = [sys.executable, "-c", WITHOUT_TRITON]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=True)
     assert float(result.stdout) == 32 * 6 * 2
-    assert "needs Triton (the triton" in result.stderr and f"{choice.DECODE.name} (fallback" in result.stderr
+    assert "needs Triton" in result.stderr and f"{choice.DECODE.name} (fallback" in result.stderr
 
 
 @pytest.mark.gpu

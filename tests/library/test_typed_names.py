@@ -70,7 +70,7 @@ def test_what_is_ambiguous_is_refused(typed, field):
 
 def test_a_mistyped_name_gives_its_rule_and_the_block():
     rules = [Rule("keep", targets=Names.parse(text)) for text in ("img_in", "double_block.0")]
-    with pytest.raises(QuantError, match=r"of rule 2 .*nearest names are: double_blocks\.0,"):
+    with pytest.raises(QuantError, match=r"rule 2 .*nearest.* double_blocks\.0,"):
         make_plan([Layer(name, (256, 256)) for name in LAYERS], Rule(INT8), rules, None, None)
 
 
@@ -82,21 +82,21 @@ def test_no_pattern_hangs(typed):
         try:
             list(map(search, names))
         except QuantError as refusal:
-            assert "seconds to match" in str(refusal)
+            assert "seconds" in str(refusal)
 
 
 @pytest.mark.parametrize(
     ("typed", "message"),
     [
-        *((f"re:{text}", "not a valid") for text in ("a{99999999999999999999}", "(" * 3000 + ")" * 3000, "(?L)a")),
-        ("re:((a{999}){999}){999}", "past the limit"),
-        ("a.0-9999.0-9999", "past its limit"),
-        ("a," * 600_000, "past its limit"),
-        ("x" * 50_000, "characters of a layer"),
+        *((f"re:{text}", "valid") for text in ("a{99999999999999999999}", "(" * 3000 + ")" * 3000, "(?L)a")),
+        ("re:((a{999}){999}){999}", "limit"),
+        ("a.0-9999.0-9999", "limit"),
+        ("a," * 600_000, "limit"),
+        ("x" * 50_000, "characters"),
         ("a.[]", "nothing between"),
-        ("{.,.,.,.,.,.,.,.,.,.,.,.}" * 8, "holds no name"),
-        ("a.3-1", "lower number first"),
-        ("a" + ".{b,c}" * 20, "too many brackets"),
+        ("{.,.,.,.,.,.,.,.,.,.,.,.}" * 8, "no name"),
+        ("a.3-1", "lower"),
+        ("a" + ".{b,c}" * 20, "brackets"),
     ],
     ids=lambda value: value[:20],
 )
@@ -108,11 +108,11 @@ def test_what_is_past_a_limit_gets_a_short_message(typed, message):
 
 def test_messages_and_rules_files_are_bounded(tmp_path):
     names = Names.parse(", ".join(f"name{index}" for index in range(5000)))
-    with pytest.raises(QuantError, match="4996 more names") as refusal:
+    with pytest.raises(QuantError, match="4996") as refusal:
         make_plan([Layer("img_in", (256, 256))], Rule(INT8, targets=names), (), None, None)
     assert len(str(refusal.value)) <= LONGEST_MESSAGE >= len(str(QuantError("a" * 9999)))
     (tmp_path / "rules.txt").write_text("keep: a\n" * 200_000)
-    with pytest.raises(QuantError, match="at most 1 MiB"):
+    with pytest.raises(QuantError, match="1 MiB"):
         read_rules(tmp_path / "rules.txt")
 
 

@@ -69,7 +69,7 @@ def test_int8_that_does_not_say_whether_it_is_rotated(scale, extra):
 @pytest.mark.parametrize(
     ("stored", "words"),
     [
-        (marker(format="int8_tensorwise", quarot=True), "the key 'quarot'"),
+        (marker(format="int8_tensorwise", quarot=True), "'quarot'"),
         (marker(format="nvfp4", convrot=True), "rotated nvfp4"),
         (marker(format="awq_w4a16"), "'awq_w4a16'"),
         (torch.zeros(29, dtype=torch.uint8), "download"),
@@ -148,7 +148,7 @@ def test_partial_blocks_of_a_size_that_the_marker_does_not_give(name, dtype, sha
     if is_clear:
         assert_read(tensors, expected)
     else:
-        assert "fit both 128 and 120" in refusal(tensors)
+        assert "128 and 120" in refusal(tensors)
 
 
 def test_the_older_scaled_fp8_with_a_scale_for_each_run_of_a_row():
@@ -190,7 +190,7 @@ def test_model_optimizers_nvfp4_is_read_only_with_its_config(tmp_path):
         name = key.replace("_packed", "").replace("weight_global_scale", "weight_scale_2").replace("_global", "")
         tensors[name] = 1 / value.reshape(()) if "global" in key else value
     save_file(tensors, tmp_path / "model.safetensors")
-    assert "Model Optimizer's config.json" in refusal(tmp_path)
+    assert "config.json" in refusal(tmp_path)
     (tmp_path / "config.json").write_text(json.dumps({"quantization_config": {"quant_method": "modelopt"}}))
     decoded = dict(iter_dequantized(tmp_path))
     assert all(error(decoded[k], w) < 4e-3 for k, w in load_file(reference / "expected.safetensors").items())

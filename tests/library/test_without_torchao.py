@@ -28,7 +28,7 @@ def test_its_files_open_and_run_without_a_warning(folder, caplog):
     x = torch.randn(5, weight.shape[1])
     assert error(linear(x, weight), x @ weight.dequantize().float().t()) < 0.005
     assert not caplog.text and not choice.SET_ASIDE
-    assert "needs the torchao package" in describe_kernel(unwrap(weight), CPU, x.dtype)
+    assert "torchao package" in describe_kernel(unwrap(weight), CPU, x.dtype)
 
 
 @pytest.mark.parametrize("method", [name for name in QUANT_METHODS if name.startswith("torchao")])

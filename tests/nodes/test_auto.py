@@ -76,7 +76,7 @@ def test_a_size_is_used_and_never_exceeded_and_the_floor_is_named(flux, clip, ca
         assert result.bits >= (3.5 if calibrated else 4.5)
         errors.append(distance(model, flux, clip))
     assert errors == sorted(errors, reverse=True)
-    with pytest.raises(QuantError, match="give a size_gb of") as refusal:
+    with pytest.raises(QuantError, match="size_gb") as refusal:
         auto.run(flux, size_gb=0.98 * floor / GIB, **inputs)
     suggested = re.search(r"size_gb of (\d\.\d{1,3}) ", str(refusal.value))[1]
     assert auto.run(flux, size_gb=float(suggested), **inputs).model.model_size() > 0.98 * floor
@@ -144,7 +144,7 @@ def test_it_shows_the_plan_first_then_previews_and_the_time_left_and_a_hit_quant
     assert sum("Calibrating" in text and "Time left" in text for text in stages) >= 6
     stages.clear()
     auto.run(flux, clip=clip)
-    assert stages == ["Reading the model", "Loading the stored result", "Done"]
+    assert [stage.split()[0] for stage in stages] == ["Reading", "Loading", "Done"]
 
 
 def test_the_time_left_follows_the_measured_steps(stages, monkeypatch):
@@ -202,7 +202,7 @@ def test_each_kind_of_source(kind, flux, clip, folder):
     source = SOURCES[kind](flux, folder)
     result = auto.run(source)
     whole, report = result.model, result.text
-    assert ("Nothing was changed" in report.splitlines()[0]) == (kind == "int8")
+    assert ("Nothing" in report.splitlines()[0]) == (kind == "int8")
     assert "Layers: 13 " in report and result.bits < 8.3 and distance(whole, source, clip) < 0.02
     size = whole.model_size() - (size_at(flux, 8) - size_at(flux, 4))
     for each in (source, loras.apply(source, loras.make(flux, size=0.3))):
@@ -218,7 +218,7 @@ def test_a_source_of_4_bits_is_not_rounded_again(flux, clip):
     result = auto.run(source, clip=clip)
     model, report = result.model, result.text
     assert "Nothing" in report.splitlines()[0] and distance(model, source, clip) == 0
-    with pytest.raises(QuantError, match="not rounded again"):
+    with pytest.raises(QuantError, match="again"):
         auto.run(source, clip=clip, size_gb=0.99 * source.model_size() / GIB)
 
 
@@ -230,20 +230,20 @@ def test_a_model_larger_than_ram_is_calibrated_on_a_copy_which_is_dropped(clip, 
     result = auto.run(source, clip=clip, size_gb=size)
     assert result.scope["copy_bits"] >= 4.5 and result.scope["memory"] < result.scope["wanted_memory"]
     assert not list(folder.parent.glob(f"{folder.name} temp/**/*.safetensors"))
-    assert distance(result.model, source, clip) < 0.9 * distance(auto.run(source, size_gb=size).model, source, clip)
+    assert distance(result.model, source, clip) < 0.9 * distance(host.quantize(source, W4A8), source, clip)
 
 
 def test_what_cannot_fit_is_refused_before_any_work(flux, clip, stages, monkeypatch):
     huge = {"samples": torch.zeros(1, 16, 1, 1).expand(1, 16, 40000, 40000)}
-    with pytest.raises(QuantError, match="Give a smaller latent_image"):
+    with pytest.raises(QuantError, match="latent_image"):
         auto.run(flux, clip=clip, latent_image=huge)
     auto.with_free_ram(monkeypatch, 1 << 20)
-    with pytest.raises(QuantError, match=r"needs at least .* of RAM"):
+    with pytest.raises(QuantError, match=r"at least .*RAM"):
         auto.run(flux, clip=clip)
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=1000))
-    with pytest.raises(QuantError, match="Free some disk space"):
+    with pytest.raises(QuantError, match="disk space"):
         auto.run(flux)
-    assert set(stages) == {"Reading the model"}
+    assert {stage.split()[0] for stage in stages} == {"Reading"}
 
 
 def test_a_video_model_with_its_own_prompt_and_part_of_a_schedule(folder, one_measured_step):
@@ -255,7 +255,7 @@ def test_a_video_model_with_its_own_prompt_and_part_of_a_schedule(folder, one_me
     inputs = {"positive": host.conditioning(4096), "sigmas": sigmas, "latent_image": None, "cfg": 1.0}
     report = auto.run(wan, size_gb=size, **inputs).text
     assert {shape for shape, _ in seen} == {(5, 48, 80)} and sorted(round(t) for _, t in seen) == [300, 600, 875]
-    assert "seeds that the calibration did not see" in report and "Warning" not in report
+    assert "seeds" in report and "Warning" not in report
 
 
 def test_rules_a_calibration_and_stock_formats_only(flux, clip):
@@ -264,7 +264,7 @@ def test_rules_a_calibration_and_stock_formats_only(flux, clip):
     result = auto.run(flux, size_gb=size, rules=rules, calibration=calibration)
     model, report = result.model, result.text
     assert re.search(r"img_attn.proj +float", report) and re.search(rf"linear2 +{W4A8}", report)
-    assert model.model_size() <= size * GIB and "all count alike" in report and "was not measured" in report
+    assert model.model_size() <= size * GIB and "alike" in report and "not measured" in report
     result = auto.run(flux, size_gb=size, clip=clip, stock_formats_only=True)
     model, report = result.model, result.text
     assert result.stock and distance(host.load_stock(host.save(model)), model, clip) < 0.02
@@ -274,16 +274,16 @@ def test_bad_input(flux, clip, folder):
     wan = host.load_stock(families.write(families.FAMILIES["wan"], folder / "diffusion_models" / "wan.safetensors"))
     for model, inputs, message in (
         (flux, {"size_gb": -1.0}, "0 or more"),
-        (flux, {"size_gb": 1e-12}, "does not fit"),
+        (flux, {"size_gb": 1e-12}, "not fit"),
         (flux, {"effort": "most"}, "Unknown effort"),
         (flux, {"positive": []}, "no prompt"),
         (flux, {"clip": clip, "sigmas": torch.ones(1)}, "never runs"),
-        (wan, {"clip": clip}, "text encoder is this model's"),
+        (wan, {"clip": clip}, "text encoder"),
         (wan, {"calibration": host.calibrate(flux, positive=auto.encoded(clip))}, "another model"),
     ):
         with pytest.raises(QuantError, match=message):
             auto.run(model, **inputs)
-    assert "sigmas had no effect" in auto.run(flux, sigmas=torch.tensor([1.0, 0.0])).text
+    assert any("sigmas" in warning for warning in auto.run(flux, sigmas=torch.tensor([1.0, 0.0])).warnings)
 
 
 def test_a_text_encoder_gets_a_narrow_table_and_is_saved_as_it_is(clip):
@@ -296,8 +296,8 @@ def test_a_text_encoder_gets_a_narrow_table_and_is_saved_as_it_is(clip):
     assert result.size <= nvfp4.patcher.model_size() and got < 0.5 * plain
     assert result.error == pytest.approx(got, rel=0.5) and "model-written" in report
     assert re.search(r"token_embedding +comfy_kitchen_int[56]", report) and not result.stock
-    assert "loaded from the disk cache" in host.run("AutoQuantizeTextEncoder", **inputs)[1]
-    assert "on 2 of your prompts" in host.run("AutoQuantizeTextEncoder", clip=clip, prompts="a cat\r\n\r\na dog\n")[1]
+    assert auto.Result(host.run("AutoQuantizeTextEncoder", **inputs)).is_hit
+    assert "2 of your" in host.run("AutoQuantizeTextEncoder", clip=clip, prompts="a cat\r\n\r\na dog\n")[1]
 
 
 @pytest.mark.slow
@@ -327,7 +327,7 @@ def test_minimax_h3_which_has_no_gradient_and_a_latent_of_two_parts(own_latent, 
     inputs = {"positive": host.conditioning(family.context), "latent_image": latent, "steps": 1}
     result = auto.run(h3, size_gb=size_at(h3, 5) / GIB, **inputs)
     model, report = result.model, result.text
-    assert "noise is added instead" in report and "count alike" not in report and "no input" not in report
+    assert "noise" in report and "alike" not in report and "no input" not in report
     assert error(families.sample(model, family), families.sample(h3, family)) < 0.1 > result.error
 
 

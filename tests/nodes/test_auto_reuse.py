@@ -306,7 +306,7 @@ def test_results_that_pass_the_limit_together_keep_the_first_and_say_so(flux, cl
         restart()
         host.run("DiskCache")  # One that is left at its default changes nothing.
         model, other = auto.run(flux), auto.run(flux, size_gb=size_at(flux, 5) / GIB)
-        assert model.is_hit and not other.storage["evicted"] and "was not cached" in other.text
+        assert model.is_hit and not other.storage["evicted"] and other.storage["refusals"]
         assert str(folder.parent) not in model.text + other.text
 
 

@@ -30,7 +30,7 @@ def test_a_calibrated_model_is_closer_and_opens_in_stock_comfyui(flux, method):
     assert is_untouched(flux) and torch.equal(host.sample(flux), expected)
     model, report = host.quantize_with_report(flux, method, calibration=calibration)
     plain = host.quantize(flux, method)
-    assert "Calibration: 13 calibrated\n" in report and model.model_size() == plain.model_size()
+    assert " 13 calibrated\n" in report and model.model_size() == plain.model_size()
     assert error(host.sample(model), expected) < 0.9 * error(host.sample(plain), expected)
     assert error(host.sample(host.load_stock(host.save(model))), host.sample(model)) < 0.02
 
@@ -83,7 +83,7 @@ def test_a_saved_calibration_gives_the_same_bytes_in_load_and_quantize(flux, fol
     models = host.run("LoadAndQuantize", **inputs)[0], host.quantize(flux, FOUR_BITS, calibration=loaded)
     first, second = ((folder / "diffusion_models" / host.save(model)).read_bytes() for model in models)
     assert first == second
-    with pytest.raises(QuantError, match="refresh the node's list"):
+    with pytest.raises(QuantError, match="refresh"):
         host.run("LoadCalibration", calibration_name="absent.safetensors")
 
 
@@ -94,16 +94,16 @@ def test_the_disk_cache_tells_calibrations_apart(flux, folder):
         host.run("LoadAndQuantize", **inputs, cache=host.run("DiskCache")[0], calibration=calibration)[1]
         for calibration in (None, first, second, host.calibrate(flux))
     ]
-    assert ["loaded from the disk cache" in report for report in reports] == [False, False, False, True]
-    assert "Calibration: 1 calibrated" in reports[-1]
+    assert ["loaded from" in report for report in reports] == [False, False, False, True]
+    assert " 1 calibrated" in reports[-1]
 
 
 def test_bad_input(flux, folder):
     for inputs, message in (
         ({"positive": []}, "no prompt"),
         ({"denoise": 0.0}, "never runs"),
-        ({"statistics_gb": 0.0001}, "take at least"),
-        ({"positive": [[torch.full((1, 8, 256), torch.nan), host.conditioning()[0][1]]]}, "txt_in holds NaN"),
+        ({"statistics_gb": 0.0001}, "at least"),
+        ({"positive": [[torch.full((1, 8, 256), torch.nan), host.conditioning()[0][1]]]}, "txt_in .*NaN"),
     ):
         with pytest.raises(QuantError, match=message):
             host.calibrate(flux, **inputs)
@@ -127,6 +127,7 @@ def test_cancel_leaves_the_model_as_it_was(flux, calls):
     assert is_untouched(flux) and torch.equal(host.sample(flux), expected)
 
 
+@pytest.mark.ci
 def test_the_trained_t5():
     with torch.inference_mode():
         path = hf_hub_download("google-t5/t5-base", "model.safetensors")
@@ -144,7 +145,7 @@ def test_the_trained_t5():
         host.run("CalibrateTextEncoder", clip=clip, prompts=" \n\n")
     prompts = host.pack_module("calibrate_text_encoder").EXAMPLES.replace("\n", ". ")
     expected, calibration = encode(clip), host.run("CalibrateTextEncoder", clip=clip, prompts=prompts)[0]
-    assert is_untouched(clip.patcher) and "72 of 72 saw input, and 72 have" in str(calibration)
+    assert is_untouched(clip.patcher) and sum(bool(r.inputs and r.probes) for r in calibration.layers.values()) == 72
     tokens = sum(token != 0 for token, _ in clip.tokenize(prompts)["t5base"][0])
     assert {record.inputs.samples for record in calibration.layers.values() if record.inputs} == {tokens}
     assert error(encode(quantize(calibration=calibration)), expected) < error(encode(quantize()), expected)

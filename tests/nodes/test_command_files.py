@@ -1,6 +1,7 @@
 """What the command line writes, or refuses to, against the ComfyUI loader that would get the file."""
 
 import json
+import re
 
 import comfy.cldm.cldm
 import comfy.clip_model
@@ -74,7 +75,7 @@ def test_an_all_in_one_checkpoints_encoders_are_quantized_where_load_checkpoint_
     for method, limit in (("int8", 0.03), ("nvfp4", 0.3)):
         assert main(["quantize", str(all_in_one), str(output), "--force", "--method", method]) == 0
         summary, written = capsys.readouterr().out, load_file(output)
-        assert "quantized too: t5xxl" in summary and "misread them quantized: clip_l" in summary
+        assert re.search("quantized.*: t5xxl", summary) and re.search("misread.*: clip_l", summary)
         assert all(torch.equal(written[key], value) for key, value in source.items() if key.startswith(CLIP))
         model, clip = load_checkpoint(output)
         t5 = clip.cond_stage_model.t5xxl.transformer
@@ -157,7 +158,7 @@ def test_a_converted_file_that_the_stock_loader_would_misread_stops_it(in_diffus
     assert main(["quantize", str(source), str(fp8), "--method", "fp8"]) == 0
     assert main(["convert", str(fp8), str(converted), "--dialect", dialect]) == 0
     assert error(host.sample(host.load_prequantized(converted.name)), host.sample(flux)) < 0.05
-    with pytest.raises(KeyError, match="needs the Load Prequantized node"):
+    with pytest.raises(KeyError, match="Load Prequantized"):
         host.load_stock(converted.name)
 
 

@@ -17,7 +17,7 @@ from quant_core.tensor import is_packed
 
 QUICK = ("clip_l", "t5_base", "t5_xxl_old", "qwen25_vl", "qwen3_vl", "qwen35", "gemma3", "gpt_oss")
 NAMES = [pytest.param(name, marks=[] if name in QUICK else [pytest.mark.slow]) for name in ENCODERS]
-OPENS = "without this pack in Load CLIP"
+OPENS = "without this pack"
 
 
 @pytest.fixture
@@ -54,7 +54,7 @@ def test_it_opens_in_load_clip_just_when_that_is_said(name, files, monkeypatch, 
         if OPENS in report:
             assert error(run(load_stock([written], encoder.type)), expected) < 0.2
         else:
-            with pytest.raises(KeyError, match="This file needs the Load Prequantized Text Encoder node"):
+            with pytest.raises(KeyError, match="Load Prequantized Text Encoder"):
                 load_stock([written], encoder.type)
 
 

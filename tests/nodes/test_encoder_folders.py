@@ -135,7 +135,7 @@ def test_umt5_finds_its_tokenizer_and_keeps_it_in_saved_files(umt5, place, folde
     before, file = fingerprint(), folder / "clip" / "pipeline" / place / "spiece.model"
     file.parent.mkdir(exist_ok=True)
     file.write_bytes(pieces()[:-40])
-    with pytest.raises(QuantError, match="tokenizer is cut off"):
+    with pytest.raises(QuantError, match=r"tokenizer.*cut off"):
         encoders.load([UMT5], "ace")
     file.write_bytes(pieces())
     assert fingerprint() != before
@@ -215,7 +215,7 @@ def test_mistrals_tokenizer_is_rebuilt_from_its_json(folder):
     tekken["config"]["pattern"] = r" ?\p{L}+| ?[^\s\p{L}]+"
     (folder / "tekken.json").write_text(json.dumps(tekken))
     assert MistralConverter(str(folder / "tekken.json")).converted().get_vocab() == original.get_vocab()
-    with pytest.raises(QuantError, match="not the kind of tokenizer"):
+    with pytest.raises(QuantError, match="kind of tokenizer"):
         tokenizer_beside(folder / "clip", "spiece_model")
 
 
@@ -253,7 +253,7 @@ def test_another_of_llama_cpps_architectures_is_not_taken_for_llama(folder, monk
     llama_cpp.write_text(folder / "clip" / "m.gguf", encoders.ENCODERS["llama3"].tensors(monkeypatch), "granite")
     with pytest.raises(QuantError, match=r"llama\.cpp's names"):
         encoders.load(["m.gguf"], "hidream")
-    with pytest.raises(QuantError, match="number of attention heads"):
+    with pytest.raises(QuantError, match="attention heads"):
         relabelled(folder / "clip" / "m.gguf", "cow")
 
 
@@ -311,7 +311,7 @@ def test_an_encoder_that_the_type_needs_is_not_left_at_zero(clips, folder):
         own = {key.removeprefix(prefix): value for key, value in clips.items() if key.startswith(prefix)}
         del own["text_projection.weight"]
         save_file(own, folder / "clip" / f"{letter}.safetensors")
-    with pytest.raises(QuantError, match="also needs clip_g"):
+    with pytest.raises(QuantError, match="needs clip_g"):
         encoders.load(["l.safetensors", "l.safetensors"], "sdxl")
     with pytest.raises(QuantError, match="text_projection"):
         encoders.load(["l.safetensors", "g.safetensors"], "sdxl")

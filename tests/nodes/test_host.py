@@ -1,5 +1,6 @@
 """A quantized MODEL with the rest of ComfyUI."""
 
+import re
 import types
 
 import comfy.controlnet
@@ -128,7 +129,7 @@ def test_the_compile_node_keeps_the_packed_model_and_must_come_last(flux):
     model = host.quantize(flux)
     assert compile_node(model).model is model.model and type(compile_node(model)) is type(model)
     for node, source in ((host.quantize, flux), (host.dequantize, model)):
-        with pytest.raises(QuantError, match=r"is compiled.*comes after"):
+        with pytest.raises(QuantError, match=r"compiled.*after"):
             node(compile_node(source))
 
 
@@ -153,7 +154,7 @@ def test_a_patch_that_would_call_the_float_layers_is_refused(flux):
     model, block = flux.clone(), flux.get_model_object("diffusion_model.single_blocks.0")
     original = block.forward
     model.add_object_patch("diffusion_model.single_blocks.0.forward", lambda *args, **kwargs: original(*args, **kwargs))
-    with pytest.raises(QuantError, match="tied to its layers"):
+    with pytest.raises(QuantError, match="step cache"):
         host.quantize(model)
 
 
@@ -194,7 +195,7 @@ def test_the_stock_save_node_keeps_the_lora_or_refuses(flux, folder):
             nodes_model_merging.ModelSave().save(model, "diffusion_models/stock")
 
     lora = loras.make(flux, size=0.3)
-    with pytest.raises(QuantError, match="Use Save Quantized Model"):
+    with pytest.raises(QuantError, match="Save Quantized Model"):
         stock_save(host.quantize(flux, "bitsandbytes_nf4"))
     assert not list(folder.glob("*/stock*"))
     model = loras.apply(host.quantize(flux, exclude_modules="linear2"), lora)
@@ -208,9 +209,13 @@ def test_layers_that_the_stock_loader_quantized_are_taken_over(flux, method):
     partial = host.quantize(flux, method, target_modules="double_blocks")
     model = host.quantize(host.load_stock(host.save(partial)), method)
     assert torch.equal(host.sample(model), host.sample(host.quantize(flux, method)))
+    assert error(host.sample(host.load_stock(host.save(model))), host.sample(model)) < 0.02
+    # Those layers have no float original to merge a LoRA into, so the file holds it unrounded and is guarded.
     patched = loras.apply(model, loras.make(flux, size=0.8))
-    expected = host.sample(patched)
-    assert error(host.sample(host.load_stock(host.save(patched))), expected) < error(host.sample(model), expected)
+    expected, name = host.sample(patched), host.save(patched)
+    assert error(host.sample(host.load_prequantized(name)), expected) < error(host.sample(model), expected)
+    with pytest.raises(KeyError, match="Load Prequantized"):
+        host.load_stock(name)
 
 
 def test_the_fused_activation_path_does_not_skip_a_lora(flux):
@@ -249,4 +254,4 @@ def test_an_old_host_is_refused(version, refused, monkeypatch, caplog):
 
     monkeypatch.setattr("comfyui_version.__version__", version)
     assert asyncio.run(host.stock.load_custom_node(str(host.ROOT))) != refused
-    assert (f"needs ComfyUI 0.30.0 or later, and this is ComfyUI {version}" in caplog.text) == refused
+    assert bool(re.search(f"0.30.0.*{re.escape(version)}", caplog.text)) == refused

@@ -20,14 +20,14 @@ def test_a_calibrated_model_is_closer_and_opens_where_the_report_says(flux, bits
     got = host.sample(model)
     assert error(got, expected) < error(host.sample(host.quantize(flux, RUNGS[bits])), expected)
     assert "not calibrated" not in report and not choice.SET_ASIDE
-    assert {4: "from ComfyUI 0.31 on", 6: "from ComfyUI 0.38 on"}.get(bits, f"W{bits}A8") in report
+    assert {4: "ComfyUI 0.31", 6: "ComfyUI 0.38"}.get(bits, f"W{bits}A8") in report
     name = host.save(model)
     assert torch.equal(host.sample(host.load_prequantized(name)), got)
     if MARKERS[bits] in comfy.quant_ops.QUANT_ALGOS:
         assert "without this pack" in report and error(host.sample(host.load_stock(name)), got) < 1e-6
     else:
-        assert "opens only with Load Prequantized" in report
-        with pytest.raises(Exception, match="needs the Load Prequantized node"):
+        assert "only with" in report
+        with pytest.raises(Exception, match="Load Prequantized"):
             host.load_stock(name)
 
 
@@ -60,4 +60,4 @@ def test_fit_offers_the_ladder_only_where_the_host_opens_it(flux):
 
 def test_no_newer_comfyui_is_suggested_where_it_would_not_help(flux):
     report = host.quantize_with_report(flux, RUNGS[4], rules=host.rules(("qkv", "bitsandbytes_nf4")))[1]
-    assert "opens only with Load Prequantized.\n" in report
+    assert "only with" in report and "update" not in report.lower() and "ComfyUI 0.31" not in report

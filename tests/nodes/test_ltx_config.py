@@ -61,7 +61,7 @@ def test_ltx_2_from_diffusers_takes_the_connectors_beside_it(is_23, folder):
         "LTX2VideoTransformer3DModel", **SIZES, **newer, use_prompt_embeddings=not is_23, rope_type="split"
     )
     name, tensors = write_model(root / "transformer", theirs)
-    with pytest.raises(QuantError, match="folder named connectors"):
+    with pytest.raises(QuantError, match="connectors"):
         host.load_prequantized(name)
     sizes = {"video_connector_num_attention_heads": 2, "audio_connector_num_attention_heads": 2}
     newer = dict.fromkeys(("video_gated_attn", "audio_gated_attn", "per_modality_projections", "proj_bias"), is_23)

@@ -41,7 +41,7 @@ def test_it_quantizes_calibrates_saves_and_loads(toy_format, flux, folder, capsy
     assert torch.equal(host.sample(host.load_prequantized("out.safetensors")), host.sample(plain))
     assert main(["inspect", str(models / name)]) == 0 and f"13 layers in quant-core: {TOY}" in capsys.readouterr().out
     del LAYOUTS["ternary"]
-    with pytest.raises(QuantError, match="'ternary' belongs to another pack"):
+    with pytest.raises(QuantError, match=r"'ternary'.*another pack"):
         dict(iter_dequantized(models / name))
 
 

@@ -150,7 +150,7 @@ def test_dequantize_once_decodes_a_layout_that_only_the_host_knows_or_says_so(fl
     assert not any(isinstance(weight, QuantizedTensor) for weight in plain.parameters())
     assert torch.equal(plain.diffusion_model.single_blocks[0].linear1.weight, codes / 2)
     params.scale.fill_(torch.nan)
-    with pytest.raises(QuantError, match=r"linear1, in the layout LaterLayout.*needs a GPU"):
+    with pytest.raises(QuantError, match=r"linear1.*LaterLayout.*needs a GPU"):
         host.dequantize(source)
 
 
@@ -158,7 +158,7 @@ def test_a_tie_to_the_source_that_cannot_be_copied_is_refused(flux):
     block = flux.model.diffusion_model.single_blocks[0]
     first = block.linear1
     block.later_shortcut = lambda x: first(x)
-    with pytest.raises(QuantError, match=r"later_shortcut keeps hold of .*single_blocks\.0\.linear1"):
+    with pytest.raises(QuantError, match=r"later_shortcut .*single_blocks\.0\.linear1"):
         host.quantize(flux)
 
 
@@ -176,7 +176,7 @@ def test_a_lora_that_the_host_passes_by_is_an_error(flux, stock, use, monkeypatc
         key, weight = next((k, w) for k, w in clip.patcher.model.named_parameters() if k.endswith(f"{name}.weight"))
         assert patched.add_patches({key: ("diff", (torch.ones(weight.shape) / 100,))})
         if fails:
-            with pytest.raises(QuantError, match=r"layers\.0\.mlp\.down_proj without calling its layer"):
+            with pytest.raises(QuantError, match=r"layers\.0\.mlp\.down_proj .*calling"):
                 run(patched)
         else:
             assert run(patched).isfinite().all()

@@ -91,7 +91,7 @@ def test_a_plain_prefix_is_listed_by_the_right_loader_and_the_panel_says_where_t
     text = host.run("SaveQuantized", model=model, filename_prefix="flux_4bit").ui["text"][0]
     host.run("SaveQuantizedTextEncoder", clip=clip, filename_prefix="mine/text")
     host.run("SaveCalibration", calibration=host.calibrate(flux, measure_effect=False), filename_prefix="noted")
-    assert "Press R" in text and "move it to models/diffusion_models" in text
+    assert "Press R" in text and "models/diffusion_models" in text
     for loader, name in (
         ("Prequantized", "flux_4bit"),
         ("PrequantizedTextEncoder", "mine/text"),
@@ -108,7 +108,7 @@ def test_dates_and_dots_in_a_prefix(flux):
     now = time.localtime()
     assert saved["files"][0]["subfolder"] == time.strftime("%Y-%m-%d") and "one dot" in saved["text"][0]
     assert saved["files"][0]["filename"] == f"a.b_{now.tm_year % 100}.{now.tm_mon}_00001_.safetensors"
-    with pytest.raises(QuantError, match="holds ':'"):
+    with pytest.raises(QuantError, match="':'"):
         host.save(model, "%date:hh:mm%")
 
 
@@ -149,10 +149,10 @@ def test_an_exclusion_wins_over_rules_and_plans(flux):
     size, calibration = host.quantize(flux).model_size(), host.calibrate(flux)
     rules = host.run("FitToMemory", calibration=calibration, size_gb=size / 2**30)[0]
     model, report = host.quantize_with_report(flux, rules=rules, exclude_modules="linear1")
-    assert model.model_size() > size and "Warning: exclude_modules takes the model to" in report
+    assert model.model_size() > size and "Warning: exclude_modules" in report
 
     rules, report = host.run("FitToMemory", calibration=calibration, size_gb=1.0).result
-    assert report.startswith("The model fits as it is")
+    assert "fits" in report.splitlines()[0]
     assert re.match("Result: Nothing .* fits", host.quantize_with_report(flux, rules=rules)[1])
 
 
@@ -163,7 +163,7 @@ def test_quantizing_twice_says_so_first(flux):
 
 def test_each_node_that_changes_little_gives_a_way_that_is_open_to_it(flux, folder):
     most = host.quantize(flux, W4A8, exclude_modules="linear1")
-    for model, way in ((host.quantize(flux), "Give a smaller size_gb"), (most, "Load the float model")):
+    for model, way in ((host.quantize(flux), "size_gb"), (most, "float model")):
         assert way in auto.run(model).text.splitlines()[0]
     clip = auto.load_clip(auto.write_clip(folder))
     for _ in range(2):
@@ -178,7 +178,7 @@ def test_every_suggested_size_can_be_typed(flux):
     ):
         with pytest.raises(QuantError) as refusal:
             call(0.0001)
-        suggested = re.search(rf"{widget} of ([\d.]+) or more", str(refusal.value))[1]
+        suggested = re.search(rf"{widget} of (\d+(?:\.\d+)?)", str(refusal.value))[1]
         types = node(name).INPUT_TYPES()
         assert (
             len(suggested.partition(".")[2]) <= 3

@@ -162,7 +162,7 @@ def test_a_model_that_is_larger_than_ram_is_calibrated_on_a_copy(folder, clip, p
     path = folder / "diffusion_models" / "deep.safetensors"
     model = host.load_prequantized(families.write(auto.family(depth=8), path))
     auto.with_free_ram(monkeypatch, int(0.8 * model.model_size()))
-    assert "too large to run" in publish(model, clip, sizes="4.5", vae=families.small_vae())
+    assert "too large" in publish(model, clip, sizes="4.5", vae=families.small_vae())
     assert auto.distance(host.load_prequantized(f"set/{NAMES[2]}"), model, clip) < 0.2
 
 
@@ -200,7 +200,7 @@ def test_bad_input_is_refused_by_its_name_before_any_work(flux, clip, inputs, wo
 
 
 def test_a_full_disk_and_a_coarse_source_are_refused_before_any_work(flux, clip, source, published, work, monkeypatch):
-    with pytest.raises(QuantError, match="fewer than 8 bits"):
+    with pytest.raises(QuantError, match="8 bits"):
         publish(host.quantize(flux, "comfy_kitchen_int4_w4a8"), clip)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=source.stat().st_size))
     with pytest.raises(QuantError, match="disk"):

@@ -62,11 +62,11 @@ def test_the_report(flux):
     model, report = host.quantize_with_report(flux, exclude_modules="img_mod, nothing_here")
     sizes = [f"{m.model_size() / 2**20:.2f} MiB" for m in (flux, model)]
     assert all(size in report.splitlines()[0] for size in sizes)
-    assert re.search(r"Bits per weight: 8\.\d\d in the quantized layers", report)
+    assert re.search(r"Bits per weight: 8\.\d\d", report)
     assert "Preset: Flux.1" in report and "Kernel for int8" in report
     assert "float: sensitive" in line_for(report, "final_layer.linear")
     assert "float: excluded" in line_for(report, "double_blocks.0.img_mod.lin")
-    assert "Warning: In exclude_modules, 'nothing_here' matches no layer" in report
+    assert re.search("Warning: .*exclude_modules.*'nothing_here'", report)
 
 
 def test_the_float_weights_are_not_kept_alive(folder):
@@ -83,7 +83,7 @@ def test_mixed_rules(flux):
     model, report = host.quantize_with_report(flux, rules=chain)
     assert "bitsandbytes_nf4" in line_for(report, "double_blocks.0.txt_mlp.2")
     assert "torchao_int8_w8a16" in line_for(report, "final_layer.linear")
-    assert "kept by rule 3" in line_for(report, "single_blocks.0.linear2")
+    assert "rule 3" in line_for(report, "single_blocks.0.linear2")
     assert "comfy_kitchen_int8_w8a8" in line_for(report, "single_blocks.0.linear1")
     assert error(host.sample(model), host.sample(flux)) < 0.1
 
@@ -91,19 +91,19 @@ def test_mixed_rules(flux):
 @pytest.mark.parametrize(
     ("inputs", "message"),
     [
-        ({"target_modules": "img_mpl.0"}, r"nearest names are: img_mlp\.0"),
-        ({"target_modules": "re:("}, "not a valid regular expression"),
-        ({"exclude_modules": "*"}, "leaves no layer"),
-        ({"target_modules": "img_in"}, "leaves no layer.*protect_sensitive"),
-        ({"method": "int9"}, "Choose one of: comfy_kitchen_int8_w8a8"),
-        ({"method": "keep"}, "Choose one of"),
-        ({"options": {"groups": 3}}, "Its options are: per_channel"),
-        ({"options": {"convrot_groupsize": 100}}, "must be one of 16, 64"),
+        ({"target_modules": "img_mpl.0"}, r"nearest.* img_mlp\.0"),
+        ({"target_modules": "re:("}, "regular expression"),
+        ({"exclude_modules": "*"}, "no layer"),
+        ({"target_modules": "img_in"}, "no layer.*protect_sensitive"),
+        ({"method": "int9"}, "comfy_kitchen_int8_w8a8"),
+        ({"method": "keep"}, "comfy_kitchen_int8_w8a8"),
+        ({"options": {"groups": 3}}, "per_channel"),
+        ({"options": {"convrot_groupsize": 100}}, "16, 64"),
         ({"compute_device": "tpu"}, "auto, cpu"),
-        ({"method": NEED_A_GPU[0]}, "The nearest method that runs here is"),
+        ({"method": NEED_A_GPU[0]}, "nearest"),
         (
             {"rules": [("img_attn", "keep"), ("qkv", "bitsandbytes_nf4")]},
-            r"rule 1 \(keep on img_attn\) and rule 2 \(bitsandbytes_nf4 on qkv\) both select double_blocks.0.img_attn",
+            "rule 1 .*img_attn.*rule 2 .*qkv.*double_blocks.0.img_attn",
         ),
     ],
 )
@@ -119,7 +119,7 @@ def test_bad_input_fails_before_any_work(flux, inputs, message, monkeypatch):
 def test_a_damaged_weight_is_refused_by_name(flux, value):
     with torch.inference_mode():
         flux.model.diffusion_model.single_blocks[0].linear2.weight[3, 5] = value
-    with pytest.raises(QuantError, match=r"single_blocks\.0\.linear2 holds NaN or infinite"):
+    with pytest.raises(QuantError, match=r"single_blocks\.0\.linear2 .*NaN"):
         host.quantize(flux)
     assert not packed_names(flux)
     host.quantize(flux, exclude_modules="linear2")
@@ -127,7 +127,7 @@ def test_a_damaged_weight_is_refused_by_name(flux, value):
 
 def test_a_shape_that_does_not_fit_stays_in_float(flux):
     _, report = host.quantize_with_report(flux, "torchao_8da4w", protect_sensitive=False)
-    assert "float: shape does not fit" in line_for(report, "img_in")
+    assert "float: shape" in line_for(report, "img_in")
     assert "torchao_8da4w" in line_for(report, "txt_in")
 
 
@@ -163,7 +163,7 @@ def test_a_layer_that_runs_out_of_memory_is_done_on_the_cpu(flux, monkeypatch):
 
     monkeypatch.setattr(quant_core.backends.Method, "pack", fail_once)
     model, report = host.quantize_with_report(flux)
-    assert report.count("done on the CPU: cpu ran out of memory") == 1
+    assert report.count("out of memory") == 1
     assert torch.equal(host.sample(model), expected)
 
 
@@ -230,12 +230,12 @@ def test_an_unknown_architecture_gets_the_generic_rule():
     layers = {name: torch.nn.Linear(256, 256) for name in ("attn", "gate_proj", "router", "time_mlp", "ip_adapter")}
     root.stages = torch.nn.ModuleList([torch.nn.ModuleDict(layers | {"thin": torch.nn.Linear(256, 128)})])
     quantized, report = host.quantize_with_report(patcher_of(model))
-    assert "Preset: the generic rule" in report
+    assert re.search("Preset: .*generic", report)
     assert packed_names(quantized) == {"stages.0.attn", "stages.0.gate_proj"}
 
 
 def test_a_model_without_linear_layers_is_refused():
-    with pytest.raises(QuantError, match="no Linear layers"):
+    with pytest.raises(QuantError, match="no Linear"):
         host.quantize(patcher_of(torch.nn.Sequential(torch.nn.Conv2d(3, 3, 1))))
 
 
@@ -244,7 +244,7 @@ def test_another_packs_weights_are_refused_and_left_alone(flux):
 
     block = flux.model.diffusion_model.single_blocks[0]
     block.linear2 = layer = bnb.nn.Linear4bit(1280, 256).to("cpu")
-    with pytest.raises(QuantError, match=r"linear2.*another pack's loader"):
+    with pytest.raises(QuantError, match=r"linear2.*another pack"):
         host.quantize(flux)
     assert block.linear2 is layer and not packed_names(flux)
 

@@ -62,7 +62,7 @@ def test_a_calibration_keeps_to_12_gib_of_ram_and_10_of_the_card(make, billions,
                 for name, layer in layers.items()
             }
             recorder = Recorder(Calibration(records, 0), steps=20)
-            prober = probing.Prober(recorder, model, True)
+            prober = probing.Prober(recorder, model, True, {})
             with recorder.recording(layers):
                 prober.prepare(*arguments)
                 model(*arguments[0], **arguments[1])

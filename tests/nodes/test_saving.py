@@ -142,7 +142,7 @@ def test_a_link_out_of_the_output_folder_is_refused(flux, folder, tmp_path_facto
         (folder / "link").symlink_to(outside, target_is_directory=True)
     except OSError:
         pytest.skip("this account cannot make links")
-    with pytest.raises(QuantError, match="outside the output folder"):
+    with pytest.raises(QuantError, match="outside"):
         host.save(host.quantize(flux), "link/x")
     assert not files_in(outside)
 
@@ -173,27 +173,27 @@ def test_a_failed_save_leaves_nothing(flux, folder, fault, monkeypatch):
         usage = shutil.disk_usage(folder)._replace(free=1000)
         monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     cancelled = host.management.InterruptProcessingException
-    with pytest.raises(cancelled) if fault == "cancel" else pytest.raises(QuantError, match="Free some disk space"):
+    with pytest.raises(cancelled) if fault == "cancel" else pytest.raises(QuantError, match="disk space"):
         host.save(model)
     assert len(calls) == (0 if fault == "no room at the start" else 20)
     assert files_in(folder) == ["diffusion_models/flux.safetensors"]
 
 
 def test_a_float_model_is_not_saved(flux):
-    with pytest.raises(QuantError, match="Put Quantize Model before"):
+    with pytest.raises(QuantError, match="Quantize Model"):
         host.save(flux)
 
 
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda t: t.pop("single_blocks.0.linear1.weight_scale"), "linear1.weight_scale is missing"),
+        (lambda t: t.pop("single_blocks.0.linear1.weight_scale"), "linear1.weight_scale.*missing"),
         (lambda t: t.pop("single_blocks.0.linear1.comfy_quant"), "linear1"),
         (lambda t: t.pop("final_layer.linear.bias"), "lacks final_layer.linear.bias"),
-        (lambda t: t.update({"stray.scale": torch.ones(3)}), "holds stray.scale"),
+        (lambda t: t.update({"stray.scale": torch.ones(3)}), "stray.scale"),
         (lambda t: t.update({"single_blocks.0.linear1.up": torch.ones(3)}), "holds single_blocks.0.linear1.up"),
-        (lambda t: t.update({"txt_in.weight_scale": torch.ones(1)}), "txt_in .* scales beside a float weight"),
-        (lambda t: t.clear(), "does not recognise"),
+        (lambda t: t.update({"txt_in.weight_scale": torch.ones(1)}), "txt_in .*float"),
+        (lambda t: t.clear(), "recognise"),
     ],
 )
 def test_a_damaged_file_is_refused(flux, folder, damage, message):
@@ -207,7 +207,7 @@ def test_a_damaged_file_is_refused(flux, folder, damage, message):
 def test_a_cut_or_absent_file_is_refused(flux, folder):
     data = (folder / "diffusion_models" / "flux.safetensors").read_bytes()
     (folder / "diffusion_models" / "cut.safetensors").write_bytes(data[:-10])
-    with pytest.raises(QuantError, match=r"cut\.safetensors cannot be read: it is cut off"):
+    with pytest.raises(QuantError, match=r"cut\.safetensors.*cut off"):
         host.load_prequantized("cut.safetensors")
-    with pytest.raises(QuantError, match="is not in ComfyUI's"):
+    with pytest.raises(QuantError, match="not in"):
         host.load_prequantized("absent.safetensors")

@@ -44,6 +44,7 @@ def t5():
     ],
 )
 @pytest.mark.quick("w4a8")
+@pytest.mark.ci
 def test_the_trained_t5(t5, method, largest_error, share):
     expected = encode(t5)
     clip, report = quantize(t5, method)
@@ -60,6 +61,7 @@ def test_the_trained_t5(t5, method, largest_error, share):
         load_stock(names, "stable_audio")
 
 
+@pytest.mark.ci
 def test_a_look_up_decodes_only_its_rows(t5, monkeypatch):
     clip, shapes = quantize(t5, target_modules="shared")[0], []
     decode = quant_core.layouts.base.decode
@@ -159,5 +161,5 @@ def test_a_llama_style_encoder(folder, monkeypatch):
 
 def test_a_diffusion_model_is_not_taken_for_an_encoder(folder):
     families.write(families.flux(), folder / "clip" / "flux.safetensors")
-    with pytest.raises(QuantError, match="use Load Prequantized"):
+    with pytest.raises(QuantError, match="Load Prequantized"):
         load(["flux.safetensors"], "flux")

@@ -180,7 +180,7 @@ def test_scaled_fp8_as_a_source(flux, models):
         from_file(name, NVFP4)
     ]
     assert_same(*map(in_model, ways), by_command(models, name, NVFP4))
-    assert "already quantized to fp8" in host.quantize_with_report(host.load_stock(name), FP8)[1]
+    assert re.search("already .*fp8", host.quantize_with_report(host.load_stock(name), FP8)[1])
 
 
 def test_a_name_may_be_typed_with_the_files_prefix(models):

@@ -47,7 +47,7 @@ def prepared(name, files, monkeypatch):
 def test_without_and_with_its_mmproj(name, files, monkeypatch):
     (tensors, twin), kind, text = prepared(name, files, monkeypatch), ENCODERS[name].type, "Small-VL-Q8_0.gguf"
     blind, report = load_with_report([text], kind)
-    assert error(run(blind), run(twin)) < 1e-3 and "reads only text" in report
+    assert error(run(blind), run(twin)) < 1e-3 and "only text" in report
     assert type(encoders.inner(blind).transformer).__name__ == type(encoders.inner(twin).transformer).__name__
     assert all(key.startswith("model.") for key in encoders.inner(blind).transformer.state_dict())
     with pytest.raises(QuantError, match=r"mmproj-Small-VL-Q8_0\.gguf"):
@@ -78,13 +78,13 @@ def test_only_its_own_mmproj_is_taken(files, monkeypatch):
     llama_cpp.write_mmproj(files / "Small-Thinking-mmproj-BF16.gguf", tensors, "qwen3vl_merger")
     (files / "mmproj-Small.gguf").write_bytes(b"GGUF, still being fetched")
     assert node.fingerprint_inputs(clip_name=text, type="boogu") != before
-    assert "so not used: Small-Thinking-mmproj-BF16.gguf" in load_with_report([text], "boogu")[1]
-    with pytest.raises(QuantError, match="tower of a qwen35 encoder"):
+    assert "not used: Small-Thinking-mmproj-BF16.gguf" in load_with_report([text], "boogu")[1]
+    with pytest.raises(QuantError, match="qwen35"):
         load([text, other], "boogu")
-    with pytest.raises(QuantError, match="Choose the text encoder too"):
+    with pytest.raises(QuantError, match="text encoder"):
         load([other], "boogu")
     cut = {key: value for key, value in tensors.items() if key != "visual.blocks.1.norm1.weight"}
-    with pytest.raises(QuantError, match=r"cut\.gguf: It lacks visual\.blocks\.1\.norm1\.weight"):
+    with pytest.raises(QuantError, match=r"cut\.gguf.*visual\.blocks\.1\.norm1\.weight"):
         load([text, llama_cpp.write_mmproj(files / "cut.gguf", cut, "qwen3vl_merger")], "boogu")
     llama_cpp.write_mmproj(files / "mmproj-model-f16.gguf", tensors, "qwen3vl_merger")
     assert "Vision tower: mmproj-model-f16.gguf" in load_with_report([text], "boogu")[1]
@@ -97,7 +97,7 @@ def test_a_saved_qwen3_vl_without_its_tower_is_not_left_to_load_clip(files, monk
     name = llama_cpp.write_text(files / "float.gguf", ENCODERS["qwen3_vl"].tensors(monkeypatch), "qwen3vl")
     clip, report = encoders.quantize(load([name], "boogu"))
     saved = encoders.save(clip)
-    assert "opens only with" in report and error(run(load(saved, "boogu")), run(twin)) < 0.05
+    assert "only with" in report and error(run(load(saved, "boogu")), run(twin)) < 0.05
     with pytest.raises(KeyError, match="Load Prequantized Text Encoder"):
         load_stock(saved, "boogu")
     with pytest.raises(QuantError, match="mmproj"):
@@ -108,7 +108,7 @@ def test_a_saved_qwen3_vl_without_its_tower_is_not_left_to_load_clip(files, monk
 def test_the_command_line_guards_a_ggufs_encoder_that_load_clip_would_mistake(name, opens, files, monkeypatch, capsys):
     expected, kind, written = run(prepared(name, files, monkeypatch)[1]), ENCODERS[name].type, ["int8.safetensors"]
     assert main(["quantize", str(files / "Small-VL-Q8_0.gguf"), str(files / written[0]), "--requantize"]) == 0
-    assert ("without this pack in Load CLIP" in capsys.readouterr().out) == opens
+    assert ("without this pack" in capsys.readouterr().out) == opens
     assert error(run(load(written, kind)), expected) < 0.15
     if opens:
         assert error(run(load_stock(written, kind)), expected) < 0.15

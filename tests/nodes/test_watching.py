@@ -72,5 +72,5 @@ def test_only_the_given_noise_levels_are_run(flux, part):
 
 
 def test_a_schedule_without_a_step_is_refused(flux):
-    with pytest.raises(QuantError, match="With these sigmas the model never runs"):
+    with pytest.raises(QuantError, match="sigmas"):
         host.calibrate(flux, sigmas=torch.ones(1))

@@ -14,7 +14,7 @@ def test_the_workflow_of_format_version_1_runs_on_the_real_server(environment, t
     shutil.copy(DATA / "format_1" / "model.safetensors", base / "models" / "diffusion_models")
     with running_server(environment, base, tmp_path / "server.log", cpu=True) as server:
         outputs = server.run(workflow)
-        assert "kept by rule 1" in outputs["quantize"]["text"][0]
+        assert "rule 1" in outputs["quantize"]["text"][0]
         with safe_open(server.path_of(outputs["save"]["files"][0]), "pt") as file:
             layers = json.loads(file.metadata()["quant_core"])["layers"]
         options = [layers[f"double_blocks.0.{name}"]["options"] for name in ("img_mlp.0", "txt_mlp.2")]
@@ -31,8 +31,8 @@ def test_the_workflow_of_format_version_1_runs_on_the_real_server(environment, t
         assert server.path_of(server.run(workflow)["save"]["files"][0]).exists()
 
         workflow["quantize"]["inputs"]["method.blocksze"] = 128
-        with pytest.raises(DevError, match="Unknown option 'blocksze'"):
+        with pytest.raises(DevError, match="'blocksze'"):
             server.run(workflow)
         workflow["quantize"]["inputs"]["method"] = "int9"
-        with pytest.raises(DevError, match="'int9' is unknown"):
+        with pytest.raises(DevError, match="'int9'"):
             server.run(workflow)

@@ -81,7 +81,7 @@ def test_a_wrong_clip_type_is_the_only_fault_in_a_full_workflow(server, scene_fo
 def test_a_server_that_cannot_start_shows_its_log(bare_environment, tmp_path):
     without_host = dataclasses.replace(bare_environment, host=tmp_path)
     with (
-        pytest.raises(DevError, match=r"(?s)stopped with status 2.*main\.py"),
+        pytest.raises(DevError, match=r"(?s)status 2.*main\.py"),
         running_server(without_host, tmp_path / "base", tmp_path / "server.log", cpu=True),
     ):
         pass

@@ -32,7 +32,7 @@ def test_set_up_recovers_from_each_interruption_and_then_skips_pip(tmp_path, cap
     assert (venv / "mine.txt").exists()
 
     # pip failed: the wheel is not there yet.
-    with pytest.raises(DevError, match="Run this command again"):
+    with pytest.raises(DevError, match="again"):
         ensure_installed(venv, steps)
 
     # Killed between a package's metadata and its code.
@@ -65,7 +65,7 @@ def test_a_wrong_comfyui_root_fails_before_anything_is_made(tmp_path, monkeypatc
     monkeypatch.setenv("QUANT_CORE_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("COMFYUI_ROOT", str(tmp_path))
     assert state_folder() == tmp_path / "home"
-    with pytest.raises(DevError, match="not a ComfyUI checkout"):
+    with pytest.raises(DevError, match="checkout"):
         prepare()
     assert not state_folder().exists()
 

@@ -16,7 +16,7 @@ aten = torch.ops.aten
 
 
 class Count(TorchDispatchMode):
-    """Every value that is asked for is 1."""
+    """Every value that is asked for is 1, and every mask selects all rows."""
 
     def __init__(self):
         super().__init__()
@@ -29,6 +29,8 @@ class Count(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if function in (aten._local_scalar_dense.default, aten.item.default):
             return 1.0
+        if function is aten.index.Tensor and [getattr(index, "dtype", None) for index in args[1]] == [torch.bool]:
+            function, args = aten.clone.default, args[:1]
         result = function(*args, **(kwargs or {}))
         made = [tensor for tensor in tree_leaves(result) if isinstance(tensor, torch.Tensor)]
         given = [tensor for tensor in tree_leaves((args, kwargs)) if isinstance(tensor, torch.Tensor)] if made else []
