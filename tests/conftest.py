@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import sys
@@ -18,12 +19,31 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+MOST_WORKERS = 4
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config):
+    """Run the whole suite in several processes, unless `-n` says otherwise. Named files run in this process."""
+    is_whole_suite = config.args_source is config.ArgsSource.TESTPATHS and "PYTEST_XDIST_WORKER" not in os.environ
+    if is_whole_suite and config.getoption("numprocesses", 0) is None and not config.option.usepdb:
+        config.option.numprocesses, config.option.dist = min(MOST_WORKERS, os.cpu_count() or 1), "worksteal"
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        if item.path.parent == ROOT / "tests" / "scripts":  # Most start a browser, a server, pip or a pretend card.
+            item.add_marker(pytest.mark.ci)
         quick = item.get_closest_marker("quick")
         if quick and not re.search(quick.args[0], item.callspec.id):
             item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    # Otherwise every garbage collection in the tests and the pack would scan all that torch and ComfyUI have imported.
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

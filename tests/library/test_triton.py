@@ -237,6 +237,7 @@ def compile_matrix():
 
 
 @pytest.mark.parametrize(("name", "architecture", "dtype"), compile_matrix(), ids=str)
+@pytest.mark.ci
 def test_it_compiles_for_nvidia(name, architecture, dtype, programs):
     weight = case(name)[0]
     kernel = compiled(programs, weight if name in USUAL else weight.map(misaligned), dtype, architecture)

@@ -198,6 +198,7 @@ SOURCES = {
 
 @pytest.mark.parametrize("kind", SOURCES)
 @pytest.mark.quick("scaled|Q8_0")
+@pytest.mark.ci
 def test_each_kind_of_source(kind, flux, clip, folder):
     source = SOURCES[kind](flux, folder)
     result = auto.run(source)
@@ -222,6 +223,7 @@ def test_a_source_of_4_bits_is_not_rounded_again(flux, clip):
         auto.run(source, clip=clip, size_gb=0.99 * source.model_size() / GIB)
 
 
+@pytest.mark.ci
 def test_a_model_larger_than_ram_is_calibrated_on_a_copy_which_is_dropped(clip, folder, monkeypatch):
     source = host.load_prequantized(families.write(auto.family(depth=6), folder / "diffusion_models" / "a.safetensors"))
     size = size_at(source, 4) / GIB

@@ -75,7 +75,7 @@ def test_an_all_in_one_checkpoints_encoders_are_quantized_where_load_checkpoint_
     for method, limit in (("int8", 0.03), ("nvfp4", 0.3)):
         assert main(["quantize", str(all_in_one), str(output), "--force", "--method", method]) == 0
         summary, written = capsys.readouterr().out, load_file(output)
-        assert re.search("quantized.*: t5xxl", summary) and re.search("misread.*: clip_l", summary)
+        assert re.search("quantized.*: t5xxl", summary) and re.search("unchanged.*: clip_l", summary)
         assert all(torch.equal(written[key], value) for key, value in source.items() if key.startswith(CLIP))
         model, clip = load_checkpoint(output)
         t5 = clip.cond_stage_model.t5xxl.transformer

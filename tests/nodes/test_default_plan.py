@@ -19,6 +19,7 @@ from quant_core.planning.model import Model
 from quant_core.planning.speed import AvailableMemory, StepTimeModel
 
 GIB = 2**30
+CARDS = (8, 12, 16, 24)
 spec = importlib.util.spec_from_file_location("plans", host.ROOT / "scripts" / "plans.py")
 plans = sys.modules["plans"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(plans)
@@ -26,25 +27,29 @@ spec.loader.exec_module(plans)
 
 @functools.cache
 def rows(name):
-    return {
-        (r["card_gb"], r["ram_gb"]): r
-        for r in plans.rows(host.stock.NODE_CLASS_MAPPINGS, [name], (8, 12, 24), (16, 32))
-    }
+    return {(r["card_gb"], r["ram_gb"]): r for r in plans.rows(host.stock.NODE_CLASS_MAPPINGS, [name], CARDS, (16, 32))}
 
 
 @pytest.mark.parametrize(("name", "billions"), [("Flux.1", 11.9), ("Qwen-Image-Edit", 20.4), ("Wan 14B", 14.3)])
+@pytest.mark.ci
 def test_32_gb_of_ram_give_int8_on_any_card_and_only_ram_forces_less(name, billions):
     for (card, ram), row in rows(name).items():
         assert row["size_gb"] * GIB == pytest.approx(billions * 1e9 * row["bits"] / 8, rel=0.08)
         assert row["size_gb"] - card < row["streamed_gb"] < ram - 4
-        assert row["bits"] == 8 if ram == 32 or card == 24 else row["bits"] >= (4.5 if card == 12 else 3.5)
+        assert row["bits"] == 8 if ram == 32 or card == 24 else row["bits"] >= (4.5 if card >= 12 else 3.5)
 
 
-def test_the_guides_table_is_what_the_planner_gives():
-    guide = (host.ROOT / "docs" / "guides" / "fit-my-card.md").read_text("utf-8")
-    for name in ("Flux.1", "Qwen-Image-Edit", "Wan 14B"):
-        cells = [f"{rows(name)[card, ram]['bits']:g}" for ram in (16, 32) for card in (8, 12, 24)]
-        assert f"| {name} | {' | '.join(cells)} |" in guide
+@pytest.mark.ci
+@pytest.mark.parametrize("name", ["Flux.1", "Qwen-Image-Edit", "Wan 14B"])
+def test_the_tables_in_the_docs_are_what_the_planner_gives(name):
+    def cells(path):
+        line = re.search(rf"(?m)^\| {name} \|(.*)\|$", (host.ROOT / path).read_text("utf-8"))[1]
+        return [cell.strip() for cell in line.split("|")]
+
+    assert cells("docs/guides/fit-my-card.md") == [f"{rows(name)[card, 16]['bits']:g}" for card in CARDS]
+    for cell, card in zip(cells("README.md"), CARDS, strict=True):
+        offloaded = float(found[1]) if (found := re.search(r"\((.*)\)", cell)) else 0
+        assert cell.startswith("int8") and offloaded == rows(name)[card, 32]["streamed_gb"]
 
 
 def planner(tokens, card_room, fast=(formats.W4A8, formats.W6A8, formats.INT8)):

@@ -311,7 +311,7 @@ def test_an_encoder_that_the_type_needs_is_not_left_at_zero(clips, folder):
         own = {key.removeprefix(prefix): value for key, value in clips.items() if key.startswith(prefix)}
         del own["text_projection.weight"]
         save_file(own, folder / "clip" / f"{letter}.safetensors")
-    with pytest.raises(QuantError, match="needs clip_g"):
+    with pytest.raises(QuantError, match=r"needs .*clip_g"):
         encoders.load(["l.safetensors", "l.safetensors"], "sdxl")
     with pytest.raises(QuantError, match="text_projection"):
         encoders.load(["l.safetensors", "g.safetensors"], "sdxl")

@@ -106,6 +106,7 @@ def compiled(model):
 
 @pytest.mark.parametrize(("method", "kind"), [("comfy_kitchen_int8_w8a8", "lora"), ("bitsandbytes_nf4", "lokr")])
 @pytest.mark.quick("int8")
+@pytest.mark.ci
 def test_compiling_with_a_lora_takes_no_more_graphs_for_more_blocks(folder, method, kind):
     counts = []
     for depth in (5, 2):
@@ -154,7 +155,7 @@ def test_a_patch_that_would_call_the_float_layers_is_refused(flux):
     model, block = flux.clone(), flux.get_model_object("diffusion_model.single_blocks.0")
     original = block.forward
     model.add_object_patch("diffusion_model.single_blocks.0.forward", lambda *args, **kwargs: original(*args, **kwargs))
-    with pytest.raises(QuantError, match="step cache"):
+    with pytest.raises(QuantError, match=r"single_blocks\.0\.forward.*tied"):
         host.quantize(model)
 
 

@@ -48,6 +48,7 @@ def wan_720p():
     ("make", "billions", "side"), [(flux, 11.9, 1536), (qwen_image, 20.4, 1024), (wan_720p, 14.3, 1280)]
 )
 @pytest.mark.quick("wan")
+@pytest.mark.ci
 def test_a_calibration_keeps_to_12_gib_of_ram_and_10_of_the_card(make, billions, side):
     with counting.without_values(), torch.no_grad():
         model, latent, conditions = make()

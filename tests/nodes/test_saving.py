@@ -31,6 +31,7 @@ def files_in(folder):
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
 
 
+@pytest.mark.ci
 def test_every_method_reloads_in_a_fresh_process(flux, folder):
     models = {method: host.quantize(flux, method) for method in METHODS}
     chain = host.rules(("qkv", "bitsandbytes_nf4"), ("*_mlp", "torchao_int8_w8a8"), ("linear1", "fouroversix_mxfp4"))

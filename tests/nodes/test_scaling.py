@@ -30,6 +30,7 @@ def many_layers(monkeypatch):
     return importlib.import_module("many_layers")
 
 
+@pytest.mark.ci
 def test_no_job_is_quadratic(many_layers, folder):
     few, many = (many_layers.jobs(host.stock.NODE_CLASS_MAPPINGS, count, folder) for count in (40, 400))
     growth = {name: lines_run(many[name]) / lines_run(few[name]) for name in few}
