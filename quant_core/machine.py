@@ -95,7 +95,7 @@ def advice(findings: list[MethodCheck]) -> list[str]:
     lines = []
     for size, best, other in (("half the size", INT8, FP8), ("about a quarter of the size", W4A8, NVFP4)):
         method = other if (other in fast and best not in fast) or not speeds[best] else best
-        effect = "which saves memory but is not faster" if method in fast else "which saves memory but not time"
+        effect = f"{speeds[method]:.1f} times as fast as float" if method in fast else "which saves memory but not time"
         lines.append(
             f"For {size}, use {method}, {effect}."
             if speeds[method]
