@@ -238,7 +238,7 @@ def test_check_this_machine(folder, monkeypatch):
 
     monkeypatch.setattr(measurements, "seconds", seconds)
     report = host.run("CheckMachine")[0]
-    assert report.count("x float, agrees") == 7 and torch.cuda.get_device_name() in report
+    assert report.count("correct") == 7 and torch.cuda.get_device_name() in report
     for method in RUNGS.values():
         said = guidance(method, DEVICE)
         assert (said.state == "fast") == ("Measured" in said.advice) == (method in compiled_rungs())

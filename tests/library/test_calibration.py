@@ -42,8 +42,9 @@ def test_the_statistics_are_those_of_the_inputs_and_calls_add_up():
 
 def test_the_statistics_keep_to_their_memory():
     model, data = Toy(), batches(1)
-    whole, small = calibrate(model, data), calibrate(model, data, memory=500_000)
-    assert small.nbytes <= 500_000 < whole.nbytes
+    whole, small = calibrate(model, data), calibrate(model, data, memory=500_000, probes=0)
+    with_outputs = calibrate(model, data, memory=500_000)  # The Hessians over the outputs share that memory.
+    assert max(small.nbytes, with_outputs.nbytes) <= 500_000 < whole.nbytes
     blocks, full = (c.layers["blocks.1.down"].inputs.covariance for c in (small, whole))
     assert blocks.shape == (3, 128, 128) and error(blocks[1], full[0, 128:256, 128:256]) < 1e-6
     with pytest.raises(QuantError, match="at least"):

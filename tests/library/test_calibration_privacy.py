@@ -97,7 +97,7 @@ def test_padding_does_not_count_as_tokens_to_hide_among(tmp_path):
 def test_a_saved_calibration_rounds_about_as_well_and_is_saved_again_unchanged(tmp_path):
     mixing = torch.randn(256, 256) / torch.arange(1, 257)[:, None] ** 0.7
     model, (new, *batches) = Toy(), torch.randn(9, 2, 256, 256) @ mixing
-    whole = calibrate(model, batches)
+    whole = calibrate(model, batches, probes=0)  # Probes would add Hessians over the outputs, which are never saved.
     saved = load_calibration(path := save_calibration(whole, tmp_path / "saved.safetensors"))
     plain, best, got = (
         error(QuantizeConfig("w4a8").quantize_model(copy.deepcopy(model), calibration=each)(new), model(new))

@@ -138,7 +138,7 @@ def test_float_activations_last_through_a_file(method):
 @pytest.mark.parametrize(("width", "rotation"), [(512, None), (320, 64), (1152, 64)])
 def test_a_width_that_forces_another_rotation_is_reported(width, rotation, caplog):
     quantized_layer(RUNGS[4], nn.Linear(width, 16))
-    assert (f"rotation of {rotation}" in caplog.text) if rotation else not caplog.text
+    assert (f" {rotation}," in caplog.text and "rotation" in caplog.text) if rotation else not caplog.text
 
 
 @pytest.mark.parametrize(

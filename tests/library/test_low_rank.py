@@ -38,8 +38,8 @@ def test_it_keeps_the_inputs_principal_components(rank):
     [
         (None, "calibration"),
         (Hessian(torch.eye(256)[None], 4096), "drop 87%"),
-        (Hessian(suited_to(LOW_RANK, torch.eye(256))[None], 48), "saw 48"),
-        (Hessian(torch.eye(128).repeat(2, 1, 1), 4096), "blocks"),
+        (Hessian(suited_to(LOW_RANK, torch.eye(256))[None], 48), " 48"),
+        (Hessian(torch.eye(128).repeat(2, 1, 1), 4096), "memory"),
         (Hessian(torch.full((1, 256, 256), torch.nan), 4096), "finite"),
     ],
 )

@@ -36,7 +36,7 @@ def changed_kernels(monkeypatch, layout, change):
 def test_the_command(small, capsys):
     assert main(["check", "--device", "cpu"]) == 0
     report = capsys.readouterr().out
-    assert re.findall(r"(?m)^(\w+): [\d.]+ x float, agrees", report) == list(machine.METHODS)
+    assert re.findall(r"(?m)^(\w+): [\d.]+ x float, .*correct$", report) == list(machine.METHODS)
     assert f"torch {torch.__version__.partition('+')[0]}" in report and report.count("```") == 2
     assert "half the size" in report
 

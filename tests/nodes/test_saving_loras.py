@@ -79,7 +79,7 @@ def test_without_the_source_the_lora_stays_unrounded_in_a_guarded_file(flux, fol
     plain, lora = host.save(host.quantize(flux, method)), loras.make(flux)
     patched = loras.apply(host.load_prequantized(plain), lora)
     name, text = save(patched)
-    assert "unrounded" in text and error(host.sample(host.load_prequantized(name)), host.sample(patched)) < 1e-5
+    assert "unquantized" in text and error(host.sample(host.load_prequantized(name)), host.sample(patched)) < 1e-5
     assert share_kept(weights_in(folder, name) - weights_in(folder, plain), change_of(flux, lora)) > 0.99
     with pytest.raises(KeyError, match="Load Prequantized"):
         host.load_stock(name)
@@ -106,7 +106,7 @@ def test_without_the_source_other_patches_are_saved_in_float(flux, folder, kind)
     patched = loras.apply(host.load_prequantized(plain), lora)
     wanted = patched.patch_weight_to_device(f"diffusion_model.{KEY}", return_weight=True)
     name, text = save(patched)
-    assert "float" in text and error(load_file(folder / "diffusion_models" / name)[KEY].float(), wanted) < 3e-3
+    assert "unquantized" in text and error(load_file(folder / "diffusion_models" / name)[KEY].float(), wanted) < 3e-3
 
 
 @pytest.mark.parametrize("change", ["deleted", "replaced"])
@@ -120,12 +120,12 @@ def test_a_source_that_is_no_longer_the_same_is_not_used(flux, folder, change):
     if change == "replaced":
         loras.save_file(tensors, path)
     name, text = save(patched)
-    assert "unrounded" in text and error(host.sample(host.load_prequantized(name)), host.sample(patched)) < 1e-5
+    assert "unquantized" in text and error(host.sample(host.load_prequantized(name)), host.sample(patched)) < 1e-5
 
 
 def test_a_source_from_dequantize_once_is_not_rounded_back_onto_its_grid(flux):
     source = host.dequantize(host.quantize(flux, "bitsandbytes_nf4"))
-    assert "unrounded" in save(loras.apply(host.quantize(source, "bitsandbytes_nf4"), loras.make(flux)))[1]
+    assert "unquantized" in save(loras.apply(host.quantize(source, "bitsandbytes_nf4"), loras.make(flux)))[1]
 
 
 def test_the_stock_save_node_rounds_from_the_source_or_refuses(flux, folder):
@@ -157,7 +157,7 @@ def test_a_text_encoder_keeps_its_lora(name, has_source, folder, monkeypatch):
     patched, lora_patch = clip.clone(), host.pack_module("host.runtime.adapters").lora_patch
     patched.add_patches({key: lora_patch(*pair)[1] for key, pair in pairs.items()})
     ui = host.run("SaveQuantizedTextEncoder", clip=patched).ui
-    assert ("once" if has_source else "unrounded") in ui["text"][0]
+    assert ("once" if has_source else "unquantized") in ui["text"][0]
     loaded = encoders.load([ui["files"][0]["filename"]], encoder.type).patcher
     got = [
         loaded.patch_weight_to_device(key, return_weight=True) - to_float(w, torch.float32)
