@@ -23,7 +23,7 @@ def refusal(action, *arguments):
 
 
 def is_useless(message):
-    return "fetch" in message.lower() or "update" in message.lower()
+    return "download it" in message.lower() or "update" in message.lower()
 
 
 def with_block_scales(name, change, folder):
@@ -94,11 +94,11 @@ def test_a_low_rank_branch_is_not_dropped(names, tmp_path):
     assert "low-rank branch" in message and not is_useless(message)
 
 
-def test_fetching_again_is_advised_only_for_a_damaged_download(tmp_path):
+def test_downloading_again_is_advised_only_for_a_damaged_download(tmp_path):
     whole, file = (FORMATS / "bnb_nf4" / "model.safetensors").read_bytes(), tmp_path / "m.safetensors"
     assert not is_useless(refusal(iter_dequantized, file))
     file.write_bytes(b"just some text, long enough")
     assert not is_useless(refusal(iter_dequantized, file))
     for content in (whole[:-10], b"", b"<html>Sign in</html>"):
         file.write_bytes(content)
-        assert "Fetch" in refusal(iter_dequantized, file)
+        assert "Download" in refusal(iter_dequantized, file)

@@ -84,7 +84,7 @@ def test_short_inputs_wait_and_long_ones_take_turns(monkeypatch):
     model = nn.Sequential(nn.Linear(256, 8))
     for tokens, steps, expected in ((4, 40, [160]), (400, 4, [400] * 4), (400, 40, [400] * 10)):
         sums.clear()
-        blank, layers = _prepare(model, None, 1 << 30)
+        blank, layers = _prepare(model, None, 1 << 30, probes=0)
         watching = Recorder(blank._blank, steps=steps)
         with watching.recording(layers), torch.no_grad():
             for step in range(steps):

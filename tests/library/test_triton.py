@@ -188,6 +188,7 @@ def test_a_reference_decodes_as_its_own_library_decodes_it(folder, decoder):
     [lambda: gguf_blocks("Q8_0", (8, 256)), lambda: grouped((8, 256), 8, (1, 32), True), lambda: mxfp4((8, 256))],
     ids=["gguf", "grouped", "mxfp4"],
 )
+@pytest.mark.ci
 def test_offsets_past_32_bits(make, interpreted):
     weight, expected = make()
     assert_same(interpreted(without_gpu.decode_the_end, weight, 2**23 + 16), expected.half())
@@ -327,6 +328,7 @@ def test_the_product_replays_in_a_cuda_graph(name, programs):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["Q8_0", "int8 by row", "mxfp4"])
+@pytest.mark.ci
 def test_offsets_past_32_bits_on_a_gpu(name, programs):
     if torch.cuda.mem_get_info(CUDA)[0] < 8 << 30:
         pytest.skip("needs 8 GiB of free GPU memory")

@@ -70,7 +70,7 @@ def test_int8_that_does_not_say_whether_it_is_rotated(scale, extra):
     ("stored", "words"),
     [
         (marker(format="int8_tensorwise", quarot=True), "'quarot'"),
-        (marker(format="nvfp4", convrot=True), "rotated nvfp4"),
+        (marker(format="nvfp4", convrot=True), "Hadamard"),
         (marker(format="awq_w4a16"), "'awq_w4a16'"),
         (torch.zeros(29, dtype=torch.uint8), "download"),
         (marker(format="int4_cr", orig_shape=[96, 512]), "'int4_cr'"),
@@ -200,7 +200,7 @@ def test_fp8_whose_scales_are_in_another_file(tmp_path):
     weights = {f"blocks.{index}.weight": torch.randn(32, 32) for index in range(6)}
     torch.save({"module": {key: value.to(FP8) for key, value in weights.items()}}, tmp_path / "plain.pth")
     assert len(dict(iter_dequantized(tmp_path / "plain.pth"))) == 6
-    assert "scales" in refusal({key: (value * 448 / value.abs().max()).to(FP8) for key, value in weights.items()})
+    assert "missing" in refusal({key: (value * 448 / value.abs().max()).to(FP8) for key, value in weights.items()})
 
 
 @pytest.mark.parametrize(("codes", "name"), [("int8_weight", "TurboDiffusion"), ("weight", "SDNQ")])

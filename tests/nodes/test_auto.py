@@ -232,7 +232,7 @@ def test_a_model_larger_than_ram_is_calibrated_on_a_copy_which_is_dropped(clip, 
     result = auto.run(source, clip=clip, size_gb=size)
     assert result.scope["copy_bits"] >= 4.5 and result.scope["memory"] < result.scope["wanted_memory"]
     assert not list(folder.parent.glob(f"{folder.name} temp/**/*.safetensors"))
-    assert distance(result.model, source, clip) < 0.9 * distance(host.quantize(source, W4A8), source, clip)
+    assert distance(result.model, source, clip) < 0.9 * distance(auto.run(source, size_gb=size).model, source, clip)
 
 
 def test_what_cannot_fit_is_refused_before_any_work(flux, clip, stages, monkeypatch):

@@ -255,7 +255,7 @@ def test_a_class_whose_names_are_not_known_is_named(folder):
     )
     with pytest.raises(QuantError, match="SanaTransformer2DModel") as caught:
         host.load_prequantized(name)
-    assert "update" not in str(caught.value).lower() and "fetch" not in str(caught.value).lower()
+    assert "update" not in str(caught.value).lower() and "download it" not in str(caught.value).lower()
 
 
 def test_a_calibration_from_comfyui_serves_a_file_with_diffusers_names(flux, folder, capsys):

@@ -245,8 +245,8 @@ def test_a_saved_file_names_its_source_and_drops_its_workflow(models):
         (lambda key: key.replace("_blocks.", "_stages."), "No model"),
     ],
 )
-def test_a_whole_file_in_an_unknown_layout_is_not_to_be_fetched_again(models, tensors, change, word):
+def test_a_whole_file_in_an_unknown_layout_is_not_to_be_downloaded_again(models, tensors, change, word):
     save_file({change(key): value for key, value in tensors.items()}, models / "m.safetensors")
     with pytest.raises(QuantError, match=word) as caught:
         host.load_prequantized("m.safetensors")
-    assert not any(useless in str(caught.value).lower() for useless in ("fetch", "update", "incomplete"))
+    assert not any(useless in str(caught.value).lower() for useless in ("download it", "update", "incomplete"))

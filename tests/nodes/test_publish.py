@@ -76,6 +76,7 @@ def states(folder):
     return {path.name: (path.stat().st_mtime_ns, path.read_bytes()) for path in folder.iterdir()}
 
 
+@pytest.mark.ci
 def test_one_calibration_gives_three_files_that_the_card_describes(flux, clip, source, published, folder, kept, work):
     publish(flux, clip, vae=families.small_vae(), base_model="https://huggingface.co/some/model")
     assert work == ["_calibrate", "_quantize", "_quantize", "_quantize"]

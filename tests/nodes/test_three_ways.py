@@ -124,6 +124,7 @@ def test_every_family_with_the_layers_that_comfyui_measures_on_offer(models, nam
 @pytest.mark.parametrize("prefix", KEY_PREFIXES)
 @pytest.mark.parametrize("name", SMALL)
 @pytest.mark.quick("^flux-|-model.diffusion_model.$")
+@pytest.mark.ci
 def test_every_prefix(models, name, prefix, capsys):
     write(name, models / "plain.safetensors", dtype=torch.float32)
     write(name, models / "in.safetensors", prefix, torch.float32)
