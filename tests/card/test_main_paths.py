@@ -267,7 +267,9 @@ def test_auto_quantize_fits_the_card_or_says_what_will_stream(loader, folder, wi
     assert 8 <= result.bits < 8.3 and result.on_card and result.spare > 0 and (result.fast_share > 0) == IS_COMPILED
 
     def with_room(size):
-        kept_free = host.management.minimum_inference_memory() + host.pack_module("host.jobs.auto.estimate")._DRIVER
+        kept_free = (
+            host.management.minimum_inference_memory() + host.pack_module("host.jobs.auto.estimate")._DRIVER_BYTES
+        )
         return mock.patch.object(host.pack_module("host.jobs.auto.estimate"), "_total", lambda _: kept_free + size)
 
     with with_room(1 << 20):

@@ -180,7 +180,6 @@ def test_a_file_that_another_program_has_locked_is_not_taken_for_damaged(store, 
     assert store.find("a") and str(store.folder) not in str(refusal.value)
 
 
-@pytest.mark.ci
 def test_two_processes_make_an_entry_once_and_hold_it_until_they_end(store):
     script = """
 import pathlib, sys, time
