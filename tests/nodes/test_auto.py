@@ -219,7 +219,7 @@ def test_a_source_of_4_bits_is_not_rounded_again(flux, clip):
     result = auto.run(source, clip=clip)
     model, report = result.model, result.text
     assert "Nothing" in report.splitlines()[0] and distance(model, source, clip) == 0
-    with pytest.raises(QuantError, match="again"):
+    with pytest.raises(QuantError, match="fewer than 8 bits"):
         auto.run(source, clip=clip, size_gb=0.99 * source.model_size() / GIB)
 
 
