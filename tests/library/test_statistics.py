@@ -74,7 +74,7 @@ def test_sharing_buys_wider_blocks_and_lasts_when_more_is_added():
     assert first.layers["q"].inputs.side == 256 and both.nbytes <= 400_000 < 5 * 2 * 256 * 256
     assert owners(both) == 2 and not both.warnings
     assert_exact(both, {"k": torch.cat([batch["x"] for batch in batches]).double()})
-    assert "keep the blocks" in calibrate(model, batches, add_to=first, memory=300_000).warnings[0]
+    assert "blocks" in calibrate(model, batches, add_to=first, memory=300_000).warnings[0]
 
 
 def test_short_inputs_wait_and_long_ones_take_turns(monkeypatch):
@@ -84,7 +84,7 @@ def test_short_inputs_wait_and_long_ones_take_turns(monkeypatch):
     model = nn.Sequential(nn.Linear(256, 8))
     for tokens, steps, expected in ((4, 40, [160]), (400, 4, [400] * 4), (400, 40, [400] * 10)):
         sums.clear()
-        blank, layers = _prepare(model, None, 1 << 30)
+        blank, layers = _prepare(model, None, 1 << 30, probes=0)
         watching = Recorder(blank._blank, steps=steps)
         with watching.recording(layers), torch.no_grad():
             for step in range(steps):

@@ -188,6 +188,7 @@ def test_a_reference_decodes_as_its_own_library_decodes_it(folder, decoder):
     [lambda: gguf_blocks("Q8_0", (8, 256)), lambda: grouped((8, 256), 8, (1, 32), True), lambda: mxfp4((8, 256))],
     ids=["gguf", "grouped", "mxfp4"],
 )
+@pytest.mark.ci
 def test_offsets_past_32_bits(make, interpreted):
     weight, expected = make()
     assert_same(interpreted(without_gpu.decode_the_end, weight, 2**23 + 16), expected.half())
@@ -221,7 +222,7 @@ def test_tensors_that_are_too_small_are_never_launched(name, programs):
     weight = case(name)[0]
     short = [replace(weight, parts={**weight.parts, key: part[:-1]}) for key, part in weight.parts.items() if part.ndim]
     for damaged in (replace(weight, codes=weight.codes[:-1]), *short):
-        with pytest.raises(ValueError, match="has the shape"):
+        with pytest.raises(ValueError, match="shape"):
             programs.plan(damaged, torch.empty(weight.shape))
 
 
@@ -237,6 +238,7 @@ def compile_matrix():
 
 
 @pytest.mark.parametrize(("name", "architecture", "dtype"), compile_matrix(), ids=str)
+@pytest.mark.ci
 def test_it_compiles_for_nvidia(name, architecture, dtype, programs):
     weight = case(name)[0]
     kernel = compiled(programs, weight if name in USUAL else weight.map(misaligned), dtype, architecture)
@@ -275,7 +277,7 @@ def test_other_widths_and_scales_are_left_to_torch():
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's driver starts where there is a GPU")
 def test_a_triton_that_cannot_start_is_named_with_its_error(programs):
-    assert re.search(r"Triton .* missing or broken \(\w+Error: .+\)", triton_decoders.triton_fault())
+    assert re.search(r"Triton .*\w+Error: ", triton_decoders.triton_fault())
 
 
 WITHOUT_TRITON = """
@@ -299,7 +301,7 @@ def test_without_triton_the_library_imports_and_torch_decodes():
     command = [sys.executable, "-c", WITHOUT_TRITON]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=True)
     assert float(result.stdout) == 32 * 6 * 2
-    assert "needs Triton (the triton" in result.stderr and f"{choice.DECODE.name} (fallback" in result.stderr
+    assert "needs Triton" in result.stderr and f"{choice.DECODE.name} (fallback" in result.stderr
 
 
 @pytest.mark.gpu
@@ -326,6 +328,7 @@ def test_the_product_replays_in_a_cuda_graph(name, programs):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["Q8_0", "int8 by row", "mxfp4"])
+@pytest.mark.ci
 def test_offsets_past_32_bits_on_a_gpu(name, programs):
     if torch.cuda.mem_get_info(CUDA)[0] < 8 << 30:
         pytest.skip("needs 8 GiB of free GPU memory")

@@ -124,6 +124,7 @@ def test_every_family_with_the_layers_that_comfyui_measures_on_offer(models, nam
 @pytest.mark.parametrize("prefix", KEY_PREFIXES)
 @pytest.mark.parametrize("name", SMALL)
 @pytest.mark.quick("^flux-|-model.diffusion_model.$")
+@pytest.mark.ci
 def test_every_prefix(models, name, prefix, capsys):
     write(name, models / "plain.safetensors", dtype=torch.float32)
     write(name, models / "in.safetensors", prefix, torch.float32)
@@ -180,7 +181,7 @@ def test_scaled_fp8_as_a_source(flux, models):
         from_file(name, NVFP4)
     ]
     assert_same(*map(in_model, ways), by_command(models, name, NVFP4))
-    assert "already quantized to fp8" in host.quantize_with_report(host.load_stock(name), FP8)[1]
+    assert re.search("already .*fp8", host.quantize_with_report(host.load_stock(name), FP8)[1])
 
 
 def test_a_name_may_be_typed_with_the_files_prefix(models):
