@@ -135,7 +135,7 @@ class Calibration:
         records = {
             name: replace(r, layer=own[name].layer.as_source(), rows=own[name].rows) for name, r in matched.items()
         }
-        return replace(blank, layers={**own, **records}, warnings=self.warnings)
+        return replace(blank, layers={**own, **records}, runs=self.runs, warnings=self.warnings)
 
     def match_shapes(
         self, shapes: Mapping[str, tuple[int, ...]], rows_of: Callable[[str], Tensor | None]

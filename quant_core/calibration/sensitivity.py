@@ -3,6 +3,9 @@
 A random direction is sent back from the output. The expected square of the gradient that arrives at a layer's output is
 the power with which noise there reaches the model's output (Hutchinson, 1989). Noise in a weight is taken to be
 independent, with a power in proportion to that of its row.
+
+All tokens meet the same noisy weight. The part of the input that they have in common therefore gets the same error in
+each of them, and those errors add up in amplitude, not in power. That matters for a prompt's nearly equal tokens.
 """
 
 import functools
@@ -33,6 +36,18 @@ def _power(matrix: Tensor) -> Tensor:
     return torch.linalg.vector_norm(matrix, dim=-1, dtype=torch.float32).square()
 
 
+def _by_sequence(tensor: Tensor) -> Tensor:
+    """Return the tensor as [sequence, token, feature]. The rows of a matrix are taken to be unrelated."""
+    return tensor.flatten(1, -2) if tensor.ndim > 2 else tensor.reshape(-1, 1, tensor.shape[-1])
+
+
+def _input_powers(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the power of the mean token of each sequence, and the power that each token has beyond that."""
+    x = _by_sequence(x)
+    common = _power(x.mean(1, dtype=torch.float32))
+    return common, (_power(x) - common[:, None]).clamp_(min=0)
+
+
 class _Product(torch.autograd.Function):
     """A Linear that fetches its weight again for the backward pass, so that an offloaded model stays offloaded.
 
@@ -42,7 +57,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, anchor: Tensor, forward: Callable[[Tensor], Tensor], backward: Any) -> Tensor:
         with torch.inference_mode():
-            ctx.backward_of, ctx.power, output = backward, _power(x), forward(x)
+            ctx.backward_of, ctx.power, output = backward, _input_powers(x), forward(x)
         return output.clone()
 
     @staticmethod
@@ -93,13 +108,15 @@ def measure_sensitivity(
     """
     noise: dict[str, float] = {}
 
-    def backward(name: str, gradient: Tensor, input_power: Tensor) -> Tensor:
+    def backward(name: str, gradient: Tensor, input_powers: tuple[Tensor, Tensor]) -> Tensor:
         check_cancel()
         observe(name, gradient)
         with weight_of(layers[name], gradient) as weight:
             weight = to_float(weight, gradient.dtype) if isinstance(weight, QuantizedTensor) else weight.to(gradient)
-            by_token = gradient.float().square() @ (_power(weight) / weight.shape[1])
-            noise[name] = noise.get(name, 0.0) + (by_token * input_power).sum().item()
+            (common, own), row_powers = input_powers, _power(weight) / weight.shape[1]
+            tokens = _by_sequence(gradient).float()
+            arriving = (tokens.sum(1).square() @ row_powers * common).sum() + (tokens.square() @ row_powers * own).sum()
+            noise[name] = noise.get(name, 0.0) + arriving.item()
             return gradient @ weight
 
     def linear(name: str, forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:

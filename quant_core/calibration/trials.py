@@ -16,7 +16,7 @@ from ..kernels import multiply, rounds_input
 from ..layouts import ROTATION, decode, split_pre_scale
 from ..packed import Packed
 from ..solvers.gptq import share_left
-from ..solvers.hessians import ScaledHessian, UnusableStatistics, regularized
+from ..solvers.hessians import EVERY_INPUT, ScaledHessian, UnusableStatistics, regularized
 from ..solvers.principal import output_power
 from ..support.devices import on_device_or_cpu
 from .record import SAMPLE_TOKENS, Calibration, LayerRecord
@@ -61,6 +61,15 @@ def _activation_noise(record: LayerRecord, packed: Packed) -> Tensor | float:
     return (errors.square().sum(1) / x.float().square().mean(1)).nan_to_num(0, 0).mean()
 
 
+def _repeats(calibration: Calibration, record: LayerRecord) -> float:
+    """Return how often the Hessian may have seen each token. A diffusion model gets the same prompt at every step."""
+    assert record.inputs is not None
+    is_modulation = record.inputs.samples == EVERY_INPUT or record.most_tokens < SAMPLE_TOKENS
+    if is_modulation or not calibration.runs:
+        return 1
+    return max(1, record.inputs.samples / (calibration.runs * record.most_tokens))
+
+
 def _share_left_by_gptq(calibration: Calibration, record: LayerRecord, packed: Packed) -> float:
     """Return the share of round-to-nearest's noise that is left after GPTQ. It takes a Cholesky factorization."""
     assert record.inputs is not None
@@ -73,7 +82,7 @@ def _share_left_by_gptq(calibration: Calibration, record: LayerRecord, packed: P
             inputs, tokens = ScaledHessian(inputs, scales), None if tokens is None else tokens * scales.cpu()
         calibration.trials[key] = 1.0
         with contextlib.suppress(UnusableStatistics):
-            calibration.trials[key] = share_left(inputs, rotation, device, tokens)
+            calibration.trials[key] = share_left(inputs, rotation, device, tokens, _repeats(calibration, record))
     return calibration.trials[key]
 
 

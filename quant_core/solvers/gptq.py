@@ -160,11 +160,14 @@ def gptq(
 
 
 @without_tf32()
-def share_left(inputs: Hessian, rotation: int, device: torch.device, tokens: Tensor | None = None) -> float:
+def share_left(
+    inputs: Hessian, rotation: int, device: torch.device, tokens: Tensor | None = None, repeats: float = 1
+) -> float:
     """Estimate the share of round-to-nearest's noise that GPTQ cannot correct, and that reaches the output.
 
     The Hessian alone gives the mean over its tokens, weighted by their power. A few huge tokens can decide that mean,
     and GPTQ fits those almost exactly. So with `tokens`, a sample of the inputs, the share is that of a typical one.
+    `repeats` is how often the Hessian may have seen each of them.
     """
     covariance = rotated(inputs, device, rotation)
     order = activation_order(covariance)
@@ -177,7 +180,7 @@ def share_left(inputs: Hessian, rotation: int, device: torch.device, tokens: Ten
     x = x.t().unflatten(0, order.shape).take_along_dim(order[..., None], 1)
     errors = torch.linalg.solve_triangular(feedback.mT, x, upper=True, unitriangular=True).square()
     # These tokens are in the Hessian. A token's leverage tells how much larger its error would be if it were not.
-    leverage = (1 - shrinkage(inputs)) * (errors / costs[..., None]).sum(1)
+    leverage = repeats * (1 - shrinkage(inputs)) * (errors / costs[..., None]).sum(1)
     power = x.square().sum((0, 1))
     shares = (errors.sum(1) / (1 - leverage).clamp(min=DAMPING)).sum(0) / power
     weights = power.clamp(max=_HUGE_TOKEN * power.median())

@@ -168,3 +168,19 @@ def test_a_plan_for_even_layers_stays_in_formats_that_comfyui_opens():
     calibration = calibrate(Toy(), torch.randn(4, 256, 256))
     fit = fit_to_memory(calibration, calibration.size // 4, formats=LADDER, balance_columns=True)
     assert not any(choice.rule.is_balanced for choice in fit.choices.values())
+
+
+@pytest.mark.parametrize("spread", [0.1, 1, 10])
+def test_sensitivity_counts_the_error_that_all_tokens_share(spread):
+    """The model averages its tokens, so an error that they have in common arrives whole and the rest cancels."""
+
+    class Pooling(nn.Sequential):
+        def forward(self, x):
+            return self[0](x).mean(1)
+
+    model, x = Pooling(nn.Linear(128, 128, bias=False)), torch.randn(32, 1, 128) + spread * torch.randn(32, 64, 128)
+    record = calibrate(model, [x] * 4).layers["0"]
+    noisy = copy.deepcopy(model)
+    noisy[0].weight.data += 0.1 * noisy[0].weight.std().item() * torch.randn(128, 128)
+    # The estimate counts the spread of the tokens once more, which is at most as large as the true value.
+    assert 0.8 < record.sensitivity / record.probes * 0.1**2 / error(noisy(x), model(x)) ** 2 < 2
