@@ -184,4 +184,7 @@ def share_left(
     power = x.square().sum((0, 1))
     shares = (errors.sum(1) / (1 - leverage).clamp(min=DAMPING)).sum(0) / power
     weights = power.clamp(max=_HUGE_TOKEN * power.median())
-    return ((shares.clamp(max=1) * weights).nansum() / weights.sum()).item()
+    share = ((shares.clamp(max=1) * weights).nansum() / weights.sum()).item()
+    # The tokens of one image are alike, which no single token's leverage shows. So trust a Hessian of repeated samples
+    # no further than the shrinkage for its distinct ones.
+    return max(share, shrinkage(inputs, repeats)) if repeats > 1 else share

@@ -109,9 +109,9 @@ class UnusableStatistics(Exception):
     """GPTQ cannot use a Hessian. The argument is the `Rounding` that says why."""
 
 
-def shrinkage(hessian: Hessian) -> float:
+def shrinkage(hessian: Hessian, repeats: float = 1) -> float:
     """Return the share by which correlations are shrunk toward zero. It is larger the fewer samples there were."""
-    return min(0.5, 0.3 * math.sqrt(hessian.side / hessian.samples))
+    return min(0.5, 0.3 * math.sqrt(hessian.side * repeats / hessian.samples))
 
 
 def regularized(hessian: Hessian, device: torch.device, damping: float = DAMPING) -> Tensor:
