@@ -18,10 +18,11 @@ from .model import Model
 from .plan import KEEP, Decision, Layer, Plan, Reason, Recipe, Rule, decide
 
 _DEPENDS_ON_METHOD = (None, Reason.UNFIT, Reason.WIDTH_IS_READ, Reason.SCALED_FP8)
-_MARGIN = 1.2
+_MARGIN = 1.4
 """The factor by which a mixed plan's noise must be lower than a uniform plan's.
 
 A mixed plan seems better than it is, because it takes bits from the layers whose noise was underestimated.
+On T5-base, a mixed plan that was predicted to gain a factor of 1.2 gained nothing.
 """
 _BALANCING_MARGIN = 1.1
 """The factor by which balanced columns must lower a plan's noise."""
