@@ -105,7 +105,16 @@ def _targets(nodes: Any) -> None:
     targets = module("quality_targets")
     _heading("Target", "Measured", "Wanted", "")
     print(*targets.of_pictures(module("quality_diffusion").Diffusion()), sep="\n", flush=True)
-    print(*targets.of_text("T5-base", module("quality_text").Encoder(nodes), targets.T5_W4A8), sep="\n", flush=True)
+    print(
+        *targets.of_text(
+            "T5-base with balanced columns",
+            module("quality_text").Encoder(nodes),
+            targets.T5_W4A8,
+            balance_columns=True,
+        ),
+        sep="\n",
+        flush=True,
+    )
     print(*targets.of_text("SmolLM2", module("quality_llm").Decoder(), targets.SMOLLM_W4A8), sep="\n", flush=True)
 
 

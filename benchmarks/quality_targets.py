@@ -28,7 +28,7 @@ def of_pictures(subject: ModelUnderTest) -> Iterator[Target]:
     yield Target("DDPM, plan of 4.5 bits", plan.scores[0], int8.scores[0] - _BELOW_INT8)
 
 
-def of_text(name: str, subject: ModelUnderTest, wanted: tuple[float, float]) -> Iterator[Target]:
-    uniform = subject.method("W4A8, calibrated", RUNGS[4], subject.calibration, balance_columns=True)
+def of_text(name: str, subject: ModelUnderTest, wanted: tuple[float, float], **options: bool) -> Iterator[Target]:
+    uniform = subject.method("W4A8, calibrated", RUNGS[4], subject.calibration, **options)
     for column, measured, least in zip(subject.columns, uniform.scores, wanted, strict=True):
-        yield Target(f"{name}, calibrated and balanced W4A8, {column.lower()}", measured, least)
+        yield Target(f"{name}, calibrated W4A8, {column.lower()}", measured, least)

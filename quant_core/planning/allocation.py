@@ -12,17 +12,18 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ..errors import QuantError, format_size, typable_gib
+from ..families import TEXT_ENCODER
 from ..support.vocabulary import input_name
 from .formats import INT8, typical_noise
 from .model import Model
 from .plan import KEEP, Decision, Layer, Plan, Reason, Recipe, Rule, decide
 
 _DEPENDS_ON_METHOD = (None, Reason.UNFIT, Reason.WIDTH_IS_READ, Reason.SCALED_FP8)
-_MARGIN = 1.4
+_MARGIN, _ENCODER_MARGIN = 1.2, 1.4
 """The factor by which a mixed plan's noise must be lower than a uniform plan's.
 
 A mixed plan seems better than it is, because it takes bits from the layers whose noise was underestimated.
-On T5-base, a mixed plan that was predicted to gain a factor of 1.2 gained nothing.
+A text encoder's estimates rest on far fewer tokens: on T5-base, a predicted factor of 1.2 gained nothing.
 """
 _BALANCING_MARGIN = 1.1
 """The factor by which balanced columns must lower a plan's noise."""
@@ -109,11 +110,12 @@ class LayerChoices:
 
     def allocate(self, budget: int) -> dict[str, Choice]:
         """Return the best choices that fit. Balanced columns must gain enough to be worth needing our own loader."""
-        chosen = allocate(self.choices, budget - self.fixed)
+        margin = _ENCODER_MARGIN if self.base.family is TEXT_ENCODER else _MARGIN
+        chosen = allocate(self.choices, budget - self.fixed, margin)
         unbalanced = self.only(lambda name, choice: not choice.rule.is_balanced)
         if unbalanced.smallest > budget or not any(choice.rule.is_balanced for choice in chosen.values()):
             return chosen
-        plain = allocate(unbalanced.choices, budget - self.fixed)
+        plain = allocate(unbalanced.choices, budget - self.fixed, margin)
         return chosen if _BALANCING_MARGIN * total_effect(chosen) < total_effect(plain) else plain
 
     def plan(self, chosen: Mapping[str, Rule]) -> Plan:
@@ -166,7 +168,9 @@ def _uniform(choices_by_layer: Mapping[str, Sequence[Choice]], method: str) -> d
     }
 
 
-def allocate(choices_by_layer: Mapping[str, Sequence[Choice]], budget: int) -> dict[str, Choice]:
+def allocate(
+    choices_by_layer: Mapping[str, Sequence[Choice]], budget: int, margin: float = _MARGIN
+) -> dict[str, Choice]:
     """Return one choice for each layer, with as little total effect as can be found within `budget` bytes."""
     # 1. The mixed plan: start every layer at its smallest format, and spend the budget by marginal analysis.
     smallest = {name: _smallest(choices) for name, choices in choices_by_layer.items()}
@@ -183,7 +187,7 @@ def allocate(choices_by_layer: Mapping[str, Sequence[Choice]], budget: int) -> d
     cautious = _upgraded(choices_by_layer, min(fitting, key=total_effect), budget)
 
     # 4. Only the mixed plan can take a layer below the uniform format, so it has to be clearly better.
-    return mixed if _MARGIN * total_effect(mixed) < total_effect(cautious) else cautious
+    return mixed if margin * total_effect(mixed) < total_effect(cautious) else cautious
 
 
 def _upgraded(
