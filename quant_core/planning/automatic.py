@@ -113,16 +113,15 @@ def choose(layer_choices: LayerChoices, budget: int, timing: StepTimeModel) -> C
     noise, size = _noise(int8), layer_choices.size_of(int8) - layer_choices.fixed
     # A layer is harmed by int8 if it causes over 2% of all noise, and over four times its share by size.
     harmed = {name for name, c in int8.items() if c.effect > noise * max(0.02, 4 * c.size / size)}
-    if budget >= layer_choices.size_of(int8):
-        layer_choices = layer_choices.only(lambda name, c: c.rule.method != LOW_RANK)
-    elif any(c.rule.method == LOW_RANK for choices in layer_choices.choices.values() for c in choices):
-        # Low-rank layers can free more bytes than int8 needs for the rest. Spending those on float would slow every
-        # step, so only harmed layers may stay in float.
-        layer_choices = layer_choices.only(lambda name, c: c.rule.method != KEEP or name in harmed or c == int8[name])
-    candidates = _candidates(layer_choices, min(budget, layer_choices.size_of(int8)), timing)
-    mixed = _best_of_the_fast(layer_choices, candidates, timing)
-    if budget < layer_choices.size_of(int8):
-        return mixed
+    int8_size = layer_choices.size_of(int8)
+    if budget < int8_size:
+        if any(c.rule.method == LOW_RANK for choices in layer_choices.choices.values() for c in choices):
+            # Low-rank layers can free more bytes than int8 needs for the rest. Spending those on float would slow
+            # every step, so only harmed layers may stay in float.
+            layer_choices = layer_choices.only(lambda n, c: c.rule.method != KEEP or n in harmed or c == int8[n])
+        return _best_of_the_fast(layer_choices, _candidates(layer_choices, budget, timing), timing)
+    usual = layer_choices.only(lambda name, c: c.rule.method != LOW_RANK and not c.rule.is_balanced)
+    mixed = _best_of_the_fast(usual, _candidates(usual, int8_size, timing), timing)
     # Where int8 fits it is preferred, because every loader opens it, unless another plan halves the noise.
     near_int8 = layer_choices.only(
         lambda name, c: c == int8[name] or (name in harmed and c.rule.method in (KEEP, INT8.method))
